@@ -8,10 +8,11 @@ from torch import Tensor
 
 from autograd_lib._capture import Capture
 from autograd_lib._hooks import TOKEN, Hooks
-from curv._capture import Batch, Cotangent, Root, graph, root_of
-from curv._capture.loss import Loss
-from curv._capture.state import differentiable
+from curv._capture import Batch, Cotangent, Root, root_of
 from curv._errors import CurvError, InputError
+from curv._workload import graph
+from curv._workload.loss import Loss
+from curv._workload.rollback import differentiable
 
 # One loss for each example. The Hessian of neither depends on the targets.
 _LOSSES = {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from autograd_lib._forward import Forward
 from autograd_lib._hooks import Hooks
 from curv._capture import Call
-from curv._capture.recorder import describe
+from curv._capture.taps import describe
 from curv._errors import CurvError
 from curv._rows import Rows, Term, stack, working_dtype
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from curv._capture import Batch, Call, Probe, Recorder
-from curv._capture.recorder import describe
 from curv._capture.rules import mixes_examples, rule_for
-from curv._capture.tree import map_tensors, tensors_in
+from curv._capture.taps import describe
 from curv._errors import CurvError
+from curv._workload.tree import map_tensors, tensors_in
 
 
 class _Arguments(Batch):

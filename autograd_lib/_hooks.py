@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from curv._capture import Call, Recorder, probing
 from curv._capture.activity import share_not_positive
-from curv._capture.state import unwrap
-from curv._capture.tree import tensors_in
 from curv._errors import CurvError, InputError
+from curv._workload.rollback import unwrap
+from curv._workload.tree import tensors_in
 
 Self = TypeVar("Self", bound="Hooks")
 ModuleHook = Callable[[nn.Module, Any, Tensor], object]

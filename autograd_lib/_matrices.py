@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from curv._errors import CurvError, InputError
+from curv._linalg.kronecker import KroneckerFactors, has_factors
 from curv._rows import Rows, is_half
-from curv._stats.kronecker import KroneckerFactors, has_factors
 from curv._stats.statistics import Settings
 
 

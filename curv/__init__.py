@@ -6,16 +6,16 @@ from types import ModuleType as _ModuleType
 from curv._analyze.entry import analyze
 from curv._capture.rules import register_rule
 from curv._classic import least_squares, truncated_lyapunov_rho
-from curv._critical_batch import critical_batch
+from curv._critical.entry import critical_batch
 from curv._curvature.entry import curvature
 from curv._curvature.operator import Operator
 from curv._errors import CurvError
+from curv._logs.run_log import RunLog
 from curv._monitor.ddp_hook import DDPGradientStatsHook
 from curv._monitor.monitor import Monitor
 from curv._per_example import gradient_variance, per_example_grads, per_example_gram, per_example_sq_norms
-from curv._report import Block, Report, load_report
-from curv._run_log import RunLog
-from curv._snr import gradient_snr, policy_gradient_loss, rollout_snr
+from curv._report.report import Block, Report, load_report
+from curv._snr.entry import gradient_snr, policy_gradient_loss, rollout_snr
 from curv._stats.estimate import Estimate
 from curv._stats.noise_scale import GradientNoiseScale
 

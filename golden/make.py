@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "test" / "support"))
 
 import oracle
 from problems import frozen_problem, mlp

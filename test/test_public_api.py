@@ -8,10 +8,10 @@ from pathlib import Path
 
 import autograd_lib
 import curv
+from curv._critical.result import BatchSizes, ParameterSizes
 from curv._curvature.density import Density
 from curv._curvature.operator import Diagonal
-from curv._stats.batch_sizes import BatchSizes, ParameterSizes
-from curv._stats.eigenpairs import Eigenpairs
+from curv._linalg.lanczos import Eigenpairs
 
 RETURNED = [BatchSizes, ParameterSizes, Density, Diagonal, Eigenpairs]  # not exported, but their members are public
 

@@ -12,16 +12,16 @@ from curv._analyze.collect import Collection
 from curv._analyze.plan import MAX_EXACT_SIDE, Plan
 from curv._capture import Batch, LossFunction, Probe, require_targets
 from curv._capture.activity import share_not_positive
-from curv._capture.batch import batches_in, is_batch
-from curv._capture.state import reusable
-from curv._capture.tree import tensors_in
 from curv._distributed import Ranks
 from curv._errors import InputError
-from curv._report import Block, Report
+from curv._planning.trial import Trial, volume
+from curv._report.report import Block, Report
 from curv._rows import concatenate
-from curv._stats.blocks import BlockRows, summarise_blocks
 from curv._stats.statistics import Settings, require_rcond
-from curv._trial import Trial, volume
+from curv._stats.summaries import BlockRows, summarise_blocks
+from curv._workload.batch import batches_in, is_batch
+from curv._workload.rollback import reusable
+from curv._workload.tree import tensors_in
 
 _METHODS = ("auto", "exact", "kron", "ekfac")
 _progress = partial(tqdm, delay=2, leave=False, disable=None)

@@ -1,9 +1,9 @@
 """Planning `analyze`: each block's method, and the memory that it all takes."""
 
+from curv._budget import Budget
 from curv._capture import DEFAULT_SAMPLES, MAX_EXACT_ROWS
-from curv._memory import Budget
+from curv._planning.trial import Trial
 from curv._stats.factored import CAUCHY_TERMS
-from curv._trial import Trial
 
 MAX_EXACT_SIDE = 4096  # `auto` is exact up to an eigenproblem of this size
 

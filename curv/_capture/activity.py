@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from curv._capture.recorder import Call
+from curv._capture.taps import Call
 
 
 def share_not_positive(output: Tensor) -> float:

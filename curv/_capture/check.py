@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from curv._capture.diagnosis import watch_modules
 from curv._capture.general import by_example
-from curv._capture.recorder import describe
-from curv._capture.trace import Trace
+from curv._capture.tapped_pass import Trace
+from curv._capture.taps import describe
 from curv._errors import CurvError
 from curv._rows import Rows, tolerance
 

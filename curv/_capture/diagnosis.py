@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curv._capture.batch import Batch
-from curv._capture.recorder import describe
-from curv._capture.runner import Evaluation, Runner
-from curv._capture.tree import tensors_in
+from curv._capture.taps import describe
 from curv._errors import CurvError
+from curv._workload.batch import Batch
+from curv._workload.tree import tensors_in
+from curv._workload.workload import Evaluation, Runner
 
 
 def watch_modules(

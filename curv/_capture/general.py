@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from curv._capture.objective import Cotangent
-from curv._capture.runner import Evaluation, Runner
 from curv._rows import tolerance
+from curv._workload.objective import Cotangent
+from curv._workload.workload import Evaluation, Runner
 
 _PIECE = 2  # examples in a forward pass; with one, a `squeeze()` in the model would drop the batch axis
 

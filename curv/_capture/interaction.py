@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curv._capture.batch import Batch, take
 from curv._capture.diagnosis import watch_modules
 from curv._capture.general import agree, by_example
-from curv._capture.objective import USE_HESSIAN, Objective, no_batch_axis
-from curv._capture.recorder import describe
-from curv._capture.trace import Trace
-from curv._capture.tree import map_tensors, tensors_in
+from curv._capture.tapped_pass import Trace
+from curv._capture.taps import describe
 from curv._errors import CurvError
+from curv._workload.batch import Batch, take
+from curv._workload.objective import USE_HESSIAN, Objective, no_batch_axis
+from curv._workload.tree import map_tensors, tensors_in
 
 
 def _may_be_shared(tensor: Tensor, size: int) -> bool:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curv._capture import graph
-from curv._capture.loss_watcher import SoftmaxTerm
-from curv._capture.objective import USE_HESSIAN, Cotangent, Objective
 from curv._errors import CurvError
+from curv._workload import graph
+from curv._workload.loss_watcher import SoftmaxTerm
+from curv._workload.objective import USE_HESSIAN, Cotangent, Objective
 
 MAX_EXACT_ROWS = 100  # for each example; above it, `auto` samples
 DEFAULT_SAMPLES = 4

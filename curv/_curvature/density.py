@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from curv._logs.density import density_figure
+from curv._curvature.density_figure import density_figure
 from curv._stats.estimate import Estimate, mean_estimate
 
 if TYPE_CHECKING:

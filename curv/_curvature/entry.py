@@ -6,18 +6,18 @@ from typing import Any, Literal, get_args
 import torch
 from torch import nn
 
-from curv._capture.loss import LossFunction
-from curv._capture.passes import Passes
-from curv._capture.preconditioner import denominators
 from curv._capture.roots import DEFAULT_SAMPLES, MAX_EXACT_ROWS
-from curv._capture.stability import responses
-from curv._capture.state import differentiable
-from curv._curvature.blocks import BlockDiagonal
+from curv._curvature.block_diagonal import BlockDiagonal
 from curv._curvature.operator import Operator, require_count
+from curv._curvature.passes import Passes
 from curv._curvature.source import Source
+from curv._curvature.stability import responses
 from curv._curvature.streamed import Streamed
 from curv._distributed import Ranks
 from curv._errors import InputError
+from curv._optimizers import denominators
+from curv._workload.loss import LossFunction
+from curv._workload.rollback import differentiable
 
 Kind = Literal["hessian", "ggn", "fisher", "kron", "ekfac", "diag"]
 

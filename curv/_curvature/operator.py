@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from curv._capture.stability import Response
-from curv._capture.state import differentiable
 from curv._curvature.density import Density
 from curv._curvature.source import Source
+from curv._curvature.stability import Response
 from curv._errors import CurvError, InputError
-from curv._stats import probing
-from curv._stats.eigenpairs import Eigenpairs, lanczos
+from curv._linalg import hutchinson as probing
+from curv._linalg.lanczos import Eigenpairs, lanczos
+from curv._linalg.matrix import Matrix
+from curv._linalg.minres import solve
 from curv._stats.estimate import Estimate, exact
-from curv._stats.matrix import Matrix
-from curv._stats.solve import solve
+from curv._workload.rollback import differentiable
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator

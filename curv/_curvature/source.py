@@ -8,12 +8,12 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from curv._capture.objective import Objective, require_targets
-from curv._capture.passes import Passes
+from curv._curvature.passes import Passes
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
+from curv._linalg.spectrum import Spectrum
 from curv._rows import coarsest
-from curv._stats.spectrum import Spectrum
+from curv._workload.objective import Objective, require_targets
 
 
 class Source(ABC):

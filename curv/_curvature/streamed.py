@@ -8,20 +8,20 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from curv._capture.objective import Objective
-from curv._capture.passes import Passes
-from curv._capture.products import (
+from curv._capture.roots import MAX_EXACT_ROWS, root_of
+from curv._curvature.passes import Passes
+from curv._curvature.products import (
     GaussNewtonProduct,
     GraphProduct,
     HessianProduct,
     NoSecondDerivative,
     RowProduct,
 )
-from curv._capture.roots import MAX_EXACT_ROWS, root_of
 from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
 from curv._rows import Rows, concatenate, stack, tolerance
+from curv._workload.objective import Objective
 
 _MAX_GRAM = 4096
 

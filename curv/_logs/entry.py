@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from curv._logs.block import Block
-from curv._logs.spectra import nonzero, thinned
+from curv._report.block import Block
+from curv._report.spectra import nonzero, thinned
 
 
 @dataclass

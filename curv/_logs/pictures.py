@@ -9,8 +9,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, ImageColor
 
-from curv._logs.block import Block, LabelledBlocks
-from curv._logs.spectra import STYLES, thinned
+from curv._report.block import Block, LabelledBlocks
+from curv._report.spectra import STYLES, thinned
 
 
 class Limits(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from curv._logs.entry import parameter_tag
+from curv._logs.run_log import RunLog
 from curv._monitor.step import Measurement
-from curv._run_log import RunLog
 from curv._stats.estimate import Estimate
 
 

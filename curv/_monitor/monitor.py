@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curv._capture.preconditioner import NoStepYet, denominators, unwrapped
-from curv._capture.state import reusable, select_parameters, unwrap
-from curv._capture.tally import Reading, Trust
-from curv._capture.watch import Watch
-from curv._capture.wrappers import eager, is_sharded, require_watchable, reshard
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
+from curv._monitor.checkpoint import MonitorState
 from curv._monitor.log import MonitorLog, estimate_tags, parameter_tags
 from curv._monitor.probe import MonitorProbe
-from curv._monitor.state import MonitorState
 from curv._monitor.step import NOT_FINITE, Unusable, measure
+from curv._monitor.tally import Reading, Trust
+from curv._monitor.watch import Watch
+from curv._monitor.window import Window
+from curv._monitor.wrappers import eager, is_sharded, require_watchable, reshard
+from curv._optimizers import NoStepYet, denominators, unwrapped
 from curv._stats.estimate import Estimate, undefined
-from curv._stats.window import Window
+from curv._workload.rollback import reusable, select_parameters, unwrap
 
 _PARAMETER_LOG_STEPS = 10
 

@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 
 from curv._analyze.entry import analyze
-from curv._capture.batch import Batch
-from curv._capture.preconditioner import NoStepYet
-from curv._capture.probe import Probe
-from curv._capture.tally import Trust
+from curv._capture.capture import Probe
 from curv._curvature.entry import curvature
 from curv._errors import CurvError, InputError
 from curv._monitor.log import MonitorLog
+from curv._monitor.tally import Trust
+from curv._optimizers import NoStepYet
+from curv._workload.batch import Batch
 
 
 class MonitorProbe:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from curv._capture.tally import Reading
+from curv._monitor.tally import Reading
+from curv._monitor.window import Step
 from curv._stats.noise_scale import two_batch
-from curv._stats.window import Step
 
 NOT_FINITE = "the gradients are not finite"
 _IN_PARTS = "its gradient for one batch arrives in several backward passes"

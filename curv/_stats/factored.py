@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from curv._errors import CurvError
+from curv._linalg.kronecker import KroneckerFactors
+from curv._linalg.lanczos import lanczos
+from curv._linalg.matrix import Matrix
 from curv._rows import LookupTerm, Rows
-from curv._stats.eigenpairs import lanczos
-from curv._stats.kronecker import KroneckerFactors
-from curv._stats.matrix import Matrix
 from curv._stats.moments import Curvature
 
 _DENSE_LYAPUNOV = 1024  # kept eigenvalues up to which X is formed

@@ -43,10 +43,10 @@ def test_flushed_scalars_are_in_both_logs(tmp_path):
 
 def test_scalars_are_written_in_batches(tmp_path, monkeypatch):
     with curv.RunLog(tmp_path) as log:
-        monkeypatch.setattr("curv._run_log.FLUSH_SECONDS", math.inf)
+        monkeypatch.setattr("curv._logs.run_log.FLUSH_SECONDS", math.inf)
         log.scalars(0, {"a": 1})
         assert (tmp_path / "log.jsonl").read_text() == ""
-        monkeypatch.setattr("curv._run_log.FLUSH_SECONDS", 0)
+        monkeypatch.setattr("curv._logs.run_log.FLUSH_SECONDS", 0)
         log.scalars(1, {"a": 2})
         assert read_logs.frame(tmp_path)["a"].tolist() == [1, 2]
 

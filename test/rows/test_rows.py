@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from loop import normal
 
+from curv._linalg.kronecker import KroneckerFactors
 from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Rows, concatenate
 from curv._rows import rows as rows_module
-from curv._stats.kronecker import KroneckerFactors
 
 KINDS = st.lists(st.sampled_from(["outer", "transposed", "lookup", "dense"]), max_size=3)
 

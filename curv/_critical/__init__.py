@@ -1,0 +1,1 @@
+"""`critical_batch`: the one-step estimates of a useful batch size."""

@@ -1,0 +1,217 @@
+"""How large a batch is worth using."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from curv._budget import Budget
+from curv._capture import Batch, LossFunction, Probe, require_targets, root_of
+from curv._critical.gradient_stream import GradientStream
+from curv._critical.plan import StreamPlan
+from curv._critical.result import BatchSizes, ParameterSizes
+from curv._distributed import Ranks
+from curv._errors import CurvError, InputError
+from curv._optimizers import denominators
+from curv._planning.trial import Trial, volume
+from curv._rows import Rows, concatenate, stack
+from curv._stats.estimate import undefined
+from curv._workload.batch import batches_in
+from curv._workload.rollback import RandomState, reusable
+
+_SORTED = "Neighbouring examples are alike, so the data looks sorted. Shuffle it: these estimates assume that."
+
+
+def critical_batch(
+    model: nn.Module,
+    data: Any,
+    loss: LossFunction | None = None,
+    *,
+    params: str | Iterable[str] | None = None,
+    dataset_size: int | None = None,
+    optimizer: Any = None,
+    curvature_examples: int = 256,
+    seed: int = 0,
+    check: bool = True,
+    memory_limit: float | None = None,
+    distributed: bool = True,
+) -> BatchSizes:
+    """The batch size beyond which a larger batch buys little, from one pass over shuffled `data`.
+
+    `simple` is tr Σ / ‖∇L‖² and `noise` is tr(HΣ) / ∇LᵀH∇L (McCandlish et al. 2018), each with a 95% interval.
+    The Gauss-Newton H comes from the first `curvature_examples` examples, or the first half if that is fewer;
+    0 leaves `noise` out. Give `dataset_size` if `data` is drawn without replacement from a training set of
+    that size, and `optimizer` to measure in the coordinates of Adam, AdamW or RMSprop. In a process group,
+    every rank calls this with its shard, and gets the result of the shards joined in rank order.
+
+    >>> model, x, y = nn.Linear(3, 1), torch.randn(2000, 3), torch.randn(2000, 1) + 2
+    >>> sizes = critical_batch(model, (x, y), nn.MSELoss())
+    >>> sizes.noise.resolved, list(sizes.per_parameter)
+    (True, ['weight', 'bias'])
+    """
+    ranks = Ranks(distributed)
+    with ranks.together():
+        _require_integer("curvature_examples", curvature_examples, 0)
+        _require_integer("dataset_size", 2 if dataset_size is None else dataset_size, 2)
+        _require_integer("seed", seed, 0)
+        make_probe = partial(Probe, model, loss, reusable(params), memory_limit=memory_limit)
+        probe, unchecked = make_probe(check=check), make_probe(check=False)
+        scales = {name: d.flatten().rsqrt() for name, d in denominators(optimizer, probe.parameters).items()}
+    ranks.require_same((list(probe.parameters), curvature_examples, seed), "`params`, `curvature_examples` and `seed`")
+    with probe:
+        with ranks.together():
+            batches = batches_in(data)
+            buffered = _first_batches(batches, 2 * max(curvature_examples, 1))
+        counts = ranks.gather(sum(batch.size for batch in buffered))
+        if sum(counts) < 2:
+            raise InputError(f"A variance needs at least two examples, and `data` has {sum(counts)}.")
+        # `first` is exact wherever it matters: a rank that has not read all its data holds all of V's examples.
+        wanted, first = min(curvature_examples, sum(counts) // 2), sum(counts[: ranks.index])
+        mine = list(_leading(buffered, max(wanted, 2) - first, cut=False))
+        mine = [batch.copied_to(torch.device("cpu")) for batch in mine] if ranks.count > 1 else mine
+        head = list(chain.from_iterable(ranks.gather(mine)))
+        budget = Budget(min(ranks.gather(probe.budget.limit)), probe.device)
+
+        with ranks.together():
+            trial, no_noise = _trial(probe, unchecked, head, wanted)
+            plan = StreamPlan.of(trial, 0 if no_noise else wanted, budget, bool(scales))
+            roots = _root_rows(probe, head, plan, seed)
+            if not (roots or no_noise):
+                no_noise = "all targets of the first examples are ignored"
+            stream = GradientStream(probe.parameters, roots, scales, plan.sketched, seed, first)
+            weight = _feed(stream, probe, chain(buffered, batches), plan, dataset_size, ranks.index > 0)
+        shards, weights = zip(*ranks.gather((stream.examples, weight)), strict=True)
+        examples = sum(shards)
+        require_targets(sum(weights))
+        _require_within(dataset_size, examples)
+        for sums in stream.shift(sum(shards[: ranks.index])):
+            ranks.sum(sums)
+
+    simple, simples = stream.simple(examples, dataset_size)
+    noise, noises = (undefined(no_noise), {}) if no_noise else stream.noise(examples, dataset_size)
+    notes = {
+        _SORTED: stream.order.looks_sorted(),
+        "Both sizes are in the optimizer's preconditioned coordinates.": scales,
+        "Both sizes describe the parameters chosen with `params`, not the whole model.": params is not None,
+        "H comes from labels drawn from the model; the interval includes their noise.": roots and plan.sampled,
+        f"To fit in memory, H comes from {plan.root_examples} examples, not {wanted}.": 0 < plan.root_examples < wanted,
+        "To fit in memory, the intervals of `simple` come from sketches; its values do not.": plan.sketched,
+    }
+    if notes[_SORTED]:
+        warnings.warn(_SORTED, stacklevel=2)
+    each = {name: ParameterSizes(estimate, noises.get(name, noise)) for name, estimate in simples.items()}
+    true_notes = tuple(note for note, applies in notes.items() if applies)
+    return BatchSizes(simple, noise, each, examples, stream.root_examples, dataset_size, true_notes)
+
+
+def _require_integer(name: str, value: Any, lowest: int) -> None:
+    if not isinstance(value, Integral) or int(value) < lowest:
+        raise InputError(f"{name} must be an integer of at least {lowest}, not {value!r}.")
+
+
+def _require_within(dataset_size: int | None, examples: int) -> None:
+    if dataset_size is not None and examples > dataset_size:
+        raise InputError(
+            f"`data` has at least {examples:,} examples, more than dataset_size={dataset_size}. Count examples, not "
+            "batches, over all ranks, and pass each once: a DistributedSampler repeats some unless drop_last=True."
+        )
+
+
+def _first_batches(batches: Iterator[Batch], examples: int) -> list[Batch]:
+    taken = []
+    while examples > 0 and (batch := next(batches, None)):
+        # A small batch waits for later ones, whose loader may refill the same tensors.
+        taken.append(batch if batch.size >= examples else batch.copied_to(torch.device("cpu")))
+        examples -= batch.size
+    return taken
+
+
+def _leading(batches: list[Batch], examples: int, cut: bool) -> Iterator[Batch]:
+    """The batches that hold the first `examples` examples. With `cut`, the last is shortened, to two at least."""
+    for batch in batches:
+        if examples > 0:
+            yield batch if batch.size <= examples or not cut else batch.select(slice(max(examples, 2)))
+        examples -= batch.size
+
+
+def _trial(probe: Probe, unchecked: Probe, head: list[Batch], root_examples: int) -> tuple[Trial, str]:
+    """A trial on the longest examples, and the reason for which there is no curvature, if there is none."""
+    longest = max(head, key=lambda batch: (volume(batch) / batch.size, batch.size))
+    reason = "curvature_examples is 0"
+    if root_examples:
+        try:
+            return Trial.run(probe, unchecked, longest), ""
+        except CurvError as error:  # if it is not about the root alone, it comes again below
+            reason = str(error)
+    return Trial.run(probe, unchecked, longest, roots=False), reason
+
+
+def _root_rows(probe: Probe, head: list[Batch], plan: StreamPlan, seed: int) -> dict[str, Rows]:
+    """V, up to a constant. Its dropout masks come from `seed`, so that all ranks have the same."""
+    parts: dict[str, list[Rows]] = defaultdict(list)
+    first, weight = 0, 0.0
+    with RandomState(probe.device).replayed():
+        torch.default_generator.manual_seed(seed + 0x5EED)  # not the masks that `manual_seed(seed)` gives the user
+        if probe.device.type != "cpu":
+            generator = torch.Generator(probe.device).manual_seed(seed + 0x5EED)
+            torch.get_device_module(probe.device).set_rng_state(generator.get_state(), probe.device)
+        for batch in _leading(head, plan.root_examples, cut=plan.splittable):
+            for piece in plan.pieces(batch, for_root=True):
+                trace = probe.trace(piece)
+                root, scale = root_of(trace.objective, probe.parameters), (trace.objective.weight / piece.size) ** 0.5
+                cotangents = root.sampled(1, seed, first) if plan.sampled else root.exact()
+                stacks = [trace.rows([part * scale for part in cotangent], _factored) for cotangent in cotangents]
+                for name in probe.parameters:
+                    rows = stack([each.pop(name) for each in stacks])
+                    parts[name].append(rows.take(examples=slice(plan.root_examples - first)).compact())
+                first, weight = first + piece.size, weight + trace.objective.weight
+    return {name: concatenate(parts.pop(name)) for name in probe.parameters} if weight else {}
+
+
+def _factored(name: str, rows: Rows) -> Rows:
+    return rows.compact(keep_factors=True)
+
+
+def _feed(
+    stream: GradientStream,
+    probe: Probe,
+    batches: Iterable[Batch],
+    plan: StreamPlan,
+    dataset_size: int | None,
+    quiet: bool,
+) -> float:
+    """Returns the batches' total weight. Small batches are joined, since an update costs 16 sums of P numbers."""
+    waiting: dict[str, list[Rows]] = defaultdict(list)
+    examples, nbytes, weight = 0, 0, 0.0
+
+    def update() -> None:
+        joined = {name: concatenate(waiting.pop(name)) for name in probe.parameters}
+        for start in range(0, examples, plan.waiting_examples):
+            span = slice(start, start + plan.waiting_examples)
+            stream.add({name: rows.take(examples=span) for name, rows in joined.items()})
+
+    with tqdm(desc="critical_batch", unit=" examples", delay=2, leave=False, disable=quiet or None) as progress:
+        for piece in chain.from_iterable(map(plan.pieces, batches)):
+            trace = probe.trace(piece)
+            # Times its weight, a batch's mean loss is its part of the whole data's, up to one constant.
+            scale = trace.objective.weight / piece.size
+            for name, rows in trace.gradient_rows(lambda name, rows: rows.compact(), scale).items():
+                waiting[name].append(rows)
+                nbytes += rows.nbytes
+            examples, weight = examples + piece.size, weight + trace.objective.weight
+            del trace
+            _require_within(dataset_size, stream.examples + examples)
+            if examples + piece.size > plan.waiting_examples or nbytes >= plan.waiting_bytes:
+                update()
+                examples, nbytes = 0, 0
+            progress.update(piece.size)
+        if examples:
+            update()
+    return weight

@@ -1,0 +1,163 @@
+"""The Kronecker, EKFAC and diagonal approximations, which are gathered once and need no data after that."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curv._curvature.block_sums import BlockSums, Key, add_to, form_of
+from curv._curvature.passes import Passes
+from curv._curvature.source import Source
+from curv._distributed import Ranks
+from curv._errors import CurvError
+from curv._linalg.kronecker import KroneckerFactors
+from curv._linalg.spectrum import KroneckerBlock, LowRankBlock, Spectrum, diagonal_factors
+from curv._rows import Rows, concatenate
+
+_DECOMPOSITION = 6  # a matrix, its float64 copy, its eigenvectors and LAPACK's workspace, in its own size
+
+
+class BlockDiagonal(Source):
+    """One block for each parameter."""
+
+    def __init__(self, kind: str, passes: Passes, ranks: Ranks, samples: int | None, seed: int) -> None:
+        super().__init__(kind, passes, ranks, samples, seed)
+        counts, per_position = zip(*ranks.gather((passes.root_count, passes.per_position)), strict=True)
+        self._stacks, self._expand = samples or max(counts), any(per_position)
+        self._roots = partial(passes.roots, samples, seed, self.first_example)
+        self._diagonal = None
+        if kind == "diag":
+            self._diagonal = self._column_sums(lambda name, rows: rows.column_sq_sums())
+            self._spectrum = self._of_diagonal(self._diagonal)
+        else:
+            self._spectrum = self._kronecker()
+        self.held_bytes -= passes.nbytes
+        del self._roots, self.passes  # frees the copies of the model and the data
+
+    def _of_diagonal(self, diagonal: Tensor) -> Spectrum:
+        return Spectrum([KroneckerBlock(diagonal_factors(part)) for part in diagonal.split(self.sizes)], self.sizes)
+
+    def _column_sums(self, reduce: Callable[[str, Rows], Tensor], names: set[str] | None = None) -> Tensor:
+        def add(total: Tensor) -> float:
+            weight, targets = 0.0, dict(zip(self.shapes, total.split(self.sizes), strict=True))
+            for trace, cotangents in self._roots():
+                for cotangent in cotangents:
+                    for name, sums in trace.rows(cotangent, reduce, names).items():
+                        targets[name].add_(sums, alpha=self.share(trace.objective))
+                weight += trace.objective.weight
+                del trace, cotangents  # before the next piece's graph is built
+            return weight
+
+        return self.mean(add, self.size)
+
+    def _kronecker(self) -> Spectrum:
+        with self.ranks.together(), self.passes.pinned():
+            local, weight = self._local_sums()
+        weight = self.divisor(weight)
+        sums: dict[Key, Any] = {}
+        for shard in self.ranks.gather(local):
+            for key, part in shard.items():
+                add_to(sums, key, _moved(part, self.device))
+        if len(forms := dict(sums.keys())) < len(sums):
+            name = next(name for name, form in sums if forms[name] != form)
+            raise CurvError(
+                f"`{name}` has Kronecker factors on some batches only, as the model uses it in different ways. "
+                'Leave it out with `params`, or use kind="ggn".'
+            )
+        blocks: dict[str, KroneckerBlock | LowRankBlock] = {}
+        for name, size in zip(self.shapes, self.sizes, strict=True):
+            total = sums.get((name, forms.get(name, "")))
+            if total is None:  # unused
+                total = diagonal_factors(torch.zeros(size, dtype=self.dtype, device=self.device))
+            if isinstance(total, list):
+                blocks[name] = LowRankBlock(concatenate(total).scaled(weight**-0.5))
+            else:
+                blocks[name] = KroneckerBlock(replace(total, backprops=total.backprops / weight))
+        if self.kind == "ekfac":
+            self._correct(blocks, {name: s for (name, form), s in sums.items() if form == "kron"})
+        return Spectrum(list(blocks.values()), self.sizes)
+
+    def _local_sums(self) -> tuple[dict[Key, Any], float]:
+        sums, weight, reserved = BlockSums(self._expand), 0.0, set()
+        count = self._stacks * self.examples
+
+        def add(name: str, rows: Rows) -> None:
+            if rows.terms:
+                key = name, form_of(rows, self._expand, count)
+                if key not in reserved:
+                    self._reserve(*key, rows, count)
+                    reserved.add(key)
+                sums.add(key, rows.to(self.dtype))
+
+        for trace, cotangents in self._roots():
+            for cotangent in cotangents:
+                # `trace.rows` would search each stack for NaN, which costs as much as summing it.
+                if general := self.shapes.keys() - trace.fast_rows(cotangent, add):
+                    trace.rows(cotangent, add, general)
+            sums.end_batch(self.share(trace.objective))
+            weight += trace.objective.weight
+            del trace, cotangents
+        for (name, _), part in sums.sums.items():
+            tensors = [rows.mass for rows in part] if isinstance(part, list) else [part.backprops, part.inputs]
+            if not all(tensor.sum().isfinite() for tensor in tensors):
+                raise CurvError(f"The curvature of `{name}` is NaN or infinite, although the loss is finite.")
+        return sums.sums, weight
+
+    def _reserve(self, name: str, form: str, rows: Rows, count: int) -> None:
+        if form == "kron":
+            term = rows.factored
+            assert term is not None
+            inputs = term.inputs.stored_width if self._expand else term.inputs.width
+            square = term.layout[0] * (term.backprops.width**2 + inputs**2)
+        else:
+            square = min(count, rows.size) ** 2
+        kept = self.dtype.itemsize * ((2 + self.ranks.count) * square + 2 * rows.size)
+        if form == "rows":
+            kept += 2 * rows.compact().nbytes * count // rows.examples
+        self.held_bytes += kept
+        self.budget.require(
+            self.held_bytes + _DECOMPOSITION * self.dtype.itemsize * square,
+            f"The blocks up to `{name}`",
+            'Choose fewer `params`, set `samples=`, use kind="ggn" or "diag"',
+        )
+
+    def _correct(self, blocks: dict[str, KroneckerBlock | LowRankBlock], factors: dict[str, KroneckerFactors]) -> None:
+        """A second pass measures the true diagonal in the factors' eigenbases."""
+        with self.ranks.together():  # one rank decomposes, since rounding can turn a repeated eigenvalue's vectors
+            found = {name: part.eigenbasis() for name, part in factors.items() if self.ranks.index == 0}
+        bases = {name: _moved(basis, self.device) for name, basis in self.ranks.gather(found)[0].items()}
+
+        def diagonal(name: str, rows: Rows) -> Tensor:
+            return bases[name].diagonal(rows) if rows.terms else torch.zeros_like(bases[name].values)
+
+        for name, values in zip(self.shapes, self._column_sums(diagonal, set(bases)).split(self.sizes), strict=True):
+            if name in bases:
+                blocks[name] = KroneckerBlock(factors[name], replace(bases[name], values=values))
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        return self._spectrum.multiply(vectors)
+
+    def spectrum(self, scale: Tensor | None) -> Spectrum | None:
+        if scale is None:
+            return self._spectrum
+        return None if self._diagonal is None else self._of_diagonal(self.diagonal(scale))
+
+    def diagonal(self, scale: Tensor | None) -> Tensor:
+        diagonal = self._spectrum.diagonal()
+        return diagonal if scale is None else diagonal.mul_(scale).mul_(scale)
+
+    def trace(self, scale: Tensor | None) -> float:
+        return self._spectrum.power_sum(1) if scale is None else float(self.diagonal(scale).sum())
+
+    def sq_norm(self, scale: Tensor | None) -> float | None:
+        spectrum = self.spectrum(scale)
+        return None if spectrum is None else spectrum.power_sum(2)
+
+
+def _moved(part: Any, device: torch.device) -> Any:
+    if isinstance(part, list):
+        return [rows.moved(device) for rows in part]
+    return replace(part, **{name: value.to(device) for name, value in vars(part).items() if isinstance(value, Tensor)})

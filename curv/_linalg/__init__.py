@@ -1,0 +1,1 @@
+"""Solvers and matrix algebra. No model in sight."""

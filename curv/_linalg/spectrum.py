@@ -1,0 +1,140 @@
+"""A block-diagonal matrix whose blocks have known eigenpairs, so that nothing about it needs iterating."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from curv._errors import CurvError
+from curv._linalg.kronecker import KroneckerBasis, KroneckerFactors
+from curv._linalg.lanczos import Eigenpairs
+from curv._rows import Rows
+
+
+def dense_factors(matrix: Tensor) -> KroneckerFactors:
+    """matrix ⊗ 1. Sums of these are the factors of the sum."""
+    return KroneckerFactors(matrix[None], matrix.new_ones(1), matrix.new_ones(()), False)
+
+
+def diagonal_factors(diagonal: Tensor) -> KroneckerFactors:
+    """1 ⊗ diag(diagonal)."""
+    return KroneckerFactors(diagonal.new_ones(1, 1, 1), diagonal, diagonal.new_ones(()), False)
+
+
+class KroneckerBlock:
+    """Decomposed on demand: products need the factors alone."""
+
+    def __init__(self, factors: KroneckerFactors, corrected: KroneckerBasis | None = None) -> None:
+        self._factors, self._corrected = factors, corrected
+
+    @cached_property
+    def basis(self) -> KroneckerBasis:
+        return self._corrected or self._factors.eigenbasis()
+
+    @property
+    def values(self) -> Tensor:
+        return self.basis.values
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        factors = self._factors
+        if self._corrected:
+            return self.basis.rotate(self.basis.rotate(vectors) * self.values, back=True)
+        # With the factors in place of their eigenvectors, a rotation is the product.
+        inputs = factors.inputs if factors.inputs.ndim > 1 else None
+        products = KroneckerBasis(factors.count, factors.backprops, inputs, factors.transposed).rotate(vectors)
+        if inputs is None:  # a diagonal factor: an embedding's, which comes first, or one beside a 1 × 1 factor
+            products = (products.unflatten(-1, (len(factors.inputs), -1)) * factors.inputs[:, None]).flatten(-2)
+        return products / factors.count.clamp_min(1)
+
+    def solve(self, vectors: Tensor, damping: float) -> Tensor:
+        return self.basis.rotate(self.basis.rotate(vectors) / (self.values + damping), back=True)
+
+    def diagonal(self) -> Tensor:
+        basis = self.basis
+        inputs = None if basis.inputs is None else basis.inputs.square()
+        return replace(basis, backprops=basis.backprops.square(), inputs=inputs).rotate(self.values, back=True)
+
+    def eigenvectors(self, indices: Tensor) -> Tensor:
+        units = self.values.new_zeros(len(indices), len(self.values)).scatter_(1, indices[:, None], 1)
+        return self.basis.rotate(units, back=True)
+
+
+class LowRankBlock:
+    """VᵀV for fewer rows than columns. Whatever subtracts the rows' span is done in float64."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._wide = rows, rows.to(torch.float64)
+
+    @cached_property
+    def _gram(self) -> tuple[Tensor, Tensor]:
+        values, vectors = torch.linalg.eigh(self._wide.gram())
+        kept = values > len(values) * torch.finfo(values.dtype).eps * values[-1]
+        return values[kept], vectors[:, kept]
+
+    @property
+    def values(self) -> Tensor:
+        values = self._gram[0].to(self._rows.dtype)
+        return torch.cat([values, values.new_zeros(self._rows.size - len(values))])
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        return self._rows.rmatvec(self._rows.matvec(vectors.T)).T
+
+    def _remainder(self, vectors: Tensor, damping: float) -> Tensor:
+        values, basis = self._gram
+        return vectors - self._wide.rmatvec(basis / (values + damping) @ (basis.T @ self._wide.matvec(vectors.T))).T
+
+    def solve(self, vectors: Tensor, damping: float) -> Tensor:
+        return self._remainder(vectors, damping) / damping  # Woodbury's identity
+
+    def diagonal(self) -> Tensor:
+        return self._rows.column_sq_sums()
+
+    def eigenvectors(self, indices: Tensor) -> Tensor:
+        values, basis = self._gram
+        vectors, null = values.new_zeros(len(indices), self._rows.size), indices >= len(values)
+        if len(ranked := indices[~null]):
+            vectors[~null] = self._wide.rmatvec(basis[:, ranked] / values[ranked].sqrt()).T
+        if null.any():
+            noise = torch.randn(vectors[null].shape, generator=torch.Generator().manual_seed(0)).to(values)
+            vectors[null] = torch.linalg.qr(self._remainder(noise, 0).T).Q.T
+        return vectors
+
+
+class Spectrum:
+    def __init__(self, blocks: Sequence[KroneckerBlock | LowRankBlock], sizes: list[int]) -> None:
+        self.blocks, self._sizes = blocks, sizes
+
+    def _each(self, vectors: Tensor, apply: Callable[[KroneckerBlock | LowRankBlock, Tensor], Tensor]) -> Tensor:
+        results = torch.empty_like(vectors)
+        for block, part, result in zip(
+            self.blocks, vectors.split(self._sizes, 1), results.split(self._sizes, 1), strict=True
+        ):
+            result.copy_(apply(block, part))
+        return results
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        return self._each(vectors, lambda block, part: block.multiply(part))
+
+    def solve(self, vectors: Tensor, damping: float) -> Tensor:
+        rounding = 10 * torch.finfo(vectors.dtype).eps
+        if not damping and any(block.values.min() <= rounding * block.values.max() for block in self.blocks):
+            raise CurvError("The matrix is singular, to rounding. Pass a positive `damping`.")
+        return self._each(vectors, lambda block, part: block.solve(part, damping))
+
+    def diagonal(self) -> Tensor:
+        return torch.cat([block.diagonal() for block in self.blocks])
+
+    def power_sum(self, power: int) -> float:
+        return sum(float(block.values.double().pow(power).sum()) for block in self.blocks)
+
+    def eigenpairs(self, k: int, largest: bool) -> Eigenpairs:
+        values, indices = torch.cat([block.values for block in self.blocks]).topk(k, largest=largest)
+        vectors, start = values.new_zeros(k, sum(self._sizes)), 0
+        for block, size in zip(self.blocks, self._sizes, strict=True):
+            if (inside := (start <= indices) & (indices < start + size)).any():
+                vectors[inside, start : start + size] = block.eigenvectors(indices[inside] - start).to(vectors)
+            start += size
+        residuals = self.multiply(vectors).addcmul_(vectors, values[:, None], value=-1).norm(dim=1)
+        return Eigenpairs(values, vectors.T, residuals, True, k)

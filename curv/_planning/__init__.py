@@ -1,0 +1,1 @@
+"""One budget, one trial pass, one way to cut batches."""

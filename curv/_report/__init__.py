@@ -1,0 +1,1 @@
+"""What `analyze` returns, with its tables, figures and file."""

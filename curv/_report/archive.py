@@ -1,0 +1,76 @@
+"""The file of a saved report: a NumPy `.npz` archive with a JSON header, and no pickle."""
+
+import json
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from curv._errors import InputError
+from curv._report.block import Block, LabelledBlocks
+
+FORMAT = "curv-report"
+VERSION = 1
+
+
+def write_archive(path: Path, blocks: LabelledBlocks, facts: dict[str, Any]) -> None:
+    """Write the whole file beside `path` and then rename it, so that a failure leaves the old one."""
+    arrays: dict[str, Any] = {}
+    described = []
+    for index, (name, block) in enumerate(blocks):
+        arrays[f"{index}/values"] = np.array(list(block.values()), dtype=np.float64)
+        arrays |= {f"{index}/{kind}": spectrum.numpy() for kind, spectrum in block.spectra.items()}
+        described.append(
+            {"name": name, "statistics": list(block), "spectra": list(block.spectra)}
+            | {field: getattr(block, field) for field in ("method", "reasons", "size", "route")}
+        )
+    header = json.dumps({"format": FORMAT, "version": VERSION, **facts, "blocks": described})
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the report a file name, such as {path / 'report.npz'}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with partial.open("wb") as file:
+            np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, dict[str, Any]]:
+    """The blocks that `write_archive` was given, and the named facts."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot open the report {path}: {error.strerror}") from error
+    try:
+        with file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            header = json.loads(archive["header"].tobytes())
+            if header["format"] != FORMAT:
+                raise ValueError(f"it holds {header['format']!r}")
+            if header["version"] <= VERSION:
+                blocks = [(b["name"], _read_block(archive, i, b)) for i, b in enumerate(header["blocks"])]
+                return blocks, {name: header[name] for name in facts}
+    # A changed byte can also look like an encrypted entry or an unknown compression, hence RuntimeError.
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        OSError,
+        RuntimeError,
+        KeyError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise InputError(f"{path} is damaged, or was not written by report.save: {error}") from error
+    raise InputError(f"{path} has format version {header['version']}, and this curv reads {VERSION}; upgrade curv")
+
+
+def _read_block(archive: Any, index: int, described: dict[str, Any]) -> Block:
+    values = dict(zip(described["statistics"], archive[f"{index}/values"], strict=True))
+    spectra = {kind: torch.from_numpy(archive[f"{index}/{kind}"]) for kind in described["spectra"]}
+    return Block(values, spectra, described["method"], described["reasons"], described["size"], described["route"])

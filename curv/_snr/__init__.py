@@ -1,0 +1,1 @@
+"""Gradient SNR, of sampled gradients and of policies."""

@@ -1,0 +1,1 @@
+"""What the user trains: parameters, batches, the loss, and rollback."""

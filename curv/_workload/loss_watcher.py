@@ -1,0 +1,97 @@
+"""Watching a loss being computed: to spot its cross-entropy, and to keep it in full precision."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from curv._rows import tolerance
+from curv._workload.tree import map_tensors, tensors_in
+
+_CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type, Tensor.type_as}
+
+
+@dataclass
+class SoftmaxTerm:
+    """One call of `cross_entropy` or `nll_loss`."""
+
+    logits: Tensor  # (m, classes, *positions), as the user passed them
+    losses: GradientEdge  # one for each position
+    target_mass: Callable[[], Tensor]  # at each position: the sum over classes of weight × target
+    applies_softmax: bool  # false for `nll_loss`, which is cross-entropy only on log-probabilities
+    reduction: str
+    result: Tensor
+    empty: bool  # all targets are ignored
+
+    def is_normalised(self, precision: torch.dtype) -> bool:
+        totals = self.logits.detach().double().logsumexp(1)
+        return bool(totals.abs().max() <= tolerance(precision))
+
+
+class LossWatcher(TorchFunctionMode):
+    """Computes cross-entropy in `dtype`, position by position, and records it in `terms`.
+
+    With `widen`, all other arithmetic is brought to `dtype` too, since the loss's own constants
+    (class weights, targets) are still in the model's type.
+    """
+
+    def __init__(self, dtype: torch.dtype, widen: bool) -> None:
+        super().__init__()
+        self._dtype, self._widen = dtype, widen
+        self.terms: list[SoftmaxTerm] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss) and kwargs.get("size_average") is kwargs.get("reduce") is None:
+            return self._softmax(func, *args, **kwargs)
+        if func is Tensor.float and args[0].dtype == torch.float64 and args[0].requires_grad:
+            return args[0]  # Hugging Face's losses mean this as an upcast
+        if not self._widen or all(tensor.dtype != self._dtype for tensor in tensors_in((args, kwargs))):
+            return func(*args, **kwargs)
+        if func in _CASTS:
+            return self._widened(func(*args, **kwargs))
+        name = getattr(func, "__name__", "")
+        overwrites = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+        dtype = args[0].dtype if overwrites and _is_float(args[0]) else self._dtype
+        args, kwargs = map_tensors(lambda tensor: tensor.to(dtype) if _is_float(tensor) else tensor, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _widened(self, value: Any) -> Any:
+        return value.to(self._dtype) if _is_float(value) else value
+
+    def _softmax(self, func: Any, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+        # The term must not refer to this watcher: the cycle would keep the graph alive.
+        dtype, target = self._dtype, self._widened(target)
+        reduction, weight = options.pop("reduction"), self._widened(options.pop("weight"))
+
+        def per_position(values: Tensor) -> Tensor:
+            return func(values, target, weight, reduction="none", **options)
+
+        def target_mass() -> Tensor:
+            classes = logits.shape[1]
+            uniform = logits.new_full((), -math.log(classes), dtype=dtype).expand(logits.shape)
+            return per_position(uniform) / math.log(classes)
+
+        result = losses = per_position(self._widened(logits))
+        count = float(losses.numel())
+        if not target.is_floating_point():
+            counted = target != options["ignore_index"]
+            count = float(counted.sum() if weight is None else weight[target[counted].long()].sum())
+        if reduction != "none":
+            result = losses.sum()
+        if reduction == "mean" and count:
+            result = result / count
+        if losses.requires_grad:
+            edge, softmax = get_gradient_edge(losses), func is F.cross_entropy
+            self.terms.append(SoftmaxTerm(logits, edge, target_mass, softmax, reduction, result, not count))
+        return result
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
