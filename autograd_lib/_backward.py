@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autograd_lib._capture import Capture
+from autograd_lib._capture import KeptPasses
 from autograd_lib._hooks import TOKEN, Hooks
-from curv._capture import Batch, Cotangent, Root, root_of
+from curv._capture import Root, root_of
 from curv._errors import CurvError, InputError
-from curv._workload import graph
+from curv._workload import Batch, Cotangent, graph
 from curv._workload.loss import Loss
 from curv._workload.rollback import differentiable
 
@@ -66,7 +66,7 @@ def backprop_hess(output: Tensor, hess_type: str) -> None:
     It replaces what an earlier call captured.
     """
     with differentiable(_device_of(output)):
-        root, captures = _root(output, hess_type), Capture.installed()
+        root, captures = _root(output, hess_type), KeptPasses.installed()
         passes = []
         for row in root.exact():
             with ExitStack() as stack:

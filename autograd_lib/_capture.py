@@ -9,12 +9,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from autograd_lib._forward import Forward
+from autograd_lib._forward import ModelCall
 from autograd_lib._hooks import Hooks
 from curv._capture import Call
-from curv._capture.taps import describe
 from curv._errors import CurvError
 from curv._rows import Rows, Term, stack, working_dtype
+from curv._torch import uncopied
+from curv._workload.parameters import describe
 
 
 class Arrival(NamedTuple):
@@ -25,10 +26,10 @@ class Arrival(NamedTuple):
     backprops: Tensor
 
 
-class Capture(Hooks):
+class KeptPasses(Hooks):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.latest: Forward | None = None
+        self.latest: ModelCall | None = None
         self.gradient_pass: list[Arrival] = []
         self.root_passes: list[list[Arrival]] = []
         self.expand = False  # whether the loss of the root passes has a term for each position
@@ -36,11 +37,11 @@ class Capture(Hooks):
         self._checked: set[str] = set()
         self._inputs: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
         self._root_pass: list[Arrival] | None = None
-        self._handles.append(model.register_forward_hook(self._after_model, with_kwargs=True))
+        self.hooks.enter_context(uncopied(model.register_forward_hook(self._after_model, with_kwargs=True)))
 
     def _after_model(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self.listening and torch.is_grad_enabled():
-            self.latest = Forward(self, model, args, kwargs, output)
+            self.latest = ModelCall(self, model, args, kwargs, output)
 
     def forward(self, layer: nn.Module, inputs: Tensor, output: Tensor) -> None:
         layer.activations, layer.output = inputs, output.detach().clone()
@@ -132,8 +133,8 @@ class Capture(Hooks):
         return found
 
 
-def capture_of(model: nn.Module) -> Capture:
-    if capture := Capture.around(model):
+def capture_of(model: nn.Module) -> KeptPasses:
+    if capture := KeptPasses.around(model):
         return capture
     raise CurvError("The model has no hooks. Call `add_hooks(model)`, and then run it.")
 
@@ -144,18 +145,18 @@ def add_hooks(model: nn.Module) -> None:
     On each layer that has a rule, a forward pass then sets `activations` and `output`, and a backward pass
     appends the gradient at the output to `backprops_list`.
     """
-    Capture.install(model)
+    KeptPasses.install(model)
     Hooks.paused = False
 
 
 def remove_hooks(model: nn.Module) -> None:
     """Stop capturing. The attributes that were set stay."""
-    Capture.uninstall(model)
+    KeptPasses.uninstall(model)
 
 
 def clear_backprops(model: nn.Module) -> None:
     """Forget what `loss.backward()` captured."""
-    if capture := Capture.around(model):
+    if capture := KeptPasses.around(model):
         capture.gradient_pass.clear()
     for layer in (capture.model if capture else model).modules():
         vars(layer).pop("backprops_list", None)
@@ -163,7 +164,7 @@ def clear_backprops(model: nn.Module) -> None:
 
 def clear_hess_backprops(model: nn.Module) -> None:
     """Forget what `backprop_hess` captured."""
-    if capture := Capture.around(model):
+    if capture := KeptPasses.around(model):
         capture.root_passes.clear()
 
 

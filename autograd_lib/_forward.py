@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curv._capture import Batch, Call, Probe, Recorder
+from curv._budget import Budget
+from curv._capture import Call, Capture, Taps
 from curv._capture.rules import mixes_examples, rule_for
-from curv._capture.taps import describe
 from curv._errors import CurvError
+from curv._workload import Batch, Workload
+from curv._workload.parameters import describe
 from curv._workload.tree import map_tensors, tensors_in
 
 
@@ -20,8 +22,8 @@ class _Arguments(Batch):
         return model(*self.inputs[0], **self.inputs[1])
 
 
-class Forward:
-    def __init__(self, recorder: Recorder, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+class ModelCall:
+    def __init__(self, recorder: Taps, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._model = model
         self._inputs = map_tensors(Tensor.detach, (args, kwargs))
         self.examples = next((len(tensor) for tensor in tensors_in(self._inputs) if tensor.ndim), 1)
@@ -50,10 +52,11 @@ class Forward:
             def loss(output: Any, _: Any) -> Tensor:
                 return torch.stack([part.sum() for part in self._per_example(output)]).sum()
 
-            with Probe(self._model, loss, unchecked) as probe:
-                trace = probe.trace(_Arguments(self._inputs, None, self.examples))
-            self._strays |= probe.general | (trace.used - used)  # the last: hidden by a reentrant checkpoint
-            checked |= trace.used - self._strays
+            workload = Workload(self._model, loss, unchecked)
+            with Capture(workload, Budget(None, workload.device)) as capture:
+                tapped = capture.run(_Arguments(self._inputs, None, self.examples))
+            self._strays |= capture.general | (tapped.used - used)  # the last: hidden by a reentrant checkpoint
+            checked |= tapped.used - self._strays
         return self._strays.intersection(names)
 
     def refusal(self, name: str) -> CurvError:

@@ -8,11 +8,12 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from curv._capture import Call, Recorder, probing
+from curv._capture import Call, Taps
 from curv._capture.activity import share_not_positive
 from curv._errors import CurvError, InputError
-from curv._workload.rollback import unwrap
+from curv._torch import in_backward, unwrap
 from curv._workload.tree import tensors_in
+from curv._workload.workload import is_borrowed
 
 Self = TypeVar("Self", bound="Hooks")
 ModuleHook = Callable[[nn.Module, Any, Tensor], object]
@@ -21,7 +22,7 @@ ModuleHook = Callable[[nn.Module, Any, Tensor], object]
 TOKEN = torch.zeros((), requires_grad=True)
 
 
-class Hooks(Recorder):
+class Hooks(Taps):
     """A model owns its hooks, and they are freed with it."""
 
     paused: ClassVar[bool] = False
@@ -30,9 +31,6 @@ class Hooks(Recorder):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model, dict(model.named_parameters()), self._after_backward, TOKEN, share_not_positive)
         self.model = model
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"enabled": False}  # in a copy of the model, the hooks do nothing
 
     @classmethod
     def installed(cls: type[Self]) -> list[Self]:
@@ -64,13 +62,13 @@ class Hooks(Recorder):
 
     @property
     def listening(self) -> bool:
-        return self.enabled and not Hooks.paused and not probing.get()
+        return self.enabled and not Hooks.paused and not is_borrowed(self.model)
 
     def _tap(self, name: str, rule: Any, names: Any, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if not self.listening:
             return None
         tapped = super()._tap(name, rule, names, layer, args, kwargs, output)
-        if torch._C._current_graph_task_id() < 0:  # or it is a checkpointed block that runs again
+        if not in_backward():  # or it is a checkpointed block that runs again
             self.forward(layer, tensors_in((args, kwargs))[0].detach(), output if tapped is None else tapped)
         return tapped
 

@@ -1,35 +1,39 @@
 """Per-example gradients, and what follows from them alone."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from curv._capture import Batch, LossFunction, Probe, Trace, require_targets
+from curv._budget import Budget
+from curv._capture import Capture, TappedPass
 from curv._errors import InputError
 from curv._rows import Rows, working_dtype
+from curv._workload import Batch, LossFunction, Patterns, Workload, require_targets
 
-Patterns = str | Iterable[str] | None
+
+def _capture(workload: Workload, check: bool, memory_limit: float | None) -> Capture:
+    return Capture(workload, Budget(memory_limit, workload.device), check)
 
 
 @contextmanager
-def _traced(probe: Probe, batch: Any, numbers: Any = None) -> Iterator[Trace]:
+def _traced(capture: Capture, batch: Any, numbers: Any = None) -> Iterator[TappedPass]:
     """`numbers(n, P)` is the size of the result."""
     batch = Batch.parse(batch)
     if numbers:
-        parameters = probe.parameters.values()
+        parameters = capture.parameters.values()
         width = max(working_dtype(parameter.dtype).itemsize for parameter in parameters)
-        probe.budget.require(
+        capture.budget.require(
             width * numbers(batch.size, sum(parameter.numel() for parameter in parameters)),
             f"The result for {batch.size} examples",
             "Pass fewer examples, choose fewer `params`, use `per_example_sq_norms`",
         )
-    with probe:
-        trace = probe.trace(batch)
-        require_targets(not trace.objective.empty)
-        yield trace
+    with capture:
+        tapped = capture.run(batch)
+        require_targets(not tapped.objective.empty)
+        yield tapped
 
 
 def per_example_grads(
@@ -50,9 +54,9 @@ def per_example_grads(
     >>> per_example_grads(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([5, 2, 3])
     """
-    probe = Probe(model, loss, params, check, precise=False, memory_limit=memory_limit)
-    with _traced(probe, batch, lambda examples, size: examples * size) as trace:
-        return trace.gradient_rows(lambda name, rows: rows.dense().view(trace.size, *probe.parameters[name].shape))
+    capture = _capture(Workload(model, loss, params, precise=False), check, memory_limit)
+    with _traced(capture, batch, lambda examples, size: examples * size) as tapped:
+        return tapped.gradient_rows(lambda name, rows: rows.dense().view(tapped.size, *capture.parameters[name].shape))
 
 
 def per_example_sq_norms(
@@ -71,8 +75,8 @@ def per_example_sq_norms(
     >>> per_example_sq_norms(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([5])
     """
-    with _traced(Probe(model, loss, params, check, precise=False), batch) as trace:
-        return trace.gradient_sq_norms()
+    with _traced(_capture(Workload(model, loss, params, precise=False), check, None), batch) as tapped:
+        return tapped.gradient_sq_norms()
 
 
 def per_example_gram(
@@ -90,10 +94,10 @@ def per_example_gram(
     >>> per_example_gram(model, (x, y), nn.CrossEntropyLoss()).shape
     torch.Size([5, 5])
     """
-    probe = Probe(model, loss, params, check, memory_limit=memory_limit)
-    with _traced(probe, batch, lambda examples, size: 4 * examples**2) as trace:
-        gram = torch.zeros(trace.size, trace.size, dtype=torch.float64, device=probe.device)
-        trace.gradient_rows(lambda name, rows: gram.add_(rows.to(torch.float64).gram()))
+    capture = _capture(Workload(model, loss, params), check, memory_limit)
+    with _traced(capture, batch, lambda examples, size: 4 * examples**2) as tapped:
+        gram = torch.zeros(tapped.size, tapped.size, dtype=torch.float64, device=capture.device)
+        tapped.gradient_rows(lambda name, rows: gram.add_(rows.to(torch.float64).gram()))
         return gram
 
 
@@ -112,13 +116,13 @@ def gradient_variance(
     >>> gradient_variance(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([2, 3])
     """
-    probe = Probe(model, loss, params, check, memory_limit=memory_limit)
-    with _traced(probe, batch, lambda examples, size: 4 * size) as trace:
-        if trace.size < 2:
+    capture = _capture(Workload(model, loss, params), check, memory_limit)
+    with _traced(capture, batch, lambda examples, size: 4 * size) as tapped:
+        if tapped.size < 2:
             raise InputError("A variance needs at least two examples.")
 
         def variance(name: str, rows: Rows) -> Tensor:
             rows = rows.to(torch.float64)
-            return (rows.column_sq_sums(rows.mean()) / trace.size).view(probe.parameters[name].shape)
+            return (rows.column_sq_sums(rows.mean()) / tapped.size).view(capture.parameters[name].shape)
 
-        return trace.gradient_rows(variance)
+        return tapped.gradient_rows(variance)

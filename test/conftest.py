@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from curv._capture import probing
+from curv._workload.workload import open_workloads
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
@@ -25,8 +25,8 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _no_probe_is_left_open():
+def _no_workload_is_left_open():
     yield
-    left_open = probing.get()
-    probing.set(False)  # so that only the test at fault fails
+    left_open = open_workloads.copy()
+    open_workloads.clear()  # so that only the test at fault fails
     assert not left_open

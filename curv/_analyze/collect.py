@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from curv._analyze.plan import Plan
-from curv._capture import Batch, Probe, root_of
+from curv._capture import Capture, root_of
 from curv._capture.activity import Activity
 from curv._rows import Rows, coarsest, stack
+from curv._workload import Batch
 
 
 class Collection:
@@ -25,31 +26,31 @@ class Collection:
         self.weight = 0.0
         self.has_targets = False
 
-    def capture(self, probe: Probe, batch: Batch, plan: Plan, seed: int, first_example: int) -> None:
-        trace = probe.trace(batch)
-        root = root_of(trace.objective, probe.parameters)
-        scale = trace.objective.weight / batch.size
+    def add_batch(self, capture: Capture, batch: Batch, plan: Plan, seed: int, first_example: int) -> None:
+        tapped = capture.run(batch)
+        root = root_of(tapped.objective, capture.parameters)
+        scale = tapped.objective.weight / batch.size
         stacks: dict[str, list[Rows]] = defaultdict(list)
 
         def keep(masses: dict[str, float], name: str, rows: Rows) -> None:
-            trace.require_finite(name, rows.mass)
+            tapped.require_finite(name, rows.mass)
             masses[name] += float(rows.mass.sum())
             rows = rows.compact(keep_factors=plan.methods[name] != "exact")
             stacks[name].append(rows.sharing_inputs(stacks[name][0]) if stacks[name] else rows)
 
-        trace.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch)
-        exact = probe.parameters.keys() - plan.sampled
+        tapped.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch)
+        exact = capture.parameters.keys() - plan.sampled
         for names, cotangents in (
             (exact, root.exact()),
             (plan.sampled, root.sampled(plan.samples, seed, first_example)),
         ):
             for cotangent in cotangents if names else ():
-                trace.rows([part * scale**0.5 for part in cotangent], partial(keep, self.root_mass), names)
-        self.general |= probe.general
-        self.precision = coarsest([self.precision, trace.precision])
-        self.weight += trace.objective.weight
-        self.has_targets |= not trace.objective.empty
-        for name in probe.parameters:
+                tapped.rows([part * scale**0.5 for part in cotangent], partial(keep, self.root_mass), names)
+        self.general |= capture.general
+        self.precision = coarsest([self.precision, tapped.precision])
+        self.weight += tapped.objective.weight
+        self.has_targets |= not tapped.objective.empty
+        for name in capture.parameters:
             self.rows[name].append(stack(stacks.pop(name)))
 
     @classmethod

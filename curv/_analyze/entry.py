@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from curv._analyze.collect import Collection
 from curv._analyze.plan import MAX_EXACT_SIDE, Plan
-from curv._capture import Batch, LossFunction, Probe, require_targets
+from curv._budget import Budget
+from curv._capture import Capture
 from curv._capture.activity import share_not_positive
 from curv._distributed import Ranks
 from curv._errors import InputError
@@ -19,8 +20,8 @@ from curv._report.report import Block, Report
 from curv._rows import concatenate
 from curv._stats.statistics import Settings, require_rcond
 from curv._stats.summaries import BlockRows, summarise_blocks
+from curv._workload import Batch, LossFunction, Workload, require_targets
 from curv._workload.batch import batches_in, is_batch
-from curv._workload.rollback import reusable
 from curv._workload.tree import tensors_in
 
 _METHODS = ("auto", "exact", "kron", "ekfac")
@@ -63,31 +64,31 @@ def analyze(
     9.0
     """
     ranks = Ranks(distributed)
-    make_probe = partial(Probe, model, loss, reusable(params))
     make_plan = partial(Plan, method=method, samples=samples)
     with ranks.together():
         _check_options(method, rcond, lmb, samples, seed)
-        probe = make_probe(check, memory_limit=memory_limit, observe=share_not_positive)
-    ranks.require_same((list(probe.parameters), method, samples, seed), "`params`, `method`, `samples` and `seed`")
-    with probe:
+        workload = Workload(model, loss, params)
+        capture = Capture(workload, Budget(memory_limit, workload.device), check, share_not_positive)
+    ranks.require_same((list(capture.parameters), method, samples, seed), "`params`, `method`, `samples` and `seed`")
+    with capture:
         with ranks.together():
-            batches, trial = _read(data, probe, make_probe(False, memory_limit=memory_limit), make_plan)
+            batches, trial = _read(data, capture, Capture(workload.fresh(), capture.budget, False), make_plan)
         sizes, trials = zip(*ranks.gather((sum(batch.size for batch in batches), trial)), strict=True)
         collection = Collection()
         with ranks.together():
             if not any(trials):
                 raise InputError("`data` is empty: it has no batch.")
             plan = make_plan(max(filter(None, trials), key=lambda trial: trial.volume), sum(sizes))
-            room = plan.require_memory(probe.budget, max((batch.size for batch in batches), default=1))
+            room = plan.require_memory(capture.budget, max((batch.size for batch in batches), default=1))
             pieces = [piece for batch in batches for piece in batch.split(room)]
             first_example = sum(sizes[: ranks.index])
             for piece in _progress(pieces, "Capturing", unit="batch"):
-                collection.capture(probe, piece, plan, seed, first_example)
+                collection.add_batch(capture, piece, plan, seed, first_example)
                 first_example += piece.size
         if ranks.count > 1:
-            collection = Collection.joined(ranks.gather(collection), probe.device)
+            collection = Collection.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
-        return _report(probe, collection, plan, Settings(rcond, lmb, collection.precision))
+        return _report(capture, collection, plan, Settings(rcond, lmb, collection.precision))
 
 
 def _check_options(method: str, rcond: float, lmb: float, samples: int | None, seed: int) -> None:
@@ -103,24 +104,24 @@ def _check_options(method: str, rcond: float, lmb: float, samples: int | None, s
 
 
 def _read(
-    data: Any, probe: Probe, trial_probe: Probe, make_plan: Callable[[Trial, int], Plan]
+    data: Any, capture: Capture, trial_capture: Capture, make_plan: Callable[[Trial, int], Plan]
 ) -> tuple[list[Batch], Trial | None]:
     """All batches, and a trial on the longest examples. Data that cannot fit is refused as early as that shows."""
     batches: list[Batch] = []
     trial, examples, stored = None, 0, 0
     for batch in batches_in(data):
-        trial = trial or Trial.run(probe, trial_probe, batch)
+        trial = trial or Trial.run(capture, trial_capture, batch)
         batches.append(batch.copied_to(tensors_in(batch.inputs)[0].device))  # a loader may reuse its buffers
         examples += batch.size
         stored += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in((batch.inputs, batch.targets)))
         if len(batches).bit_count() == 1 and not is_batch(data):
             ahead = max(1, (_length(data) - 1) / len(batches))
-            probe.budget.require(stored * ahead, "The data", "Pass fewer examples")
+            capture.budget.require(stored * ahead, "The data", "Pass fewer examples")
             if examples * ahead > MAX_EXACT_SIDE:  # below that, more examples can change the method to a cheaper one
-                make_plan(trial, int(examples * ahead)).require_memory(probe.budget, batch.size)
+                make_plan(trial, int(examples * ahead)).require_memory(capture.budget, batch.size)
     longest = max(batches, key=lambda batch: volume(batch) / batch.size, default=None)
     if longest is not None and longest is not batches[0]:
-        trial = Trial.run(probe, trial_probe, longest)
+        trial = Trial.run(capture, trial_capture, longest)
     return batches, trial
 
 
@@ -131,9 +132,9 @@ def _length(data: Any) -> int:
         return 0
 
 
-def _report(probe: Probe, collection: Collection, plan: Plan, settings: Settings) -> Report:
+def _report(capture: Capture, collection: Collection, plan: Plan, settings: Settings) -> Report:
     def rows_of(name: str) -> BlockRows:
-        sq_norm = float(probe.parameters[name].detach().double().square().sum())
+        sq_norm = float(capture.parameters[name].detach().double().square().sum())
         masses = collection.gradient_mass[name], collection.root_mass[name]
         return BlockRows(concatenate(collection.rows.pop(name)), sq_norm, *masses, plan.methods[name])
 
@@ -145,7 +146,7 @@ def _report(probe: Probe, collection: Collection, plan: Plan, settings: Settings
 
     scale = plan.examples / collection.weight
     summaries, total = summarise_blocks(
-        map(rows_of, _progress(probe.parameters, "Statistics", unit="block")),
+        map(rows_of, _progress(capture.parameters, "Statistics", unit="block")),
         settings,
         size=plan.size,
         scale=scale,
@@ -153,7 +154,7 @@ def _report(probe: Probe, collection: Collection, plan: Plan, settings: Settings
         exact_total=plan.exact_total,
     )
     blocks = {}
-    for (name, parameter), (summary, method) in zip(probe.parameters.items(), summaries, strict=True):
+    for (name, parameter), (summary, method) in zip(capture.parameters.items(), summaries, strict=True):
         averages, reasons = collection.activity.of(name, scale)
         blocks[name] = Block(
             summary.values | averages,

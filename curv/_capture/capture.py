@@ -1,6 +1,6 @@
-"""The way in to capture: self-checked traces of a model, batch after batch."""
+"""The way in: self-checked tapped passes of a workload, batch after batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,58 +9,57 @@ from torch import Tensor, nn
 from curv._budget import Budget
 from curv._capture import check, interaction
 from curv._capture.rules import mixes_examples
-from curv._capture.tapped_pass import Taps, Trace
-from curv._capture.taps import describe
-from curv._errors import CurvError
+from curv._capture.tapped_pass import SwitchedTaps, TappedPass
+from curv._errors import InteractionError
 from curv._workload.batch import Batch
-from curv._workload.loss import LossFunction
-from curv._workload.workload import Runner
+from curv._workload.parameters import describe
+from curv._workload.workload import Workload
 
 
-class Probe(Runner):
-    """A runner that can also trace. It may be entered again, and remembers what it has checked."""
+class Capture:
+    """Runs while its workload is open. It remembers what it has checked from one `with` to the next."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        loss: LossFunction | None,
-        params: str | Iterable[str] | None = None,
-        check: bool = True,
-        precise: bool = True,
-        memory_limit: float | None = None,
-        observe: Callable[[Tensor], Any] | None = None,
+        self, workload: Workload, budget: Budget, check: bool = True, observe: Callable[[Tensor], Any] | None = None
     ) -> None:
-        super().__init__(model, loss, params, precise)
-        self.budget = Budget(memory_limit, self.device)
+        self.workload, self.budget, self.check = workload, budget, check
+        self.parameters, self.device = workload.parameters, workload.device
         self.general: set[str] = set()  # the parameters that take the general route
-        self._check, self._observe = check, observe
+        self._observe = observe
         self._checked: set[str] = set()
-        self._taps: Taps | None = None
+        self._taps: SwitchedTaps | None = None
 
-    def _install(self) -> Taps:
-        taps = Taps(self, self._observe)
-        self._cleanup.callback(taps.recorder.remove)
-        self._cleanup.callback(setattr, self, "_taps", None)
+    def __enter__(self) -> "Capture":
+        self.workload.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.workload.__exit__(*error)
+
+    def _install(self) -> SwitchedTaps:
+        taps, cleanup = SwitchedTaps(self.workload, self._observe), self.workload.cleanup
+        cleanup.callback(taps.recorder.remove)
+        cleanup.callback(setattr, self, "_taps", None)
 
         def refuse(name: str, reason: str, layer: nn.Module, args: Any) -> None:
             if taps.recorder.enabled:
-                raise CurvError(f"The examples interact in {describe(name, layer)}: {reason}.")
+                raise InteractionError(f"The examples interact in {describe(name, layer)}: {reason}.")
 
-        for name, layer in self.model.named_modules():
+        for name, layer in self.workload.model.named_modules():
             if reason := mixes_examples(layer):
-                self._cleanup.enter_context(layer.register_forward_pre_hook(partial(refuse, name, reason)))
+                cleanup.enter_context(layer.register_forward_pre_hook(partial(refuse, name, reason)))
         return taps
 
-    def trace(self, batch: Batch) -> Trace:
+    def run(self, batch: Batch) -> TappedPass:
         """Checked on the first batch of more than one example, and whenever a further parameter is used."""
         self._taps = self._taps or self._install()
-        trace = Trace(self, batch, self._taps, self.general, self.budget)
-        is_new = not (self._checked and trace.used <= self._checked)
-        if self._check and is_new:
-            check.require_visible(trace)
+        tapped = TappedPass(self.workload, batch, self._taps, self.general, self.budget)
+        is_new = not (self._checked and tapped.used <= self._checked)
+        if self.check and is_new:
+            check.require_visible(tapped)
             if batch.size > 1:
-                interaction.require_independence(trace)
-                self._checked |= trace.used
-        if self._check and (is_new or trace.reorders):
-            self.general |= check.failing_parameters(trace)
-        return trace
+                interaction.require_independence(tapped)
+                self._checked |= tapped.used
+        if self.check and (is_new or tapped.reorders):
+            self.general |= check.failing_parameters(tapped)
+        return tapped

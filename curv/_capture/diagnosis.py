@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curv._capture.taps import describe
 from curv._errors import CurvError
 from curv._workload.batch import Batch
+from curv._workload.parameters import describe
 from curv._workload.tree import tensors_in
-from curv._workload.workload import Evaluation, Runner
+from curv._workload.workload import Evaluation, Workload
 
 
 def watch_modules(
-    runner: Runner, evaluation: Evaluation, batch: Batch, see: Callable[[str, nn.Module, list[Tensor]], None]
+    workload: Workload, evaluation: Evaluation, batch: Batch, see: Callable[[str, nn.Module, list[Tensor]], None]
 ) -> None:
     """Rerun with the same dropout, and show `see` each module's name and outputs, innermost first."""
 
@@ -24,13 +24,13 @@ def watch_modules(
         see(name, module, [tensor.detach() for tensor in tensors_in(output) if tensor.is_floating_point()])
 
     with torch.enable_grad(), ExitStack() as stack:  # this may run inside a backward pass
-        for name, module in runner.model.named_modules():
+        for name, module in workload.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):  # those take no hooks
                 stack.enter_context(module.register_forward_hook(partial(hook, name)))
-        runner.replay(evaluation, batch)
+        workload.replay(evaluation, batch)
 
 
-def not_finite(runner: Runner, evaluation: Evaluation, parameter: str | None = None) -> CurvError:
+def not_finite(workload: Workload, evaluation: Evaluation, parameter: str | None = None) -> CurvError:
     """An error that says where NaN or infinity first appears. `parameter` is the first whose rows have it."""
     found: list[tuple[bool, str]] = []
 
@@ -43,7 +43,7 @@ def not_finite(runner: Runner, evaluation: Evaluation, parameter: str | None = N
                 found.append((may_be_a_mask, f"the output of {describe(name, module)}{cause}"))
 
     batch = evaluation.batch
-    watch_modules(runner, evaluation, batch, see)
+    watch_modules(workload, evaluation, batch, see)
     if found:
         place = min(found, key=lambda entry: entry[0])[1]
     elif parameter:

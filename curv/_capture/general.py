@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curv._rows import tolerance
 from curv._workload.objective import Cotangent
-from curv._workload.workload import Evaluation, Runner
+from curv._workload.workload import Evaluation, Workload
 
 _PIECE = 2  # examples in a forward pass; with one, a `squeeze()` in the model would drop the batch axis
 
@@ -33,8 +33,8 @@ class GeneralRoute:
     """A backward pass for each example costs n times the batch. So where the model gives the same outputs
     on pieces of the batch, as it does without dropout, the passes go through those: the cost is then linear."""
 
-    def __init__(self, runner: Runner, evaluation: Evaluation, precision: torch.dtype, deterministic: bool) -> None:
-        self._runner, self._evaluation = runner, evaluation
+    def __init__(self, workload: Workload, evaluation: Evaluation, precision: torch.dtype, deterministic: bool) -> None:
+        self._runner, self._evaluation = workload, evaluation
         self._precision, self._deterministic = precision, deterministic
 
     @cached_property

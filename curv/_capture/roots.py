@@ -142,13 +142,13 @@ class _AutogradRoot(Root):
         self.count = self._gradient.shape[1]
         self.per_position = any(sum(size > 1 for size in output.shape[1:]) > 1 for output in objective.outputs)
         ones = torch.ones_like(self._gradient)
-        probe = (torch.rand(ones.shape, generator=torch.Generator().manual_seed(0)) + 1).to(ones)
+        direction = (torch.rand(ones.shape, generator=torch.Generator().manual_seed(0)) + 1).to(ones)
         curvatures, self._bases = self._product(ones), None
-        product = self._product(probe)
+        product = self._product(direction)
         if not product.isfinite().all():
             raise CurvError("The loss's second derivative is NaN or infinite at this output.")
         slack = torch.finfo(ones.dtype).eps ** 0.5
-        if (product - curvatures * probe).abs().max() > slack * product.abs().max():
+        if (product - curvatures * direction).abs().max() > slack * product.abs().max():
             curvatures, self._bases = torch.linalg.eigh(self._dense_hessians())
         if curvatures.min() < -slack * curvatures.abs().max():
             raise _not_convex()

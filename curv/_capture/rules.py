@@ -4,7 +4,6 @@ Both arguments have the examples on their first axis. A rule returns nothing for
 cannot handle, such as one without a batch axis; those parameters then take the general route.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from curv import _torch
 from curv._errors import CurvError, InputError
 from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, working_dtype
 
 Rule = Callable[[Any, Tensor, Tensor], dict[str, Any]]
 
 _RULES: dict[type, Rule] = {}
-_BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 
 def register_rule(*layer_types: type[nn.Module]) -> Callable[[Rule], Rule]:
@@ -74,18 +73,13 @@ def _hugging_face_rule(kind: type) -> Rule | None:
 
 def mixes_examples(layer: nn.Module) -> str | None:
     """Why this layer makes the examples of a batch depend on each other, and the remedy, if it does."""
-    if isinstance(layer, _BATCH_NORM) and layer.running_mean is None:
+    if isinstance(layer, _torch.BatchNorm) and layer.running_mean is None:
         return "it always normalises over the batch. Use GroupNorm or LayerNorm, or track running statistics"
-    if isinstance(layer, _BATCH_NORM) and layer.training:
+    if isinstance(layer, _torch.BatchNorm) and layer.training:
         return "it normalises over the batch in training mode. Call `model.eval()` first, or use GroupNorm"
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.scale_grad_by_freq:
         return "it scales its gradient by counts over the batch. Set `scale_grad_by_freq=False`"
     return None
-
-
-def overwritten_by(layer: nn.Module) -> list[Tensor]:
-    """The parameters that the layer's forward pass changes in place."""
-    return [layer.weight] if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm else []
 
 
 def as_term(value: Any, examples: int, size: int) -> DenseTerm | OuterTerm:
@@ -156,7 +150,7 @@ def _patches(layer: Any, padded: Tensor, positions: torch.Size) -> Factor:
 def _convolution(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:
     if inputs.ndim != len(layer.kernel_size) + 2:
         return {}
-    if any(padding := layer._reversed_padding_repeated_twice):  # also the uneven kind of padding="same"
+    if any(padding := _torch.convolution_padding(layer)):
         inputs = F.pad(inputs, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
     weight = OuterTerm(_grouped(layer, backprops), _patches(layer, inputs, backprops.shape[2:]))
     return {"weight": weight, "bias": _over_channels(backprops)}
@@ -166,7 +160,7 @@ def _convolution(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any
 def _transposed_convolution(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:
     if inputs.ndim != len(layer.kernel_size) + 2:
         return {}
-    patches = _patches(layer, F.pad(backprops, layer._reversed_padding_repeated_twice), inputs.shape[2:])
+    patches = _patches(layer, F.pad(backprops, _torch.convolution_padding(layer)), inputs.shape[2:])
     return {
         "weight": OuterTerm(patches, _grouped(layer, inputs), transposed=True),
         "bias": _over_channels(backprops),
@@ -187,13 +181,12 @@ def _layer_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]
 
 
 def _scaled_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:
-    weight = layer._parameters.get("weight")
+    weight = _torch.own_parameters(layer).get("weight")
     if weight is None or inputs.ndim < 2 or weight.shape != backprops.shape[-1:]:
         return {}
 
     def output_at(value: float) -> Tensor:
-        twin = copy.copy(layer)
-        twin._parameters = layer._parameters | {"weight": _widened(torch.full_like(weight, value))}
+        twin = _torch.with_parameters(layer, weight=_widened(torch.full_like(weight, value)))
         return twin.forward(_widened(inputs))
 
     # The variants differ in their epsilon, offset and grouping, but all are affine in the weight.
@@ -222,7 +215,7 @@ def _running_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, An
 
 @register_rule(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 def _instance_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:
-    if inputs.ndim != layer._get_no_batch_dim() + 1:
+    if inputs.ndim != _torch.unbatched_axes(layer) + 1:
         return {}
     if layer.track_running_stats and not layer.training:
         return _running_norm(layer, inputs, backprops)

@@ -12,10 +12,10 @@ from torch import Tensor
 from curv._budget import Budget
 from curv._capture.diagnosis import not_finite
 from curv._capture.general import GeneralRoute
-from curv._capture.taps import Call, Receiver, Recorder
+from curv._capture.taps import Call, Receiver, Taps
 from curv._rows import DenseTerm, Rows, Term, coarsest, working_dtype
 from curv._workload.objective import Cotangent
-from curv._workload.workload import Runner
+from curv._workload.workload import Workload
 
 T = TypeVar("T")
 Reducer = Callable[[str, Rows], T]
@@ -30,13 +30,13 @@ def _tell(receivers: list[Receiver], call: Call, inputs: Tensor | None, backprop
         receive(call, inputs, backprops)
 
 
-class Taps:
+class SwitchedTaps:
     """A recorder that is on only inside `active`, so that one model serves tapped and plain graphs."""
 
-    def __init__(self, runner: Runner, observe: Callable[[Tensor], Any] | None) -> None:
-        self.token = torch.zeros((), device=runner.device, requires_grad=True)
+    def __init__(self, workload: Workload, observe: Callable[[Tensor], Any] | None) -> None:
+        self.token = torch.zeros((), device=workload.device, requires_grad=True)
         self._receivers: list[Receiver] = []
-        self.recorder = Recorder(runner.model, runner.parameters, partial(_tell, self._receivers), self.token, observe)
+        self.recorder = Taps(workload.model, workload.parameters, partial(_tell, self._receivers), self.token, observe)
         self.recorder.enabled = False
 
     @contextmanager
@@ -49,28 +49,30 @@ class Taps:
             self.recorder.enabled, self._receivers[:] = False, []
 
 
-class Trace:
-    """`general` holds the parameters that take the general route; the trace adds those that it finds."""
+class TappedPass:
+    """`general` holds the parameters that take the general route; the tapped adds those that it finds."""
 
-    def __init__(self, runner: Runner, batch: Any, taps: Taps, general: set[str], budget: Budget) -> None:
-        self.runner, self.taps, self.general, self._budget = runner, taps, general, budget
+    def __init__(self, workload: Workload, batch: Any, taps: SwitchedTaps, general: set[str], budget: Budget) -> None:
+        self.workload, self.taps, self.general, self._budget = workload, taps, general, budget
         with taps.active():
-            self.evaluation = evaluation = runner.evaluate(batch)
+            self.evaluation = evaluation = workload.evaluate(batch)
         deterministic = evaluation.random_state.is_current()
         self.size, self.objective, self.outputs = batch.size, evaluation.objective, evaluation.outputs
         if not self.objective.value.isfinite().all():
-            raise not_finite(runner, evaluation)
+            raise not_finite(workload, evaluation)
         self.objective.require_separable()
         survey = taps.recorder.survey(self.outputs, self.size)
         self.calls, self.reorders = survey.calls, survey.reorders
         self.used = survey.strays.union(*(call.names.values() for call in self.calls))
         general |= survey.strays
-        dtypes = [t.dtype for t in (*self.outputs, *runner.parameters.values())] + [c.output_dtype for c in self.calls]
+        dtypes = [t.dtype for t in (*self.outputs, *workload.parameters.values())] + [
+            c.output_dtype for c in self.calls
+        ]
         self.precision = coarsest(dtypes)
         # For comparisons. CUDA may multiply float32 as TF32, which has the mantissa of float16.
-        tf32 = runner.device.type == "cuda" and self.precision == torch.float32
+        tf32 = workload.device.type == "cuda" and self.precision == torch.float32
         self.resolution = torch.float16 if tf32 else self.precision
-        self._general_route = GeneralRoute(runner, evaluation, self.resolution, deterministic)
+        self._general_route = GeneralRoute(workload, evaluation, self.resolution, deterministic)
 
     def rows(
         self,
@@ -92,7 +94,7 @@ class Trace:
 
         results = self.fast_rows(cotangent, reduce, names, see, extra)
         if slow := self._remaining(names, results):
-            sizes = [self.runner.parameters[name].numel() for name in slow]
+            sizes = [self.workload.parameters[name].numel() for name in slow]
             self._budget.require(
                 self.size * sum(sizes) * self._no_rows(slow[0]).dtype.itemsize,
                 f"The dense rows of the parameters that take the general route, such as `{slow[0]}`,",
@@ -122,14 +124,14 @@ class Trace:
         self, reduce: Reducer[T] = _keep, scale: float = 1, watch: Receiver | None = None
     ) -> dict[str, T]:
         """The rows of `scale` times the per-example gradients, penalties in the loss included."""
-        cotangent, direct = self.objective.gradient(), self.objective.direct_gradients(self.runner.parameters)
+        cotangent, direct = self.objective.gradient(), self.objective.direct_gradients(self.workload.parameters)
         if scale != 1:
             cotangent = [part * scale for part in cotangent]
             direct = {name: rows * scale for name, rows in direct.items()}
         return self.rows(cotangent, reduce, watch=watch, extra=direct)
 
     def gradient_sq_norms(self) -> dict[str, Tensor]:
-        return self.sq_norms(self.objective.gradient(), self.objective.direct_gradients(self.runner.parameters))
+        return self.sq_norms(self.objective.gradient(), self.objective.direct_gradients(self.workload.parameters))
 
     def fast_rows(
         self,
@@ -140,7 +142,7 @@ class Trace:
         extra: Mapping[str, Tensor] = {},
     ) -> dict[str, T]:
         """As `rows`, for the parameters that the layer rules cover, in the order of the backward pass."""
-        wanted = set(self.runner.parameters if names is None else names)
+        wanted = set(self.workload.parameters if names is None else names)
         calls = set(self.calls)
         awaited = Counter(name for call in calls for name in call.names.values())
         terms: dict[str, list[Term]] = defaultdict(list)
@@ -180,21 +182,21 @@ class Trace:
     def _general_rows(
         self, cotangent: Cotangent, names: list[str], extra: Mapping[str, Tensor]
     ) -> Iterator[list[Tensor]]:
-        parameters = [self.runner.parameters[name] for name in names]
+        parameters = [self.workload.parameters[name] for name in names]
         for index, row in enumerate(self._general_route.gradients(cotangent, parameters, self.taps.active())):
             row = [part.to(working_dtype(part.dtype)) for part in row]
             yield [part + extra[name][index] if name in extra else part for name, part in zip(names, row, strict=True)]
 
     def _no_rows(self, name: str) -> Rows:
-        parameter = self.runner.parameters[name]
+        parameter = self.workload.parameters[name]
         return Rows((), 1, self.size, parameter.numel(), working_dtype(parameter.dtype), parameter.device)
 
     def _remaining(self, names: Collection[str] | None, done: Collection[str]) -> list[str]:
-        return [name for name in self.runner.parameters if name not in done and (names is None or name in names)]
+        return [name for name in self.workload.parameters if name not in done and (names is None or name in names)]
 
     def _in_order(self, results: dict[str, T]) -> dict[str, T]:
-        return {name: results[name] for name in self.runner.parameters if name in results}
+        return {name: results[name] for name in self.workload.parameters if name in results}
 
     def require_finite(self, name: str, values: Any) -> None:
         if not values.isfinite().all():
-            raise not_finite(self.runner, self.evaluation, name)
+            raise not_finite(self.workload, self.evaluation, name)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,16 +13,11 @@ from torch import Tensor, nn
 from curv._capture.rules import Rule, as_term, rule_for
 from curv._errors import CurvError
 from curv._rows import Term
+from curv._torch import own_parameters, saved_by, shape_of, uncopied
 from curv._workload import graph
-
-# True while a Probe runs the model, so that hooks which watch the user's own passes can stand aside.
-probing = ContextVar("probing", default=False)
+from curv._workload.parameters import describe
 
 _INDEXING = ("Index", "Gather", "Scatter", "Take", "Put", "Sort", "Topk")
-
-
-def describe(name: str, layer: nn.Module) -> str:
-    return f"`{name}` ({type(layer).__name__})" if name else f"the model itself ({type(layer).__name__})"
 
 
 @dataclass(eq=False)
@@ -99,7 +94,7 @@ class Survey:
     reorders: bool  # whether it indexes by a tensor, and so may shuffle the examples of one batch and not another
 
 
-class Recorder:
+class Taps:
     """Taps every layer that has a rule and holds one of `parameters`, until `remove`.
 
     `receive` is called during any backward pass through a tap. A backward pass to `token` runs all
@@ -118,18 +113,17 @@ class Recorder:
         self.enabled = True
         self._receive, self._token, self._observe = receive, token, observe
         self._names = {id(parameter): name for name, parameter in parameters.items()}
-        self._handles = []
+        self.hooks = ExitStack()
         for layer_name, layer in model.named_modules():
-            own = layer._parameters.items()
+            own = own_parameters(layer).items()
             names = {local: self._names[id(value)] for local, value in own if id(value) in self._names}
             if names and (rule := rule_for(layer)):
                 hook = partial(self._tap, layer_name, rule, names)
                 # First in line, because a user's hook may change the output.
-                self._handles.append(layer.register_forward_hook(hook, prepend=True, with_kwargs=True))
+                self.hooks.enter_context(uncopied(layer.register_forward_hook(hook, prepend=True, with_kwargs=True)))
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self.hooks.close()
 
     def _tap(
         self,
@@ -197,10 +191,10 @@ def _follow_broadcasts(tap: graph.Node, users: Mapping[graph.Node, list[graph.No
                 continue
             if kind not in ("AddBackward0", "ExpandBackward0", "RepeatBackward0"):
                 return False
-            before, after = graph.shape_of(source), graph.shape_of(user)
+            before, after = shape_of(source), shape_of(user)
             first, *rest = (1,) * (len(after) - len(before)) + before or (0,)
             tiled = kind == "RepeatBackward0" and tuple(rest) != after[1:]
-            if first != 1 or after[0] != examples or tiled or getattr(user, "_saved_alpha", 1) != 1:
+            if first != 1 or after[0] != examples or tiled or saved_by(user, "alpha", 1) != 1:
                 return False
             found.append((user, rest))
     for user, rest in found:

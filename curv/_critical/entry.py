@@ -3,7 +3,6 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain
 from numbers import Integral
 from typing import Any
@@ -13,7 +12,7 @@ from torch import nn
 from tqdm import tqdm
 
 from curv._budget import Budget
-from curv._capture import Batch, LossFunction, Probe, require_targets, root_of
+from curv._capture import Capture, root_of
 from curv._critical.gradient_stream import GradientStream
 from curv._critical.plan import StreamPlan
 from curv._critical.result import BatchSizes, ParameterSizes
@@ -23,8 +22,9 @@ from curv._optimizers import denominators
 from curv._planning.trial import Trial, volume
 from curv._rows import Rows, concatenate, stack
 from curv._stats.estimate import undefined
+from curv._workload import Batch, LossFunction, Workload, require_targets
 from curv._workload.batch import batches_in
-from curv._workload.rollback import RandomState, reusable
+from curv._workload.rollback import RandomState
 
 _SORTED = "Neighbouring examples are alike, so the data looks sorted. Shuffle it: these estimates assume that."
 
@@ -61,11 +61,14 @@ def critical_batch(
         _require_integer("curvature_examples", curvature_examples, 0)
         _require_integer("dataset_size", 2 if dataset_size is None else dataset_size, 2)
         _require_integer("seed", seed, 0)
-        make_probe = partial(Probe, model, loss, reusable(params), memory_limit=memory_limit)
-        probe, unchecked = make_probe(check=check), make_probe(check=False)
-        scales = {name: d.flatten().rsqrt() for name, d in denominators(optimizer, probe.parameters).items()}
-    ranks.require_same((list(probe.parameters), curvature_examples, seed), "`params`, `curvature_examples` and `seed`")
-    with probe:
+        workload = Workload(model, loss, params)
+        capture = Capture(workload, Budget(memory_limit, workload.device), check)
+        unchecked = Capture(workload.fresh(), capture.budget, False)
+        scales = {name: d.flatten().rsqrt() for name, d in denominators(optimizer, capture.parameters).items()}
+    ranks.require_same(
+        (list(capture.parameters), curvature_examples, seed), "`params`, `curvature_examples` and `seed`"
+    )
+    with capture:
         with ranks.together():
             batches = batches_in(data)
             buffered = _first_batches(batches, 2 * max(curvature_examples, 1))
@@ -77,16 +80,16 @@ def critical_batch(
         mine = list(_leading(buffered, max(wanted, 2) - first, cut=False))
         mine = [batch.copied_to(torch.device("cpu")) for batch in mine] if ranks.count > 1 else mine
         head = list(chain.from_iterable(ranks.gather(mine)))
-        budget = Budget(min(ranks.gather(probe.budget.limit)), probe.device)
+        budget = Budget(min(ranks.gather(capture.budget.limit)), capture.device)
 
         with ranks.together():
-            trial, no_noise = _trial(probe, unchecked, head, wanted)
+            trial, no_noise = _trial(capture, unchecked, head, wanted)
             plan = StreamPlan.of(trial, 0 if no_noise else wanted, budget, bool(scales))
-            roots = _root_rows(probe, head, plan, seed)
+            roots = _root_rows(capture, head, plan, seed)
             if not (roots or no_noise):
                 no_noise = "all targets of the first examples are ignored"
-            stream = GradientStream(probe.parameters, roots, scales, plan.sketched, seed, first)
-            weight = _feed(stream, probe, chain(buffered, batches), plan, dataset_size, ranks.index > 0)
+            stream = GradientStream(capture.parameters, roots, scales, plan.sketched, seed, first)
+            weight = _feed(stream, capture, chain(buffered, batches), plan, dataset_size, ranks.index > 0)
         shards, weights = zip(*ranks.gather((stream.examples, weight)), strict=True)
         examples = sum(shards)
         require_targets(sum(weights))
@@ -141,38 +144,41 @@ def _leading(batches: list[Batch], examples: int, cut: bool) -> Iterator[Batch]:
         examples -= batch.size
 
 
-def _trial(probe: Probe, unchecked: Probe, head: list[Batch], root_examples: int) -> tuple[Trial, str]:
+def _trial(capture: Capture, unchecked: Capture, head: list[Batch], root_examples: int) -> tuple[Trial, str]:
     """A trial on the longest examples, and the reason for which there is no curvature, if there is none."""
     longest = max(head, key=lambda batch: (volume(batch) / batch.size, batch.size))
     reason = "curvature_examples is 0"
     if root_examples:
         try:
-            return Trial.run(probe, unchecked, longest), ""
+            return Trial.run(capture, unchecked, longest), ""
         except CurvError as error:  # if it is not about the root alone, it comes again below
             reason = str(error)
-    return Trial.run(probe, unchecked, longest, roots=False), reason
+    return Trial.run(capture, unchecked, longest, roots=False), reason
 
 
-def _root_rows(probe: Probe, head: list[Batch], plan: StreamPlan, seed: int) -> dict[str, Rows]:
+def _root_rows(capture: Capture, head: list[Batch], plan: StreamPlan, seed: int) -> dict[str, Rows]:
     """V, up to a constant. Its dropout masks come from `seed`, so that all ranks have the same."""
     parts: dict[str, list[Rows]] = defaultdict(list)
     first, weight = 0, 0.0
-    with RandomState(probe.device).replayed():
+    with RandomState(capture.device).replayed():
         torch.default_generator.manual_seed(seed + 0x5EED)  # not the masks that `manual_seed(seed)` gives the user
-        if probe.device.type != "cpu":
-            generator = torch.Generator(probe.device).manual_seed(seed + 0x5EED)
-            torch.get_device_module(probe.device).set_rng_state(generator.get_state(), probe.device)
+        if capture.device.type != "cpu":
+            generator = torch.Generator(capture.device).manual_seed(seed + 0x5EED)
+            torch.get_device_module(capture.device).set_rng_state(generator.get_state(), capture.device)
         for batch in _leading(head, plan.root_examples, cut=plan.splittable):
             for piece in plan.pieces(batch, for_root=True):
-                trace = probe.trace(piece)
-                root, scale = root_of(trace.objective, probe.parameters), (trace.objective.weight / piece.size) ** 0.5
+                tapped = capture.run(piece)
+                root, scale = (
+                    root_of(tapped.objective, capture.parameters),
+                    (tapped.objective.weight / piece.size) ** 0.5,
+                )
                 cotangents = root.sampled(1, seed, first) if plan.sampled else root.exact()
-                stacks = [trace.rows([part * scale for part in cotangent], _factored) for cotangent in cotangents]
-                for name in probe.parameters:
+                stacks = [tapped.rows([part * scale for part in cotangent], _factored) for cotangent in cotangents]
+                for name in capture.parameters:
                     rows = stack([each.pop(name) for each in stacks])
                     parts[name].append(rows.take(examples=slice(plan.root_examples - first)).compact())
-                first, weight = first + piece.size, weight + trace.objective.weight
-    return {name: concatenate(parts.pop(name)) for name in probe.parameters} if weight else {}
+                first, weight = first + piece.size, weight + tapped.objective.weight
+    return {name: concatenate(parts.pop(name)) for name in capture.parameters} if weight else {}
 
 
 def _factored(name: str, rows: Rows) -> Rows:
@@ -181,7 +187,7 @@ def _factored(name: str, rows: Rows) -> Rows:
 
 def _feed(
     stream: GradientStream,
-    probe: Probe,
+    capture: Capture,
     batches: Iterable[Batch],
     plan: StreamPlan,
     dataset_size: int | None,
@@ -192,21 +198,21 @@ def _feed(
     examples, nbytes, weight = 0, 0, 0.0
 
     def update() -> None:
-        joined = {name: concatenate(waiting.pop(name)) for name in probe.parameters}
+        joined = {name: concatenate(waiting.pop(name)) for name in capture.parameters}
         for start in range(0, examples, plan.waiting_examples):
             span = slice(start, start + plan.waiting_examples)
             stream.add({name: rows.take(examples=span) for name, rows in joined.items()})
 
     with tqdm(desc="critical_batch", unit=" examples", delay=2, leave=False, disable=quiet or None) as progress:
         for piece in chain.from_iterable(map(plan.pieces, batches)):
-            trace = probe.trace(piece)
+            tapped = capture.run(piece)
             # Times its weight, a batch's mean loss is its part of the whole data's, up to one constant.
-            scale = trace.objective.weight / piece.size
-            for name, rows in trace.gradient_rows(lambda name, rows: rows.compact(), scale).items():
+            scale = tapped.objective.weight / piece.size
+            for name, rows in tapped.gradient_rows(lambda name, rows: rows.compact(), scale).items():
                 waiting[name].append(rows)
                 nbytes += rows.nbytes
-            examples, weight = examples + piece.size, weight + trace.objective.weight
-            del trace
+            examples, weight = examples + piece.size, weight + tapped.objective.weight
+            del tapped
             _require_within(dataset_size, stream.examples + examples)
             if examples + piece.size > plan.waiting_examples or nbytes >= plan.waiting_bytes:
                 update()

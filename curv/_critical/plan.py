@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from curv._budget import Budget
-from curv._capture import MAX_EXACT_ROWS, Batch
+from curv._capture import MAX_EXACT_ROWS
 from curv._critical.variance_ratio import GROUPS, SKETCH_WIDTH
 from curv._errors import MemoryLimitError
 from curv._planning.trial import Trial, volume
+from curv._workload import Batch
 
 _MAX_EXAMPLES = 1024  # in one pass, and in one update of the sums
 _PLENTY = 2**28  # bytes of waiting rows, beyond which more brings no speed

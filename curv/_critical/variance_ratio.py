@@ -18,16 +18,16 @@ SKETCH_WIDTH = 16381  # a prime, so that a weight's rows and columns both spread
 
 
 @dataclass(frozen=True)
-class Moments:
+class GroupMoments:
     """The groups' moments. The vectors' coordinates come in J blocks, which the jackknife may leave out."""
 
     squares: Tensor  # (J, 16): Σ ‖z‖² over a group
     products: Tensor  # (J, 16, 16): inner products of the groups' sums, perhaps from sketches
     whole: Tensor  # (J,): ‖Σ z‖² over all examples, always exact
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: "GroupMoments") -> "GroupMoments":
         """The moments of the two vectors laid end to end."""
-        return Moments(self.squares + other.squares, self.products + other.products, self.whole + other.whole)
+        return GroupMoments(self.squares + other.squares, self.products + other.products, self.whole + other.whole)
 
 
 class GradientSums:
@@ -51,10 +51,10 @@ class GradientSums:
         self.by_group[group, :-1] += vector_sum
         self.by_group[group, -1] += square_sum
 
-    def moments(self) -> Moments:
+    def moments(self) -> GroupMoments:
         sums, squares = self.by_group[:, :-1], self.by_group[:, -1]
         total = sums.sum(0) if self.signs is None else self.total
-        return Moments(squares[None].cpu(), (sums @ sums.T)[None].cpu(), (total @ total)[None].cpu())
+        return GroupMoments(squares[None].cpu(), (sums @ sums.T)[None].cpu(), (total @ total)[None].cpu())
 
 
 class ProjectedSums:
@@ -69,14 +69,14 @@ class ProjectedSums:
         self.by_group[:, :-GROUPS] += members @ vectors
         self.by_group[:, -GROUPS:].index_add_(1, self.root_groups, members @ vectors.square())
 
-    def moments(self) -> Moments:
+    def moments(self) -> GroupMoments:
         blocks = [self.by_group[:, :-GROUPS][:, self.root_groups == j] for j in range(GROUPS)]
         products = torch.stack([sums @ sums.T for sums in blocks]).cpu()
-        return Moments(self.by_group[:, -GROUPS:].T.cpu(), products, products.sum((1, 2)))
+        return GroupMoments(self.by_group[:, -GROUPS:].T.cpu(), products, products.sum((1, 2)))
 
 
 def variance_ratio(
-    moments: Moments, counts: Tensor, dataset_size: int | None, root_counts: Tensor | None = None
+    moments: GroupMoments, counts: Tensor, dataset_size: int | None, root_counts: Tensor | None = None
 ) -> Estimate:
     """tr Cov z / ‖E z‖², as the ratio of unbiased estimates, for examples drawn without replacement.
 

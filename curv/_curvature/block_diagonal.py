@@ -43,12 +43,12 @@ class BlockDiagonal(Source):
     def _column_sums(self, reduce: Callable[[str, Rows], Tensor], names: set[str] | None = None) -> Tensor:
         def add(total: Tensor) -> float:
             weight, targets = 0.0, dict(zip(self.shapes, total.split(self.sizes), strict=True))
-            for trace, cotangents in self._roots():
+            for tapped, cotangents in self._roots():
                 for cotangent in cotangents:
-                    for name, sums in trace.rows(cotangent, reduce, names).items():
-                        targets[name].add_(sums, alpha=self.share(trace.objective))
-                weight += trace.objective.weight
-                del trace, cotangents  # before the next piece's graph is built
+                    for name, sums in tapped.rows(cotangent, reduce, names).items():
+                        targets[name].add_(sums, alpha=self.share(tapped.objective))
+                weight += tapped.objective.weight
+                del tapped, cotangents  # before the next piece's graph is built
             return weight
 
         return self.mean(add, self.size)
@@ -92,14 +92,14 @@ class BlockDiagonal(Source):
                     reserved.add(key)
                 sums.add(key, rows.to(self.dtype))
 
-        for trace, cotangents in self._roots():
+        for tapped, cotangents in self._roots():
             for cotangent in cotangents:
                 # `trace.rows` would search each stack for NaN, which costs as much as summing it.
-                if general := self.shapes.keys() - trace.fast_rows(cotangent, add):
-                    trace.rows(cotangent, add, general)
-            sums.end_batch(self.share(trace.objective))
-            weight += trace.objective.weight
-            del trace, cotangents
+                if general := self.shapes.keys() - tapped.fast_rows(cotangent, add):
+                    tapped.rows(cotangent, add, general)
+            sums.end_batch(self.share(tapped.objective))
+            weight += tapped.objective.weight
+            del tapped, cotangents
         for (name, _), part in sums.sums.items():
             tensors = [rows.mass for rows in part] if isinstance(part, list) else [part.backprops, part.inputs]
             if not all(tensor.sum().isfinite() for tensor in tensors):

@@ -78,10 +78,10 @@ def curvature(
                 raise InputError(f'kind="{kind}" uses the true labels, so it takes no `samples`. Use kind="ggn".')
         require_count("seed", seed, least=-(2**63))
         passes = Passes(model, data, loss, params, memory_limit, check, kind)
-        parameters = passes.probe.parameters
+        parameters = passes.capture.parameters
         terms, divisors = responses(optimizer, parameters), denominators(optimizer, parameters)
 
-    with differentiable(passes.probe.device):
+    with differentiable(passes.capture.device):
         if kind in ("hessian", "ggn", "fisher"):
             source: Source = Streamed(kind, passes, ranks, samples, int(seed))
         else:

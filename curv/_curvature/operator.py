@@ -14,7 +14,7 @@ from curv._curvature.density import Density
 from curv._curvature.source import Source
 from curv._curvature.stability import Response
 from curv._errors import CurvError, InputError
-from curv._linalg import hutchinson as probing
+from curv._linalg import hutchinson
 from curv._linalg.lanczos import Eigenpairs, lanczos
 from curv._linalg.matrix import Matrix
 from curv._linalg.minres import solve
@@ -126,12 +126,12 @@ class Operator:
     def trace(self, *, products: int = 100) -> Estimate:
         """tr A: exact where the rows or factors give it, else from `products` products, by Hutch++."""
         with self._matrix():
-            return self._scalar(self._source.trace(self._scale), probing.trace_term, products)
+            return self._scalar(self._source.trace(self._scale), hutchinson.trace_sample, products)
 
     def frobenius_norm(self, *, products: int = 100) -> Estimate:
         """‖A‖_F: exact where the rows or factors give it, else from `products` products, by Hutch++."""
         with self._matrix():
-            square = self._scalar(self._source.sq_norm(self._scale), probing.sq_norm_term, products)
+            square = self._scalar(self._source.sq_norm(self._scale), hutchinson.sq_norm_sample, products)
         return Estimate(square.value**0.5, max(square.low, 0) ** 0.5, square.high**0.5, True)
 
     def diagonal(self, *, products: int = 100) -> Diagonal:
@@ -140,7 +140,7 @@ class Operator:
         with self._matrix() as matrix:
             if (known := self._source.diagonal(self._scale)) is not None:
                 return Diagonal(known, known, known, True)
-            value, margin = probing.deflated_sum(matrix, probing.diagonal_term, products, self._generator())
+            value, margin = hutchinson.deflated_sum(matrix, hutchinson.diagonal_sample, products, self._generator())
             return Diagonal(value, value - margin, value + margin, products >= matrix.size)
 
     def density(self, *, probes: int = 8, steps: int = 64) -> Density:
@@ -148,7 +148,7 @@ class Operator:
         require_count("probes", probes)
         require_count("steps", steps)
         with self._matrix() as matrix:
-            return Density(*probing.quadrature(matrix, probes, steps, self._generator()), matrix.size, self.kind)
+            return Density(*hutchinson.quadrature(matrix, probes, steps, self._generator()), matrix.size, self.kind)
 
     def solve(self, vectors: Any, damping: float, *, tol: float | None = None, max_products: int = 2000) -> Tensor:
         """(A + damping·I)⁻¹v for a vector (P,) or a block (P, k): from the factors, or else by MINRES.
@@ -219,12 +219,12 @@ class Operator:
         tol = self._tolerance(tol, in_float64=1e-8)
         return lanczos(matrix, k, largest=largest, tol=tol, max_products=limit, generator=self._generator())
 
-    def _scalar(self, known: float | None, term: probing.Term, products: int) -> Estimate:
+    def _scalar(self, known: float | None, sampler: hutchinson.Sampler, products: int) -> Estimate:
         require_count("products", products, least=4)
         if known is not None:
             return exact(known)
         with self._matrix() as matrix:
-            value, margin = map(float, probing.deflated_sum(matrix, term, products, self._generator()))
+            value, margin = map(float, hutchinson.deflated_sum(matrix, sampler, products, self._generator()))
         return Estimate(value, value - margin, value + margin, True)
 
 

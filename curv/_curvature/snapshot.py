@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from curv import _torch
 from curv._budget import Budget
 from curv._errors import CurvError
 from curv._planning.footprint import strided_parts
@@ -39,7 +40,7 @@ class ModelSnapshot:
     @property
     def versions(self) -> list[int]:
         """Autograd refuses a kept graph once these move, although the values that it saved have not."""
-        return [parameter._version for parameter, _, _ in self._values]
+        return [_torch.version_of(parameter) for parameter, _, _ in self._values]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -50,7 +51,7 @@ class ModelSnapshot:
             for parameter, value, trainable in self._values:
                 undo.callback(_assign, parameter, parameter.data, parameter.requires_grad)
                 _assign(parameter, value, trainable)
-                if hooks := parameter._backward_hooks:  # they would clip or mask second derivatives too
+                if hooks := _torch.gradient_hooks(parameter):  # they would clip or mask second derivatives too
                     undo.callback(hooks.update, dict(hooks))
                     hooks.clear()
             undo.callback(ModelState(self._modules).restore)
@@ -59,7 +60,7 @@ class ModelSnapshot:
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
-    return tensor._version, tensor.data_ptr()
+    return _torch.version_of(tensor), tensor.data_ptr()
 
 
 def _assign(parameter: Tensor, value: Tensor, trainable: bool) -> None:
@@ -73,7 +74,7 @@ def _detached_state(modules: nn.ModuleList) -> ModelState:
     try:
         found.lend()
         for attributes in map(vars, modules):
-            for table in ("_parameters", "_buffers", "_modules"):
+            for table in _torch.MEMBER_TABLES:
                 if isinstance(attributes[table], dict):  # not in TorchScript
                     attributes[table] = attributes[table].copy()
         return ModelState(modules)

@@ -21,10 +21,10 @@ class Source(ABC):
 
     def __init__(self, kind: str, passes: Passes, ranks: Ranks, samples: int | None, seed: int) -> None:
         self.kind, self.passes, self.ranks, self.samples, self.seed = kind, passes, ranks, samples, seed
-        parameters = passes.probe.parameters
+        parameters = passes.capture.parameters
         self.shapes = {name: parameter.shape for name, parameter in parameters.items()}
         self.sizes = [parameter.numel() for parameter in parameters.values()]
-        self.size, self.device = sum(self.sizes), passes.probe.device
+        self.size, self.device = sum(self.sizes), passes.capture.device
         self.dtype = reduce(torch.promote_types, (p.dtype for p in parameters.values()), torch.float32)
         self.budget, self.held_bytes = passes.budget, passes.nbytes
 

@@ -57,19 +57,19 @@ class Streamed(Source):
         """Each piece's rows, one stack at a time."""
         indices = count()  # `enumerate` would hold the last piece
         if self.kind == "fisher":
-            for trace in map(self.passes.probe.trace, self.passes):
-                if trace.objective.weight:
-                    self._require_same_loss("rows", next(indices), trace.objective)
-                    yield trace.objective, iter([trace.gradient_rows()])
-                del trace  # here and below: before the next piece's graph is built
+            for tapped in map(self.passes.capture.run, self.passes):
+                if tapped.objective.weight:
+                    self._require_same_loss("rows", next(indices), tapped.objective)
+                    yield tapped.objective, iter([tapped.gradient_rows()])
+                del tapped  # here and below: before the next piece's graph is built
         else:
-            for trace, cotangents in self.passes.roots(self.samples, self.seed, self.first_example):
-                self._require_same_loss("rows", next(indices), trace.objective)
-                yield trace.objective, map(trace.rows, cotangents)
-                del trace, cotangents
+            for tapped, cotangents in self.passes.roots(self.samples, self.seed, self.first_example):
+                self._require_same_loss("rows", next(indices), tapped.objective)
+                yield tapped.objective, map(tapped.rows, cotangents)
+                del tapped, cotangents
 
     def _graphs(self) -> Iterator[tuple[Objective, Product]]:
-        parameters, indices = self.passes.probe.parameters, count()
+        parameters, indices = self.passes.capture.parameters, count()
         for objective in map(self.passes.evaluate, self.passes):
             if not objective.weight:
                 continue

@@ -10,24 +10,24 @@ from curv._linalg.matrix import Matrix, extend, inner, norm
 
 _BLOCK = 8
 
-Term = Callable[[Tensor, Tensor, Tensor], Tensor]
+Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 """(z, z', Az') -> one sample, where z' is the part of the probe z that is left to be measured."""
 
 
-def trace_term(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
+def trace_sample(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
     return inner(part, product)
 
 
-def sq_norm_term(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
+def sq_norm_sample(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
     return torch.tensor(norm(product) ** 2, dtype=torch.float64)
 
 
-def diagonal_term(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
+def diagonal_sample(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
     return probe * product
 
 
-def deflated_sum(matrix: Matrix, term: Term, products: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Σ `term` over an orthonormal basis, and half the width of its 95% interval.
+def deflated_sum(matrix: Matrix, sampler: Sampler, products: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Σ `sampler` over an orthonormal basis, and half the width of its 95% interval.
 
     Hutch++ (Meyer, Musco, Musco and Woodruff 2021): the sum is exact on a sketch of the leading eigenvectors,
     and random signs estimate the rest. Given the sketch these samples are independent, hence Student's
@@ -38,7 +38,7 @@ def deflated_sum(matrix: Matrix, term: Term, products: int, generator: torch.Gen
     width = _block_width(matrix, vectors_each=8)
 
     def exact(vectors: Tensor) -> Tensor:
-        return sum((term(v, v, p) for v, p in zip(vectors, matrix.multiply(vectors), strict=True)), zero)
+        return sum((sampler(v, v, p) for v, p in zip(vectors, matrix.multiply(vectors), strict=True)), zero)
 
     zero = torch.zeros((), dtype=torch.float64)
     if products >= matrix.size:
@@ -57,7 +57,7 @@ def deflated_sum(matrix: Matrix, term: Term, products: int, generator: torch.Gen
     for size in _blocks(products - 2 * len(sketch), width):
         probes = matrix.signs(size, generator)
         parts = probes - torch.stack([inner(sketch, probe) for probe in probes]).to(probes) @ sketch
-        for sample in map(term, probes, parts, matrix.multiply(parts)):
+        for sample in map(sampler, probes, parts, matrix.multiply(parts)):
             count, deviation = count + 1, sample - mean  # Welford's update
             mean = mean + deviation / count
             squares = squares + deviation * (sample - mean)

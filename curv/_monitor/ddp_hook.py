@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from curv._errors import CurvError, InputError
 from curv._rows.norms import sq_norm
+from curv._torch import compiled_inner
 
 
 class DDPGradientStatsHook:
@@ -26,7 +27,7 @@ class DDPGradientStatsHook:
     """
 
     def __init__(self, ddp_model: torch.nn.Module) -> None:
-        ddp_model = getattr(ddp_model, "_orig_mod", ddp_model)
+        ddp_model = compiled_inner(ddp_model)
         if not isinstance(ddp_model, DistributedDataParallel):
             raise InputError(
                 f"DDPGradientStatsHook needs a DistributedDataParallel, not a {type(ddp_model).__name__}. "

@@ -20,10 +20,11 @@ from curv._monitor.step import NOT_FINITE, Unusable, measure
 from curv._monitor.tally import Reading, Trust
 from curv._monitor.watch import Watch
 from curv._monitor.window import Window
-from curv._monitor.wrappers import eager, is_sharded, require_watchable, reshard
+from curv._monitor.wrappers import require_watchable, reshard
 from curv._optimizers import NoStepYet, denominators, unwrapped
 from curv._stats.estimate import Estimate, undefined
-from curv._workload.rollback import reusable, select_parameters, unwrap
+from curv._torch import eager, is_sharded, unwrap
+from curv._workload.parameters import reusable, select_parameters
 
 _PARAMETER_LOG_STEPS = 10
 
@@ -203,7 +204,7 @@ class Monitor:
         if (names := list(self._parameters)) != self._state.names:
             self._state = replace(self._state, names=names, window=Window(self._state.window.length))
         if self._compiled is not False:  # compiled code passes over new hooks
-            self._hooks.enter_context(eager())
+            self._hooks.enter_context(eager)
         self._watch = Watch(
             unwrap(self._model),
             self._parameters,

@@ -8,12 +8,14 @@ from typing import Any
 from torch import nn
 
 from curv._analyze.entry import analyze
-from curv._capture.capture import Probe
+from curv._budget import Budget
+from curv._capture.capture import Capture
 from curv._curvature.entry import curvature
 from curv._errors import CurvError, InputError
 from curv._monitor.log import MonitorLog
 from curv._monitor.tally import Trust
 from curv._optimizers import NoStepYet
+from curv._workload import Workload
 from curv._workload.batch import Batch
 
 
@@ -29,13 +31,14 @@ class MonitorProbe:
 
     def check(self, names: list[str], trust: Trust) -> None:
         """In the mode that the model trains in. What fails here can still be measured by micro-batches."""
-        with _full_precision(self._model), Probe(self._model, self._loss, _literally(names), precise=False) as probe:
-            probe.evaluate(self._batch)  # a probe that cannot run at all is the caller's to mend
+        workload = Workload(self._model, self._loss, _literally(names), precise=False)
+        with _full_precision(self._model), Capture(workload, Budget(None, workload.device)) as capture:
+            workload.evaluate(self._batch)  # a probe that cannot run at all is the caller's to mend
             try:
-                probe.trace(self._batch)
+                capture.run(self._batch)
             except CurvError as error:
                 trust.interaction = f"the probe failed the self-check ({error})"
-            for name in sorted(probe.general):
+            for name in sorted(capture.general):
                 trust.left_out.setdefault(name, "its layer's rule fails the self-check")
         self.checked = True
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from curv._capture.taps import Call
-from curv._monitor.wrappers import is_sharded
 from curv._rows import DenseTerm, OuterTerm, Rows, Term, tolerance, working_dtype
 from curv._rows.norms import sq_norm
+from curv._torch import is_sharded
 from curv._workload.tree import tensors_in
 
 _RECHECK_STEPS = 100
 
 
 @dataclass(eq=False)
-class Forward:
+class MicroBatch:
     """One run of the model on one micro-batch."""
 
     inputs: Any
@@ -87,9 +87,9 @@ class Trust:
         interaction = reading.interaction or self.interaction
         return reading._replace(left_out=dict(self.left_out), interaction=interaction)
 
-    def rows_of(self, name: str, uses: list[Use], only: Forward | None, gradient: Tensor) -> list[Rows]:
+    def rows_of(self, name: str, uses: list[Use], only: MicroBatch | None, gradient: Tensor) -> list[Rows]:
         """Rows for each forward pass; none if the parameter has to be left out."""
-        terms: dict[Forward, list[Term]] = defaultdict(list)
+        terms: dict[MicroBatch, list[Term]] = defaultdict(list)
         for call, examples, term in uses:
             forward = call.note or only  # a reentrant checkpoint runs its layers during the backward pass
             if term is None or forward is None or examples != forward.examples:
@@ -124,13 +124,13 @@ class Tally:
         self._trust, self._weights = trust, weights
         self._of_examples: dict[str, Tensor] = {}
         self._of_passes: dict[str, Tensor] = {}
-        self._seen: dict[str, set[Forward]] = defaultdict(set)
+        self._seen: dict[str, set[MicroBatch]] = defaultdict(set)
         self._in_parts: set[str] = set()
         self.of_gradient: dict[str, Tensor] = {}
-        self.passes: set[frozenset[Forward]] = set()
+        self.passes: set[frozenset[MicroBatch]] = set()
         self.flaw = ""
 
-    def add(self, name: str, gradient: Tensor, uses: list[Use], forwards: Sequence[Forward]) -> Tensor:
+    def add(self, name: str, gradient: Tensor, uses: list[Use], forwards: Sequence[MicroBatch]) -> Tensor:
         """Count one backward pass's gradient of one parameter, and return its squared norm."""
         if self._seen[name].intersection(forwards):  # the products between the parts are lost
             self._in_parts.add(name)

@@ -8,25 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from curv import _torch
 from curv._capture.rules import mixes_examples
-from curv._capture.taps import Call, Recorder, describe, probing
-from curv._monitor.tally import Forward, Reading, Tally, Trust, Use
-from curv._monitor.wrappers import in_compiled_call, is_fsdp, is_sharded, local_sq_norm
+from curv._capture.taps import Call, Taps
+from curv._monitor.tally import MicroBatch, Reading, Tally, Trust, Use
+from curv._monitor.wrappers import is_fsdp, local_sq_norm
+from curv._torch import in_compiled_call, is_sharded
+from curv._workload.parameters import describe
 from curv._workload.tree import tensors_in
+from curv._workload.workload import is_borrowed
 
-_ENGINE = torch.autograd.Variable._execution_engine
 
-
-class _Taps(Recorder):
-    """Stands aside for a Probe, and does nothing in a copy or a pickle of the model."""
+class _Taps(Taps):
+    """Stands aside for a Capture, and does nothing in a copy or a pickle of the model."""
 
     def _tap(self, *args: Any) -> Tensor | None:
-        return None if probing.get() else super()._tap(*args)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"enabled": False}
+        return None if is_borrowed(args[3]) else super()._tap(*args)
 
 
 class Watch:
@@ -53,8 +51,8 @@ class Watch:
         self._parameters, self._trust, self._conditions, self._ranks = parameters, trust, conditions, ranks
         self.compiled, self._finding_out = compiled, compiled is None
         self._layers = dict(model.named_modules())
-        self._running: list[Forward] = []
-        self._latest: Forward | None = None
+        self._running: list[MicroBatch] = []
+        self._latest: MicroBatch | None = None
         self._nodes: dict[str, Any] = {}  # a node that nothing holds is dropped with its hooks
         self._forget_backward()
         self._start_tally()
@@ -63,33 +61,32 @@ class Watch:
         self._sharded = {
             names[id(value)]: (layer, local)
             for layer in self._layers.values()
-            for local, value in layer._parameters.items()
+            for local, value in _torch.own_parameters(layer).items()
             if id(value) in names
         }
         self._hooks = hooks = ExitStack()
         self._taps = _Taps(model, parameters, self._receive, observe=self._observe)
         hooks.callback(self._taps.remove)
         if not by_hand:
-            hooks.enter_context(model.register_forward_pre_hook(self._enter, with_kwargs=True))
-            hooks.enter_context(model.register_forward_hook(self._leave, always_call=True))
+            hooks.enter_context(_torch.uncopied(model.register_forward_pre_hook(self._enter, with_kwargs=True)))
+            hooks.enter_context(_torch.uncopied(model.register_forward_hook(self._leave, always_call=True)))
         for name, layer in self._layers.items():
             if vars(layer).get("batch_first") is False:
-                hooks.enter_context(layer.register_forward_pre_hook(partial(self._check_axes, name), with_kwargs=True))
+                hooks.enter_context(
+                    _torch.uncopied(layer.register_forward_pre_hook(partial(self._check_axes, name), with_kwargs=True))
+                )
             if is_fsdp(layer):  # FSDP2 swaps whole parameters in just before this hook
-                hooks.enter_context(layer.register_forward_pre_hook(self._hook_gradients))
+                hooks.enter_context(_torch.uncopied(layer.register_forward_pre_hook(self._hook_gradients)))
         self._open = True
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_open": False}  # a copy of the model is not watched
-
     def begin(self, *inputs: Any) -> None:
-        if self._in_backward and torch._C._current_graph_task_id() < 0:
+        if self._in_backward and not _torch.in_backward():
             self._interrupted()
         reasons = ((name, layer, mixes_examples(layer)) for name, layer in self._layers.items())
         mixing = next((describe(name, layer) for name, layer, reason in reasons if reason), "")
         interaction = f"{mixing} mixes the examples of a batch" if mixing else self._trust.interaction
-        self._running.append(Forward(inputs, interaction))
-        ddp = DistributedDataParallel._get_active_ddp_module()
+        self._running.append(MicroBatch(inputs, interaction))
+        ddp = _torch.running_ddp()
         if ddp is not None and ddp.process_group.size() != self._ranks:
             self._tally.flaw = "DDP averages over other ranks than the monitor combines"
         self._look_for_compiler()
@@ -136,9 +133,9 @@ class Watch:
                 )
 
     def _is_watching(self) -> bool:
-        return self._open and torch.is_grad_enabled() and not probing.get()
+        return self._open and torch.is_grad_enabled() and not is_borrowed(self._layers[""])
 
-    def _observe(self, output: Tensor) -> Forward | None:
+    def _observe(self, output: Tensor) -> MicroBatch | None:
         self._look_for_compiler()
         return self._running[0] if self._running else None
 
@@ -164,7 +161,7 @@ class Watch:
 
     def _forget_backward(self) -> None:
         self._in_backward = False
-        self._reached: dict[Forward, None] = {}
+        self._reached: dict[MicroBatch, None] = {}
         self._uses: dict[str, list[Use]] = defaultdict(list)
         self._norms: dict[str, Tensor] = {}
 
@@ -173,19 +170,18 @@ class Watch:
             self._tally.flaw = "a backward pass failed half-way"
         self._forget_backward()
 
-    def _reach(self, forward: Forward | None, *_: Any) -> None:
+    def _reach(self, forward: MicroBatch | None, *_: Any) -> None:
         if forward:
             self._reached[forward] = None
         if self._open and not self._in_backward:
             self._in_backward = True
-            # Queued twice, so that it runs after DDP's and FSDP's own callbacks have averaged `.grad`.
-            _ENGINE.queue_callback(partial(_ENGINE.queue_callback, self._finish_backward))
+            _torch.after_backward(self._finish_backward)
 
     def _receive(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
         self._reach(call.note)
         forward = call.note or self._latest
         wanted = forward and not forward.interaction
-        if self._open and wanted and not torch._C._functorch.is_legacy_batchedtensor(backprops):
+        if self._open and wanted and not _torch.is_vmapped(backprops):
             terms = call.terms(inputs, backprops)
             for name in call.names.values():
                 self._uses[name].append(Use(call, len(backprops), terms.get(name)))

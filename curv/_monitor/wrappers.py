@@ -1,20 +1,15 @@
 """What watching a model must know of FSDP2, DDP and the compiler."""
 
-import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from curv._errors import InputError
 from curv._rows.norms import sq_norm
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")
+from curv._torch import is_sharded
 
 
 def is_fsdp(layer: nn.Module) -> bool:
@@ -58,15 +53,3 @@ def require_watchable(model: nn.Module, parameters: Mapping[str, Any], ranks: in
     for name, value in parameters.items():
         if nn.parameter.is_lazy(value) or value.is_complex():
             raise InputError(f"`{name}` is complex, or has no shape until the model has run once.")
-
-
-def eager() -> Any:
-    return torch.compiler.set_stance("force_eager")
-
-
-def in_compiled_call() -> bool:
-    """Whether the caller runs inside something that `torch.compile` wraps, also while `eager` holds."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "compile_wrapper":
-        frame = frame.f_back
-    return frame is not None

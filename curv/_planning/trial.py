@@ -3,10 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from curv._capture import Batch, Probe, root_of
+from curv._capture import Capture, root_of
 from curv._planning.footprint import with_graph_bytes
 from curv._rows import LookupTerm, OuterTerm, Rows
 from curv._stats.summaries import can_factor
+from curv._workload import Batch
 from curv._workload.rollback import RandomState
 from curv._workload.tree import tensors_in
 
@@ -54,20 +55,20 @@ class Trial:
     splittable: bool
 
     @classmethod
-    def run(cls, probe: Probe, spare: Probe, batch: Batch, roots: bool = True) -> "Trial":
-        """`spare` is a probe without the self-check, which may learn wrong things from so few examples."""
+    def run(cls, capture: Capture, spare: Capture, batch: Batch, roots: bool = True) -> "Trial":
+        """`spare` is a capture without the self-check, which may learn wrong things from so few examples."""
         with spare, suppress(Exception):
             return cls._measure(spare, batch.select(slice(2)), roots)
         # The model or loss is tied to the batch's size, or has a fault, which the self-check names best.
-        with RandomState(probe.device).replayed():
-            probe.trace(batch)
-            return replace(cls._measure(probe, batch, roots), splittable=False)
+        with RandomState(capture.device).replayed():
+            capture.run(batch)
+            return replace(cls._measure(capture, batch, roots), splittable=False)
 
     @classmethod
-    def _measure(cls, probe: Probe, batch: Batch, roots: bool) -> "Trial":
-        trace, saved = with_graph_bytes(probe.model, lambda: probe.trace(batch))
-        root = root_of(trace.objective, probe.parameters) if roots else None
+    def _measure(cls, capture: Capture, batch: Batch, roots: bool) -> "Trial":
+        tapped, saved = with_graph_bytes(capture.workload.model, lambda: capture.run(batch))
+        root = root_of(tapped.objective, capture.parameters) if roots else None
         count, expand = (root.count, root.per_position) if root else (0, False)
-        footprints = trace.gradient_rows(lambda name, rows: _Footprint.of(rows, expand))
+        footprints = tapped.gradient_rows(lambda name, rows: _Footprint.of(rows, expand))
         sizes = saved / batch.size, volume(batch) / batch.size
-        return cls(footprints, count, expand, *sizes, trace.objective.splittable)
+        return cls(footprints, count, expand, *sizes, tapped.objective.splittable)

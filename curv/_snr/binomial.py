@@ -1,4 +1,4 @@
-"""Moments of an example's policy gradient over the binomial number of its right draws.
+"""RolloutMoments of an example's policy gradient over the binomial number of its right draws.
 
 With p the probability of the right label y, q the distribution of the wrong labels and q̂ the histogram of
 the wrong draws, the logit gradient is −a(k)(e_y − q) − b(k)(q̂ − q) for k right draws. docs/snr.md derives it.
@@ -13,7 +13,7 @@ from torch import Tensor
 from curv._snr.advantages import ESTIMATORS, Advantage, advantages
 
 
-class Moments(NamedTuple):
+class RolloutMoments(NamedTuple):
     """Each field is (estimators, examples)."""
 
     mean: Tensor  # E[a]
@@ -39,7 +39,7 @@ def binomial_grid(log_odds: Tensor, rollouts: int, *, every: bool = False) -> tu
     return counts.clamp(max=rollouts), log_weights.softmax(1)  # past N, lgamma's poles give weight 0
 
 
-def rollout_moments(log_odds: Tensor, rollouts: int, estimators: Sequence[Advantage]) -> Moments:
+def rollout_moments(log_odds: Tensor, rollouts: int, estimators: Sequence[Advantage]) -> RolloutMoments:
     """The moments for examples whose right label has these float64 log-odds."""
     counts, weights = binomial_grid(log_odds, rollouts)
     moments = _sums(log_odds, rollouts, estimators, counts, weights)
@@ -53,7 +53,7 @@ def rollout_moments(log_odds: Tensor, rollouts: int, estimators: Sequence[Advant
         for example in (rough & (counts[:, 1] - counts[:, 0] > 1)).nonzero():
             grid = binomial_grid(log_odds[example], rollouts, every=True)
             moments[:, index, example] = _sums(log_odds[example], rollouts, [estimator], *grid)[:, 0]
-    return Moments(*moments)
+    return RolloutMoments(*moments)
 
 
 def _sums(log_odds: Tensor, rollouts: int, estimators: Sequence[Advantage], counts: Tensor, weights: Tensor) -> Tensor:

@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from curv._capture import Batch, Probe
+from curv._budget import Budget
+from curv._capture import Capture
 from curv._errors import InputError
 from curv._planning.trial import Trial
 from curv._rows import working_dtype
 from curv._snr.advantages import Advantage, Estimator, advantage_of, checked_rollouts, checked_targets, drawn_weights
 from curv._snr.methods import Point, exact_points, sampled_points
 from curv._snr.samples import gradient_snr
-from curv._workload.rollback import reusable
+from curv._workload import Batch, Workload
 
 __all__ = ["gradient_snr", "policy_gradient_loss", "rollout_snr"]
 
@@ -77,22 +78,22 @@ def rollout_snr(
         raise InputError("rollout_snr takes one batch, (inputs, targets). Concatenate these; it cuts them itself.")
 
     batch, advantages = Batch.parse(batch), list(named.values())
-    params = reusable(params)
-    probe = Probe(model, _any_loss, params, check, memory_limit=memory_limit)
-    with probe:
-        trial = Trial.run(probe, Probe(model, _any_loss, params, check=False), batch.select(slice(2)))
-    per_pass, size = _fitted(probe, trial, batch.size, len(counts), len(named), method)
+    workload = Workload(model, _any_loss, params)
+    capture = Capture(workload, Budget(memory_limit, workload.device), check)
+    with capture:
+        trial = Trial.run(capture, Capture(workload.fresh(), capture.budget, False), batch.select(slice(2)))
+    per_pass, size = _fitted(capture, trial, batch.size, len(counts), len(named), method)
     parts, points = batch.split(min(size, mini_batch_size)), []
     if method == "exact":
         for start in range(0, len(counts), per_pass):
-            with probe:
-                points += exact_points(probe, parts, counts[start : start + per_pass], advantages, probes, seed)
+            with capture:
+                points += exact_points(capture, parts, counts[start : start + per_pass], advantages, probes, seed)
     else:
         if check:
-            with probe:
-                probe.trace(parts[0])
-        with probe:
-            points = sampled_points(probe, parts, counts, advantages, samples, seed)
+            with capture:
+                capture.run(parts[0])
+        with capture:
+            points = sampled_points(capture, parts, counts, advantages, samples, seed)
 
     found = dict(zip(product(counts, named), points, strict=True))
     if undefined := [f"{name} at N = {n}" for (n, name), point in found.items() if math.isnan(point["snr"])]:
@@ -123,20 +124,22 @@ def _any_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, logits.argmax(1))
 
 
-def _fitted(probe: Probe, trial: Trial, examples: int, counts: int, estimators: int, method: str) -> tuple[int, int]:
+def _fitted(
+    capture: Capture, trial: Trial, examples: int, counts: int, estimators: int, method: str
+) -> tuple[int, int]:
     """How many values of N, and then how many examples, one pass can hold."""
-    gradient = sum(p.numel() * working_dtype(p.dtype).itemsize for p in probe.parameters.values())
+    gradient = sum(p.numel() * working_dtype(p.dtype).itemsize for p in capture.parameters.values())
 
     def kept(counts: int) -> int:
         return gradient * (8 if method == "sample" else 2 + min(examples, counts * estimators))
 
-    while counts > 1 and not probe.budget.fits(2 * kept(counts)):
+    while counts > 1 and not capture.budget.fits(2 * kept(counts)):
         counts = (counts + 1) // 2
     example = max(1, 3 * trial.graph_bytes)  # its graph, the self-check's second one, and the backprops
-    probe.budget.require(kept(counts) + example, "The gradient SNR", "Choose fewer parameters with `params`")
-    if probe.budget.fits(kept(counts) + examples * example):
+    capture.budget.require(kept(counts) + example, "The gradient SNR", "Choose fewer parameters with `params`")
+    if capture.budget.fits(kept(counts) + examples * example):
         return counts, examples
-    return counts, int((probe.budget.limit - kept(counts)) // example)
+    return counts, int((capture.budget.limit - kept(counts)) // example)
 
 
 def policy_gradient_loss(

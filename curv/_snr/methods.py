@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from curv._capture import Batch, Probe, Trace, root_of
+from curv._capture import Capture, TappedPass, root_of
 from curv._errors import CurvError
 from curv._snr.advantages import Advantage, drawn_weights
 from curv._snr.binomial import rollout_moments
 from curv._snr.samples import jackknifed_snr, ratio
 from curv._snr.weighted_sums import WeightedSums
 from curv._stats.estimate import mean_estimate
+from curv._workload import Batch
 from curv._workload.loss import Loss
 from curv._workload.rollback import RandomState
 
@@ -30,7 +31,7 @@ _progress = partial(tqdm, delay=2, leave=False, disable=None)
 
 
 def exact_points(
-    probe: Probe,
+    capture: Capture,
     parts: Sequence[Batch],
     rollouts: Sequence[int],
     estimators: Sequence[Advantage],
@@ -39,21 +40,21 @@ def exact_points(
 ) -> list[Point]:
     """One point for each of `product(rollouts, estimators)`, all from one pass over the mini-batches."""
     examples, count = sum(part.size for part in parts), len(rollouts) * len(estimators)
-    means = WeightedSums(examples, count, probe.device)
+    means = WeightedSums(examples, count, capture.device)
     reward_noise = label_noise = torch.zeros((), dtype=torch.float64)
     first = 0
     for part in _progress(parts, "mini-batches"):
-        trace = probe.trace(part)
-        labels = _Labels(trace.outputs[0], part.targets)
+        tapped = capture.run(part)
+        labels = _Labels(tapped.outputs[0], part.targets)
         each = [rollout_moments(labels.log_odds, n, estimators) for n in rollouts]
         mean, variance, per_trace = map(torch.cat, zip(*each, strict=True))
         means.next_examples(mean.T / examples)
-        norms = _total(trace.rows(labels.cotangent(-labels.wrong.softmax(1), 1), means.add))
-        traces = _traces(trace, labels, probes, seed, first)
+        norms = _total(tapped.rows(labels.cotangent(-labels.wrong.softmax(1), 1), means.add))
+        traces = _traces(tapped, labels, probes, seed, first)
         reward_noise = reward_noise + variance @ norms / examples**2
         label_noise = label_noise + per_trace @ traces.T / examples**2
         first += part.size
-        del trace  # before the next graph is built
+        del tapped  # before the next graph is built
     return list(map(_point, means.sq_norms.tolist(), reward_noise.tolist(), label_noise.tolist()))
 
 
@@ -76,18 +77,18 @@ def _total(sq_norms: dict[str, Tensor]) -> Tensor:
     return torch.stack(list(sq_norms.values())).cpu().double().sum(0)
 
 
-def _traces(trace: Trace, labels: _Labels, probes: int | None, seed: int, first: int) -> Tensor:
-    """tr(Jᵀ(diag q − qqᵀ)J) for each example: one exact row of them, or a row of estimates for each probe."""
+def _traces(tapped: TappedPass, labels: _Labels, probes: int | None, seed: int, first: int) -> Tensor:
+    """tr(Jᵀ(diag q − qqᵀ)J) for each example: one exact row of them, or a row of estimates for each capture."""
     classes = labels.wrong.shape[1] + 1
     if classes == 2:
-        return torch.zeros(1, trace.size, dtype=torch.float64)
+        return torch.zeros(1, tapped.size, dtype=torch.float64)
     # diag q − qqᵀ is the Hessian of cross-entropy on the wrong logits, whatever its targets.
     wrong = labels.wrong.clone().requires_grad_()
     objective = Loss(F.cross_entropy, wrong.dtype).objective(lambda *_: wrong, Batch.parse((wrong, wrong.argmax(1))))
     root = root_of(objective, {})
     probes = probes or (DEFAULT_PROBES if classes > MAX_EXACT_CLASSES else classes)
     rows = root.exact() if probes >= classes else root.sampled(probes, seed, first)
-    norms = torch.stack([_total(trace.sq_norms(labels.cotangent(row))) for (row,) in rows])
+    norms = torch.stack([_total(tapped.sq_norms(labels.cotangent(row))) for (row,) in rows])
     return norms.sum(0, keepdim=True) if probes >= classes else norms * probes
 
 
@@ -102,22 +103,22 @@ def _point(mean: float, reward_noise: float, label_noises: list[float]) -> Point
 class _Backward:
     """The whole batch's gradient for any cotangent of its logits, always with the same dropout masks."""
 
-    def __init__(self, probe: Probe, parts: Sequence[Batch]) -> None:
-        self._probe, self._parts, self._random_state = probe, parts, RandomState(probe.device)
-        self._kept = probe.evaluate(parts[0]).outputs[0] if len(parts) == 1 else None
+    def __init__(self, capture: Capture, parts: Sequence[Batch]) -> None:
+        self._capture, self._parts, self._random_state = capture, parts, RandomState(capture.device)
+        self._kept = capture.workload.evaluate(parts[0]).outputs[0] if len(parts) == 1 else None
         self.logits = torch.cat(list(map(Tensor.detach, self._outputs()))).cpu().double()
 
     def _outputs(self) -> Iterator[Tensor]:
         self._random_state.restore()
         for part in self._parts:
-            yield self._probe.evaluate(part).outputs[0] if self._kept is None else self._kept
+            yield self._capture.workload.evaluate(part).outputs[0] if self._kept is None else self._kept
 
     def __call__(self, cotangent: Tensor) -> Tensor:
         scale = float(cotangent.abs().max()) or 1  # a small cotangent would underflow in half precision
         pieces = (cotangent / scale).split([part.size for part in self._parts])
-        parameters = list(self._probe.parameters.values())
+        parameters = list(self._capture.parameters.values())
         sizes = [parameter.numel() for parameter in parameters]
-        total = torch.zeros(sum(sizes), dtype=torch.float64, device=self._probe.device)
+        total = torch.zeros(sum(sizes), dtype=torch.float64, device=self._capture.device)
         for logits, piece in zip(self._outputs(), pieces, strict=True):
             keep = self._kept is not None
             gradients = torch.autograd.grad(logits, parameters, piece.to(logits), keep, materialize_grads=True)
@@ -127,7 +128,7 @@ class _Backward:
 
 
 def sampled_points(
-    probe: Probe,
+    capture: Capture,
     parts: Sequence[Batch],
     rollouts: Sequence[int],
     estimators: Sequence[Advantage],
@@ -135,7 +136,7 @@ def sampled_points(
     seed: int,
 ) -> list[Point]:
     """The same points, each from `samples` draws of all rollouts."""
-    backward = _Backward(probe, parts)
+    backward = _Backward(capture, parts)
     logits, targets = backward.logits, torch.cat([part.targets for part in parts]).long()
     probabilities = logits.softmax(1)
 

@@ -25,11 +25,6 @@ def kind_of(node: Node) -> str:
     return type(node).__name__
 
 
-def shape_of(node: Node, output: int = 0) -> tuple[int, ...]:
-    """The shape of the tensor that the node's operation produced."""
-    return tuple(node._input_metadata[output].shape)
-
-
 def walk(
     edges: Iterable[Edge],
     stop: Collection[Edge] = (),

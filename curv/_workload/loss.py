@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from curv._errors import CurvError, InputError
+from curv._torch import sequence_number
 from curv._workload import graph
 from curv._workload.batch import Batch, select_examples
 from curv._workload.loss_watcher import LossWatcher
@@ -94,7 +95,7 @@ class Loss:
                 pairs.append((tensor, get_gradient_edge(entered)))
             return entered
 
-        first_node = torch.autograd._get_sequence_nr()
+        first_node = sequence_number()
         entered = _map_outputs(enter, output)
         with LossWatcher(self._dtype, widen=any(tensor.dtype != self._dtype for tensor, _ in pairs)) as watcher:
             value = _checked(self._function(entered, batch.targets), batch.size)

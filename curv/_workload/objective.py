@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from curv._errors import CurvError, InputError
+from curv._errors import CurvError, InputError, InteractionError
+from curv._torch import saved_by, sequence_number, shape_of
 from curv._workload import graph
 from curv._workload.loss_watcher import SoftmaxTerm
 
@@ -34,7 +35,7 @@ _MEANS = {
 
 
 def _is_sum(node: graph.Node) -> bool:
-    return graph.kind_of(node) == "SumBackward0" or getattr(node, "_saved_reduction", None) == _REDUCTION_SUM
+    return graph.kind_of(node) == "SumBackward0" or saved_by(node, "reduction") == _REDUCTION_SUM
 
 
 def _is_mean(node: graph.Node) -> bool:
@@ -89,7 +90,7 @@ class Objective:
         if others:  # each may divide by another count, so no one weight is right
             return self.size
         if _is_mean(edge[0]):
-            return torch.Size(graph.shape_of(*edge[0].next_functions[0])).numel()
+            return torch.Size(shape_of(*edge[0].next_functions[0])).numel()
         if _is_sum(edge[0]):
             return 1 / slope if (slope := self._slope(edge)) else 0
         return self.size
@@ -142,7 +143,7 @@ class Objective:
             if length != self.size and not (length and output.ndim <= 2 and length % self.size == 0):
                 raise no_batch_axis(output, self.size)
         if self.reduction == "neither":
-            raise CurvError(
+            raise InteractionError(
                 "The loss is neither a mean nor a sum over examples: on a duplicated batch it neither stays the same "
                 f"nor doubles. If it does not couple the examples, return one loss for each. {USE_HESSIAN}"
             )
@@ -161,7 +162,7 @@ class Objective:
         if not names:
             return {}
         chosen = [parameters[name] for name in names]
-        if self.detached is None or any(node._sequence_nr() < self.first_node for node in self._own_nodes()):
+        if self.detached is None or any(sequence_number(node) < self.first_node for node in self._own_nodes()):
             raise CurvError(
                 f"The loss reaches `{names[0]}` through a tensor that is not among the model's outputs, such as an "
                 f"auxiliary loss. Return that tensor, with the examples first, and pass a `loss`. {USE_HESSIAN}"

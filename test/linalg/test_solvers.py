@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from curv import CurvError
-from curv._linalg import hutchinson as probing
+from curv._linalg import hutchinson
 from curv._linalg.lanczos import lanczos
 from curv._linalg.matrix import Matrix, norm
 from curv._linalg.minres import solve
@@ -103,9 +103,9 @@ def test_solve_refuses_what_it_did_not_solve(spectrum, damping, max_products):
 
 
 TERMS = [
-    (probing.trace_term, torch.trace),
-    (probing.sq_norm_term, lambda dense: dense.square().sum()),
-    (probing.diagonal_term, torch.diag),
+    (hutchinson.trace_sample, torch.trace),
+    (hutchinson.sq_norm_sample, lambda dense: dense.square().sum()),
+    (hutchinson.diagonal_sample, torch.diag),
 ]
 
 
@@ -113,7 +113,7 @@ TERMS = [
 def test_intervals_cover_about_95_percent(term, truth):
     index = torch.arange(1, 101)
     matrix, dense = with_spectrum(torch.where(index % 3 == 0, -1, 1) / index)
-    runs = [probing.deflated_sum(matrix, term, 24, seeded(seed)) for seed in range(200)]
+    runs = [hutchinson.deflated_sum(matrix, term, 24, seeded(seed)) for seed in range(200)]
     covered = torch.stack([(value - truth(dense)).abs() <= margin for value, margin in runs])
     assert 0.90 <= covered.double().mean() <= 0.99
 
@@ -122,7 +122,7 @@ def test_intervals_cover_about_95_percent(term, truth):
 @pytest.mark.parametrize("spectrum", [[5, -3, 1] + [0] * 60, [0] * 40, range(20)])
 def test_low_rank_and_small_matrices_are_summed_exactly(term, truth, spectrum):
     matrix, dense = with_spectrum(list(spectrum))
-    value, margin = probing.deflated_sum(matrix, term, 20, seeded())
+    value, margin = hutchinson.deflated_sum(matrix, term, 20, seeded())
     assert_close(value, truth(dense))
     assert margin.max() < 1e-12
 
@@ -131,7 +131,7 @@ def test_low_rank_and_small_matrices_are_summed_exactly(term, truth, spectrum):
 @pytest.mark.parametrize("spectrum", [[0] * 5, [2], [-1] * 10 + [0] * 60 + [5] * 30, range(-20, 80)])
 def test_quadrature_matches_the_moments_of_its_probes(spectrum, dtype):
     matrix, dense = with_spectrum(list(spectrum), dtype)
-    nodes, weights = probing.quadrature(matrix, 11, 30, seeded())
+    nodes, weights = hutchinson.quadrature(matrix, 11, 30, seeded())
     probes = matrix.signs(11, seeded()).double()
     for power in range(6):
         expected = (probes @ dense.matrix_power(power) * probes).mean(1)
@@ -143,8 +143,8 @@ def test_solvers_refuse_when_their_vectors_do_not_fit():
     for call in (
         lambda: pairs_of(matrix, 1),
         lambda: solve(matrix, torch.ones(50), 1, tol=1e-3, max_products=9),
-        lambda: probing.quadrature(matrix, 1, 5, seeded()),
-        lambda: probing.deflated_sum(matrix, probing.trace_term, 20, seeded()),
+        lambda: hutchinson.quadrature(matrix, 1, 5, seeded()),
+        lambda: hutchinson.deflated_sum(matrix, hutchinson.trace_sample, 20, seeded()),
     ):
         with pytest.raises(CurvError, match="memory_limit"):
             call()

@@ -1,0 +1,34 @@
+"""The checks of options that all entry points share. Each returns the value in its plain type."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from curv._errors import InputError
+
+
+def integer(name: str, value: Any, least: int | None = 1) -> int:
+    """Python's, NumPy's or a tensor's. `least=None` allows any, as for a seed."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or (least is not None and number < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise InputError(f"`{name}` must be an integer{bound}, not {value!r}.")
+    return number
+
+
+def number(name: str, value: Any, below: float = math.inf) -> float:
+    """At least 0, and finite or under `below`."""
+    if not (hasattr(value, "__float__") and 0 <= value < below):
+        wanted = "a finite number that is not negative" if below == math.inf else f"at least 0 and below {below:g}"
+        raise InputError(f"`{name}` must be {wanted}, not {value!r}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, allowed: Sequence[str]) -> str:
+    if value not in allowed:
+        raise InputError(f"`{name}` must be one of {', '.join(allowed)}, not {value!r}.")
+    return value

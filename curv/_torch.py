@@ -1,0 +1,231 @@
+"""Every private torch API, patch and version difference. Start here when a new torch breaks curv."""
+
+import copy
+import inspect
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.hooks import RemovableHandle
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+MEMBER_TABLES = "_parameters", "_buffers", "_modules"  # keys of a module's `vars`
+
+
+# Modules and tensors
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of parameters, not a copy."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of buffers, not a copy."""
+    return module._buffers
+
+
+def with_parameters(module: nn.Module, **values: Tensor) -> nn.Module:
+    """A shallow copy of the module that holds these tensors instead."""
+    twin = copy.copy(module)
+    twin._parameters = module._parameters | values  # type: ignore[assignment]
+    return twin
+
+
+def convolution_padding(layer: Any) -> list[int]:
+    """As `F.pad` takes it, also for the uneven kind of padding="same"."""
+    return layer._reversed_padding_repeated_twice
+
+
+def unbatched_axes(instance_norm: Any) -> int:
+    return instance_norm._get_no_batch_dim()
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def compiled_inner(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper, or else the model."""
+    return getattr(model, "_orig_mod", model)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile` and data-parallel wrappers. A forward through DDP would arm its reducer."""
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+@contextmanager
+def uncopied(handle: RemovableHandle) -> Iterator[None]:
+    """Keep a module's hook for the block, and out of each copy and pickle of the module."""
+    tables = [reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+    hidden = [_hidden_keys(table) for table in tables if table is not None]
+    del tables
+    for keys in hidden:
+        keys.add(handle.id)
+    try:
+        with handle:
+            yield
+    finally:
+        for keys in hidden:
+            keys.discard(handle.id)
+
+
+def _hidden_keys(table: Any) -> set[int]:
+    """`copy` and `pickle` look for `__reduce_ex__` on the instance, so the table itself can stay in place."""
+    if "__reduce_ex__" not in vars(table):
+        table.__reduce_ex__ = partial(_reduce_without, set(), weakref.ref(table))
+    return table.__reduce_ex__.args[0]
+
+
+def _reduce_without(keys: set[int], table: Any, protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, iter([item for item in table().items() if item[0] not in keys])
+
+
+# The autograd graph and its engine
+
+
+def shape_of(node: Any, output: int = 0) -> tuple[int, ...]:
+    """The shape of the tensor that the node's operation produced."""
+    return tuple(node._input_metadata[output].shape)
+
+
+def saved_by(node: Any, argument: str, default: Any = None) -> Any:
+    """An argument of the node's operation, such as `dim` or `reduction`."""
+    return getattr(node, f"_saved_{argument}", default)
+
+
+def sequence_number(node: Any = None) -> int:
+    """When the node was made; by default, the number that the next one will get."""
+    return torch.autograd._get_sequence_nr() if node is None else node._sequence_nr()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def in_custom_function() -> bool:
+    """Whether the caller runs inside the `forward` of a `torch.autograd.Function`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    """As the gradients of `autograd.grad(is_grads_batched=True)` are."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Queued twice, so that it runs after DDP's and FSDP's own callbacks have averaged `.grad`."""
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(partial(engine.queue_callback, callback))
+
+
+# Patches
+
+
+class SharedPatch:
+    """A process-wide change that lasts while any block holds it. Blocks may end in any order."""
+
+    def __init__(self, patch: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._patch, self._undo, self._holders, self._lock = patch, ExitStack(), 0, threading.RLock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._undo.enter_context(self._patch())
+            self._holders += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._undo.close()
+
+
+# Compiled code passes over new hooks.
+eager = SharedPatch(lambda: torch.compiler.set_stance("force_eager"))
+
+
+def compiler_is_loaded() -> bool:
+    """If it is not, nothing is compiled, and `eager` would only spend a second on importing it."""
+    return "torch._dynamo" in sys.modules
+
+
+def in_compiled_call() -> bool:
+    """Whether the caller runs inside something that `torch.compile` wraps, also while `eager` holds."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
+
+
+@SharedPatch
+@contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
+    """Run reentrant checkpoints as plain calls: they hide their graph, and refuse `autograd.grad`."""
+
+    def call(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+        return function(*args)
+
+    CheckpointFunction.apply = call  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del CheckpointFunction.apply
+
+
+BackwardListener = Callable[[tuple[Any, ...], tuple[Any, ...]], None]
+_backward_listeners: list[BackwardListener] = []
+
+
+@SharedPatch
+@contextmanager
+def _announced_backward() -> Iterator[None]:
+    run = torch.autograd._engine_run_backward
+
+    def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
+        if options.get("accumulate_grad") and not in_backward():
+            for listen in _backward_listeners.copy():
+                listen(tuple(roots), tuple(gradients))
+        return run(roots, gradients, *args, **options)
+
+    torch.autograd._engine_run_backward = announced
+    try:
+        yield
+    finally:
+        torch.autograd._engine_run_backward = run
+
+
+@contextmanager
+def before_backward(listen: BackwardListener) -> Iterator[None]:
+    """Call `listen(roots, their gradients)` before each `backward()`, with its graph whole. Not `autograd.grad`."""
+    _backward_listeners.append(listen)
+    try:
+        with _announced_backward:
+            yield
+    finally:
+        _backward_listeners.remove(listen)
