@@ -7,6 +7,7 @@ import orjson
 
 from curv._logs.entry import Entry
 
+FILE_NAME = "log.jsonl"
 VERSION = 1
 RESERVED = frozenset({"version", "step", "wall_time"})
 # NaN becomes null. JSON has no infinity either, but 1e999 is a valid number that readers round to it.
@@ -15,7 +16,7 @@ INFINITIES = {math.inf: orjson.Fragment("1e999"), -math.inf: orjson.Fragment("-1
 
 class JsonlLogger:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "log.jsonl"
+        self._path = folder / FILE_NAME
         self._path.touch()
 
     def write(self, entries: list[Entry]) -> None:

@@ -1,0 +1,81 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import curv
+from curv._logs.history import read_history
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "log-v1.jsonl"
+
+
+def line(step, **values):
+    return json.dumps({"version": 1, "step": step, "wall_time": 10.0 + step} | values) + "\n"
+
+
+def read(folder, *lines):
+    (folder / "log.jsonl").write_text("".join(lines))
+    return read_history(folder)
+
+
+def plain(history):
+    return {tag: dict(zip(steps.tolist(), values.tolist(), strict=True)) for tag, (steps, values) in history.items()}
+
+
+def test_the_first_format_opens():
+    history = read_history(FIXTURE)
+    assert plain(history)["loss"] == {0: 2.5, 1: math.inf}
+    assert np.isnan(history["total/rho"].values).all()
+    assert list(history.by_prefix("H_l2")) == ["fc=weight", "fc=bias", "total"]
+    assert history.details["fc=bias/sigma"] == {"rank": [1], "value": [2 / 3]}
+    assert (history.details_step, history.damaged_lines) == (0, [])
+    assert history.seconds == pytest.approx(1.216, abs=1e-5)
+
+
+def test_half_a_last_line_is_normal_and_a_broken_middle_one_is_counted(tmp_path):
+    history = read(tmp_path, line(0, a=1), "\0\0\n", "[1]\n", "\n", line(1, a=2), line(2, a=3)[:-4])
+    assert (plain(history), history.damaged_lines) == ({"a": {0: 1, 1: 2}}, [2, 3])
+    assert not read(tmp_path, line(0, a=1)[:9])
+
+
+def test_a_resumed_run_leaves_out_what_it_abandoned(tmp_path):
+    first = [line(0, loss=5), line(1, loss=4, rare=1), line(2, loss=9), line(3, loss=None, rare=7, fault=1)]
+    history = read(tmp_path, *first, line(2, loss=3), line(3, loss=2))
+    assert plain(history) == {"loss": {0: 5, 1: 4, 2: 3, 3: 2}, "rare": {1: 1}}
+    assert history.restarts == [2]
+
+
+def test_figures_written_late_are_not_a_restart(tmp_path):
+    losses = [line(step, loss=step) for step in range(4)]
+    history = read(tmp_path, *losses, line(3, ratio=3), line(1, ratio=1), line(3, ratio=4))
+    assert plain(history) == {"loss": {0: 0, 1: 1, 2: 2, 3: 3}, "ratio": {1: 1, 3: 4}}
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 6), st.sets(st.sampled_from("ab"))), max_size=12))
+def test_it_equals_replaying_the_lines(tmp_path_factory, calls):
+    expected, previous = {}, -1
+    for value, (step, tags) in enumerate(calls):
+        if step < previous:
+            expected = {tag: {s: v for s, v in seen.items() if s <= step} for tag, seen in expected.items()}
+        for tag in ("loss", *tags):
+            expected.setdefault(tag, {})[step] = value
+        previous = step
+    lines = [line(step, **dict.fromkeys(["loss", *tags], value)) for value, (step, tags) in enumerate(calls)]
+    history = read(tmp_path_factory.mktemp("log"), *lines)
+    assert plain(history) == {tag: seen for tag, seen in expected.items() if seen}
+    assert all((np.diff(steps) > 0).all() for steps, _ in history.values())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "cannot read"), ('{"version": 2}\n', "upgrade"), ("step,loss\n", "not a curv log")]
+)
+def test_what_is_no_log_is_refused(tmp_path, content, cause):
+    if content:
+        (tmp_path / "log.jsonl").write_text(content)
+    with pytest.raises(curv.CurvError, match=cause):
+        read_history(tmp_path)
