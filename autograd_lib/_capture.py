@@ -13,7 +13,7 @@ from autograd_lib._forward import ModelCall
 from autograd_lib._hooks import Hooks
 from curv._capture import Call
 from curv._errors import CurvError
-from curv._rows import Rows, Term, stack, working_dtype
+from curv._rows import Rows, Stacks, Term
 from curv._torch import uncopied
 from curv._workload.parameters import describe
 
@@ -108,8 +108,11 @@ class KeptPasses(Hooks):
         assert self.latest is not None
         if not self.root_passes or self.latest.calls.isdisjoint(a.call for a in self.root_passes[0]):
             raise CurvError("The last forward pass has no curvature. Call `backprop_hess(output, hess_type)`.")
-        passes = [self._rows(arrivals, parameters) for arrivals in self.root_passes]
-        return {name: stack([rows.pop(name) for rows in passes]) for name in parameters}
+        stacks = Stacks()
+        for arrivals in self.root_passes:
+            for name, rows in self._rows(arrivals, parameters).items():
+                stacks.add(name, rows, keep_factors=True)
+        return stacks.joined()
 
     def _rows(self, arrivals: Collection[Arrival], parameters: Mapping[str, Tensor]) -> dict[str, Rows]:
         assert self.latest is not None
@@ -126,8 +129,7 @@ class KeptPasses(Hooks):
                 terms[name].append(given[name])
         found = {}
         for name, parameter in parameters.items():
-            shape = 1, self.latest.examples, parameter.numel()
-            found[name] = Rows((), *shape, working_dtype(parameter.dtype), parameter.device).plus(terms[name])
+            found[name] = Rows.of(parameter, self.latest.examples, terms[name])
             if not found[name].mass.isfinite().all():
                 raise CurvError(f"The activations or backprops of `{name}` hold NaN or infinite values.")
         return found

@@ -8,7 +8,7 @@ import torch
 from curv._analyze.plan import Plan
 from curv._capture import Capture, root_of
 from curv._capture.activity import Activity
-from curv._rows import Rows, coarsest, stack
+from curv._rows import Rows, Stacks, coarsest
 from curv._workload import Batch
 
 
@@ -30,13 +30,12 @@ class Collection:
         tapped = capture.run(batch)
         root = root_of(tapped.objective, capture.parameters)
         scale = tapped.objective.weight / batch.size
-        stacks: dict[str, list[Rows]] = defaultdict(list)
+        stacks = Stacks()
 
         def keep(masses: dict[str, float], name: str, rows: Rows) -> None:
             tapped.require_finite(name, rows.mass)
             masses[name] += float(rows.mass.sum())
-            rows = rows.compact(keep_factors=plan.methods[name] != "exact")
-            stacks[name].append(rows.sharing_inputs(stacks[name][0]) if stacks[name] else rows)
+            stacks.add(name, rows, keep_factors=plan.methods[name] != "exact")
 
         tapped.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch)
         exact = capture.parameters.keys() - plan.sampled
@@ -50,8 +49,8 @@ class Collection:
         self.precision = coarsest([self.precision, tapped.precision])
         self.weight += tapped.objective.weight
         self.has_targets |= not tapped.objective.empty
-        for name in capture.parameters:
-            self.rows[name].append(stack(stacks.pop(name)))
+        for name, rows in stacks.joined().items():
+            self.rows[name].append(rows)
 
     @classmethod
     def joined(cls, shards: list["Collection"], device: torch.device) -> "Collection":

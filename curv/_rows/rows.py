@@ -1,7 +1,7 @@
 """One parameter's rows, and the products that every statistic is made of."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -13,7 +13,7 @@ from torch import Tensor
 from curv._rows import pairs
 from curv._rows.factor import EVERYTHING
 from curv._rows.precision import coarsest, working_dtype
-from curv._rows.terms import EXAMPLES, POSITIONS, STACKS, DenseTerm, Layout, OuterTerm, Term
+from curv._rows.terms import POSITIONS, DenseTerm, Layout, OuterTerm, Term
 
 _CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
 _BOUNDED = 2**23  # numbers in a chunk that feeds a large matrix product
@@ -24,7 +24,7 @@ def _spans(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _by_kind(terms: Iterable[Term]) -> dict[Hashable, list[Any]]:
+def by_kind(terms: Iterable[Term]) -> dict[Hashable, list[Any]]:
     groups = defaultdict(list)
     for term in terms:
         groups[term.kind].append(term)
@@ -46,12 +46,17 @@ class Rows:
     dtype: torch.dtype
     device: torch.device
 
+    @classmethod
+    def of(cls, parameter: Tensor, examples: int, terms: Iterable[Term] = ()) -> "Rows":
+        """One stack of the parameter's rows, with a term for each of its uses."""
+        return cls((), 1, examples, parameter.numel(), working_dtype(parameter.dtype), parameter.device).plus(terms)
+
     def __len__(self) -> int:
         return self.stacks * self.examples
 
     def plus(self, terms: Iterable[Term]) -> "Rows":
         """With more uses of the parameter. Uses of one kind become further positions of one term."""
-        groups = _by_kind((*self.terms, *terms)).values()
+        groups = by_kind((*self.terms, *terms)).values()
         rows = replace(self, terms=tuple(first.joined(rest, POSITIONS) for first, *rest in groups))
         if len({term.layout for term in rows.terms if isinstance(term, OuterTerm)}) > 1:
             return rows._of_dense(sum(replace(rows, terms=(term,)).dense() for term in rows.terms))
@@ -256,30 +261,3 @@ class Rows:
             part = term.take(examples=span).rmatvec(block[:, span])
             sums = part if sums is None else sums.add_(part)
         return (self._zeros(self.size, count) if sums is None else sums).reshape(self.size, *weights.shape[1:])
-
-
-def _joined(parts: Sequence[Rows], axis: int) -> tuple[Term, ...]:
-    terms = []
-    for kind, (model, *_) in _by_kind(term for rows in parts for term in rows.terms).items():
-        first, *rest = (
-            next((term for term in rows.terms if term.kind == kind), None) or model.zeros(rows.stacks, rows.examples)
-            for rows in parts
-        )
-        terms.append(first.joined(rest, axis))  # type: ignore[arg-type]
-    return tuple(terms)
-
-
-def stack(parts: Sequence[Rows]) -> Rows:
-    """The rows of several cotangents, all from one forward pass."""
-    return replace(parts[0], terms=_joined(parts, STACKS), stacks=sum(rows.stacks for rows in parts))
-
-
-def concatenate(parts: Sequence[Rows]) -> Rows:
-    """The rows of several batches. Those with fewer stacks or positions are padded with zeros."""
-    stacks = max(rows.stacks for rows in parts)
-    parts = [rows if rows.terms else replace(rows, stacks=stacks) for rows in parts]
-    parts = [
-        rows if rows.stacks == stacks else stack([rows, replace(rows, terms=(), stacks=stacks - rows.stacks)])
-        for rows in parts
-    ]
-    return replace(parts[0], terms=_joined(parts, EXAMPLES), examples=sum(rows.examples for rows in parts))
