@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
+
+from curv import _plain_forms
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 MEMBER_TABLES = "_parameters", "_buffers", "_modules"  # keys of a module's `vars`
@@ -196,6 +199,23 @@ def without_reentrant_checkpoints() -> Iterator[None]:
         yield
     finally:
         del CheckpointFunction.apply
+
+
+@SharedPatch
+@contextmanager
+def plain_forms() -> Iterator[None]:
+    """Build graphs that can be differentiated twice: fused operations that cannot, or do so wrongly, run plainly."""
+    replacements = [
+        (torch, "_weight_norm", _plain_forms.weight_norm),
+        (sys.modules["torch.nn.utils.weight_norm"], "_weight_norm", _plain_forms.weight_norm),
+        (torch, "ctc_loss", _plain_forms.ctc_loss),
+    ]
+    with ExitStack() as undo:
+        undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+        for owner, name, plain in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, plain)
+        yield
 
 
 BackwardListener = Callable[[tuple[Any, ...], tuple[Any, ...]], None]

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curv._budget import Budget
 from curv._capture.capture import Capture
@@ -15,6 +13,7 @@ from curv._capture.roots import root_of
 from curv._capture.tapped_pass import TappedPass
 from curv._curvature.snapshot import DataSnapshot, ModelSnapshot
 from curv._planning.footprint import with_graph_bytes
+from curv._torch import plain_forms
 from curv._workload import Workload
 from curv._workload.batch import Batch
 from curv._workload.loss import LossFunction
@@ -39,7 +38,7 @@ class Passes:
         self.budget = Budget(memory_limit, workload.device)
         self.capture, self.check = Capture(workload, self.budget, check), check
         twice = kind in ("hessian", "ggn")  # fused attention has no second derivative
-        self._attention: Callable[[], Any] = partial(sdpa_kernel, SDPBackend.MATH) if twice else nullcontext
+        self._attention: Callable[[], Any] = (lambda: plain_forms) if twice else nullcontext
         with self.capture:  # outside the caller's inference mode, so that the copies can join a graph
             self.model = ModelSnapshot(self.capture.workload.model, self.capture.device, self.budget)
             self.data = DataSnapshot(data, self.budget)
