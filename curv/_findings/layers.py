@@ -1,0 +1,28 @@
+"""A log's figures for each layer, as tables."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from curv._logs.history import History
+
+
+class LayerTable(NamedTuple):
+    """`values[i, j]` is the figure of `layers[j]` at `steps[i]`, or NaN. Layers are in the model's order."""
+
+    layers: list[str]
+    steps: np.ndarray
+    values: np.ndarray
+
+    def between(self, first: float, last: float) -> "LayerTable":
+        kept = (first <= self.steps) & (self.steps <= last)
+        return LayerTable(self.layers, self.steps[kept], self.values[kept])
+
+
+def layer_table(history: History, figure: str) -> LayerTable:
+    series = history.by_prefix(figure)
+    steps = np.unique(np.concatenate([each.steps for each in series.values()] or [np.empty(0, dtype=np.int64)]))
+    values = np.full((len(steps), len(series)), np.nan)
+    for column, each in enumerate(series.values()):
+        values[np.searchsorted(steps, each.steps), column] = each.values
+    return LayerTable(list(series), steps, values)
