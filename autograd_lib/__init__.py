@@ -5,7 +5,7 @@ import sys
 from autograd_lib._backward import backprop_hess, backward_hessian, backward_jacobian
 from autograd_lib._capture import add_hooks, clear_backprops, clear_hess_backprops, mark_expensive, remove_hooks
 from autograd_lib._compute import compute_grad1, compute_hess, compute_stats, compute_stats_factored
-from autograd_lib._hooks import disable_hooks, enable_hooks, module_hook, register, reset
+from autograd_lib._hooks import disable_hooks, enable_hooks, is_supported, module_hook, register, reset
 
 __all__ = [
     "add_hooks",
@@ -20,6 +20,7 @@ __all__ = [
     "compute_stats_factored",
     "disable_hooks",
     "enable_hooks",
+    "is_supported",
     "mark_expensive",
     "module_hook",
     "register",

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from curv._capture import Call, Taps
 from curv._capture.activity import share_not_positive
+from curv._capture.rules import rule_for
 from curv._errors import CurvError, InputError
 from curv._torch import in_backward, unwrap
 from curv._workload.tree import tensors_in
@@ -103,6 +104,15 @@ def enable_hooks() -> None:
 def disable_hooks() -> None:
     """Pause the hooks of all models, in forward and backward passes."""
     Hooks.paused = True
+
+
+def is_supported(layer: nn.Module) -> bool:
+    """Whether this kind of layer has a rule, so that the hooks capture it. A container has none.
+
+    >>> is_supported(nn.Linear(3, 2)), is_supported(nn.ReLU()), is_supported(nn.LSTM(3, 2))
+    (True, False, False)
+    """
+    return rule_for(layer) is not None
 
 
 def register(model: nn.Module) -> None:

@@ -5,8 +5,10 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
+import filelock
 import torch
 
 from curv import CurvError
@@ -45,6 +47,18 @@ def device(text: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise argparse.ArgumentTypeError(f"cannot use {text!r}: {str(error).splitlines()[0][:200]}") from error
     return torch.device(text)
+
+
+@contextmanager
+def sole_writer(path: Path, flag: str) -> Iterator[None]:
+    """Keep other runs from writing to `path` during the block. The system lifts the lock of a run that is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+    except filelock.Timeout:
+        raise CurvError(f"another run is writing {path}; wait for it, or choose another {flag}") from None
+    with lock:
+        yield
 
 
 @contextmanager

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import multiprocessing
-import signal
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,8 +16,9 @@ from tqdm import tqdm
 import curv
 from curv_experiments.batch_measurements import MODELS, OPTIMIZERS, batches, one_step_gains, race
 from curv_experiments.batch_summary import figure, table
-from curv_experiments.command_line import Parser, number, one_line_errors
+from curv_experiments.command_line import Parser, number, one_line_errors, sole_writer
 from curv_experiments.digits import Split, load_digits
+from curv_experiments.workers import in_workers
 
 FORMAT = 1
 # The flags on which each stage depends.
@@ -129,24 +128,13 @@ def load(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
     return stored
 
 
-def start_worker() -> None:
-    torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and ends the pool
-
-
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(argv)
-    flags.out.mkdir(parents=True, exist_ok=True)
     keys = list(dict.fromkeys(product(flags.models, flags.optimizers, range(flags.seeds))))
-    progress = partial(tqdm, total=len(keys), unit="trial", disable=None)
-    if flags.workers == 1:
-        trials = list(progress(map(partial(trial, flags), keys)))
-    else:
-        with multiprocessing.get_context("spawn").Pool(flags.workers, start_worker) as pool:
-            trials = list(progress(pool.imap(partial(trial, flags), keys)))
-            pool.close()
-            pool.join()  # a worker that is terminated leaks a semaphore
+    with sole_writer(flags.out / "table.md", "--out"):
+        finished = in_workers(partial(trial, flags), keys, flags.workers)
+        trials = list(tqdm(finished, total=len(keys), unit="trial", disable=None))
     text = table(trials, flags.batch_sizes, flags.targets)
     (flags.out / "table.md").write_text(text, encoding="utf-8")
     figure(trials, flags.batch_sizes, flags.targets).savefig(flags.out / "critical-batch.png", dpi=110)

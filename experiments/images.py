@@ -1,13 +1,13 @@
 """One batch of ImageNet-style images: from a cache file, a folder of classes or a Hugging Face data set."""
 
 import hashlib
-import pickle
+import os
 import random
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,36 +16,40 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from curv import CurvError
+from curv_experiments.saved_tensors import load_tensors
 
 Batch = tuple[Tensor, Tensor]
 Examples = Iterable[tuple[Image.Image, int]]
 
 CACHE_VERSION = 1
+PREPROCESSING = 2  # part of a cache's name: raise it when an image would give other pixels
 RESIZE, CROP = 256, 224
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-SUFFIXES = {".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"}
+FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TGA", "TIFF", "WEBP"}  # as Pillow names them
+SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
 
 
 def preprocess(image: Image.Image) -> Tensor:
     """Resize the shorter side to 256, crop the central 224 × 224, and normalise as for ImageNet."""
-    image = ImageOps.exif_transpose(image).convert("RGB")
+    image = _in_eight_bits(ImageOps.exif_transpose(image)).convert("RGB")
     width, height = (RESIZE * side // min(image.size) for side in image.size)
     left, top = round((width - CROP) / 2), round((height - CROP) / 2)
     image = image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + CROP, top + CROP))
     return (torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255 - MEAN) / DEVIATION
 
 
-def load_tensors(path: Path) -> Any:
-    """Read a file of `torch.save` or safetensors, without running any code from it."""
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise CurvError(
-            f"{path} is not a torch file, or holds objects other than tensors and plain containers, "
-            "which are not loaded; save the tensors alone, as torch.save(model.state_dict(), path) does"
-        ) from error
-    except Exception as error:  # each format has its own errors for a damaged file
-        raise CurvError(f"cannot read {path}: {str(error).partition('. ')[0] or 'it is cut short'}") from error
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """The image with deep grays scaled to 0..255. Pillow's own conversion clips them to white."""
+    if image.mode[0] not in "IF":
+        return image
+    levels = np.asarray(image, dtype=np.float64)
+    # 32-bit pixels have no fixed white: take the first of the usual ones that holds them.
+    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    low, high = levels.min(), levels.max()
+    if not 0 <= low <= high <= whites[-1]:
+        raise CurvError(f"an image's pixels run from {low:g} to {high:g}; save them in 8 or 16 unsigned bits")
+    white = next(white for white in whites if high <= white)
+    return Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
 
 
 def cached_batch(path: Path, size: int) -> Batch:
@@ -71,12 +75,15 @@ def folder_batch(folder: Path, size: int, *, seed: int, classes: int, cache: Pat
     """A random batch from folder/class/image. Class names that are all numbers are the labels themselves."""
     names = sorted(path.name for path in folder.iterdir() if path.is_dir() and path.name[0] not in "._")
     numbered = all(name.isdecimal() for name in names)
-    files = [
+    everything = [
         (path, int(name) if numbered else position)
         for position, name in enumerate(names)
         for path in _visible_files(folder / name)
-        if path.suffix.lower() in SUFFIXES
     ]
+    files = [(path, label) for path, label in everything if path.suffix.lower() in SUFFIXES]
+    if skipped := Counter(path.suffix or path.name for path, _ in everything if path.suffix.lower() not in SUFFIXES):
+        kinds = ", ".join(f"{count} {suffix}" for suffix, count in skipped.most_common(5))
+        print(f"warning: {folder} has files that are not read as images: {kinds}", file=sys.stderr)
     if not files:
         raise CurvError(f"{folder} has no images in class folders, such as {folder / 'n01440764' / 'a.jpg'}")
     if not numbered and len(names) != classes:
@@ -123,8 +130,8 @@ def _dataset_examples(name: str, split: str | None, seed: int) -> Iterator[tuple
 def _read_image(path: Path) -> Image.Image:
     try:
         with Image.open(path) as image:
-            return image.copy()
-    except OSError as error:
+            return _in_eight_bits(ImageOps.exif_transpose(image))
+    except (OSError, CurvError, Image.DecompressionBombError) as error:
         raise CurvError(f"cannot read the image {path}: {error}") from error
 
 
@@ -139,7 +146,7 @@ def _stamp(path: Path) -> tuple[str, int, int]:
 
 def _cached(folder: Path, key: object, size: int, examples: Callable[[], Examples]) -> Batch:
     """The file's name comes from `key`, so a changed source never finds a stale batch."""
-    path = folder / f"batch-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.pt"
+    path = folder / f"batch-{hashlib.sha256(repr((key, PREPROCESSING)).encode()).hexdigest()[:12]}.pt"
     if not path.exists():
         progress = tqdm(islice(examples(), size), "images", size, leave=False, disable=None)
         pairs = [(preprocess(image), label) for image, label in progress]
@@ -147,7 +154,7 @@ def _cached(folder: Path, key: object, size: int, examples: Callable[[], Example
             raise CurvError("the data set is empty")
         inputs, targets = zip(*pairs, strict=True)
         folder.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".part")
+        partial = path.with_suffix(f".{os.getpid()}.part")  # two sweeps may share the folder
         torch.save(
             {"version": CACHE_VERSION, "inputs": torch.stack(inputs), "targets": torch.tensor(targets)},
             partial,

@@ -1,16 +1,21 @@
 """The classifiers that the SNR sweep treats as policies, all in eval mode."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from curv import CurvError
 from curv_experiments.digits import load_digits
-from curv_experiments.images import Batch, load_tensors
+from curv_experiments.images import Batch
 from curv_experiments.resnet import ResNet50
+from curv_experiments.saved_tensors import Unread, load_tensors
+
+STATE_KEYS = "model_state", "state_dict", "model_state_dict", "model", "net"
 
 
 def digits_policy(size: int, *, seed: int) -> tuple[nn.Module, Batch]:
@@ -32,18 +37,8 @@ def digits_policy(size: int, *, seed: int) -> tuple[nn.Module, Batch]:
 
 
 def checkpoint_policy(path: Path) -> tuple[nn.Module, int]:
-    """ResNet-50 and its number of classes, from a state dict that is bare or under "model_state"."""
-    state = load_tensors(path)
-    if isinstance(state, Mapping):
-        state = state.get("model_state", state)
-    if not isinstance(state, Mapping):
-        raise CurvError(f"{path} holds a {type(state).__name__}, not a state dict")
-    state = {str(key).replace("_orig_mod.", "").removeprefix("module."): value for key, value in state.items()}
-    if "fc.weight" not in state:
-        raise CurvError(
-            f'{path} is not a state dict of ResNet-50, bare or under "model_state": '
-            f"it has no fc.weight, and its first keys are {', '.join(list(state)[:4])}"
-        )
+    """ResNet-50 and its number of classes, from a state dict that is bare or under one of `STATE_KEYS`."""
+    state = _resnet_weights(_state_dict(path), path)
     classes = len(state["fc.weight"])
     model = ResNet50(classes)
     try:
@@ -51,6 +46,32 @@ def checkpoint_policy(path: Path) -> tuple[nn.Module, int]:
     except RuntimeError as error:
         raise CurvError(f"{path} does not fit ResNet-50: {str(error).splitlines()[1].strip()[:200]}") from error
     return model.eval(), classes
+
+
+def _state_dict(path: Path) -> dict[str, Any]:
+    saved = load_tensors(path)
+    while isinstance(saved, Mapping) and (keys := [key for key in STATE_KEYS if key in saved]):
+        # "model" may also be the architecture's name, beside the weights under another key.
+        saved = next((saved[key] for key in keys if isinstance(saved[key], Mapping)), saved[keys[0]])
+    if not isinstance(saved, Mapping):
+        found = "a pickled object, which is not loaded" if isinstance(saved, Unread) else f"a {type(saved).__name__}"
+        raise CurvError(f"{path} holds {found}; save the weights as torch.save(model.state_dict(), path) does")
+    return {str(key).replace("_orig_mod.", ""): value for key, value in saved.items()}
+
+
+def _resnet_weights(state: dict[str, Any], path: Path) -> dict[str, Tensor]:
+    """The network's own entries, without the prefix that DDP or a LightningModule gives them."""
+    prefixes = [key.removesuffix("fc.weight") for key in state if f".{key}".endswith(".fc.weight")]
+    prefixes = [prefix for prefix in prefixes if f"{prefix}conv1.weight" in state] or prefixes
+    if not prefixes:
+        raise CurvError(
+            f"{path} is not a state dict of ResNet-50, bare or under one of {', '.join(STATE_KEYS)}: "
+            f"it has no fc.weight, and its first keys are {', '.join(list(state)[:4])}"
+        )
+    prefix, *others = prefixes
+    if others:
+        print(f"warning: {path} holds several networks; using {prefix}*, not {others[0]}*", file=sys.stderr)
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
 def hub_policy(name: str) -> tuple[nn.Module, int]:

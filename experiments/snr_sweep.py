@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 import curv
 from curv_experiments import images, policies
-from curv_experiments.command_line import Parser, device, number, one_line_errors
+from curv_experiments.command_line import Parser, device, number, one_line_errors, sole_writer
 from curv_experiments.snr_results import LABELS, STORED_NAMES, Point, Results, plot, read_points
 
 ROLLOUTS = [4**power for power in range(1, 11)]
@@ -26,7 +26,7 @@ def parse(argv: list[str] | None) -> Namespace:
     parser = Parser(__doc__)
     policy = parser.add_mutually_exclusive_group().add_argument
     policy("--model", help="a Hugging Face image classifier, by name or folder")
-    policy("--checkpoint", type=Path, help="a torchvision-style state dict of ResNet-50")
+    policy("--checkpoint", type=Path, help="a checkpoint or state dict of torchvision's ResNet-50")
     source = parser.add_mutually_exclusive_group().add_argument
     source("--cached_batch", type=Path, help="a .pt file of inputs and targets")
     source("--images", type=Path, help="a folder with one folder of images per class")
@@ -142,10 +142,11 @@ def main(argv: list[str] | None = None) -> None:
         plot(read_points(args.plot), args.figure)
         print(f"wrote {args.figure}")
         return
-    model, batch, settings = load(args)
-    print(f"{len(batch[1])} examples, accuracy {accuracy(model.to(args.device), batch, args):.1%}")
-    results = Results(args.output, settings)
-    failures = sweep(model, batch, results, args)
+    with sole_writer(args.output, "--output"):
+        model, batch, settings = load(args)
+        print(f"{len(batch[1])} examples, accuracy {accuracy(model.to(args.device), batch, args):.1%}")
+        results = Results(args.output, settings)
+        failures = sweep(model, batch, results, args)
     print(f"wrote {args.output}")
     plot(results.points, args.figure)
     print(f"wrote {args.figure}")

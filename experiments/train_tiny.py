@@ -189,6 +189,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if dist.is_torchelastic_launched():
             if flags.device.type != "cpu":
                 flags.device = torch.device(flags.device.type, local_rank)
+                torch.get_device_module(flags.device).set_device(flags.device)
             dist.init_process_group(dist.get_default_backend_for_device(flags.device))  # waits for the download
             stack.callback(dist.destroy_process_group)
         splits = load_digits(width=flags.data_width, train_size=flags.dataset_size, folder=flags.data, seed=flags.seed)

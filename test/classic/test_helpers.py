@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from problems import assert_spectrum, normal
 
+import autograd_lib
 import curv
 
 
@@ -60,3 +61,15 @@ def test_rho_of_a_zero_matrix_is_nan(zero):
 def test_bad_matrices_are_refused(H, sigma, cause):
     with pytest.raises(curv.CurvError, match=cause):
         curv.truncated_lyapunov_rho(H, sigma)
+
+
+def test_the_supported_layers_are_those_that_get_grad1():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.LayerNorm(4), torch.nn.PReLU())
+    autograd_lib.add_hooks(model)
+    autograd_lib.mark_expensive(model[3])
+    model(torch.randn(5, 3)).square().mean().backward()
+    autograd_lib.compute_grad1(model)
+    supported = [layer for layer in model.modules() if autograd_lib.is_supported(layer)]
+    assert supported == [model[0], model[2]]
+    for parameter in torch.nn.ModuleList(supported).parameters():
+        torch.testing.assert_close(parameter.grad1.mean(0), parameter.grad)

@@ -1,8 +1,11 @@
+import argparse
+import collections
 import datetime
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 
@@ -76,6 +79,54 @@ def test_a_local_data_set(tmp_path, form, monkeypatch):
         images.dataset_batch(name, 4, split="train", seed=0, cache=tmp_path)
 
 
+RAMP = np.linspace(0, 1, 256)[None].repeat(256, 0)
+
+
+def first_image(folder):
+    return images.folder_batch(folder, 1, seed=0, classes=1, cache=folder)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"),
+    [
+        ("a.png", "<u2", 65535),
+        ("a.tif", "<u2", 65535),
+        ("a.tiff", ">u2", 65535),
+        ("a.pgm", "i4", 65535),
+        ("a.tif", "i4", 255),
+        ("a.tif", "f4", 1),
+        ("a.tif", "f4", 255),
+        ("a.gif", "u1", 255),
+        ("a.jfif", "u1", 255),
+        ("a.avif", "u1", 255),
+    ],
+)
+def test_every_depth_and_format_gives_the_same_picture(tmp_path, name, dtype, white):
+    (tmp_path / "0").mkdir()
+    Image.fromarray((RAMP * white + (white > 1) * 1e-6).astype(dtype)).save(tmp_path / "0" / name)
+    levels = first_image(tmp_path)[0] * 0.229 + 0.485
+    tolerance = 3 / 255 if name in ("a.jfif", "a.avif") else 1e-6  # these two are lossy
+    np.testing.assert_allclose(levels, RAMP[16:240, 16:240], rtol=0, atol=tolerance)
+
+
+def test_a_photograph_is_turned_upright_once(tmp_path):
+    (tmp_path / "0").mkdir()
+    upright, exif = Image.fromarray((RAMP * 255).astype("u1")), Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    upright.rotate(90).save(tmp_path / "0" / "a.png", exif=exif)
+    assert torch.equal(first_image(tmp_path), images.preprocess(upright))
+
+
+def test_files_that_are_not_used_are_named(tmp_path, capsys):
+    (tmp_path / "0").mkdir()
+    for name in ("a.heic", "b.heic"):
+        (tmp_path / "0" / name).write_bytes(b"a photograph")
+    Image.fromarray((RAMP - 0.5).astype("f4")).save(tmp_path / "0" / "signed.tif")
+    with pytest.raises(CurvError, match=r"signed\.tif.*from -0\.5 to 0\.5"):
+        first_image(tmp_path)
+    assert "not read as images: 2 .heic" in capsys.readouterr().err
+
+
 def test_the_stored_cache_opens():
     inputs, targets = images.cached_batch(Path(__file__).parents[1] / "fixtures" / "snr_batch_v1.pt", 1)
     assert inputs.flatten().tolist() == list(range(12))
@@ -85,10 +136,7 @@ def test_the_stored_cache_opens():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (
-            {"inputs": torch.ones(2, 3), "targets": torch.ones(2), "on": datetime.date(2020, 1, 1)},
-            "not loaded",
-        ),
+        ((np.ones((2, 3)), np.ones(2)), "must hold tensors"),
         ({"x": torch.ones(2, 3)}, "must hold tensors"),
         ((torch.ones(2, 3), torch.ones(3)), "2 inputs and 3 targets"),
         ((torch.ones(2, 3).byte(), torch.ones(2)), "normalised floats"),
@@ -102,16 +150,63 @@ def test_a_bad_cache_is_refused(tmp_path, content, message):
         images.cached_batch(tmp_path / "batch.pt", 8)
 
 
-def test_checkpoints_load_in_every_wrapping(tmp_path):
+class WritesWhenLoaded:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_objects_beside_the_tensors_are_neither_refused_nor_run(tmp_path):
+    beside = {
+        "args": argparse.Namespace(lr=0.1, data=Path("data")),
+        "accuracy": np.float64(0.76),
+        "history": np.arange(3),
+        "counts": collections.defaultdict(list, a=[1]),
+        "on": datetime.date(2020, 1, 1),
+        "other": WritesWhenLoaded(tmp_path / "written"),
+    }
+    torch.save({"inputs": torch.ones(2, 3), "targets": torch.arange(2), **beside}, tmp_path / "batch.pt")
+    allowed = set(torch.serialization.get_safe_globals())
+    assert images.cached_batch(tmp_path / "batch.pt", 8)[1].tolist() == [0, 1]
+    assert not (tmp_path / "written").exists()
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_checkpoints_load_in_every_wrapping(tmp_path, capsys):
     state, path = ResNet50(classes=7).state_dict(), tmp_path / "model.pt"
-    prefixed = {f"module.{key}": value for key, value in state.items()}
-    for saved in (state, {"model_state": prefixed, "epoch": 3}):
-        torch.save(saved, path)
+
+    def under(prefix):
+        return {prefix + key: value for key, value in state.items()}
+
+    def assert_loads(path):
         model, classes = policies.checkpoint_policy(path)
         assert classes == 7
         assert not model.training
         assert all(torch.equal(state[key], loaded) for key, loaded in model.state_dict().items())
-    for saved, message in (({"fc.weight": state["fc.weight"]}, "Missing key"), ({"net": {}}, "keys are net")):
+
+    beside = {"args": argparse.Namespace(lr=0.1), "best": np.float32(0.7)}
+    lightning = under("model._orig_mod.") | under("teacher.") | {"loss.weight": torch.ones(7)}
+    for saved in (
+        state,
+        {"model_state": under("module."), "epoch": 3},
+        {"model": "resnet50", "model_state_dict": state},
+        {"state_dict": lightning, "hyper_parameters": beside},
+    ):
+        torch.save(saved, path)
+        assert_loads(path)
+    assert "using model.*, not teacher.*" in capsys.readouterr().err
+    torch.save({"model": state, **beside}, path, _use_new_zipfile_serialization=False)
+    assert_loads(path)
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    assert_loads(tmp_path / "model.safetensors")
+
+    for saved, message in (
+        ({"fc.weight": state["fc.weight"]}, "Missing key"),
+        ({"weights": {}}, "keys are weights"),
+        ({"model": torch.nn.Linear(2, 2)}, "pickled object, which is not loaded"),
+    ):
         torch.save(saved, path)
         with pytest.raises(CurvError, match=message):
             policies.checkpoint_policy(path)

@@ -94,6 +94,22 @@ def test_an_interrupted_sweep_resumes_to_the_same_result(monkeypatch, quick):
     assert list(read("snr.settings.json")["intervals"]["reinforce_with_p_normalization"]) == ["4", "16", "64"]
 
 
+def test_a_second_sweep_on_one_output_is_refused_and_costs_no_point(monkeypatch, capsys, quick):
+    real = curv.rollout_snr
+
+    def start_another(*args, **options):
+        with pytest.raises(SystemExit, match="1"):
+            main([*SMALL, "--seed", "1"])
+        return real(*args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(curv, "rollout_snr", start_another)
+        main([*SMALL, "--estimators", "grpo"])
+    assert "another run is writing snr.json" in capsys.readouterr().err
+    main([*SMALL, "--estimators", "rloo"])
+    assert [list(curve) for curve in read().values()] == [["4", "16", "64"]] * 2
+
+
 def test_the_stored_sweep_resumes_and_other_settings_keep_it(quick):
     for suffix in (".json", ".settings.json"):
         shutil.copy(FIXTURES / f"snr_v1{suffix}", f"snr{suffix}")

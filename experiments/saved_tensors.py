@@ -1,0 +1,53 @@
+"""The tensors in a file of `torch.save` or safetensors, read without running any code from it."""
+
+import pickle
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from curv import CurvError
+
+# torch cannot list the classes in a file from before its version 1.6. These are the usual ones.
+_IN_OLD_FILES = ["argparse.Namespace", "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"]
+
+
+class Unread:
+    """Stands for an object that was saved beside the tensors. Its own class is neither imported nor called."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _PlainDict:
+    """Stands for a subclass of dict, since torch puts items into plain ones only."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def load_tensors(path: Path) -> Any:
+    """The file's tensors and plain values, on the CPU, with an `Unread` in place of every other object."""
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_stand_ins(path)):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CurvError(
+            f"{path} is not a torch file, or holds objects that are not loaded; "
+            "save the tensors alone, as torch.save(model.state_dict(), path) does"
+        ) from error
+    except Exception as error:  # each format has its own errors for a damaged file
+        raise CurvError(f"cannot read {path}: {str(error).partition('. ')[0] or 'it is cut short'}") from error
+
+
+def _stand_ins(path: Path) -> list[Any]:
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else _IN_OLD_FILES
+    return [(_PlainDict if name.lower().endswith("dict") else Unread, name) for name in names]
