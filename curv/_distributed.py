@@ -1,15 +1,32 @@
 """Combining the ranks of the default process group. With one process, everything here is a no-op."""
 
+import io
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from curv._errors import CurvError, InputError
 
 T = TypeVar("T")
+
+
+class _CpuPickler(pickle.Pickler):
+    """A pickled tensor keeps its device, so every rank would rebuild it on the sender's accelerator."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.is_cpu:
+            return NotImplemented
+        tensor = value.detach()
+        if tensor.layout == torch.strided and tensor.numel():
+            span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+            if span < tensor.numel():  # as a convolution's overlapping patches, which a copy would multiply
+                return Tensor.as_strided, (tensor.as_strided((span,), (1,)).cpu(), tensor.shape, tensor.stride())
+        return Tensor.detach, (tensor.cpu(),)
 
 
 class Ranks:
@@ -19,12 +36,14 @@ class Ranks:
         self.index = dist.get_rank() if joined else 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, in rank order."""
+        """Every rank's `value`, in rank order. With several ranks, the tensors in it arrive on the CPU."""
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value)
-        return values
+        message = io.BytesIO()
+        _CpuPickler(message, pickle.HIGHEST_PROTOCOL).dump(value)
+        dist.all_gather_object(values, message.getvalue())
+        return [pickle.loads(each) for each in values]
 
     def require_same(self, settings: object, names: str) -> None:
         """Else the ranks would add tensors of different shapes, or wait for each other for ever."""

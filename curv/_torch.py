@@ -78,6 +78,11 @@ def unwrap(model: nn.Module) -> nn.Module:
     return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
+def averages_over_all_ranks(ddp: DistributedDataParallel) -> bool:
+    """False once `join` was told to average over only the ranks that still have data."""
+    return getattr(ddp, "_divide_by_initial_world_size", True)
+
+
 def running_ddp() -> DistributedDataParallel | None:
     return DistributedDataParallel._get_active_ddp_module()
 

@@ -2,6 +2,7 @@
 
 # DDP rejects a hook with string annotations, so this module must not postpone them.
 import math
+import weakref
 from functools import partial
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from curv._errors import CurvError, InputError
 from curv._rows.norms import sq_norm
-from curv._torch import compiled_inner
+from curv._torch import averages_over_all_ranks, compiled_inner
 
 
 class DDPGradientStatsHook:
@@ -33,7 +34,9 @@ class DDPGradientStatsHook:
                 f"DDPGradientStatsHook needs a DistributedDataParallel, not a {type(ddp_model).__name__}. "
                 "curv.Monitor works without one."
             )
+        self._ddp = weakref.proxy(ddp_model)  # it owns this hook, through C++, where no cycle is collected
         self._group = ddp_model.process_group
+        self._divisor: Tensor | int = self._group.size()
         self._small: dict[int, Tensor] = {}  # by bucket
         self._large: dict[int, Tensor] = {}
         self._over_ranks: Future | None = None
@@ -71,7 +74,8 @@ class DDPGradientStatsHook:
         return small / with_batch, math.fsum(float(value) for value in self._large.values())
 
     def _before_accumulation(self, parameter: Tensor, gradients: object) -> None:
-        self._had_batch = True
+        # A rank whose data ends under `no_sync()` adds nothing to the update.
+        self._had_batch = self._ddp.require_forward_param_sync
         if parameter in self._averaged and parameter.grad is not None:
             self._carried_over = (sq_norm(parameter.grad) != 0) | self._carried_over
         self._averaged.discard(parameter)
@@ -80,9 +84,10 @@ class DDPGradientStatsHook:
         index, buffer = bucket.index(), bucket.buffer()
         if index == 0:
             self._small, self._large = {}, {}
+            self._divisor = self._ranks_in_average(buffer.device)
         self._small[index] = sq_norm(buffer)
         self._averaged.update(bucket.parameters())
-        reduced = self._sum(buffer.div_(self._group.size()))  # divide first: the sum can overflow in fp16
+        reduced = self._sum(buffer.div_(self._divisor))  # divide first: the sum can overflow in fp16
         if bucket.is_last():
             small = torch.stack(list(self._small.values())).sum()
             flags = [torch.as_tensor(flag).to(small) for flag in (self._carried_over, self._had_batch)]
@@ -95,6 +100,12 @@ class DDPGradientStatsHook:
             return averaged
 
         return reduced.then(measure)
+
+    def _ranks_in_average(self, device: torch.device) -> Tensor | int:
+        """What plain DDP would divide this update's gradients by."""
+        if averages_over_all_ranks(self._ddp):
+            return self._group.size()
+        return self._sum(torch.tensor(float(self._had_batch), device=device)).wait()[0]
 
     def _sum(self, tensor: Tensor) -> Future:
         return dist.all_reduce(tensor, group=self._group, async_op=True).get_future()

@@ -42,6 +42,21 @@ def hooked(model, **options):
     return model, curv.DDPGradientStatsHook(model)
 
 
+def uneven_gradients(rank, divide):
+    """Hooked and plain DDP's last gradients, when rank 1's data ends in the middle of an accumulation."""
+    model, hook = hooked(network())
+    gradients = []
+    for each in (model, DistributedDataParallel(network())):
+        with each.join(divide_by_initial_world_size=divide):
+            for micro_batch in range(4 - rank):
+                if micro_batch % 2 == 0:
+                    each.zero_grad()
+                with contextlib.nullcontext() if micro_batch % 2 else each.no_sync():
+                    backward(each, data(micro_batch, rank))
+        gradients.append(flat_gradient(each))
+    return *gradients, hook.get_stats()
+
+
 def cases(rank, world_size):
     model, hook = hooked(network())
     plain = DistributedDataParallel(network())
@@ -76,6 +91,9 @@ def cases(rank, world_size):
             model.zero_grad()
             backward(model, data(update, rank))
             out["join"].append(hook.get_stats())
+
+    for divide in (True, False):
+        out["uneven", divide] = uneven_gradients(rank, divide)
 
     half, hook = hooked(nn.Linear(2, 1, bias=False).half(), gradient_as_bucket_view=True)
     half(torch.full((1, 2), 40000.0 + 8000 * rank).half()).sum().backward()
@@ -120,6 +138,17 @@ def test_a_rank_that_has_joined_is_not_counted_as_a_zero_gradient(results):
     full, partial = results[0]["join"]
     assert full == expected(0)
     assert all(map(math.isnan, partial))
+
+
+@pytest.mark.parametrize("divide", [True, False])
+def test_gradients_under_join_are_plain_ddps(results, divide):
+    with_hook, plain, stats = results[0]["uneven", divide]
+    alone = network()
+    for micro_batch in (2, 3):
+        backward(alone, data(micro_batch, 0))
+    assert torch.equal(with_hook, plain)
+    torch.testing.assert_close(with_hook, flat_gradient(alone) / (2 if divide else 1))
+    assert all(map(math.isnan, stats))
 
 
 def test_half_precision_does_not_overflow(results):
