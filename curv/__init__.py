@@ -18,6 +18,7 @@ from curv._report.report import Block, Report, load_report
 from curv._snr.entry import gradient_snr, policy_gradient_loss, rollout_snr
 from curv._stats.estimate import Estimate
 from curv._stats.noise_scale import GradientNoiseScale
+from curv._tune.result import load_tuning
 
 __all__ = [
     "Block",
@@ -36,6 +37,7 @@ __all__ = [
     "gradient_variance",
     "least_squares",
     "load_report",
+    "load_tuning",
     "per_example_grads",
     "per_example_gram",
     "per_example_sq_norms",

@@ -12,8 +12,10 @@ from curv._critical.result import BatchSizes, ParameterSizes
 from curv._curvature.density import Density
 from curv._curvature.operator import Diagonal
 from curv._linalg.lanczos import Eigenpairs
+from curv._tune.result import Branch, Cost, Tuning
 
 RETURNED = [BatchSizes, ParameterSizes, Density, Diagonal, Eigenpairs]  # not exported, but their members are public
+RETURNED += [Tuning, Cost, Branch]
 
 
 def signature(function):
