@@ -14,7 +14,7 @@ from curv._linalg.kronecker import has_factors
 from curv._report.report import Block
 from curv._rows import Rows, coarsest, stack
 from curv._stats.statistics import Settings
-from curv._stats.summaries import BlockRows, can_factor, summarise_blocks
+from curv._stats.summaries import BlockRows, summarise_blocks
 
 _RCOND, _LMB = 1e-6, 1e-3
 _NOT_IN_FACTORED = ("H_rank", "iH_l2", "iH_fro", "fisher_l2", "rho_rank")
@@ -99,7 +99,7 @@ def _compute_stats(model: nn.Module, method: str, left_out: tuple[str, ...]) -> 
     gradients, roots = capture.gradient_rows(parameters), capture.root_rows(parameters)
     if not parameters:
         return
-    exact = (rows for rows in roots.values() if method == "exact" or not can_factor(rows, capture.expand))
+    exact = (rows for rows in roots.values() if method == "exact" or not has_factors(rows, capture.expand))
     largest = sorted(((rows, 12 * min(len(rows), rows.size) ** 2) for rows in exact), key=lambda pair: pair[1])
     _require_memory(largest[-1:], "The exact statistics", "Use a smaller batch or `compute_stats_factored`")
 

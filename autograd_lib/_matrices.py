@@ -1,6 +1,5 @@
 """A parameter's H and H⁺, from the rows V of its root: H = VᵀV / n."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,15 +8,13 @@ from torch import Tensor
 
 from curv._errors import CurvError, InputError
 from curv._linalg.kronecker import KroneckerFactors, has_factors
-from curv._rows import Rows, is_half
+from curv._linalg.spectrum import KroneckerBlock, LowRankBlock, block_of
+from curv._rows import Rows, is_half, second_moment
 from curv._stats.statistics import Settings
 
 
 def dense_hessian(roots: Rows) -> Tensor:
-    hessian = torch.zeros(roots.size, roots.size, dtype=roots.dtype, device=roots.device)
-    for part in map(Rows.dense, roots.chunks(extra=roots.stacks * roots.size)):
-        hessian.addmm_(part.T, part, alpha=1 / roots.examples)
-    return hessian
+    return second_moment([roots]).div_(roots.examples)
 
 
 @dataclass(frozen=True)
@@ -51,34 +48,18 @@ class Preconditioner:
     def __init__(self, roots: Rows, factored: bool, expand: bool, settings: Settings) -> None:
         self._roots, self._factored, self._expand, self._settings = roots, factored, expand, settings
 
-    def __getstate__(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key != "_solve"}  # for `torch.save(model)`
-
-    def _inverses(self, values: Tensor) -> Tensor:
-        return values.reciprocal().where(values > self._settings.rcond * values.max(), 0)
-
     @cached_property
-    def _solve(self) -> Callable[[Tensor], Tensor]:
-        """From rows (j, P) to those rows times H⁺."""
-        roots, n = self._roots.to(torch.float64), self._roots.examples
-        if self._factored and has_factors(roots, self._expand):
-            basis = KroneckerFactors.of(roots, self._expand).eigenbasis()
-            inverses = self._inverses(basis.values / n)
-            return lambda rows: basis.rotate(basis.rotate(rows) * inverses, back=True)
-        if roots.size <= len(roots):
-            values, vectors = torch.linalg.eigh(dense_hessian(roots))
-            return lambda rows: rows @ vectors * self._inverses(values) @ vectors.T
-        # H⁺ = n·Vᵀ(VVᵀ)⁺²V, with no P × P matrix.
-        values, vectors = torch.linalg.eigh(roots.gram())
-        middle = vectors * (n * self._inverses(values).square()) @ vectors.T
-        return lambda rows: roots.rmatvec(middle @ roots.matvec(rows.T)).T
+    def _block(self) -> KroneckerBlock | LowRankBlock:
+        """n·H."""
+        return block_of(self._roots.to(torch.float64), self._expand, self._factored)
 
     def __rmatmul__(self, rows: Tensor) -> Tensor:
         if is_half(self._settings.precision):
             raise CurvError("Half precision cannot resolve the small eigenvalues of H. Run the model in float32.")
         if rows.shape[-1:] != (self._roots.size,) or rows.ndim > 2:
             raise InputError(f"`pre` multiplies flat gradients of {self._roots.size} numbers. Use `flatten()`.")
-        return self._solve(rows.double().reshape(-1, self._roots.size)).reshape(rows.shape).to(rows.dtype)
+        solved = self._block.pseudo_solve(rows.double().reshape(-1, self._roots.size), self._settings.rcond)
+        return (solved * self._roots.examples).reshape(rows.shape).to(rows.dtype)
 
     def __matmul__(self, columns: Tensor) -> Tensor:
         return (columns.T @ self).T if columns.ndim == 2 else columns @ self

@@ -2,8 +2,8 @@
 
 from curv._budget import Budget
 from curv._capture import DEFAULT_SAMPLES, MAX_EXACT_ROWS
+from curv._linalg.lyapunov import CAUCHY_TERMS
 from curv._planning.trial import Trial
-from curv._stats.factored import CAUCHY_TERMS
 
 MAX_EXACT_SIDE = 4096  # `auto` is exact up to an eigenproblem of this size
 

@@ -8,7 +8,8 @@ from html import escape
 from typing import NamedTuple
 
 from curv._critical.variance_ratio import examples_to_resolve
-from curv._stats.estimate import Estimate, html_table, rounded
+from curv._html import html_table
+from curv._stats.estimate import Estimate, rounded
 
 _PRINTED_PARAMETERS = 24
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curv._curvature.block_sums import BlockSums, Key, add_to, form_of
+from curv._curvature.block_sums import BlockSums, Key, add_to
 from curv._curvature.passes import Passes
 from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
 from curv._linalg.kronecker import KroneckerFactors
-from curv._linalg.spectrum import KroneckerBlock, LowRankBlock, Spectrum, diagonal_factors
+from curv._linalg.spectrum import KroneckerBlock, LowRankBlock, Spectrum, form_of
 from curv._rows import Rows, concatenate
 
 _DECOMPOSITION = 6  # a matrix, its float64 copy, its eigenvectors and LAPACK's workspace, in its own size
@@ -38,7 +38,8 @@ class BlockDiagonal(Source):
         del self._roots, self.passes  # frees the copies of the model and the data
 
     def _of_diagonal(self, diagonal: Tensor) -> Spectrum:
-        return Spectrum([KroneckerBlock(diagonal_factors(part)) for part in diagonal.split(self.sizes)], self.sizes)
+        blocks = [KroneckerBlock(KroneckerFactors.diagonal(part)) for part in diagonal.split(self.sizes)]
+        return Spectrum(blocks, self.sizes)
 
     def _column_sums(self, reduce: Callable[[str, Rows], Tensor], names: set[str] | None = None) -> Tensor:
         def add(total: Tensor) -> float:
@@ -71,7 +72,7 @@ class BlockDiagonal(Source):
         for name, size in zip(self.shapes, self.sizes, strict=True):
             total = sums.get((name, forms.get(name, "")))
             if total is None:  # unused
-                total = diagonal_factors(torch.zeros(size, dtype=self.dtype, device=self.device))
+                total = KroneckerFactors.diagonal(torch.zeros(size, dtype=self.dtype, device=self.device))
             if isinstance(total, list):
                 blocks[name] = LowRankBlock(concatenate(total).scaled(weight**-0.5))
             else:
@@ -86,7 +87,7 @@ class BlockDiagonal(Source):
 
         def add(name: str, rows: Rows) -> None:
             if rows.terms:
-                key = name, form_of(rows, self._expand, count)
+                key = name, form_of(rows, count, self._expand)
                 if key not in reserved:
                     self._reserve(*key, rows, count)
                     reserved.add(key)
@@ -94,7 +95,7 @@ class BlockDiagonal(Source):
 
         for tapped, cotangents in self._roots():
             for cotangent in cotangents:
-                # `trace.rows` would search each stack for NaN, which costs as much as summing it.
+                # `tapped.rows` would search each stack for NaN, which costs as much as summing it.
                 if general := self.shapes.keys() - tapped.fast_rows(cotangent, add):
                     tapped.rows(cotangent, add, general)
             sums.end_batch(self.share(tapped.objective))

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from curv._rows import Factor, OuterTerm, Rows
-from curv._rows.pairs import own_products
+from curv._rows.symmetric import own_products
 
 MAX_FACTOR = 8192  # the widest factor that is decomposed
 
 
 def has_factors(rows: Rows, expand: bool) -> bool:
-    """Whether the rows are one outer term, and its factors narrow enough to decompose."""
+    """Whether the rows are one outer term, and its factors narrow enough to decompose. Only shapes count."""
     term = rows.factored
     if term is None:
         return False
@@ -22,9 +22,25 @@ def has_factors(rows: Rows, expand: bool) -> bool:
     return max(term.backprops.width, 1 if diagonal else term.inputs.width) <= MAX_FACTOR
 
 
-def _second_moment(vectors: Tensor) -> Tensor:
-    """Σ vvᵀ for each group, from (k, n, G, width, T)."""
-    return own_products(vectors.permute(2, 3, 0, 1, 4).flatten(2))
+def _outer_term(rows: Rows) -> OuterTerm:
+    assert rows.factored is not None
+    return rows.factored
+
+
+def _as_columns(vectors: Tensor) -> Tensor:
+    """From (k, n, G, width, T) to (G, width, k·n·T)."""
+    return vectors.permute(2, 3, 0, 1, 4).flatten(2)
+
+
+def backprop_columns(roots: Rows, expand: bool) -> Tensor:
+    """The vectors (G, width, m) whose outer products add up to the backprops' factor."""
+    backprops = _outer_term(roots).backprops.matrices(roots.dtype)
+    return _as_columns(backprops if expand else backprops.sum(-1, keepdim=True))
+
+
+def reached_positions(roots: Rows) -> Tensor:
+    """Where any row has a backprop, (n, T). Padding has none, and must not dilute the inputs' factor."""
+    return _outer_term(roots).backprops.matrices().abs().amax((0, 2, 3)) > 0
 
 
 @dataclass(frozen=True)
@@ -39,30 +55,39 @@ class KroneckerFactors:
     @classmethod
     def of(cls, roots: Rows, expand: bool) -> "KroneckerFactors":
         """With `expand`, positions count as examples; without, each side is first pooled over them."""
-        return reduce(add, (cls._of_chunk(chunk, expand) for chunk in roots.chunks()))
+        parts = (
+            cls.completed(own_products(backprop_columns(chunk, expand)), chunk, reached_positions(chunk), expand)
+            for chunk in roots.chunks()
+        )
+        return reduce(add, parts)
 
     @classmethod
-    def _of_chunk(cls, roots: Rows, expand: bool) -> "KroneckerFactors":
-        term = roots.factored
-        assert term is not None
-        backprops, inputs = term.backprops.matrices(roots.dtype), term.inputs.matrices(roots.dtype)
-        # (n, T). Padding has no backprops, and must not dilute the inputs' factor.
-        active = backprops.any(dim=(0, 2, 3)).to(roots.dtype)
-        weights = active if expand else active / active.sum(1, keepdim=True).clamp_min(1)
-        count = active.sum() if expand else active.any(1).sum().to(roots.dtype)
+    def completed(cls, backprops: Tensor, roots: Rows, reached: Tensor, expand: bool) -> "KroneckerFactors":
+        """The backprops' factor, with that of the inputs of `roots` at the `reached` positions."""
+        term = _outer_term(roots)
+        inputs, weights = term.inputs.matrices(roots.dtype), reached.to(roots.dtype)
         if not expand:
-            backprops = backprops.sum(-1, keepdim=True)
+            weights = weights / weights.sum(1, keepdim=True).clamp_min(1)
+        count = (reached if expand else reached.any(1)).sum().to(roots.dtype)
         if vocabulary := term.inputs.vocabulary:
             if expand:
                 counts = weights.new_zeros(vocabulary).index_add_(0, inputs.flatten(), weights.flatten())
-                return cls(_second_moment(backprops), counts, count, term.transposed)
+                return cls(backprops, counts, count, term.transposed)
             bags = weights.new_zeros(roots.examples, vocabulary).scatter_add_(1, inputs[0, :, 0, 0], weights)
             inputs = bags[None, :, None, :, None]
-        elif not expand:
-            inputs = inputs @ weights[:, None, :, None]
-        elif not active.all():
-            inputs = inputs * weights[:, None, None]
-        return cls(_second_moment(backprops), _second_moment(inputs), count, term.transposed)
+        else:
+            inputs = inputs * weights[:, None, None] if expand else inputs @ weights[:, None, :, None]
+        return cls(backprops, own_products(_as_columns(inputs)), count, term.transposed)
+
+    @classmethod
+    def dense(cls, matrix: Tensor) -> "KroneckerFactors":
+        """matrix ⊗ 1. Sums of these are the factors of the sum."""
+        return cls(matrix[None], matrix.new_ones(1), matrix.new_ones(()), False)
+
+    @classmethod
+    def diagonal(cls, diagonal: Tensor) -> "KroneckerFactors":
+        """1 ⊗ diag(diagonal)."""
+        return cls(diagonal.new_ones(1, 1, 1), diagonal, diagonal.new_ones(()), False)
 
     def __add__(self, other: "KroneckerFactors") -> "KroneckerFactors":
         sums = self.backprops + other.backprops, self.inputs + other.inputs, self.count + other.count
@@ -100,8 +125,7 @@ class KroneckerBasis:
 
     def rotate_rows(self, rows: Rows) -> Rows:
         """Each side rotates apart, so the rows stay factored."""
-        term = rows.factored
-        assert term is not None
+        term = _outer_term(rows)
 
         def rotated(factor: Factor, vectors: Tensor) -> Factor:
             if factor.vocabulary:

@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 
 from curv._errors import CurvError
-from curv._linalg.kronecker import KroneckerBasis, KroneckerFactors
+from curv._linalg.kronecker import KroneckerBasis, KroneckerFactors, has_factors
 from curv._linalg.lanczos import Eigenpairs
-from curv._rows import Rows
+from curv._rows import Rows, second_moment
 
 
-def dense_factors(matrix: Tensor) -> KroneckerFactors:
-    """matrix ⊗ 1. Sums of these are the factors of the sum."""
-    return KroneckerFactors(matrix[None], matrix.new_ones(1), matrix.new_ones(()), False)
+def form_of(roots: Rows, count: int, expand: bool, factored: bool = True) -> str:
+    """How VᵀV is kept. What has no Kronecker factors stays exact, on the smaller side of its `count` rows."""
+    return "kron" if factored and has_factors(roots, expand) else "rows" if count < roots.size else "dense"
 
 
-def diagonal_factors(diagonal: Tensor) -> KroneckerFactors:
-    """1 ⊗ diag(diagonal)."""
-    return KroneckerFactors(diagonal.new_ones(1, 1, 1), diagonal, diagonal.new_ones(()), False)
+def _kept_inverses(values: Tensor, rcond: float) -> Tensor:
+    return values.reciprocal().where(values > rcond * values.max(), 0) if len(values) else values
 
 
 class KroneckerBlock:
@@ -50,6 +49,9 @@ class KroneckerBlock:
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
         return self.basis.rotate(self.basis.rotate(vectors) / (self.values + damping), back=True)
+
+    def pseudo_solve(self, vectors: Tensor, rcond: float) -> Tensor:
+        return self.basis.rotate(self.basis.rotate(vectors) * _kept_inverses(self.values, rcond), back=True)
 
     def diagonal(self) -> Tensor:
         basis = self.basis
@@ -81,12 +83,19 @@ class LowRankBlock:
     def multiply(self, vectors: Tensor) -> Tensor:
         return self._rows.rmatvec(self._rows.matvec(vectors.T)).T
 
+    def _through_rows(self, vectors: Tensor, weights: Tensor) -> Tensor:
+        """The products with VᵀQ diag(weights) QᵀV, where Q holds the eigenvectors of VVᵀ."""
+        basis = self._gram[1]
+        return self._wide.rmatvec(basis * weights @ (basis.T @ self._wide.matvec(vectors.T))).T
+
     def _remainder(self, vectors: Tensor, damping: float) -> Tensor:
-        values, basis = self._gram
-        return vectors - self._wide.rmatvec(basis / (values + damping) @ (basis.T @ self._wide.matvec(vectors.T))).T
+        return vectors - self._through_rows(vectors, 1 / (self._gram[0] + damping))
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
         return self._remainder(vectors, damping) / damping  # Woodbury's identity
+
+    def pseudo_solve(self, vectors: Tensor, rcond: float) -> Tensor:
+        return self._through_rows(vectors, _kept_inverses(self._gram[0], rcond).square())
 
     def diagonal(self) -> Tensor:
         return self._rows.column_sq_sums()
@@ -100,6 +109,16 @@ class LowRankBlock:
             noise = torch.randn(vectors[null].shape, generator=torch.Generator().manual_seed(0)).to(values)
             vectors[null] = torch.linalg.qr(self._remainder(noise, 0).T).Q.T
         return vectors
+
+
+def block_of(roots: Rows, expand: bool, factored: bool) -> KroneckerBlock | LowRankBlock:
+    """VᵀV from all its rows: a Kronecker product if it is `factored` and they allow it, and else exact."""
+    form = form_of(roots, len(roots), expand, factored)
+    if form == "rows":
+        return LowRankBlock(roots)
+    if form == "dense":
+        return KroneckerBlock(KroneckerFactors.dense(second_moment([roots])))
+    return KroneckerBlock(KroneckerFactors.of(roots, expand))
 
 
 class Spectrum:

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from html import escape
 
+from curv._html import html_table
 from curv._report.block import Block, LabelledBlocks
 
 HEADLINE = (
@@ -51,14 +52,8 @@ def as_html(title: str, blocks: LabelledBlocks) -> str:
 
 
 def _html_table(blocks: LabelledBlocks, statistics: Sequence[str]) -> str:
-    def row(cells: list[str], kind: str) -> str:
-        head, *rest = map(escape, cells)
-        left = f'<th style="text-align:left;white-space:pre">{head}</th>'
-        return f"<tr>{left}{''.join(f'<{kind}>{cell}</{kind}>' for cell in rest)}</tr>"
-
-    header, *body = _cells(blocks, statistics)
-    rows = "".join(row(cells, "td") for cells in body)
-    return f"<table><thead>{row(header, 'th')}</thead><tbody>{rows}</tbody></table>"
+    header, *rows = _cells(blocks, statistics)
+    return html_table(header, rows, labelled=True)
 
 
 def _cells(blocks: LabelledBlocks, statistics: Sequence[str]) -> list[list[str]]:

@@ -30,14 +30,3 @@ def all_pairs(first: OuterTerm, second: OuterTerm, dtype: torch.dtype) -> Tensor
         product = inner_products(one.flatten(2), other.flatten(2), dtype)
         products.append(product.reshape(-1, *one.shape[2:], *other.shape[2:]))
     return (products[0] * products[1]).sum((0, 3, 6))
-
-
-def own_products(rows: Tensor) -> Tensor:
-    """`rows @ rows.mT`. torch has no symmetric product, so this skips the lower triangle band by band."""
-    count = rows.shape[-2]
-    products, step = rows.new_empty(*rows.shape[:-1], count), min(256, max(32, -(-count // 2)))
-    for start in range(0, count, step):
-        band = rows[..., start : start + step, :] @ rows[..., start:, :].mT
-        products[..., start:, start : start + step] = band.mT
-        products[..., start : start + step, start:] = band
-    return products

@@ -1,7 +1,7 @@
 """One parameter's rows, and the products that every statistic is made of."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -13,6 +13,7 @@ from torch import Tensor
 from curv._rows import pairs
 from curv._rows.factor import EVERYTHING
 from curv._rows.precision import coarsest, working_dtype
+from curv._rows.symmetric import own_products
 from curv._rows.terms import POSITIONS, DenseTerm, Layout, OuterTerm, Term
 
 _CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
@@ -213,7 +214,7 @@ class Rows:
         theirs = None if other is self else other._column_chunks(layout, count)
         for mine in self._column_chunks(layout, count):
             mine = mine.flatten(1)
-            gram += pairs.own_products(mine) if theirs is None else mine @ next(theirs).flatten(1).T
+            gram += own_products(mine) if theirs is None else mine @ next(theirs).flatten(1).T
         return gram
 
     def _add_pairs(self, other: "Rows", gram: Tensor) -> None:
@@ -261,3 +262,12 @@ class Rows:
             part = term.take(examples=span).rmatvec(block[:, span])
             sums = part if sums is None else sums.add_(part)
         return (self._zeros(self.size, count) if sums is None else sums).reshape(self.size, *weights.shape[1:])
+
+
+def second_moment(blocks: Sequence[Rows]) -> Tensor:
+    """VᵀV, (P, P), where V is the blocks' rows side by side."""
+    first, size = blocks[0], sum(rows.size for rows in blocks)
+    moment = first._zeros(size, size)
+    for span in _spans(first.examples, _BOUNDED // (first.stacks * size)):
+        moment += own_products(torch.cat([rows.take(examples=span).dense() for rows in blocks], 1).T)
+    return moment

@@ -1,12 +1,13 @@
 """A number with its 95% interval, and the two ways in which we get one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from html import escape
 from typing import SupportsFloat
 
 import numpy as np
+
+from curv._html import html_table
 
 NO_INTERVAL = "an interval needs at least two independent samples"
 
@@ -111,13 +112,6 @@ def ratio_estimate(
 def rounded(number: float) -> str:
     """Three digits, without an exponent for the sizes that batches have."""
     return f"{number:,.0f}" if 999.5 <= abs(number) < 1e7 else f"{number:.3g}"
-
-
-def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    return "<table>" + line("th", header) + "".join(line("td", row) for row in rows) + "</table>"
 
 
 def _floats(values: Iterable[SupportsFloat]) -> np.ndarray:

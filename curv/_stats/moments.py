@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from curv._rows import Rows
-
-_CHUNK = 2**23  # numbers
+from curv._rows import Rows, second_moment
 
 
 def descending_eigenvalues(matrix: Tensor) -> Tensor:
@@ -81,13 +79,7 @@ class Curvature:
     @classmethod
     def from_columns(cls, roots: Sequence[Rows], gradients: Tensor) -> "Curvature":
         """H = VᵀV itself, for fewer parameters than rows. V is `roots` side by side."""
-        size, first = gradients.shape[1], roots[0]
-        hessian = gradients.new_zeros(size, size)
-        step = max(1, _CHUNK // (first.stacks * size))
-        for start in range(0, first.examples, step):
-            part = torch.cat([rows.take(examples=slice(start, start + step)).dense() for rows in roots], 1)
-            hessian.addmm_(part.T, part)
-        values, vectors = torch.linalg.eigh(hessian)
+        values, vectors = torch.linalg.eigh(second_moment(roots))
         return cls.from_coordinates(values.clamp_min(0), gradients @ vectors)
 
     @classmethod

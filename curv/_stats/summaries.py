@@ -26,8 +26,7 @@ class BlockRows:
     method: str  # "exact", or "kron" or "ekfac" if the rows allow it
 
 
-def can_factor(rows: Rows, expand: bool) -> bool:
-    return has_factors(without_unused_entries(rows), expand)
+can_factor = has_factors
 
 
 def summarise_blocks(
@@ -56,7 +55,7 @@ def summarise_blocks(
     for block in blocks:
         rows = block.rows.to(torch.float64)
         examples, count = rows.examples, len(rows) - rows.examples
-        method = block.method if block.method == "exact" or can_factor(rows, expand) else "exact"
+        method = block.method if block.method == "exact" or has_factors(rows, expand) else "exact"
         # Each matrix is taken on its smaller side: P × P, or the Gram matrix of the rows.
         with_roots = method == "exact" and count < (size if exact_total else rows.size)
         gram = rows.gram() if with_roots else rows.take(_GRADIENTS).gram() if examples < size else None

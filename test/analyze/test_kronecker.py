@@ -157,3 +157,16 @@ def test_auto_turns_to_kronecker_when_rows_and_parameters_both_exceed_4096():
 
     assert methods(5) == ["exact", "exact"]
     assert methods(98) == ["kron", "exact"]  # 4,116 rows and 4,160 weights
+
+
+@pytest.mark.parametrize(("last", "method"), [(MeanOverPositions, "exact"), (ClassesFirst, "kron")])
+def test_kron_means_the_same_in_analyze_and_curvature_for_a_wide_embedding(last, method):
+    """Pooled over positions, the lookups' factor is dense and too wide. Otherwise it is diagonal."""
+    model = nn.Sequential(nn.Embedding(10_000, 4), nn.Linear(4, 3), last()).double()
+    problem = with_loss(model, torch.randint(10_000, (6, 5)), "cross_entropy")
+    block = curv.analyze(*problem, method="kron", params="0.weight")["0.weight"]
+    op = curv.curvature(*problem, kind="kron", params="0.weight")
+    assert block.method == method
+    assert block["H_fro"] == pytest.approx(float(op.frobenius_norm()), rel=1e-9)
+    if method == "exact":
+        assert block["H_fro"] == pytest.approx(float(curv.curvature(*problem, params="0.weight").frobenius_norm()))

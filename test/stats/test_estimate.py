@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from curv._stats.estimate import Estimate, exact, html_table, mean_estimate, ratio_estimate, undefined
+from curv._html import html_table
+from curv._stats.estimate import Estimate, exact, mean_estimate, ratio_estimate, undefined
 
 
 def ratio_of_means(a, b, **options):
