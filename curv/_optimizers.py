@@ -1,5 +1,6 @@
 """The diagonal by which an adaptive optimizer divides its update."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,11 @@ import torch
 from torch import Tensor, optim
 
 from curv._errors import InputError
+from curv._torch import is_sharded
+
+_STALE = 9  # a batch that adds this many times the stored second moment shows that moment to be out of date
+_STALE_FROM_STEP = 10  # before it, a moment of a few gradients is often that small by chance
+_MAX_BATCH_RATIO = 1000  # of training's batch size to that of a measured batch
 
 
 class NoStepYet(InputError):
@@ -27,12 +33,69 @@ def unwrapped(optimizer: Any) -> optim.Optimizer:
     return optimizer
 
 
-def denominators(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """D = √v̂ + ε of the optimizer's last step, for each parameter, in float32 at least.
+class Divisor:
+    """One parameter's D = √v̂ + ε, in float32 at least. It does not follow the optimizer's later steps."""
 
-    The result is empty for SGD and for None, which have no preconditioner. A parameter that the optimizer
-    holds but has never moved (an unused one) gets an infinite D, so that D^-½ leaves it out.
-    """
+    def __init__(self, parameter: Tensor, state: Mapping[str, Any], group: Mapping[str, Any]) -> None:
+        self.steps, self._eps = int(state.get("step", 0)), group["eps"]
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        # A further step with gradient g would make v̂ into `kept`·v̂ + `gained`·g².
+        if "betas" in group:
+            beta = float(group["betas"][1])
+            self._gained = (1 - beta) / (1 - beta ** (self.steps + 1))
+            self._kept = 1 - self._gained
+        else:
+            self._kept = group["alpha"]
+            self._gained = (1 - self._kept) * (self._kept if group["centered"] else 1)
+        self._moment = _second_moment(state, group, dtype) if self.steps else torch.zeros_like(parameter, dtype=dtype)
+
+    def on(self, gradient: Tensor | None) -> Tensor:
+        """D of the last step, but for coordinates that the optimizer has no record of, such as a new token's.
+
+        Their D is ε, which no step would divide by. They get the D of a step with this `gradient`. A parameter that
+        has never had a gradient, and has none now, gets an infinite D, so that D^-½ leaves it out.
+        """
+        moment = self._moment if gradient is None else self._filled_in(gradient)
+        divisor = moment.sqrt() + self._eps
+        return divisor if self.steps else divisor.masked_fill(moment == 0, torch.inf)
+
+    def remember(self, gradient: Tensor) -> None:
+        """Keep what `on(gradient)` gives the unseen coordinates, so that later batches are measured alike."""
+        self._moment = self._filled_in(gradient)
+
+    def gathered(self) -> "Divisor":
+        """The divisor of the whole parameter, if this one is of a shard."""
+        if not is_sharded(self._moment):
+            return self
+        whole = copy.copy(self)
+        whole._moment = self._moment.full_tensor()  # type: ignore[attr-defined]
+        return whole
+
+    def _filled_in(self, gradient: Tensor) -> Tensor:
+        squares = gradient.detach().to(self._moment.dtype).square()
+        following = self._kept * self._moment + self._gained * squares
+        return torch.where(self._is_unseen(squares), following, self._moment)
+
+    def _is_unseen(self, squares: Tensor) -> Tensor:
+        """Where the moment is zero, or has all but decayed since a gradient like this one last fed it."""
+        if self.steps < _STALE_FROM_STEP:
+            return self._moment == 0
+        # A batch that is smaller than training's raises all squares alike, which says nothing of any one.
+        excess = (squares.sum() / self._moment.sum()).nan_to_num(1).clamp(1, _MAX_BATCH_RATIO)
+        return self._gained * squares > _STALE * excess * self._moment
+
+
+def _second_moment(state: Mapping[str, Any], group: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
+    """v̂, as a new tensor."""
+    if "betas" in group:
+        moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"].to(dtype)
+        return moment / (1 - float(group["betas"][1]) ** float(state["step"]))
+    moment = state["square_avg"].to(dtype, copy=True)
+    return (moment - state["grad_avg"].to(dtype).square()).clamp_min(0) if group["centered"] else moment
+
+
+def divisors(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[str, Divisor]:
+    """Each parameter's divisor. The result is empty for SGD and for None, which have no preconditioner."""
     if optimizer is None or isinstance(optimizer := unwrapped(optimizer), optim.SGD):
         return {}
     groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
@@ -48,20 +111,11 @@ def denominators(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[str, 
         )
     # state is a defaultdict: indexing it would add entries to the user's optimizer.
     return {
-        name: _denominator(parameter, optimizer.state.get(parameter, {}), groups[id(parameter)])
+        name: Divisor(parameter, optimizer.state.get(parameter, {}), groups[id(parameter)])
         for name, parameter in parameters.items()
     }
 
 
-def _denominator(parameter: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
-    if not float(state.get("step", 0)):
-        return torch.full_like(parameter, torch.inf, dtype=dtype)
-    if "square_avg" in state:
-        moment = state["square_avg"].to(dtype)
-        if group["centered"]:
-            moment = (moment - state["grad_avg"].to(dtype).square()).clamp_min(0)
-    else:
-        moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"].to(dtype)
-        moment = moment / (1 - float(group["betas"][1]) ** float(state["step"]))
-    return moment.sqrt() + group["eps"]
+def denominators(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """D of the optimizer's last step, for each parameter."""
+    return {name: divisor.on(None) for name, divisor in divisors(optimizer, parameters).items()}

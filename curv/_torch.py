@@ -114,6 +114,14 @@ def _reduce_without(keys: set[int], table: Any, protocol: int) -> tuple[Any, ...
     return OrderedDict, (), None, None, iter([item for item in table().items() if item[0] not in keys])
 
 
+# Optimizers
+
+
+def decouples_weight_decay(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
+    """Up to torch 2.6, AdamW's groups do not say so."""
+    return bool(group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)))
+
+
 # The autograd graph and its engine
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn, optim
 
 from curv import CurvError
-from curv._optimizers import denominators
+from curv._optimizers import divisors
 
 WITHOUT_MOMENTUM = [
     lambda p: optim.Adam(p, lr=1, betas=(0.0, 0.9), eps=0.1),
@@ -12,6 +12,10 @@ WITHOUT_MOMENTUM = [
     lambda p: optim.RMSprop(p, lr=1, eps=0.1),
     lambda p: optim.RMSprop(p, lr=1, centered=True),
 ]
+
+
+def denominators(optimizer, parameters):
+    return {name: divisor.on(None) for name, divisor in divisors(optimizer, parameters).items()}
 
 
 def stepped(build, steps=4):
@@ -28,6 +32,39 @@ def stepped(build, steps=4):
 def test_the_optimizers_own_update_is_the_gradient_over_d(build):
     weight, optimizer, update = stepped(build)
     torch.testing.assert_close(weight.grad / denominators(optimizer, {"w": weight})["w"], update)
+
+
+@pytest.mark.parametrize("build", WITHOUT_MOMENTUM)
+@pytest.mark.parametrize("steps", [0, 4, 30])
+def test_an_unseen_coordinate_gets_the_d_of_the_next_step_and_the_others_keep_theirs(build, steps):
+    weight, other = (nn.Parameter(torch.zeros(4, dtype=torch.float64)) for _ in range(2))
+    optimizer = build([weight, other])
+    other.grad = torch.ones_like(other)
+    optimizer.step()
+    for step in range(steps):
+        weight.grad = (-1) ** step * weight.new_tensor([1, 2, 0, 0])
+        optimizer.step()
+    divisor, before = divisors(optimizer, {"w": weight})["w"], weight.detach().clone()
+    weight.grad = weight.new_tensor([2, 1, 0.3, 0])
+    found = divisor.on(weight.grad)
+    optimizer.step()
+    assert found[2].item() == pytest.approx(0.3 / (before - weight)[2].item(), rel=1e-12)
+    kept = [0, 1, 3] if steps else [3]
+    assert torch.equal(found[kept], divisor.on(None)[kept])
+
+
+def test_a_moment_that_has_decayed_counts_as_unseen_but_a_smaller_batch_does_not_make_one():
+    weight = nn.Parameter(torch.zeros(3, dtype=torch.float64))
+    adam = optim.Adam([weight], lr=1, betas=(0.0, 0.9))
+    for step in range(150):
+        weight.grad = weight.new_tensor([1, 1, step == 0])
+        adam.step()
+    divisor, before = divisors(adam, {"w": weight})["w"], weight.detach().clone()
+    assert torch.equal(divisor.on(weight.new_tensor([20, 20, 0])), divisor.on(None))
+    weight.grad = torch.ones_like(weight)
+    adam.step()
+    torch.testing.assert_close(divisor.on(weight.grad), 1 / (before - weight.detach()))
+    assert divisor.on(None)[2] < 1e-3
 
 
 def test_wrappers():

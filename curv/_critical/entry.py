@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from curv._budget import Budget
@@ -18,12 +18,13 @@ from curv._critical.plan import StreamPlan
 from curv._critical.result import BatchSizes, ParameterSizes
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
-from curv._optimizers import denominators
+from curv._optimizers import Divisor, divisors
 from curv._planning.trial import Trial, volume
 from curv._rows import Rows, concatenate, stack
 from curv._stats.estimate import undefined
 from curv._workload import Batch, LossFunction, Workload, require_targets
 from curv._workload.batch import batches_in
+from curv._workload.gradient import StepGradient
 from curv._workload.rollback import RandomState
 
 _SORTED = "Neighbouring examples are alike, so the data looks sorted. Shuffle it: these estimates assume that."
@@ -64,7 +65,8 @@ def critical_batch(
         workload = Workload(model, loss, params)
         capture = Capture(workload, Budget(memory_limit, workload.device), check)
         unchecked = Capture(workload.fresh(), capture.budget, False)
-        scales = {name: d.flatten().rsqrt() for name, d in denominators(optimizer, capture.parameters).items()}
+        found = divisors(optimizer, capture.parameters)
+        scales = {name: divisor.on(None).flatten().rsqrt_() for name, divisor in found.items()}
     ranks.require_same(
         (list(capture.parameters), curvature_examples, seed), "`params`, `curvature_examples` and `seed`"
     )
@@ -89,7 +91,8 @@ def critical_batch(
             if not (roots or no_noise):
                 no_noise = "all targets of the first examples are ignored"
             stream = GradientStream(capture.parameters, roots, scales, plan.sketched, seed, first)
-            weight = _feed(stream, capture, chain(buffered, batches), plan, dataset_size, ranks.index > 0)
+            met = _meeting(chain(buffered, batches), capture.workload, plan, found, scales)
+            weight = _feed(stream, capture, met, plan, dataset_size, ranks.index > 0)
         shards, weights = zip(*ranks.gather((stream.examples, weight)), strict=True)
         examples = sum(shards)
         require_targets(sum(weights))
@@ -183,6 +186,20 @@ def _root_rows(capture: Capture, head: list[Batch], plan: StreamPlan, seed: int)
 
 def _factored(name: str, rows: Rows) -> Rows:
     return rows.compact(keep_factors=True)
+
+
+def _meeting(
+    batches: Iterable[Batch], workload: Workload, plan: StreamPlan, found: dict[str, Divisor], scales: dict[str, Tensor]
+) -> Iterator[Batch]:
+    """The batches. Before each, the coordinates in it that are new to the optimizer get their `scales`."""
+    for batch in batches:
+        if found:
+            with RandomState(workload.device).replayed():
+                objectives = (workload.evaluate(piece).objective for piece in plan.pieces(batch))
+                for name, gradient in StepGradient(objectives, workload.parameters).by_name().items():
+                    found[name].remember(gradient)
+                    scales[name] = found[name].on(None).flatten().rsqrt_()
+        yield batch
 
 
 def _feed(

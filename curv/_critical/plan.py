@@ -35,7 +35,7 @@ class StreamPlan:
         sketched: frozenset[str] = frozenset()
         if not budget.fits(3 * 8 * GROUPS * size):  # the sums may take a third
             sketched = frozenset(name for name, f in trial.footprints.items() if f.size > 2 * SKETCH_WIDTH)
-        fixed = 3 * 8 * largest + preconditioned * sum(f.dense for f in footprints)
+        fixed = 3 * 8 * largest + 3 * preconditioned * sum(f.dense for f in footprints)
         for name, f in trial.footprints.items():
             fixed += 9 * f.size + 8 * GROUPS * SKETCH_WIDTH if name in sketched else 8 * GROUPS * f.size
 

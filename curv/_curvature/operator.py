@@ -2,9 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from curv._curvature.density import Density
 from curv._curvature.source import Source
-from curv._curvature.stability import Response
+from curv._curvature.stability import UpdateRule, rate_from
 from curv._errors import CurvError, InputError
 from curv._linalg import hutchinson
 from curv._linalg.lanczos import Eigenpairs, lanczos
@@ -46,8 +45,8 @@ class Operator:
         device: That of the parameters.
     """
 
-    def __init__(self, source: Source, scale: Tensor | None, responses: Sequence[Response]) -> None:
-        self._source, self._scale, self._responses = source, scale, responses
+    def __init__(self, source: Source, scale: Tensor | None, rule: UpdateRule) -> None:
+        self._source, self._scale, self._rule = source, scale, rule
         self.kind, self.samples = source.kind, source.samples
         self.parameter_shapes: Mapping[str, torch.Size] = source.shapes
         self.shape = torch.Size((source.size, source.size))
@@ -107,21 +106,28 @@ class Operator:
         2(1 + β₁)/((1 − β₁)λ) for Adam (Cohen et al. 2022). Nesterov momentum, dampening and weight decay count
         too. Of several parameter groups it is the fastest one's rate, with the others kept in proportion.
         """
-        with self._matrix() as matrix:
-            sizes = torch.tensor([shape.numel() for shape in self.parameter_shapes.values()], device=self.device)
-            gain, l2, decay = (
-                torch.tensor(terms, dtype=self.dtype, device=self.device).repeat_interleave(sizes)
-                for terms in zip(*self._responses, strict=True)
-            )
-            shift = l2.mul_(gain if self._scale is None else gain * self._scale.square()).add_(decay)
-            root = gain.mul_(self._source.loss_scale).sqrt_()
-            update = replace(
-                matrix,
-                multiply=lambda vectors: matrix.multiply(vectors * root).mul_(root).addcmul_(vectors, shift),
-                capacity=matrix.capacity - 3,
-            )
+        rate, caveat = self._stable_rate(tol, max_products)
+        if caveat:
+            warnings.warn(f"{caveat}.", stacklevel=2)
+        return rate
+
+    def _stable_rate(self, tol: float | None = None, max_products: int | None = None) -> tuple[float, str]:
+        """The rate, and why it cannot be trusted yet, if it cannot."""
+        sign = self._descended_sign()
+        with self._matrix(preconditioned=False) as matrix:
+            update = self._rule.sharpness(matrix, self._scale, sign * self._source.loss_scale)
             top = float(_converged(self._lanczos(update, 1, True, tol, max_products)).values)
-        return 2 / top if top > 0 else math.inf
+        return rate_from(top), self._rule.caveat
+
+    def _descended_sign(self) -> int:
+        """What makes this matrix the curvature of what the optimizer descends. The Fisher has no sign."""
+        sign = self._rule.sign
+        if sign < 0 and self.kind not in ("hessian", "fisher"):
+            raise InputError(
+                f'The optimizer has maximize=True, but kind="{self.kind}" describes a convex loss, which has no '
+                'maximum. Pass the objective that it climbs, with kind="hessian".'
+            )
+        return 1 if self.kind == "fisher" else sign
 
     def trace(self, *, products: int = 100) -> Estimate:
         """tr A: exact where the rows or factors give it, else from `products` products, by Hutch++."""
@@ -170,9 +176,9 @@ class Operator:
             return self._by_columns(vectors, solutions)
 
     @contextmanager
-    def _matrix(self) -> Iterator[Matrix]:
+    def _matrix(self, preconditioned: bool = True) -> Iterator[Matrix]:
         """The solvers' view, safe from the caller's autocast and inference mode."""
-        source, scale = self._source, self._scale
+        source, scale = self._source, self._scale if preconditioned else None
 
         def scaled(vectors: Tensor) -> Tensor:
             return source.multiply(vectors) if scale is None else source.multiply(vectors * scale).mul_(scale)

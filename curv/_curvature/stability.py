@@ -1,52 +1,192 @@
-"""How an optimizer's momentum, weight decay and parameter groups move its largest stable learning rate.
+"""From an optimizer and any Hessian product to the largest stable learning rate.
 
 Around a quadratic with Hessian H, the first mode to diverge flips its sign at every step. Putting that mode
 into the update gives `lr · λmax(gain · D⁻¹(H + l2) + decay) < 2` (Cohen et al. 2022, with weight decay added).
+A batch of B independent terms also heats every direction a little. That adds `tr(drift · D⁻¹H) / B` to λmax
+(after Mulayoff and Michaeli 2024).
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from curv._errors import InputError
-from curv._optimizers import unwrapped
+from curv._linalg import hutchinson
+from curv._linalg.lanczos import lanczos
+from curv._linalg.matrix import Matrix
+from curv._optimizers import Divisor, divisors, unwrapped
+from curv._torch import decouples_weight_decay
+
+SETTLED_STEPS = 100  # before this many steps, an adaptive optimizer's rate is not to be trusted
 
 
 class Response(NamedTuple):
-    """One parameter's terms in the formula above. `gain` and `decay` include its group's share of the rate."""
+    """One parameter's terms in the formulas above. All but `l2` include its group's share of the rate."""
 
-    gain: float = 1.0
+    gain: float = 1.0  # the step that a gradient of alternating sign causes, for a rate of 1
+    drift: float = 1.0  # the same for a constant gradient
     l2: float = 0.0
     decay: float = 0.0
 
 
-def responses(optimizer: Any, parameters: Mapping[str, Tensor]) -> list[Response]:
-    """Each parameter's response, in units of the largest group's rate. No optimizer is gradient descent."""
-    if optimizer is None:
-        return [Response() for _ in parameters]
-    groups = unwrapped(optimizer).param_groups
-    rates = [float(group["lr"]) for group in groups]
-    if not any(rates):  # the first step of a warm-up
-        rates = [float(group.get("initial_lr") or 1) for group in groups]
-    found = {
-        id(parameter): _response(group, rate / max(rates))
-        for group, rate in zip(groups, rates, strict=True)
-        for parameter in group["params"]
-    }
-    if found.keys().isdisjoint(map(id, parameters.values())):
-        raise InputError("The optimizer holds none of the chosen parameters. Pass this model's optimizer.")
-    return [found.get(id(parameter), Response(gain=0.0)) for parameter in parameters.values()]
+@dataclass(frozen=True)
+class UpdateRule:
+    """How an optimizer moves the chosen parameters, in units of the fastest rate among their groups."""
+
+    responses: Sequence[Response]
+    sizes: Sequence[int]
+    maximizing: frozenset[bool] = frozenset({False})
+    caveat: str = ""
+    """Why the rate cannot be trusted yet, if it cannot."""
+
+    @classmethod
+    def of(cls, optimizer: Any, parameters: Mapping[str, Tensor]) -> "UpdateRule":
+        """No optimizer is gradient descent. A parameter that the optimizer does not hold stands still."""
+        sizes = [parameter.numel() for parameter in parameters.values()]
+        if optimizer is None:
+            return cls([Response() for _ in sizes], sizes)
+        optimizer, chosen = unwrapped(optimizer), [id(parameter) for parameter in parameters.values()]
+        groups = [group for group in optimizer.param_groups if not set(map(id, group["params"])).isdisjoint(chosen)]
+        if not groups:
+            raise InputError("The optimizer holds none of the chosen parameters. Pass this model's optimizer.")
+        rates = [float(group["lr"]) for group in groups]
+        if not any(rates):  # the first step of a warm-up
+            rates = [float(group.get("initial_lr") or 1) for group in groups]
+        found = {
+            id(parameter): _response(group, rate / max(rates), decouples_weight_decay(optimizer, group))
+            for group, rate in zip(groups, rates, strict=True)
+            for parameter in group["params"]
+        }
+        responses = [found.get(key, Response(gain=0.0, drift=0.0)) for key in chosen]
+        maximizing = frozenset(bool(group.get("maximize")) for group in groups)
+        return cls(responses, sizes, maximizing, _caveat(optimizer, parameters))
+
+    @property
+    def sign(self) -> int:
+        """−1 if the optimizer climbs the loss, and so descends its negative."""
+        if len(self.maximizing) > 1:
+            raise InputError(
+                "Some of the optimizer's groups maximize and others minimize, so no one curvature sets their rate. "
+                "Choose one side with `params`."
+            )
+        return -1 if True in self.maximizing else 1
+
+    def sharpness(self, hessian: Matrix, scale: Tensor | None, factor: float) -> Matrix:
+        """gain · D⁻¹(factor · H + l2) + decay, made symmetric. `scale` is D^-½."""
+        gain = self._spread("gain", hessian)
+        if scale is not None:
+            gain.mul_(scale).mul_(scale)
+        shift = self._spread("l2", hessian).mul_(gain).add_(self._spread("decay", hessian))
+        core = _between(hessian, gain.sqrt_())
+        return replace(
+            core,
+            multiply=lambda vectors: core.multiply(vectors).mul_(factor).addcmul_(vectors, shift),
+            capacity=core.capacity - 1,
+        )
+
+    def noise_weights(self, hessian: Matrix, scale: Tensor | None) -> Tensor:
+        """The diagonal S for which tr(S H S) = tr(drift · D⁻¹H)."""
+        root = self._spread("drift", hessian).sqrt_()
+        return root if scale is None else root.mul_(scale)
+
+    def _spread(self, term: str, like: Matrix) -> Tensor:
+        """One of the responses' terms, for each coordinate."""
+        flat = like.empty(1)[0]
+        for part, response in zip(flat.split(list(self.sizes)), self.responses, strict=True):
+            part.fill_(getattr(response, term))
+        return flat
 
 
-def _response(group: dict[str, Any], share: float) -> Response:
+def _response(group: Mapping[str, Any], share: float, decoupled: bool) -> Response:
     if "betas" in group:
         beta = float(group["betas"][0])
-        gain = (1 - beta) / (1 + beta)
+        gain, drift = (1 - beta) / (1 + beta), 1.0
     elif beta := group["momentum"]:
-        gain = (1 + 2 * beta if group.get("nesterov") else 1 - group.get("dampening", 0)) / (1 + beta)
+        intake = 1 - group.get("dampening", 0)
+        gain = (1 + 2 * beta if group.get("nesterov") else intake) / (1 + beta)
+        drift = intake / (1 - beta) if beta < 1 else math.inf
     else:
-        gain = 1.0
-    if group.get("decoupled_weight_decay"):
-        return Response(share * gain, decay=share * group["weight_decay"])
-    return Response(share * gain, l2=group["weight_decay"])
+        gain = drift = 1.0
+    if decoupled:
+        return Response(share * gain, share * drift, decay=share * group["weight_decay"])
+    return Response(share * gain, share * drift, l2=group["weight_decay"])
+
+
+def _caveat(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> str:
+    steps = max(int(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters.values())
+    if isinstance(optimizer, torch.optim.SGD) or steps >= SETTLED_STEPS:
+        return ""
+    return (
+        f"{type(optimizer).__name__}'s state is too young to trust, after {steps} step{'s' * (steps != 1)}: its second "
+        "moments and the curvature still move fast, and the largest stable rate can be off tenfold. "
+        f"Measure again after {SETTLED_STEPS} steps, or use `curv.tune`"
+    )
+
+
+def _between(matrix: Matrix, diagonal: Tensor) -> Matrix:
+    """S A S, for the diagonal S."""
+    return replace(
+        matrix,
+        multiply=lambda vectors: matrix.multiply(vectors * diagonal).mul_(diagonal),
+        capacity=matrix.capacity - 2,
+    )
+
+
+def flat_scale(found: Mapping[str, Divisor], gradients: Mapping[str, Tensor | None]) -> Tensor | None:
+    """D^-½ for a step with these gradients, as one vector. None if there are no divisors."""
+    if not found:
+        return None
+    return torch.cat([divisor.on(gradients.get(name)).flatten() for name, divisor in found.items()]).rsqrt_()
+
+
+def estimated_trace(matrix: Matrix, diagonal: Tensor, products: int, generator: torch.Generator) -> float:
+    """tr(S A S), by Hutch++."""
+    return float(hutchinson.deflated_sum(_between(matrix, diagonal), hutchinson.trace_sample, products, generator)[0])
+
+
+def rate_from(top: float, noise: float = 0.0) -> float:
+    """2 / (λmax + the noise's trace over B). Infinite if neither is positive."""
+    total = max(top, 0) + max(noise, 0)
+    return 2 / total if total else math.inf
+
+
+def stable_learning_rate(
+    optimizer: Any,
+    parameters: Mapping[str, Tensor],
+    multiply: Callable[[Tensor], Tensor],
+    gradients: Mapping[str, Tensor | None],
+    *,
+    terms: float | None = None,
+    tol: float = 0.02,
+    max_products: int = 30,
+    trace_products: int = 8,
+) -> float:
+    """The largest stable rate of the fastest group, from any product with the Hessian, such as a live graph's.
+
+    It reads the optimizer and changes nothing. It raises `InputError` for an optimizer that curv does not know, and
+    `NoStepYet` before an adaptive one's first step. `UpdateRule.of(...).caveat` says whether it is too early to trust.
+
+    Args:
+        multiply: Maps (k, P) flat vectors, in the order of `parameters`, to a new (k, P) tensor of their products with
+            the Hessian of the loss that the optimizer descends, without a `GradScaler`'s factor.
+        gradients: Of the same loss, by name. Adaptive optimizers need them for coordinates that are new to them.
+        terms: The independent terms in one step's loss (examples, or tokens), to count gradient noise.
+        max_products: If the top eigenvalue has not met `tol` by then, what was reached is used, and the rate errs high.
+    """
+    rule, scale = UpdateRule.of(optimizer, parameters), flat_scale(divisors(optimizer, parameters), gradients)
+    first = next(iter(parameters.values()))
+    hessian = Matrix(multiply, sum(rule.sizes), torch.promote_types(first.dtype, torch.float32), first.device)
+    generator = torch.Generator("cpu").manual_seed(0)
+    update = rule.sharpness(hessian, scale, rule.sign)
+    top = float(lanczos(update, 1, largest=True, tol=tol, max_products=max_products, generator=generator).values)
+    if terms is None:
+        return rate_from(top)
+    trace = estimated_trace(hessian, rule.noise_weights(hessian, scale), trace_products, generator)
+    return rate_from(top, rule.sign * trace / terms)
+
+
+responses = UpdateRule.of

@@ -21,7 +21,7 @@ from curv._monitor.tally import Reading, Trust
 from curv._monitor.watch import Watch
 from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
-from curv._optimizers import NoStepYet, denominators, unwrapped
+from curv._optimizers import Divisor, NoStepYet, divisors, unwrapped
 from curv._stats.estimate import Estimate, undefined
 from curv._torch import eager, is_sharded, unwrap
 from curv._workload.parameters import reusable, select_parameters
@@ -176,13 +176,12 @@ class Monitor:
         chosen = set(select_parameters(self._model, self._params).values())
         return {name: value for name, value in unwrap(self._model).named_parameters() if value in chosen}
 
-    def _conditions(self) -> tuple[float, dict[str, Tensor]]:
+    def _conditions(self) -> tuple[float, dict[str, Divisor]]:
         scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())
         try:
-            divisors = denominators(self._optimizer, self._parameters)
+            return scale, divisors(self._optimizer, self._parameters)
         except NoStepYet:
             return math.nan, {}  # the step is skipped, like one that overflowed
-        return scale, {name: divisor.rsqrt_() for name, divisor in divisors.items()}
 
     def _resume(self, state: MonitorState) -> None:
         self._end_step()

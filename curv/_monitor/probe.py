@@ -11,6 +11,7 @@ from curv._analyze.entry import analyze
 from curv._budget import Budget
 from curv._capture.capture import Capture
 from curv._curvature.entry import curvature
+from curv._curvature.operator import Operator
 from curv._errors import CurvError, InputError
 from curv._monitor.log import MonitorLog
 from curv._monitor.tally import Trust
@@ -47,17 +48,26 @@ class MonitorProbe:
             return
         problem = self._model, self._batch, self._loss
         options: dict[str, Any] = {"params": _literally(names), "distributed": False}
-        with _full_precision(self._model), _evaluating(self._model):
-            with log.failure_warns("log a report"):
+        with _full_precision(self._model):
+            with log.failure_warns("log a report"), _evaluating(self._model):
                 run.report(step, analyze(*problem, **options))
+            # The optimizer meets the Hessian of the mode that trains. With BatchNorm, the other can be far from it.
             with log.failure_warns("log the sharpness and the spectral density"):
                 hessian = curvature(*problem, kind="hessian", **options)
                 run.scalars(step, {"hessian/sharpness": hessian.top_eigenvalues(1)[0]})
                 run.figure(step, "hessian/density", hessian.density(probes=1, steps=32).plot())
             if optimizer is not None:
                 with log.failure_warns("log the largest stable learning rate"), suppress(NoStepYet):
-                    rate = curvature(*problem, kind="hessian", optimizer=optimizer, **options).max_learning_rate()
-                    run.scalars(step, {"hessian/max_learning_rate": rate})
+                    hessian = curvature(*problem, kind="hessian", optimizer=optimizer, **options)
+                    run.scalars(step, {"hessian/max_learning_rate": _rate(hessian, log)})
+
+
+def _rate(hessian: Operator, log: MonitorLog) -> float:
+    """`max_learning_rate`, with its warning of a young optimizer given once for the run."""
+    rate, caveat = hessian._stable_rate()
+    if caveat:
+        log.warn_once(f"logs `hessian/max_learning_rate`, but {caveat}", "young optimizer")
+    return rate
 
 
 def _literally(names: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """The squared norms that one rank adds up over the backward passes of one optimizer step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from curv._capture.taps import Call
 from curv._rows import DenseTerm, OuterTerm, Rows, Term, tolerance, working_dtype
 from curv._rows.norms import sq_norm
-from curv._torch import is_sharded
 from curv._workload.tree import tensors_in
 
 _RECHECK_STEPS = 100
@@ -118,10 +117,8 @@ class Trust:
 
 
 class Tally:
-    """`weights(name)` is D^-½ in an optimizer's coordinates, or None in plain ones."""
-
-    def __init__(self, trust: Trust, weights: Callable[[str], Tensor | None]) -> None:
-        self._trust, self._weights = trust, weights
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
         self._of_examples: dict[str, Tensor] = {}
         self._of_passes: dict[str, Tensor] = {}
         self._seen: dict[str, set[MicroBatch]] = defaultdict(set)
@@ -130,14 +127,16 @@ class Tally:
         self.passes: set[frozenset[MicroBatch]] = set()
         self.flaw = ""
 
-    def add(self, name: str, gradient: Tensor, uses: list[Use], forwards: Sequence[MicroBatch]) -> Tensor:
-        """Count one backward pass's gradient of one parameter, and return its squared norm."""
+    def add(
+        self, name: str, gradient: Tensor, weights: Tensor | None, uses: list[Use], forwards: Sequence[MicroBatch]
+    ) -> Tensor:
+        """Count one backward pass's gradient of one parameter, and return its squared norm.
+
+        `weights` is D^-½ in an optimizer's coordinates, or None in plain ones.
+        """
         if self._seen[name].intersection(forwards):  # the products between the parts are lost
             self._in_parts.add(name)
         self._seen[name].update(forwards)
-        weights = self._weights(name)
-        if weights is not None and is_sharded(weights):
-            weights = weights.full_tensor()  # type: ignore[attr-defined]
         of_examples = of_pass = sq_norm(gradient if weights is None else gradient * weights)
         if any(forward.interaction for forward in forwards):
             of_examples = torch.zeros_like(of_pass)

@@ -14,6 +14,7 @@ from curv._capture.rules import mixes_examples
 from curv._capture.taps import Call, Taps
 from curv._monitor.tally import MicroBatch, Reading, Tally, Trust, Use
 from curv._monitor.wrappers import is_fsdp, local_sq_norm
+from curv._optimizers import Divisor
 from curv._torch import in_compiled_call, is_sharded
 from curv._workload.parameters import describe
 from curv._workload.tree import tensors_in
@@ -31,7 +32,7 @@ class Watch:
     """Tallies one optimizer step.
 
     A forward pass is a call of the model or, with `by_hand`, whatever runs between `begin` and `end`.
-    `conditions` gives a step's loss scale and each parameter's D^-½, when its first gradient arrives.
+    `conditions` gives a step's loss scale and each parameter's divisor, when its first gradient arrives.
     `compiled` says whether the model is compiled; None has it found out.
     """
 
@@ -42,7 +43,7 @@ class Watch:
         model: nn.Module,
         parameters: Mapping[str, Tensor],
         trust: Trust,
-        conditions: Callable[[], tuple[float, Mapping[str, Tensor]]],
+        conditions: Callable[[], tuple[float, Mapping[str, Divisor]]],
         *,
         ranks: int,
         by_hand: bool,
@@ -110,7 +111,7 @@ class Watch:
         if self._in_backward:
             self._interrupted()
         self._nodes.clear()
-        self._weights.clear()  # as large as the model: they must not wait for the cycle collector
+        self._divisors.clear()  # as large as the model: they must not wait for the cycle collector
 
     def reading(self) -> Reading:
         return self._tally.read(list(self._parameters), self._scale)
@@ -155,8 +156,8 @@ class Watch:
                 self._hooks.enter_context(node.register_prehook(partial(self._accumulate, name)))
 
     def _start_tally(self) -> None:
-        weights: dict[str, Tensor] = {}
-        self._tally, self._weights, self._scale = Tally(self._trust, weights.get), weights, 1.0
+        self._divisors: dict[str, Divisor] = {}
+        self._tally, self._scale = Tally(self._trust), 1.0
         self._foreign_gradient = False
 
     def _forget_backward(self) -> None:
@@ -196,7 +197,10 @@ class Watch:
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             if not self._norms:
                 self._first_gradient(name)
-            self._norms[name] = self._tally.add(name, gradient, uses, list(self._reached))
+            weights = None
+            if divisor := self._divisors.get(name):  # ranks average, so the optimizer gets this share of the gradient
+                weights = divisor.gathered().on(gradient / (self._scale * self._ranks)).rsqrt_()
+            self._norms[name] = self._tally.add(name, gradient, weights, uses, list(self._reached))
 
     def _first_gradient(self, name: str) -> None:
         """See, on this one parameter, whether `.grad` is still what the step's earlier passes left."""
@@ -207,14 +211,16 @@ class Watch:
             elif abs(held - left) > 1e-3 * left:
                 self._foreign_gradient = True
         if not self._tally.passes:
-            self._scale, weights = self._conditions()
-            self._weights.update(weights)
+            self._scale, divisors = self._conditions()
+            self._divisors.update(divisors)
 
     def _held(self, name: str) -> Any:
         """This rank's share of the squared norm of `.grad`."""
         if (gradient := self._parameters[name].grad) is None:
             return 0
-        return local_sq_norm(gradient * self._weights[name] if self._weights else gradient)
+        if divisor := self._divisors.get(name):
+            gradient = gradient * divisor.on(gradient / self._scale).rsqrt_()
+        return local_sq_norm(gradient)
 
     @torch.no_grad()
     def _finish_backward(self) -> None:

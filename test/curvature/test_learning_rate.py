@@ -2,11 +2,15 @@
 
 import copy
 
+import oracle
 import pytest
 import torch
 from torch import nn, optim
 
 import curv
+from curv._curvature.stability import stable_learning_rate
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*too young")
 
 
 def groups(model):
@@ -65,6 +69,81 @@ def test_training_converges_just_under_it_and_diverges_just_over(name, reduction
     rate = curv.curvature(model, batch, loss, kind="hessian", optimizer=optimizer).max_learning_rate()
     assert distance_after(model, optimizer, batch, loss, 0.98 * rate) < 0.1
     assert distance_after(model, optimizer, batch, loss, 1.02 * rate) > 100
+
+
+def quadratic():
+    return nn.Linear(3, 1).double(), (torch.randn(12, 3).double() + 0.5, torch.zeros(12, 1).double()), nn.MSELoss()
+
+
+def stepped(model, batch, loss, optimizer, steps=1):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+    return optimizer
+
+
+def rate_of(problem, optimizer, **options):
+    return curv.curvature(*problem, **{"kind": "hessian", **options}, optimizer=optimizer).max_learning_rate()
+
+
+@pytest.mark.parametrize("build", [optim.SGD, optim.Adam, optim.AdamW])
+def test_maximizing_the_negative_loss_is_stable_up_to_the_same_rate(build):
+    model, batch, loss = quadratic()
+
+    def reward(output, targets):
+        return -loss(output, targets)
+
+    optimizer = stepped(model, batch, reward, build(model.parameters(), weight_decay=0.5, maximize=True))
+    rate = rate_of((model, batch, reward), optimizer)
+    if build is optim.SGD:
+        assert distance_after(model, optimizer, batch, reward, 0.98 * rate) < 0.1
+        assert distance_after(model, optimizer, batch, reward, 1.02 * rate) > 100
+    with pytest.raises(curv.CurvError, match="has no maximum"):
+        rate_of((model, batch, loss), optimizer, kind="ggn")
+    optimizer.param_groups[0]["maximize"] = False
+    assert rate == pytest.approx(rate_of((model, batch, loss), optimizer))
+
+
+def test_groups_that_pull_in_both_directions_need_params():
+    model, _, _ = problem = quadratic()
+    optimizer = optim.SGD([{"params": [model.weight], "maximize": True}, {"params": [model.bias]}])
+    with pytest.raises(curv.CurvError, match="Choose one side"):
+        rate_of(problem, optimizer)
+    assert rate_of(problem, optimizer, params="bias") == pytest.approx(1)
+
+
+def test_with_params_the_rate_is_that_of_a_chosen_group():
+    model, (x, _), _ = problem = quadratic()
+    top = torch.linalg.eigvalsh(2 * x.T @ x / len(x))[-1].item()
+    assert rate_of(problem, optim.SGD(groups(model), momentum=0.8), params="weight") == pytest.approx(2 * 1.8 / top)
+
+
+def test_adamw_decouples_its_decay_although_old_versions_do_not_say_so():
+    model, _, _ = problem = quadratic()
+    adamw = stepped(*problem, OPTIMIZERS["adamw"](model))
+    expected = rate_of(problem, adamw)
+    adamw.param_groups[0].pop("decoupled_weight_decay", None)
+    assert rate_of(problem, adamw) == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_young_adam_is_warned_of():
+    model, _, _ = problem = quadratic()
+    adam = stepped(*problem, optim.Adam(model.parameters()), steps=12)
+    with pytest.warns(UserWarning, match="too young to trust, after 12 steps"):
+        rate_of(problem, adam)
+    rate_of(problem, stepped(*problem, adam, steps=88))
+    rate_of(problem, stepped(*problem, optim.SGD(model.parameters(), momentum=0.9)))
+
+
+@pytest.mark.parametrize("name", ["groups", "adam with decay", "adamw"])
+def test_any_hessian_product_gives_the_operators_rate(name):
+    model, _, _ = problem = quadratic()
+    optimizer, hessian = stepped(*problem, OPTIMIZERS[name](model)), oracle.hessian(*problem)
+    parameters = dict(model.named_parameters())
+    rate = stable_learning_rate(optimizer, parameters, lambda vectors: vectors @ hessian, {})
+    assert rate == pytest.approx(rate_of(problem, optimizer))
 
 
 def test_an_optimizer_without_a_preconditioner_yet_or_of_unknown_kind_is_refused():

@@ -66,11 +66,17 @@ def test_a_model_with_batch_norm_gets_reports_and_sharpness_and_is_left_as_found
     options = {"probe": ((x, y), F.cross_entropy), "optimizer": torch.optim.SGD(model.parameters(), lr=1)}
     with curv.Monitor(model, logdir=tmp_path, analyze_every=2, **options) as analyzing:
         run(model, analyzing, range(3))
+    mask = F.dropout(torch.ones(len(x), 4)).double()  # the analysis drew this one, and put the generator back
     assert analyzing.noise_scale == monitor.noise_scale
     assert torch.equal(model[1].running_mean, plain[1].running_mean)
     assert all(layer.training for layer in model.modules())
 
-    values = dict(model.double().eval().named_parameters())
+    report = curv.analyze(model.eval(), (x, y), F.cross_entropy)
+    assert logged(tmp_path, "0=weight/H_l2")[2] == pytest.approx(report["0.weight"]["H_l2"], rel=1e-4)
+    model[1] = nn.BatchNorm1d(4, track_running_stats=False).train()
+    model[1].load_state_dict(plain[1].state_dict(), strict=False)
+    model[3].register_forward_hook(lambda layer, inputs, output: output * mask)
+    values = dict(model.double().named_parameters())
 
     def loss(flat):
         parts = flat.split([value.numel() for value in values.values()])

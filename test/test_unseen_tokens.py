@@ -1,0 +1,64 @@
+"""Every `optimizer=` option, on a batch with a token that Adam has never met."""
+
+import copy
+
+import monitored
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import curv
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*too young")
+
+NEW_TOKEN = 5
+
+
+@pytest.fixture
+def case():
+    """The model, Adam, a batch that has the new token once, and D^-½ by name, read from a real step on a copy."""
+    model = nn.Sequential(nn.Embedding(7, 3), nn.Flatten(), nn.Tanh(), nn.Linear(6, 2)).double()
+    adam = torch.optim.Adam(model.parameters())
+    ids, labels = torch.randint(3, (16, 2)), torch.zeros(16, dtype=torch.long)
+    for _ in range(5):
+        step(model, adam, ids, labels)
+    ids[11, 0] = NEW_TOKEN
+    last, following = scales(model, adam), scales(*step(*copy.deepcopy((model, adam)), ids, labels))
+    last["0.weight"][NEW_TOKEN] = following["0.weight"][NEW_TOKEN]
+    return model, adam, (ids, labels), {name: scale.flatten() for name, scale in last.items()}
+
+
+def step(model, adam, ids, labels):
+    F.cross_entropy(model(ids), labels).backward()
+    adam.step()
+    adam.zero_grad()
+    return model, adam
+
+
+def scales(model, adam):
+    states = {name: adam.state[parameter] for name, parameter in model.named_parameters()}
+    moments = {name: state["exp_avg_sq"] / (1 - 0.999 ** state["step"].item()) for name, state in states.items()}
+    return {name: (moment.sqrt() + 1e-8).rsqrt() for name, moment in moments.items()}
+
+
+def scaled_rows(model, batch, scale):
+    return {name: rows * scale[name] for name, rows in monitored.gradients(model, batch).items()}
+
+
+@pytest.mark.parametrize(("micro_batches", "loss_scale"), [(1, 1), (4, 1), (2, 1024)])
+def test_the_monitor(case, micro_batches, loss_scale):
+    model, adam, batch, scale = case
+    expected = monitored.noise_scale(scaled_rows(model, batch, scale))
+    scaler = torch.amp.GradScaler("cpu", init_scale=loss_scale)
+    with curv.Monitor(model, optimizer=adam, scaler=scaler) as monitor:
+        for ids, labels in zip(*(part.chunk(micro_batches) for part in batch), strict=True):
+            scaler.scale(F.cross_entropy(model(ids), labels) / micro_batches).backward()
+        monitor.step()
+    assert monitor.noise_scale.value == pytest.approx(expected, rel=1e-6)
+
+
+def test_critical_batch(case):
+    model, adam, batch, scale = case
+    sizes = curv.critical_batch(model, batch, F.cross_entropy, optimizer=adam)
+    assert sizes.simple.value == pytest.approx(monitored.noise_scale(scaled_rows(model, batch, scale)), rel=1e-6)
