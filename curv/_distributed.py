@@ -29,6 +29,13 @@ class _CpuPickler(pickle.Pickler):
         return Tensor.detach, (tensor.cpu(),)
 
 
+def pickled_for_cpu(value: object) -> bytes:
+    """A pickle of `value` from which every tensor loads on the CPU."""
+    message = io.BytesIO()
+    _CpuPickler(message, pickle.HIGHEST_PROTOCOL).dump(value)
+    return message.getvalue()
+
+
 class Ranks:
     def __init__(self, enabled: bool = True) -> None:
         joined = enabled and dist.is_available() and dist.is_initialized()
@@ -40,9 +47,7 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        message = io.BytesIO()
-        _CpuPickler(message, pickle.HIGHEST_PROTOCOL).dump(value)
-        dist.all_gather_object(values, message.getvalue())
+        dist.all_gather_object(values, pickled_for_cpu(value))
         return [pickle.loads(each) for each in values]
 
     def require_same(self, settings: object, names: str) -> None:

@@ -62,6 +62,20 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
     return tensor._backward_hooks
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Where float64 work on this device's tensors is done: there, or on the CPU if it has none, as Apple's MPS."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return torch.device("cpu")
+    return device
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """`tensor.double()`, on its `float64_device`."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 

@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -17,6 +18,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="the accelerator for test/devices: cuda, mps, or standin, which needs none")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The stand-in changes torch for the whole process, so test/devices has a run of its own."""
+    if collection_path.name == "devices" and not config.getoption("device"):
+        return True
+    return None
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    name = pytestconfig.getoption("device")
+    if name is None:
+        pytest.skip("needs --device")
+    return importlib.import_module("standin").DEVICE if name == "standin" else torch.empty(0, device=name).device
 
 
 @pytest.fixture(autouse=True)
