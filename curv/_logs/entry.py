@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from curv._report.block import Block
+from curv._report.report import Report
 from curv._report.spectra import nonzero, thinned
 
 
@@ -20,9 +21,8 @@ class Entry:
     histograms: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     pictures: dict[str, bytes] = field(default_factory=dict)
 
-    def add_block(self, prefix: str, block: Block, picture: bytes) -> None:
+    def add_block(self, prefix: str, block: Block) -> None:
         self.scalars |= {f"{prefix}/{name}": value for name, value in block.items()}
-        self.pictures[f"{prefix}/spectra"] = picture
         self.details[f"{prefix}/method"] = block.method
         self.details[f"{prefix}/reasons"] = block.reasons
         for kind, spectrum in block.spectra.items():
@@ -30,7 +30,7 @@ class Entry:
             self.details[f"{prefix}/{kind}"] = {"rank": ranks.tolist(), "value": values.tolist()}
             if len(ranks):
                 logs = np.log10(nonzero(spectrum))
-                span = np.floor(logs.min()), np.floor(logs.max()) + 1
+                span = logs.min() - 0.01, logs.max() + 0.01  # the margin gives a lone value a width
                 self.histograms[f"{prefix}/{kind}"] = np.histogram(logs, bins=30, range=span)
 
 
@@ -38,3 +38,15 @@ def parameter_tag(name: str) -> str:
     """`{layer}={parameter}`. Different names give different tags, and none gives `total`."""
     layer, _, parameter = name.replace("%", "%25").replace("=", "%3D").rpartition(".")
     return f"{layer}={parameter}"
+
+
+def tag_name(prefix: str) -> str:
+    """The name that `parameter_tag` turned into `prefix`. Any other prefix is its own name."""
+    if "=" not in prefix:
+        return prefix
+    return prefix.removeprefix("=").replace("=", ".").replace("%3D", "=").replace("%25", "%")
+
+
+def tagged_blocks(report: Report) -> dict[str, Block]:
+    """The report's blocks by the prefix of their tags, with the total last."""
+    return {parameter_tag(name): block for name, block in report.items()} | {"total": report.total}

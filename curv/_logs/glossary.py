@@ -17,22 +17,22 @@ GLOSSARY = {
         "fisher_l2": "top eigenvalue of the empirical Fisher",
         "diversity": "mean squared norm of an example's gradient, over that of g",
         "noise_variance_pinv": "noise in units of curvature, tr(H⁺Σ)",
-        "lyap_erank": "effective rank of X",
-        "rho": "mismatch of noise and curvature, parameters / lyap_erank",
-        "rho_rank": "the same within H's rank, H_rank / lyap_erank",
+        "lyap_erank": "how many directions SGD wanders in near a minimum, the effective rank of X",
+        "rho": "mismatch of noise and curvature, parameters / lyap_erank: 1 if they match, at most the parameter count",
+        "rho_rank": "mismatch of noise and curvature in H's rank, H_rank / lyap_erank: 1 if they match",
     },
     "Batch size (of this batch; critical_batch predicts)": {
         "batch_openai": "where larger batches stop paying, tr(HΣ) / gᵀHg",
-        "batch_jain_simple": "1 + H_erank",
-        "batch_jain_full": "1 + rho × H_erank",
+        "batch_jain_simple": "where larger batches stop paying if noise matches curvature, 1 + H_erank",
+        "batch_jain_full": "where larger batches stop paying, allowing for their mismatch, 1 + rho × H_erank",
     },
     "Step size (plain SGD only)": {
         "step_openai": "best rate along the gradient, 1 / grad_curv",
-        "step_div_inf": "the full batch diverges above it, 2 / H_l2",
-        "step_div_1": "a batch of one diverges above it, 2 / tr H",
-        "step_div_1_adjusted": "step_div_1 / rho",
-        "regret_gradient": "loss gained by the best gradient step",
-        "regret_newton": "loss gained by a Newton step",
+        "step_div_inf": "the rate above which the full batch diverges, 2 / H_l2",
+        "step_div_1": "roughly where a batch of one diverges, 2 / tr H",
+        "step_div_1_adjusted": "the limit for a batch of one, lowered for mismatched noise, step_div_1 / rho",
+        "regret_gradient": "how far the loss falls in the best gradient step",
+        "regret_newton": "how far the loss falls in a Newton step",
     },
     "Magnitudes": {
         "grad_fro": "norm of the gradient g",
@@ -43,6 +43,31 @@ GLOSSARY = {
         "mean_backprop": "mean of the loss's gradient at the layer's output",
     },
 }
+TRAINING = {
+    "train/loss": "the loss that was backpropagated",
+    "train/learning_rate": "the optimizer's learning rate",
+    "train/grad_norm": "norm of the whole gradient",
+    "train/batch_size": "examples in an update",
+    "hessian/sharpness": "top eigenvalue of the loss's Hessian",
+    "hessian/max_learning_rate": "the ceiling: the largest rate that the measured curvature allows this optimizer",
+    "hessian/density": "how the Hessian's eigenvalues are distributed",
+    "curv/overhead": "the time that curv added, as a share of the training's",
+    "noise_scale": "the batch size at which the gradient is half noise, in examples",
+    "noise_scale_low": "lower end of the noise scale's 95% interval",
+    "noise_scale_high": "upper end of the noise scale's 95% interval",
+    "grad_share": "the layer's share of the squared gradient norm",
+    "noise_share": "the layer's share of the gradient's variance",
+    "sharpness_share": "the layer's share of the sharpest direction",
+    "update_ratio": "norm of the layer's update over that of its weights",
+}
+SPECTRA = {
+    "hess": "log10 of the nonzero eigenvalues of H, the curvature: −4 means 0.0001",
+    "sigma": "log10 of the nonzero eigenvalues of Σ, the gradient noise: −4 means 0.0001",
+    "lyap": "log10 of the nonzero eigenvalues of X, noise over curvature: −4 means 0.0001",
+    "spectra": "eigenvalues of H, Σ and X by rank, on log-log axes",
+}
+# By a whole tag, or by what follows a block's prefix.
+MEANINGS = TRAINING | SPECTRA | {name: line for group in GLOSSARY.values() for name, line in group.items()}
 INTRODUCTION = """\
 **H** is the Gauss-Newton Hessian, **g** the mean gradient, **Σ** the covariance of the examples' gradients,
 and **X** the solution of HX + XH = 2Σ. The histograms `hess`, `sigma` and `lyap` count the **log10** of their
@@ -50,10 +75,15 @@ nonzero eigenvalues; the picture `spectra` plots them by rank. `total` is all pa
 """
 
 
+def meaning(tag: str) -> str:
+    """A line on `tag`, or nothing for a tag of the user's own."""
+    return MEANINGS.get(tag) or MEANINGS.get(tag.rpartition("/")[2], "")
+
+
 def glossary_markdown() -> str:
     tables = [
         f"#### {group}\n\n| Statistic | Meaning |\n| --- | --- |\n"
-        + "".join(f"| `{name}` | {meaning} |\n" for name, meaning in statistics.items())
-        for group, statistics in GLOSSARY.items()
+        + "".join(f"| `{name}` | {line} |\n" for name, line in statistics.items())
+        for group, statistics in ({"Training": TRAINING} | GLOSSARY).items()
     ]
     return "\n".join([INTRODUCTION, *tables])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, SupportsFloat
 
 from curv._errors import CurvError, InputError
-from curv._logs.entry import Entry, parameter_tag
+from curv._logs.entry import Entry, tagged_blocks
 from curv._logs.jsonl import RESERVED, JsonlLogger
 from curv._report.report import Report
 
@@ -80,9 +80,9 @@ class RunLog:
         entry = self._entry(step)
         self._pictures = self._pictures or SpectrumPictures()
         blocks = report._labelled()
-        prefixes = [*map(parameter_tag, report), "total"]
-        for prefix, (_, block), picture in zip(prefixes, blocks, self._pictures.draw(blocks), strict=True):
-            entry.add_block(prefix, block, picture)
+        for (prefix, block), picture in zip(tagged_blocks(report).items(), self._pictures.draw(blocks), strict=True):
+            entry.add_block(prefix, block)
+            entry.pictures[f"{prefix}/spectra"] = picture
         self._pending.append(entry)
         self.flush()
 

@@ -1,0 +1,76 @@
+"""`write_page`, which puts the page together."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from curv._errors import InputError
+from curv._page.charts import COLOURS, Json, colour
+from curv._page.layers import layer_table
+from curv._page.menus import other_tags_menu, spectra_menu
+from curv._page.overview import COLUMNS, latest_figures, remarks
+from curv._page.sources import Run, read_sources
+from curv._page.timeline import NOISE, TRAINING, timeline
+
+
+def write_page(sources: Sequence[Path], output: Path) -> Path:
+    """Write the page for log folders and saved results to `output`, and return that path.
+
+    A folder stands for every log in or under it. Several runs share their charts.
+    """
+    output = output.expanduser()
+    if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a log
+        raise InputError(f"the page's name must end in .html, and {output} does not")
+    page = _render(read_sources(sources))
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"cannot write the page {output}: {error.strerror}") from error
+    return output
+
+
+def _render(runs: list[Run]) -> str:
+    import jinja2
+    from plotly.offline import get_plotlyjs
+
+    runs = sorted(runs, key=lambda run: run.report is not None)  # a log's place here gives its colour in the charts
+    logs = [run for run in runs if run.report is None]
+    described = [_described(run, index) for index, run in enumerate(runs)]
+    assets = files("curv._page") / "data"
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["script_json"] = _script_json
+    return environment.from_string((assets / "page.html").read_text(encoding="utf-8")).render(
+        runs=described,
+        columns=[column for column in COLUMNS if any(column in run["figures"] for run in described)],
+        training=timeline(logs, TRAINING),
+        noise=timeline(logs, NOISE),
+        other_tags=other_tags_menu(logs),
+        colours=COLOURS,
+        style=(assets / "page.css").read_text(encoding="utf-8"),
+        script=(assets / "page.js").read_text(encoding="utf-8"),
+        plotly=get_plotlyjs(),
+    )
+
+
+def _described(run: Run, index: int) -> Json:
+    return {
+        "name": run.name,
+        "colour": colour(index),
+        "figures": latest_figures(run),
+        "findings": run.findings,
+        "examined": "train/loss" in run.history,
+        "remarks": remarks(run),
+        "layers": layer_table(run),
+        "spectra": spectra_menu(run),
+        "spectra_step": None if run.report is not None else run.history.details_step,
+        "statistics": run.report._repr_html_() if run.report is not None else None,
+    }
+
+
+def _script_json(value: Any) -> str:
+    """JSON that no name in it can end a script element with. NaN and infinity become null, a gap in a line."""
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode().replace("<", "\\u003c")

@@ -1,0 +1,75 @@
+"""The table of a run's layers, with each figure's course."""
+
+import math
+
+import numpy as np
+
+from curv._logs.entry import tag_name
+from curv._logs.glossary import MEANINGS
+from curv._page.charts import Json, plain_text, thinned
+from curv._page.sources import Run, value_at
+
+# In the order of preference: the table takes the first few that the log has.
+STATISTICS = {
+    "grad_share": "gradient share",
+    "noise_share": "noise share",
+    "sharpness_share": "sharpness share",
+    "update_ratio": "update / weights",
+    "H_l2": "H_l2",
+    "sigma_l2": "sigma_l2",
+    "grad_fro": "grad_fro",
+    "noise_scale": "noise scale",
+    "H_erank": "H_erank",
+}
+MOST_COLUMNS = 4
+POINTS_IN_ALL = 100_000
+
+
+def layer_prefixes(run: Run) -> list[str]:
+    """The start of the tags of each layer or parameter, in the log's order."""
+    split = (tag.rpartition("/") for tag in run.history)
+    return list(
+        dict.fromkeys(prefix for prefix, _, name in split if name in STATISTICS and prefix not in ("", "total"))
+    )
+
+
+def layer_table(run: Run) -> Json | None:
+    """The columns and the ranked rows, or None for a log without layers.
+
+    Values are those at the first finding's step, since later ones show where the damage spread. Layers that
+    findings name come first, and the others by the first column.
+    """
+    prefixes = layer_prefixes(run)
+    logged = [name for name in STATISTICS if any(f"{prefix}/{name}" in run.history for prefix in prefixes)]
+    if not (columns := logged[:MOST_COLUMNS]):
+        return None
+    step = next(iter(run.marked_steps), None)
+    points = int(np.clip(POINTS_IN_ALL // (len(prefixes) * len(columns)), 20, 600))
+    rows = [_row(run, prefix, columns, step, points) for prefix in prefixes]
+    rows.sort(key=_rank)
+    return {
+        "step": step,
+        "charted": run.report is None,
+        "columns": [
+            {"title": STATISTICS[name], "meaning": MEANINGS[name], "share": name.endswith("_share")} for name in columns
+        ],
+        "rows": rows,
+    }
+
+
+def _row(run: Run, prefix: str, columns: list[str], step: int | None, points: int) -> Json:
+    name = tag_name(prefix)
+    values, courses = [], []
+    for column in columns:
+        series = run.history.get(f"{prefix}/{column}")
+        values.append(value_at(series, step) if series else math.nan)
+        steps, course = thinned(series, points, run.marked_steps[:1]) if series else (np.empty(0), np.empty(0))
+        with np.errstate(over="ignore"):  # single precision halves the page
+            courses.append({"x": steps, "y": course.astype(np.float32)})
+    named_by = [number for number, finding in enumerate(run.findings, 1) if finding.layer in (name, prefix)]
+    return {"name": name, "label": plain_text(name), "findings": named_by, "values": values, "courses": courses}
+
+
+def _rank(row: Json) -> tuple[float, float]:
+    value = row["values"][0]
+    return min(row["findings"], default=math.inf), math.inf if math.isnan(value) else -value

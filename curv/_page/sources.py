@@ -1,0 +1,82 @@
+"""What the paths given to the page hold."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from curv._errors import InputError
+from curv._findings import Finding, findings
+from curv._logs.entry import Entry, tagged_blocks
+from curv._logs.history import History, Series, read_history
+from curv._logs.jsonl import FILE_NAME
+from curv._report.report import Report, load_report
+
+
+@dataclass
+class Run:
+    """A log, or a saved `report` in the form of a log with one step."""
+
+    name: str
+    history: History
+    findings: list[Finding] = field(default_factory=list)
+    report: Report | None = None
+
+    @property
+    def marked_steps(self) -> list[int]:
+        return [finding.step for finding in self.findings if finding.step is not None]
+
+
+def read_sources(sources: Sequence[Path]) -> list[Run]:
+    """A run for each file in `sources`, and for each log in or under each folder."""
+    files = list(dict.fromkeys(file for source in sources for file in _files(source)))
+    if not files:
+        raise InputError("name at least one log folder or saved result")
+    return [_read(file, name) for file, name in zip(files, _names(files), strict=True)]
+
+
+def value_at(series: Series, step: int | None = None) -> float:
+    """The last finite value up to `step`, or failing that the first after it, or else NaN."""
+    finite = np.isfinite(series.values)
+    if not finite.any():
+        return math.nan
+    count = finite.sum() if step is None else np.searchsorted(series.steps[finite], step, side="right")
+    return float(series.values[finite][max(count - 1, 0)])
+
+
+def _files(source: Path) -> list[Path]:
+    path = Path(os.path.abspath(source.expanduser()))
+    if not path.exists():
+        raise InputError(f"{source} does not exist")
+    if not path.is_dir():
+        return [path]
+    if logs := sorted(path.rglob(FILE_NAME), key=lambda log: log.parent):
+        return logs
+    raise InputError(f"there is no {FILE_NAME} in or under {source}; name a log folder, or a saved result's file")
+
+
+def _names(files: list[Path]) -> list[str]:
+    """Each path from the deepest folder that lies above them all. A log goes by its folder."""
+    paths = [file.parent if file.name == FILE_NAME else file for file in files]
+    above = os.path.commonpath([path.parent for path in paths])
+    return [os.path.relpath(path, above).encode(errors="replace").decode() for path in paths]
+
+
+def _read(file: Path, name: str) -> Run:
+    if file.suffix == ".jsonl":
+        history = read_history(file)
+        return Run(name, history, findings(history))
+    report = load_report(file)
+    return Run(name, _as_history(report), report=report)
+
+
+def _as_history(report: Report) -> History:
+    entry = Entry(step=0, time=0.0)
+    for prefix, block in tagged_blocks(report).items():
+        entry.add_block(prefix, block)
+    history = History({tag: Series(np.zeros(1, np.int64), np.array([value])) for tag, value in entry.scalars.items()})
+    history.details = entry.details
+    return history
