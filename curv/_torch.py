@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from curv import _plain_forms
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+DDP_OUTPUT_NODE = "_DDPSinkBackward"
 MEMBER_TABLES = "_parameters", "_buffers", "_modules"  # keys of a module's `vars`
 
 

@@ -1,5 +1,6 @@
 """What a Monitor writes. Whatever fails here is a warning, because training must go on."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,10 @@ class MonitorLog:
     def warn_once(self, message: str, topic: str = "") -> None:
         if self._leading and (topic or message) not in self._warned:
             self._warned.add(topic or message)
-            warnings.warn(f"curv.Monitor {message}.", stacklevel=4)
+            self._tell(message)
+
+    def _tell(self, message: str) -> None:
+        warnings.warn(f"curv.Monitor {message}.", stacklevel=5)
 
     def explain(self, measurement: Measurement) -> None:
         """Say, once, how a measurement falls short of all parameters and single examples."""
@@ -68,3 +72,24 @@ def parameter_tags(estimates: Mapping[str, Estimate]) -> dict[str, float]:
         for name, estimate in estimates.items()
         for tag, value in estimate_tags(f"{parameter_tag(name)}/noise_scale", estimate).items()
     }
+
+
+def layer_of(parameter: str) -> str:
+    """The name of the parameter's module; for a parameter of the model itself, its own."""
+    return parameter.rpartition(".")[0] or parameter
+
+
+def by_layer(values: Mapping[str, float]) -> dict[str, float]:
+    """The sums of the parameters' values, in the order of their layers."""
+    sums: dict[str, float] = {}
+    for parameter, value in values.items():
+        layer = layer_of(parameter)
+        sums[layer] = sums.get(layer, 0.0) + value
+    return sums
+
+
+def layer_shares(figure: str, values: Mapping[str, float]) -> dict[str, float]:
+    """Each layer's share of the parameters' values, by tag. One that is not finite spoils only its own."""
+    sums = by_layer(values)
+    total = math.fsum(filter(math.isfinite, sums.values())) or 1.0
+    return {f"{layer}/{figure}": value / total for layer, value in sums.items()}

@@ -16,8 +16,10 @@ from curv._errors import CurvError, InputError
 from curv._monitor.checkpoint import MonitorState
 from curv._monitor.log import MonitorLog, estimate_tags, parameter_tags
 from curv._monitor.probe import MonitorProbe
+from curv._monitor.sharpness_log import SharpnessLog
 from curv._monitor.step import NOT_FINITE, Unusable, measure
 from curv._monitor.tally import Reading, Trust
+from curv._monitor.time_share import DEFAULT_SHARE, PLANNED, Overhead, Period, Schedule
 from curv._monitor.watch import Watch
 from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
@@ -34,6 +36,8 @@ class Monitor:
 
     Call `step()` once for each optimizer step, after its last backward pass, on every rank. The gradients
     are not changed. It measures one step in `every`, and estimates from the last `window` measured ones.
+    Every `sharpness_every` steps it takes the sharpness of the loss that is being backpropagated. Either period
+    may be "auto", which keeps their cost under 5% of the run.
     `params` restricts it to some parameters, `optimizer` (Adam, AdamW, RMSprop) sets its coordinates, and
     `scaler` is the loop's `GradScaler`. With `probe=(batch, loss)` it checks itself on that batch, and every
     `analyze_every` steps logs its report, sharpness and spectral density. Ranks are combined unless
@@ -48,6 +52,7 @@ class Monitor:
     """
 
     _by_hand = False
+    _share, _advance = DEFAULT_SHARE * PLANNED, 0.0
 
     def __init__(
         self,
@@ -55,7 +60,7 @@ class Monitor:
         *,
         logdir: str | os.PathLike[str] | None = None,
         wandb_project: str | None = None,
-        every: int = 1,
+        every: Period = 1,
         window: int = 100,
         params: str | Iterable[str] | None = None,
         optimizer: Any = None,
@@ -63,10 +68,13 @@ class Monitor:
         probe: tuple[Any, Any] | None = None,
         analyze_every: int | None = None,
         distributed: bool = True,
+        sharpness_every: Period | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
-        periods = {"every": every, "window": window, "analyze_every": 1 if analyze_every is None else analyze_every}
+        kinds = {"every": every} | ({} if sharpness_every is None else {"sharpness_every": sharpness_every})
+        periods: dict[str, Any] = {option: value for option, value in kinds.items() if value != "auto"}
+        periods |= {"window": window, "analyze_every": 1 if analyze_every is None else analyze_every}
         for option, value in periods.items():
             if not isinstance(value, Integral) or value < 1:
                 raise InputError(f"`{option}` counts steps, so it must be a positive integer, not {value!r}.")
@@ -74,6 +82,8 @@ class Monitor:
             raise InputError("`wandb_project` and `analyze_every` need a `logdir` to write to.")
         if analyze_every and probe is None:
             raise InputError("`analyze_every` needs `probe=(batch, loss)`, the batch to analyze.")
+        if analyze_every and sharpness_every:
+            raise InputError("`analyze_every` and `sharpness_every` would both log `hessian/sharpness`. Choose one.")
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise InputError(f"`scaler` must be a GradScaler, not a {type(scaler).__name__}.")
         self._params = reusable(params)
@@ -84,7 +94,9 @@ class Monitor:
         self._optimizer, self._scaler = optimizer, scaler
         self._conditions()  # refuses another model's optimizer now, not in the middle of a backward pass
         self._probe = None if probe is None else MonitorProbe(unwrap(model), probe)
-        self._every, self._analyze_every = int(every), analyze_every
+        self._every, self._analyze_every = every, analyze_every
+        self._sharpness = SharpnessLog(unwrap(model), optimizer, scaler, self._ranks)
+        self._overhead = Overhead() if "auto" in kinds.values() else None
         self._state = MonitorState(list(self._parameters), not plain, Window(int(window)))
         self._trust, self._trouble = Trust(), "no step has been measured yet"
         self._label = "total" if params is None else "subset"
@@ -93,6 +105,7 @@ class Monitor:
         self._hooks, self._closed = ExitStack(), False
         self._unlogged: list[int] = []  # steps since the parameters' estimates were written
         self._log = MonitorLog(logdir, wandb_project, self._ranks.index == 0)
+        self._schedule = Schedule(kinds, self._ranks, self._share, self._advance)
         self._start_step()
 
     @property
@@ -118,6 +131,16 @@ class Monitor:
         return state.window.per_parameter(covered) if state.window.steps else {}
 
     @property
+    def sharpness(self) -> float:
+        """The top eigenvalue of the training loss's Hessian, at the last step that `sharpness_every` chose."""
+        return self._sharpness.value
+
+    @property
+    def max_learning_rate(self) -> float:
+        """The largest rate at which `optimizer` was stable on that step's Hessian."""
+        return self._sharpness.rate
+
+    @property
     def left_out(self) -> dict[str, str]:
         """The parameters that the last measurement does not cover, each with the reason."""
         return dict(self._state.left_out)
@@ -136,13 +159,14 @@ class Monitor:
         """End an optimizer step. Clipping and unscaling may come before or after."""
         if self._closed:
             raise CurvError("This Monitor is closed. Make a new one, and resume it with load_state_dict().")
-        step, watch = self._state.steps, self._watch
-        self._end_step()
-        if watch:
-            self._measure(step, watch.reading())
+        step = self._state.steps
+        if self._watch or self._sharpness.watch:
+            with self._schedule.timing():
+                self._finish_step(step)
         if self._probe and self._analyze_every and step % self._analyze_every == 0:
             self._probe.analyze(step, self._log, list(self._parameters), self._optimizer)
         self._state.steps += 1
+        self._schedule.advance()
         self._start_step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,12 +220,24 @@ class Monitor:
         self._resume(replace(self._state, steps=steps))
 
     def _start_step(self) -> None:
-        if self._closed or self._state.steps % self._every:
-            return
+        noise = self._schedule.is_due("every", self._state.steps)
+        sharpness = self._schedule.is_due("sharpness_every", self._state.steps)
+        if (noise or sharpness) and not self._closed:
+            with self._schedule.timing():
+                self._follow_parameters()
+                if noise:
+                    self._start_watch()
+                # In its first step, DDP with a static graph takes any backward pass for the real one.
+                if sharpness and (self._schedule.steps or self._ranks.count == 1):
+                    self._sharpness.start(self._parameters, self._schedule.timing(), self._hooks)
+
+    def _follow_parameters(self) -> None:
         with suppress(InputError):  # all may be frozen for a moment, as in a GAN
             self._parameters = self._choose()
         if (names := list(self._parameters)) != self._state.names:
             self._state = replace(self._state, names=names, window=Window(self._state.window.length))
+
+    def _start_watch(self) -> None:
         if self._compiled is not False:  # compiled code passes over new hooks
             self._hooks.enter_context(eager)
         self._watch = Watch(
@@ -214,6 +250,16 @@ class Monitor:
             compiled=self._compiled,
         )
         self._hooks.callback(self._watch.close)
+
+    def _finish_step(self, step: int) -> None:
+        watch, sharpness = self._watch, self._sharpness.watch
+        self._end_step()
+        if watch:
+            self._measure(step, watch.reading())
+        if sharpness and not self._sharpness.finish(sharpness, step, self._log):
+            self._schedule.cancel("sharpness_every")
+        if overhead := self._overhead:
+            self._log.write(lambda run: run.scalars(step, {"curv/overhead": overhead.share}))
 
     def _end_step(self) -> None:
         if self._watch:
@@ -247,9 +293,11 @@ class Monitor:
         values |= {"covered_share": self.covered_share, "skipped_steps": self.skipped_steps}
         if tokens := self._state.window.tokens_per_example():
             values["noise_scale_tokens"] = values["noise_scale"] * tokens
-        values = {f"{self._label}/{tag}": value for tag, value in values.items()}
+        return {f"{self._label}/{tag}": value for tag, value in values.items()} | self._details(step)
+
+    def _details(self, step: int) -> dict[str, float]:
         self._unlogged.append(step)
-        if len(self._unlogged) == _PARAMETER_LOG_STEPS:
-            self._unlogged.clear()
-            values |= parameter_tags(self.per_parameter)
-        return values
+        if len(self._unlogged) < _PARAMETER_LOG_STEPS:
+            return {}
+        self._unlogged.clear()
+        return parameter_tags(self.per_parameter)

@@ -1,0 +1,190 @@
+"""The sharpness of the user's own loss, from the graph that is about to be backpropagated."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from curv import _torch
+from curv._budget import Budget
+from curv._curvature.products import HessianProduct
+from curv._curvature.stability import UpdateRule, flat_scale, rate_from
+from curv._errors import CurvError, InputError, MemoryLimitError
+from curv._linalg.lanczos import Eigenpairs, lanczos
+from curv._linalg.matrix import Matrix
+from curv._optimizers import NoStepYet, divisors
+from curv._rows import working_dtype
+from curv._rows.norms import sq_norm
+from curv._workload import graph
+from curv._workload.rollback import RandomState, differentiable
+
+_TOLERANCE = 0.05  # of the residual; the eigenvalue's own error is about its square
+_MAX_PRODUCTS = 24
+_MOST_VECTORS, _FEWEST_VECTORS = 20, 10  # of the parameters' size; Lanczos restarts to stay within them
+_MAX_TRIES = 3  # in one step; a line search throws dozens of gradients away
+
+
+class Sharpness(NamedTuple):
+    value: float
+    shares: dict[str, float]  # each parameter's part of the top eigenvector's squared norm
+    rate: float | None  # the largest stable learning rate
+    caveat: str  # why that rate is missing, or not to be trusted
+
+
+class SharpnessWatch:
+    """Measures the first backward pass of one optimizer step, which stands for all of them.
+
+    `passes` is how many the step is expected to have. Nothing that fails here reaches the user's `backward()`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Mapping[str, Tensor],
+        optimizer: Any,
+        scaler: Any,
+        *,
+        passes: int,
+        ranks: int,
+        timing: AbstractContextManager[None],
+    ) -> None:
+        self._model, self._parameters, self._optimizer, self._scaler = model, parameters, optimizer, scaler
+        self._expected, self._ranks, self._timing = passes, ranks, timing
+        self._found: Sharpness | None = None
+        self._witness: Tensor | None = None  # a parameter that the measured pass gives a gradient
+        self._tries = 0
+        self.passes = 0
+        self.failure = ""
+
+    def listen(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
+        if self.failure:
+            return
+        with self._timing:
+            try:
+                self._take(roots, gradients)
+            except Exception as error:  # only its text is kept: its traceback would hold the graph
+                self.failure = str(error) if isinstance(error, CurvError) else f"{type(error).__name__}: {error}"
+
+    def result(self) -> Sharpness | None:
+        """For the sum of the step's losses. None if there was no finite one."""
+        if (found := self._found) is None:
+            return None
+        excess = self.passes / self._expected  # exact but for weight decay's part in the rate
+        return found._replace(value=found.value * excess, rate=found.rate and found.rate / excess)
+
+    def _take(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
+        nodes = list(graph.walk(graph.edge_of(root) for root in roots))
+        leaves = set(map(id, graph.leaves(nodes)))
+        reached = [parameter for parameter in self._parameters.values() if id(parameter) in leaves]
+        if not reached:
+            return
+        if self._witness is not None and self._witness.grad is None:
+            self.forget()
+        self.passes += 1
+        if self.passes == 1 and self._tries < _MAX_TRIES:
+            self._witness, self._tries = reached[-1], self._tries + 1
+            _require_repeatable(nodes, self._ranks)
+            with _undisturbed(self._model, reached[0].device):
+                self._found = self._measure(roots, gradients)
+
+    def forget(self) -> None:
+        """The passes so far were not this step's: their gradients have been thrown away."""
+        self._found, self._witness, self.passes = None, None, 0
+
+    def _measure(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> Sharpness | None:
+        if any(root.numel() != 1 for root in roots):
+            raise CurvError("backward() was called on a tensor that is not a scalar loss")
+        scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())
+        loss = sum((root * gradient.detach()).sum() for root, gradient in zip(roots, gradients, strict=True)) / scale
+        if not torch.isfinite(loss):
+            return None
+        product = _LiveProduct(loss, self._parameters)
+        hessian = product.matrix(self._expected)
+        if not all(part is None or part.isfinite().all() for part in product.gradients.values()):
+            return None
+        product.require_twice_differentiable(hessian.dtype)
+        top = _top(hessian)
+        value, parts = float(top.values), top.vectors.flatten().split([p.numel() for p in self._parameters.values()])
+        shares = dict(zip(self._parameters, torch.stack([sq_norm(part) for part in parts]).tolist(), strict=True))
+        del top, parts
+        return Sharpness(value, shares, *self._stable_rate(product, hessian, value))
+
+    def _stable_rate(self, product: "_LiveProduct", hessian: Matrix, top: float) -> tuple[float | None, str]:
+        if self._optimizer is None:
+            return None, ""
+        try:
+            rule = UpdateRule.of(self._optimizer, self._parameters)
+            gradients = {name: None if g is None else g * self._expected for name, g in product.gradients.items()}
+            scale, sign = flat_scale(divisors(self._optimizer, self._parameters), gradients), rule.sign
+        except NoStepYet:
+            return None, ""
+        except InputError as error:
+            return None, str(error).split(". ")[0]
+        del gradients
+        if scale is None and sign > 0 and len(set(rule.responses)) == 1:  # the same eigenvector leads: spare the passes
+            hessian = Matrix(lambda vectors: vectors * top, 1, hessian.dtype, hessian.device)
+            rule = UpdateRule(rule.responses[:1], [1])
+        return rate_from(float(_top(rule.sharpness(hessian, scale, sign)).values)), rule.caveat
+
+
+class _Loss(NamedTuple):
+    """As much of an `Objective` as a Hessian product reads."""
+
+    value: Tensor
+    total: Tensor
+    outputs: tuple[Tensor, ...]
+
+
+class _LiveProduct(HessianProduct):
+    def __init__(self, loss: Tensor, parameters: Mapping[str, Tensor]) -> None:
+        first = next(iter(parameters.values()))
+        self._dtype, self._device = working_dtype(first.dtype), first.device
+        self._size = sum(parameter.numel() for parameter in parameters.values())
+        budget, vector = Budget(None, self._device), self._size * self._dtype.itemsize
+        self._capacity = _MOST_VECTORS if budget.fits(_MOST_VECTORS * vector) else int(budget.limit / vector)
+        if self._capacity < _FEWEST_VECTORS:
+            raise MemoryLimitError(f"{_FEWEST_VECTORS} copies of the parameters do not fit in half the free memory")
+        objective: Any = _Loss(loss, loss, (loss,))
+        super().__init__(objective, parameters)
+        parts = zip(parameters, self._derivatives, strict=True)
+        self.gradients = {name: None if part is None else part.detach() for name, part in parts}
+
+    def matrix(self, factor: float) -> Matrix:
+        def multiply(vectors: Tensor) -> Tensor:
+            products = torch.zeros_like(vectors)
+            self.add(vectors, products, factor)
+            return products
+
+        return Matrix(multiply, self._size, self._dtype, self._device, self._capacity)
+
+
+def _top(matrix: Matrix) -> Eigenpairs:
+    generator = torch.Generator("cpu").manual_seed(0)
+    return lanczos(matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator)
+
+
+def _require_repeatable(nodes: list[Any], ranks: int) -> None:
+    """Refuse a graph that cannot be run backward again and again, by one rank alone."""
+    custom = {graph.kind_of(node) for node in nodes if isinstance(node, BackwardCFunction)}
+    if "CheckpointFunctionBackward" in custom:
+        raise CurvError("reentrant checkpoints hide their graph. Pass use_reentrant=False")
+    if ranks > 1 and (talking := sorted(custom - {_torch.DDP_OUTPUT_NODE})):
+        raise CurvError(f"{talking[0]} may wait for the other ranks")
+
+
+@contextmanager
+def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """A checkpointed block runs again in each pass, and so would move BatchNorm's running statistics."""
+    layers = [layer for layer in model.modules() if isinstance(layer, _torch.BatchNorm)]
+    kept = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
+    try:
+        with differentiable(device), RandomState(device).replayed():
+            yield
+    finally:
+        for buffer, values in kept:
+            buffer.data.copy_(values)  # unseen by the graph, which has saved the buffer
+
+

@@ -1,0 +1,162 @@
+"""Keeping measurements within a share of the training's time."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from time import perf_counter
+from typing import Literal
+
+from curv._distributed import Ranks
+
+Period = int | Literal["auto"]
+
+DEFAULT_SHARE = 0.05
+PLANNED = 0.7  # of a share; the rest is for starting, for finishing, and for errors of timing
+_PLAIN_STEPS = 3  # the fewest whose median is not the step that compiled
+_SLOWEST = 10  # a measured step that takes longer than this many plain ones also held an evaluation or a checkpoint
+_SET_UP_SECONDS = 0.1
+
+
+class _Clock:
+    """The process's time, without what curv has spent."""
+
+    spent = 0.0
+
+    def __call__(self) -> float:
+        return perf_counter() - self.spent
+
+
+training_time = _Clock()
+
+
+class Allowance:
+    """The time that one kind of work may take: `share` of the training's. As a context, it charges for the block.
+
+    Before `advance` seconds of training it lends more than the share, and ever less so, to be even by then.
+    """
+
+    def __init__(self, share: float, advance: float = 0.0) -> None:
+        self.share, self._advance = share, advance
+        self.spent = self._spent_at_purchase = 0.0
+        self._since, self._entered = training_time(), list[float]()
+
+    def __enter__(self) -> None:
+        self._entered.append(training_time())
+
+    def __exit__(self, *error: object) -> None:
+        self.charge(training_time() - self._entered.pop())
+
+    def charge(self, seconds: float) -> None:
+        self.spent += seconds
+        training_time.spent += seconds
+
+    def wait(self) -> float:
+        """The seconds of training until the work is paid for once more, at its last price."""
+        needed = (2 * self.spent - self._spent_at_purchase) / self.share
+        if needed < self._advance:
+            needed *= needed / self._advance
+        return needed - (training_time() - self._since)
+
+    def buy(self) -> None:
+        """Whatever is charged from now on is the new price."""
+        self._spent_at_purchase = self.spent
+
+    def try_to_buy(self) -> bool:
+        if paid := self.wait() <= 0:
+            self.buy()
+        return paid
+
+
+class Schedule:
+    """Says which kinds of measurement each step takes. All ranks get the same answer.
+
+    The kinds whose period is "auto" take turns, and divide `share` of the time. Each gets one step at the start.
+    Such a step costs what runs inside `timing()`, and whatever else it takes beyond the median plain step.
+    """
+
+    def __init__(self, periods: Mapping[str, Period], ranks: Ranks, share: float, advance: float = 0.0) -> None:
+        self._fixed = {kind: period for kind, period in periods.items() if period != "auto"}
+        paced = [kind for kind in periods if kind not in self._fixed]
+        self._allowances = {kind: Allowance(share / len(paced), advance) for kind in paced}
+        self._ranks, self.steps = ranks, 0
+        self._untried = deque(paced)
+        self._review_at = dict.fromkeys(paced, 0)
+        self._plain: deque[float] = deque(maxlen=9)
+        self._unsettled: list[tuple[Allowance, float]] = []
+        self._turn = self._next_turn()
+        self._step_began = training_time()
+
+    def is_due(self, kind: str, step: int) -> bool:
+        return step % self._fixed[kind] == 0 if kind in self._fixed else kind == self._turn
+
+    def timing(self) -> AbstractContextManager[None]:
+        return self._allowances[self._turn] if self._turn else nullcontext()
+
+    def cancel(self, kind: str) -> None:
+        self._fixed.pop(kind, None)
+        self._review_at.pop(kind, None)
+
+    def set_share(self, share: float) -> None:
+        for allowance in self._allowances.values():
+            allowance.share = share / len(self._allowances)
+
+    def advance(self) -> None:
+        """Go on to the next step. Only when a kind may be paid for do the ranks talk."""
+        self.steps += 1
+        if not self._allowances:
+            return
+        seconds = training_time() - self._step_began
+        if self._turn:
+            self._unsettled.append((self._allowances[self._turn], seconds))
+        else:
+            self._plain.append(seconds)
+        if self._unsettled and len(self._plain) >= _PLAIN_STEPS:
+            self._settle()
+        self._turn = self._next_turn()
+        self._step_began = training_time()
+
+    def _typical(self) -> float:
+        return max(statistics.median(self._plain), 1e-6)
+
+    def _settle(self) -> None:
+        typical = self._typical()
+        for allowance, seconds in self._unsettled:
+            allowance.charge(min(max(seconds - typical, 0), _SLOWEST * typical + _SET_UP_SECONDS))
+        self._unsettled.clear()
+
+    def _next_turn(self) -> str | None:
+        if self._untried:
+            return self._untried.popleft()
+        if len(self._plain) < _PLAIN_STEPS:
+            return None
+        for kind, review_at in self._review_at.items():
+            if self.steps >= review_at:
+                allowance = self._allowances[kind]
+                steps = max(self._ranks.gather(math.ceil(allowance.wait() / self._typical())))
+                if steps <= 0:
+                    allowance.buy()
+                    return kind
+                # Steps may get slower, so look again before the wait is over.
+                self._review_at[kind] = self.steps + min(steps, self.steps)
+        return None
+
+
+class Overhead:
+    """What curv has cost this process since this object was made."""
+
+    def __init__(self) -> None:
+        self._since, self._spent_before = training_time(), training_time.spent
+
+    @property
+    def seconds(self) -> float:
+        return training_time.spent - self._spent_before
+
+    @property
+    def training_seconds(self) -> float:
+        return training_time() - self._since
+
+    @property
+    def share(self) -> float:
+        return self.seconds / max(self.training_seconds, 1e-9)

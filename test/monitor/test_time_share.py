@@ -1,0 +1,75 @@
+"""`every="auto"`, on a clock that the test moves."""
+
+from unittest import mock
+
+import pytest
+import ranks
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from monitored import examples, hooks_in, mlp
+
+import curv
+from curv._distributed import Ranks
+from curv._monitor.time_share import Schedule
+
+
+class Clock:
+    now = 0.0
+
+    def patched(self):
+        return mock.patch("curv._monitor.time_share.perf_counter", lambda: self.now)
+
+
+@given(slowdown=st.floats(1.1, 8), solving=st.floats(5, 60), compiling=st.floats(0, 500))
+def test_the_share_is_kept_and_used(slowdown, solving, compiling):
+    clock, plain, costs = Clock(), 20_000, {"noise": 0.0, "sharpness": 0.0}
+    with clock.patched():
+        schedule = Schedule(dict.fromkeys(costs, "auto"), Ranks(False), 0.04)
+        for step in range(plain):
+            clock.now += 1 + compiling * (step == 2)
+            if schedule.is_due("noise", step):  # unseen, inside the user's passes
+                clock.now += slowdown - 1
+                costs["noise"] += slowdown - 1
+            if schedule.is_due("sharpness", step):
+                with schedule.timing():
+                    clock.now += solving
+                costs["sharpness"] += solving
+            schedule.advance()
+    assert all(0.016 < cost / (plain + compiling) <= 0.02 for cost in costs.values())
+
+
+def train(model, slowdown, steps=300):
+    """The steps that were measured, when those take `slowdown` times as long."""
+    clock, measured, (x, y) = Clock(), [], examples()
+    with clock.patched(), curv.Monitor(model, every="auto") as monitor:
+        for step in range(steps):
+            measured += [step] * bool(hooks_in(model))
+            clock.now += slowdown if hooks_in(model) else 1
+            F.cross_entropy(model(x), y).backward()
+            monitor.step()
+            model.zero_grad()
+    assert len(monitor.state_dict()["window"]) == len(measured)
+    return measured
+
+
+def test_steps_that_are_not_measured_have_no_hooks_and_run_compiled():
+    compiled_steps = []
+
+    def backend(graph, inputs):
+        return lambda *args: compiled_steps.append(1) or graph(*args)
+
+    measured = train(torch.compile(mlp(), backend=backend), 2)
+    assert measured[0] == 0 and 0.025 < len(measured) / 300 < 0.05
+    assert len(compiled_steps) == 300 - len(measured)
+
+
+def unequal_ranks(rank, world_size):
+    return train(torch.nn.parallel.DistributedDataParallel(mlp()), [1.5, 3][rank])
+
+
+def test_ranks_keep_the_pace_of_the_one_that_pays_most():
+    first, second = ranks.run(unequal_ranks)
+    assert first == second
+    assert len(first) == pytest.approx(len(train(mlp(), 3)), abs=1)
