@@ -21,7 +21,7 @@ from curv._rows.norms import sq_norm
 from curv._workload import graph
 from curv._workload.rollback import RandomState, differentiable
 
-_TOLERANCE = 0.05  # of the residual; the eigenvalue's own error is about its square
+_TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
 _MAX_PRODUCTS = 24
 _MOST_VECTORS, _FEWEST_VECTORS = 20, 10  # of the parameters' size; Lanczos restarts to stay within them
 _MAX_TRIES = 3  # in one step; a line search throws dozens of gradients away
@@ -186,5 +186,3 @@ def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for buffer, values in kept:
             buffer.data.copy_(values)  # unseen by the graph, which has saved the buffer
-
-
