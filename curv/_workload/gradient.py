@@ -24,10 +24,10 @@ class StepGradient:
         self.weight, self._summed = 0.0, False
         for objective in objectives:
             if weight := objective.weight:
-                parts = torch.autograd.grad(objective.mean, list(parameters.values()), allow_unused=True)
+                parts = torch.autograd.grad(objective.total, list(parameters.values()), allow_unused=True)
                 for total, part in zip(self.sums.values(), parts, strict=True):
                     if part is not None:
-                        total.add_(part, alpha=weight)
+                        total.add_(part, alpha=weight / objective.size)
                 self.weight, self._summed = self.weight + weight, objective.reduction == "sum"
             del objective  # before the next piece's graph is built
 
