@@ -1,6 +1,9 @@
 """Refusing work that cannot fit, before it allocates."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 
 import psutil
@@ -9,7 +12,27 @@ import torch
 from curv._errors import InputError, MemoryLimitError
 
 _ALWAYS_FITS = 2**26  # asking the system costs more than a job this small
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# For versions 2 and 1: the files with the limit and the usage, and the prefix of the statistics that include children.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def _cgroup_room() -> Iterator[int]:
+    """The bytes left in this process's cgroup and in each above it. Cached files count as free."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit, usage, prefix = _CGROUP_FILES[controller]
+        own = Path(path.lstrip("/"))
+        for folder in (_CGROUPS / controller / group for group in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # a container shows only its own group; the limit may be "max"
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield room + sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
 
 
 def _free_bytes(device: torch.device) -> int:
@@ -19,12 +42,9 @@ def _free_bytes(device: torch.device) -> int:
     free = [psutil.virtual_memory().available]
     if sys.platform == "linux":  # a job scheduler or a container may allow less than the machine has
         process = psutil.Process()
-        used = process.memory_info()
         if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            free.append(cap - used.vms)
-        for path in (_CGROUP / "memory.max", _CGROUP / "memory/memory.limit_in_bytes"):
-            if path.exists() and (text := path.read_text().strip()).isdigit():
-                free.append(int(text) - used.rss)
+            free.append(cap - process.memory_info().vms)
+        free += _cgroup_room()
     return min(free)
 
 
@@ -36,7 +56,7 @@ class Budget:
     """The bytes that one call may allocate: `limit`, or half of what is free."""
 
     def __init__(self, limit: float | None, device: torch.device) -> None:
-        if limit is not None and not (isinstance(limit, int | float) and limit > 0):
+        if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
             raise InputError(f"memory_limit must be a positive number of bytes, not {limit!r}.")
         self._limit, self._device = limit, device
 

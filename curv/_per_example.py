@@ -1,39 +1,122 @@
 """Per-example gradients, and what follows from them alone."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from curv._budget import Budget
 from curv._capture import Capture, TappedPass
-from curv._errors import InputError
-from curv._rows import Rows, working_dtype
-from curv._workload import Batch, LossFunction, Patterns, Workload, require_targets
+from curv._errors import InputError, MemoryLimitError
+from curv._planning import Demand, Splitter, Trial
+from curv._rows import Rows, concatenate
+from curv._workload import Batch, LossFunction, Patterns, TrainingStep, Workload, require_targets
+from curv._workload.tree import tensors_in
+
+_FEWER = "Pass fewer examples, choose fewer `params`, use `per_example_sq_norms`"
+_SMALL_CHUNKS = 2**24  # bytes of scratch while rows are written out for their norms, or into the result
+_LARGE_CHUNKS = 2**27  # the same, for products in float64
+
+# These calls run at each step of a training loop, so the trial and the free memory are found once for each setting.
+_planned: WeakKeyDictionary[nn.Module, dict[Hashable, tuple[Trial, Budget | None]]] = WeakKeyDictionary()
 
 
-def _capture(workload: Workload, check: bool, memory_limit: float | None) -> Capture:
-    return Capture(workload, Budget(memory_limit, workload.device), check)
+class _Piece(NamedTuple):
+    start: int
+    stop: int
+    total: int  # the examples in the batch
+    scale: float  # of its gradients, to weigh as much as those of the other pieces
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.total
 
 
-@contextmanager
-def _traced(capture: Capture, batch: Any, numbers: Any = None) -> Iterator[TappedPass]:
-    """`numbers(n, P)` is the size of the result."""
-    batch = Batch.parse(batch)
-    if numbers:
-        parameters = capture.parameters.values()
-        width = max(working_dtype(parameter.dtype).itemsize for parameter in parameters)
-        capture.budget.require(
-            width * numbers(batch.size, sum(parameter.numel() for parameter in parameters)),
-            f"The result for {batch.size} examples",
-            "Pass fewer examples, choose fewer `params`, use `per_example_sq_norms`",
-        )
-    with capture:
-        tapped = capture.run(batch)
-        require_targets(not tapped.objective.empty)
-        yield tapped
+def _setting(workload: Workload, batch: Batch, loss: Any) -> Hashable:
+    """What a trial depends on. Lengths count by their power of two, as they may differ in each batch."""
+    tensors, device = tensors_in((batch.inputs, batch.targets)), workload.device
+    return (
+        tuple((tensor.dtype, *map(int.bit_length, tensor.shape)) for tensor in tensors),
+        tuple((name, parameter.shape, parameter.dtype) for name, parameter in workload.parameters.items()),
+        tuple(module.training for module in workload.modules),
+        (device, torch.is_autocast_enabled(device.type), workload.precise),
+        getattr(loss, "__code__", type(loss)),  # a lambda is a new object at each call
+    )
+
+
+class _Job:
+    """Tapped passes over one batch, in as many pieces as memory demands."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: LossFunction | None,
+        training_step: TrainingStep | None,
+        params: Patterns,
+        check: bool,
+        memory_limit: float | None,
+        precise: bool,
+    ) -> None:
+        self._workload = workload = Workload(model, loss, params, training_step, precise)
+        self._capture = Capture(workload, Budget(memory_limit, workload.device), check)
+        self._loss, self._limited = training_step or loss, memory_limit is not None
+        self.shapes = {name: parameter.shape for name, parameter in workload.parameters.items()}
+
+    def run(
+        self, batch: Any, demand_of: Callable[[Trial, int], Demand], visit: Callable[[TappedPass, _Piece], Any]
+    ) -> float:
+        """Visits each piece. Returns the factor that turns their scaled gradients into those of the whole batch."""
+        with self._capture:
+            batch = self._workload.batch(batch)
+            pieces = self._pieces(batch, demand_of)
+            if len(pieces) == 1:
+                tapped = self._capture.run(batch)
+                require_targets(not tapped.objective.empty)
+                visit(tapped, _Piece(0, batch.size, batch.size, 1))
+                return 1
+            start, weight, unit = 0, 0.0, 0.0
+            for piece in pieces:
+                tapped = self._capture.run(piece)
+                each = tapped.objective.weight / piece.size  # such as the tokens of an example
+                unit = unit or each
+                if not (each and math.isclose(each, unit)) and tapped.objective.reached_directly(
+                    self._capture.parameters
+                ):
+                    raise MemoryLimitError(
+                        "The batch does not fit in memory, and a penalty beside a mean over tokens does not let us "
+                        "split it. Pass smaller batches, leave the penalty out, or raise `memory_limit`."
+                    )
+                visit(tapped, _Piece(start, start + piece.size, batch.size, each / unit if each else 0))
+                start, weight = start + piece.size, weight + tapped.objective.weight
+                del tapped  # before the next graph is built
+            require_targets(weight)
+            return unit * batch.size / weight
+
+    def _pieces(self, batch: Batch, demand_of: Callable[[Trial, int], Demand]) -> list[Batch]:
+        capture, budget = self._capture, self._capture.budget
+        known, setting = _planned.setdefault(self._workload.model, {}), _setting(self._workload, batch, self._loss)
+        trial, default = known.pop(setting, None) or (Trial.run(capture, batch, roots=False), None)
+        demand = demand_of(trial, batch.size)
+        budget.require(demand.held, f"The result for {batch.size} examples", _FEWER)
+        if not self._limited and demand.held <= _LARGE_CHUNKS:  # a larger result is worth a look at what is free now
+            capture.budget = default = default or budget
+        pieces = Splitter(self._workload, capture.budget, trial.width).pieces(batch, demand)
+        known[setting] = trial, default
+        return pieces
+
+
+def _times(values: Tensor, factor: float) -> Tensor:
+    return values if factor == 1 else values.mul_(factor)
+
+
+def _largest(trial: Trial) -> int:
+    """The numbers in the largest parameter."""
+    return max(footprint.size for footprint in trial.footprints.values())
 
 
 def per_example_grads(
@@ -41,6 +124,7 @@ def per_example_grads(
     batch: Any,
     loss: LossFunction | None = None,
     *,
+    training_step: TrainingStep | None = None,
     params: Patterns = None,
     check: bool = True,
     memory_limit: float | None = None,
@@ -49,14 +133,29 @@ def per_example_grads(
 
     For a mean loss their mean is the gradient that `backward()` gives; for a summed or per-example
     loss their sum is. `params` selects by name or glob, and `check=False` skips the self-check.
+    `training_step`, from a batch to its scalar loss, takes the place of `loss`. The batch is split to fit
+    in `memory_limit` bytes, by default half of what is free.
 
     >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.tensor([0, 1, 1, 0, 1])
     >>> per_example_grads(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([5, 2, 3])
     """
-    capture = _capture(Workload(model, loss, params, precise=False), check, memory_limit)
-    with _traced(capture, batch, lambda examples, size: examples * size) as tapped:
-        return tapped.gradient_rows(lambda name, rows: rows.dense().view(tapped.size, *capture.parameters[name].shape))
+    job = _Job(model, loss, training_step, params, check, memory_limit, precise=False)
+    gradients: dict[str, Tensor] = {}
+
+    def demand(trial: Trial, examples: int) -> Demand:
+        copied = max(footprint.dense for footprint in trial.footprints.values())
+        return Demand(examples * trial.gradient_bytes, trial.pass_bytes(), scratch_each=copied)
+
+    def write(piece: _Piece, name: str, rows: Rows) -> None:
+        values = rows.dense()
+        if not piece.start:
+            gradients[name] = values if piece.is_whole else values.new_empty(piece.total, rows.size)
+        if not piece.is_whole:
+            gradients[name][piece.start : piece.stop] = values
+
+    factor = job.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(write, piece), piece.scale))
+    return {name: _times(gradients[name], factor).view(-1, *shape) for name, shape in job.shapes.items()}
 
 
 def per_example_sq_norms(
@@ -64,8 +163,10 @@ def per_example_sq_norms(
     batch: Any,
     loss: LossFunction | None = None,
     *,
+    training_step: TrainingStep | None = None,
     params: Patterns = None,
     check: bool = True,
+    memory_limit: float | None = None,
 ) -> dict[str, Tensor]:
     """‖gᵢ‖² for each example, as `{parameter name: (n,)}`, without forming the gradients.
 
@@ -75,8 +176,18 @@ def per_example_sq_norms(
     >>> per_example_sq_norms(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([5])
     """
-    with _traced(_capture(Workload(model, loss, params, precise=False), check, None), batch) as tapped:
-        return tapped.gradient_sq_norms()
+    job = _Job(model, loss, training_step, params, check, memory_limit, precise=False)
+    parts: dict[str, list[Tensor]] = defaultdict(list)
+
+    def demand(trial: Trial, examples: int) -> Demand:
+        return Demand(0, trial.pass_bytes(), 8 * _largest(trial), _SMALL_CHUNKS)
+
+    def collect(tapped: TappedPass, piece: _Piece) -> None:
+        for name, norms in tapped.gradient_sq_norms().items():
+            parts[name].append(_times(norms, piece.scale**2))
+
+    factor = job.run(batch, demand, collect)
+    return {name: _times(torch.cat(each), factor**2) if len(each) > 1 else each[0] for name, each in parts.items()}
 
 
 def per_example_gram(
@@ -84,6 +195,7 @@ def per_example_gram(
     batch: Any,
     loss: LossFunction | None = None,
     *,
+    training_step: TrainingStep | None = None,
     params: Patterns = None,
     check: bool = True,
     memory_limit: float | None = None,
@@ -94,11 +206,23 @@ def per_example_gram(
     >>> per_example_gram(model, (x, y), nn.CrossEntropyLoss()).shape
     torch.Size([5, 5])
     """
-    capture = _capture(Workload(model, loss, params), check, memory_limit)
-    with _traced(capture, batch, lambda examples, size: 4 * examples**2) as tapped:
-        gram = torch.zeros(tapped.size, tapped.size, dtype=torch.float64, device=capture.device)
-        tapped.gradient_rows(lambda name, rows: gram.add_(rows.to(torch.float64).gram()))
-        return gram
+    job = _Job(model, loss, training_step, params, check, memory_limit, precise=True)
+    parts: dict[str, list[Rows]] = defaultdict(list)
+    gram: Any = 0
+
+    def demand(trial: Trial, examples: int) -> Demand:
+        kept = [examples * footprint.kept(1, False) for footprint in trial.footprints.values()]
+        scratch = min(16 * examples * _largest(trial), _LARGE_CHUNKS)
+        return Demand(32 * examples**2 + sum(kept) + max(kept) + scratch, trial.pass_bytes())
+
+    def collect(piece: _Piece, name: str, rows: Rows) -> None:
+        nonlocal gram
+        parts[name].append(rows if piece.is_whole else rows.compact())
+        if piece.stop == piece.total:
+            gram += concatenate(parts.pop(name)).to(torch.float64).gram()
+
+    factor = job.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(collect, piece), piece.scale))
+    return _times(gram, factor**2)
 
 
 def gradient_variance(
@@ -106,6 +230,7 @@ def gradient_variance(
     batch: Any,
     loss: LossFunction | None = None,
     *,
+    training_step: TrainingStep | None = None,
     params: Patterns = None,
     check: bool = True,
     memory_limit: float | None = None,
@@ -116,13 +241,29 @@ def gradient_variance(
     >>> gradient_variance(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([2, 3])
     """
-    capture = _capture(Workload(model, loss, params), check, memory_limit)
-    with _traced(capture, batch, lambda examples, size: 4 * size) as tapped:
-        if tapped.size < 2:
+    job = _Job(model, loss, training_step, params, check, memory_limit, precise=True)
+    means: dict[str, Tensor] = {}
+    variances: dict[str, Tensor] = {}
+
+    def demand(trial: Trial, examples: int) -> Demand:
+        if examples < 2:
             raise InputError("A variance needs at least two examples.")
+        size, largest = sum(footprint.size for footprint in trial.footprints.values()), _largest(trial)
+        return Demand(16 * (size + largest), trial.pass_bytes(), 12 * largest, _LARGE_CHUNKS)
 
-        def variance(name: str, rows: Rows) -> Tensor:
-            rows = rows.to(torch.float64)
-            return (rows.column_sq_sums(rows.mean()) / tapped.size).view(capture.parameters[name].shape)
+    def add(piece: _Piece, name: str, rows: Rows) -> None:
+        rows = rows.to(torch.float64)
+        mean = rows.mean()
+        squares = rows.column_sq_sums(mean)
+        if piece.start:  # merge with the earlier pieces (Chan et al. 1979)
+            shift = mean.sub_(means[name])
+            means[name].add_(shift, alpha=rows.examples / piece.stop)
+            squares.add_(shift.square_(), alpha=piece.start * rows.examples / piece.stop)
+            variances[name].add_(squares, alpha=1 / piece.total)
+        else:
+            variances[name] = squares.div_(piece.total)
+            if not piece.is_whole:
+                means[name] = mean
 
-        return tapped.gradient_rows(variance)
+    factor = job.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(add, piece), piece.scale))
+    return {name: _times(variances[name], factor**2).view(shape) for name, shape in job.shapes.items()}

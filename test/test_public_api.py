@@ -1,5 +1,6 @@
 """What programs may rely on. `python test/test_public_api.py` prints the list: lines may be added, never lost."""
 
+import ast
 import dataclasses
 import inspect
 import subprocess
@@ -51,6 +52,45 @@ FRAMEWORKS = "huggingface", "lightning"
 
 def test_names_and_signatures_are_pinned():
     assert public_api() == (Path(__file__).parent / "public_api.txt").read_text().splitlines()
+
+
+def parameters_in(line):
+    """`(name, positional, keyword)` of a line of the list. The last two map names to defaults, as text."""
+    name, bracket, rest = line.partition("(")
+    args = ast.parse(f"def f({rest or ')'}: ...").body[0].args
+    ordered = [*args.posonlyargs, *args.args]
+    defaults = [None] * (len(ordered) - len(args.defaults)) + args.defaults
+
+    def named(arguments, values):
+        return {argument.arg: value and ast.unparse(value) for argument, value in zip(arguments, values, strict=True)}
+
+    starred = {star: "" for star, present in (("*", args.vararg), ("**", args.kwarg)) if present}
+    return name + bracket, named(ordered, defaults), named(args.kwonlyargs, args.kw_defaults) | starred
+
+
+def accepts(now, released):
+    """Whether each call of the `released` line means the same under the line `now`."""
+    (name, positional, keyword), (old_name, old_positional, old_keyword) = map(parameters_in, (now, released))
+    new, old = positional | keyword, old_positional | old_keyword
+    return (
+        name == old_name
+        and list(positional)[: len(old_positional)] == list(old_positional)
+        and all(key in new and default in (None, new[key]) for key, default in old.items())
+        and all(new[key] is not None for key in new.keys() - old.keys())
+    )
+
+
+def test_released_signatures_are_still_accepted():
+    now = {line.partition("(")[0]: line for line in public_api()}
+    released = (Path(__file__).parent / "fixtures/public-api-0.1.txt").read_text().splitlines()
+    assert [line for line in released if not accepts(now.get(line.partition("(")[0], ""), line)] == []
+
+
+def test_a_broken_signature_is_noticed():
+    released = "f(a, b=1, *, c=2)"
+    assert accepts("f(a=0, b=1, c=2, *, d=3)", released)
+    broken = ["f(b, a=1, *, c=2)", "f(a, *, b=1, c=2)", "f(a, b=1)", "f(a, b=1, *, c=3)", "f(a, b=1, *, c=2, d)", "f"]
+    assert not any(accepts(line, released) for line in broken)
 
 
 def test_import_loads_no_logger_or_framework():

@@ -1,7 +1,6 @@
 """All statistics and spectra of a model, for each parameter and in total."""
 
-import math
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,14 +14,13 @@ from curv._capture import Capture
 from curv._capture.activity import share_not_positive
 from curv._distributed import Ranks
 from curv._errors import InputError
-from curv._planning.trial import Trial, volume
+from curv._options import choice, integer, number
+from curv._planning import Data, Splitter, Trial
 from curv._report.report import Block, Report
 from curv._rows import concatenate
-from curv._stats.statistics import Settings, require_rcond
+from curv._stats.statistics import Settings
 from curv._stats.summaries import BlockRows, summarise_blocks
-from curv._workload import Batch, LossFunction, Workload, require_targets
-from curv._workload.batch import batches_in, is_batch
-from curv._workload.tree import tensors_in
+from curv._workload import LossFunction, TrainingStep, Workload, require_targets
 
 _METHODS = ("auto", "exact", "kron", "ekfac")
 _progress = partial(tqdm, delay=2, leave=False, disable=None)
@@ -33,6 +31,7 @@ def analyze(
     data: Any,
     loss: LossFunction | None = None,
     *,
+    training_step: TrainingStep | None = None,
     method: str = "auto",
     params: str | Iterable[str] | None = None,
     rcond: float = 1e-6,
@@ -48,6 +47,7 @@ def analyze(
     Args:
         data: One batch, or an iterable of batches. All their rows are kept, so memory grows with it.
         loss: What you train with. Leave it out for a model that computes its own from `labels`.
+        training_step: In place of `loss`: from a batch, as the loader yields it, to its scalar loss.
         method: `exact`, `kron`, `ekfac`, or `auto`: exact up to 4,096 rows or parameters, else `kron`.
         params: Names or globs. By default, all parameters that require gradients.
         rcond: Eigenvalues of H up to this share of the largest are left out of H⁺ and X.
@@ -64,23 +64,27 @@ def analyze(
     9.0
     """
     ranks = Ranks(distributed)
-    make_plan = partial(Plan, method=method, samples=samples)
     with ranks.together():
-        _check_options(method, rcond, lmb, samples, seed)
-        workload = Workload(model, loss, params)
+        method, seed = choice("method", method, _METHODS), integer("seed", seed, None)
+        rcond, lmb = number("rcond", rcond, below=1), number("lmb", lmb)
+        samples = None if samples is None else integer("samples", samples)
+        workload = Workload(model, loss, params, training_step)
         capture = Capture(workload, Budget(memory_limit, workload.device), check, share_not_positive)
     ranks.require_same((list(capture.parameters), method, samples, seed), "`params`, `method`, `samples` and `seed`")
+    make_plan = partial(Plan, method=method, samples=samples)
     with capture:
         with ranks.together():
-            batches, trial = _read(data, capture, Capture(workload.fresh(), capture.budget, False), make_plan)
-        sizes, trials = zip(*ranks.gather((sum(batch.size for batch in batches), trial)), strict=True)
+            batches = Data(workload, data, capture.budget)
+            trial = _read(batches, capture, make_plan)
+        sizes, trials = zip(*ranks.gather((batches.examples, trial)), strict=True)
         collection = Collection()
         with ranks.together():
             if not any(trials):
                 raise InputError("`data` is empty: it has no batch.")
-            plan = make_plan(max(filter(None, trials), key=lambda trial: trial.volume), sum(sizes))
-            room = plan.require_memory(capture.budget, max((batch.size for batch in batches), default=1))
-            pieces = [piece for batch in batches for piece in batch.split(room)]
+            plan = make_plan(max(filter(None, trials), key=lambda trial: trial.width), sum(sizes))
+            demand = plan.require_memory(capture.budget, batches.nbytes)
+            splitter = Splitter(workload, capture.budget, plan.trial.width)
+            pieces = [piece for batch in batches for piece in splitter.pieces(batch, demand)]
             first_example = sum(sizes[: ranks.index])
             for piece in _progress(pieces, "Capturing", unit="batch"):
                 collection.add_batch(capture, piece, plan, seed, first_example)
@@ -91,45 +95,16 @@ def analyze(
         return _report(capture, collection, plan, Settings(rcond, lmb, collection.precision))
 
 
-def _check_options(method: str, rcond: float, lmb: float, samples: int | None, seed: int) -> None:
-    if method not in _METHODS:
-        raise InputError(f"`method` must be one of {', '.join(_METHODS)}; not {method!r}.")
-    require_rcond(rcond)
-    if not 0 <= lmb < math.inf:
-        raise InputError(f"`lmb` must be finite and at least 0, not {lmb!r}.")
-    if samples is not None and not (isinstance(samples, int) and samples > 0):
-        raise InputError(f"`samples` must be a positive integer or None, not {samples!r}.")
-    if not isinstance(seed, int):
-        raise InputError(f"`seed` must be an integer, not {seed!r}.")
-
-
-def _read(
-    data: Any, capture: Capture, trial_capture: Capture, make_plan: Callable[[Trial, int], Plan]
-) -> tuple[list[Batch], Trial | None]:
-    """All batches, and a trial on the longest examples. Data that cannot fit is refused as early as that shows."""
-    batches: list[Batch] = []
-    trial, examples, stored = None, 0, 0
-    for batch in batches_in(data):
-        trial = trial or Trial.run(capture, trial_capture, batch)
-        batches.append(batch.copied_to(tensors_in(batch.inputs)[0].device))  # a loader may reuse its buffers
-        examples += batch.size
-        stored += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in((batch.inputs, batch.targets)))
-        if len(batches).bit_count() == 1 and not is_batch(data):
-            ahead = max(1, (_length(data) - 1) / len(batches))
-            capture.budget.require(stored * ahead, "The data", "Pass fewer examples")
-            if examples * ahead > MAX_EXACT_SIDE:  # below that, more examples can change the method to a cheaper one
-                make_plan(trial, int(examples * ahead)).require_memory(capture.budget, batch.size)
-    longest = max(batches, key=lambda batch: volume(batch) / batch.size, default=None)
-    if longest is not None and longest is not batches[0]:
-        trial = Trial.run(capture, trial_capture, longest)
-    return batches, trial
-
-
-def _length(data: Any) -> int:
-    try:
-        return len(data) if isinstance(data, Sized) else 0
-    except TypeError:  # a DataLoader over a stream
-        return 0
+def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan]) -> Trial | None:
+    """A trial on the longest examples, once all are held. What cannot fit is refused as early as that shows."""
+    trial = None
+    for batch in data.read_ahead():
+        trial = trial or Trial.run(capture, batch)
+        if data.count.bit_count() == 1 and (ahead := data.foreseen) * data.count > 1:
+            capture.budget.require(data.nbytes * ahead, "The data", "Pass fewer examples")
+            if data.examples * ahead > MAX_EXACT_SIDE:  # below that, more examples can lead to a cheaper method
+                make_plan(trial, int(data.examples * ahead)).require_memory(capture.budget, data.nbytes * ahead)
+    return Trial.run(capture, data.widest) if data.widest and data.widest is not data.held[0] else trial
 
 
 def _report(capture: Capture, collection: Collection, plan: Plan, settings: Settings) -> Report:

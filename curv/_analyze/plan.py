@@ -3,7 +3,7 @@
 from curv._budget import Budget
 from curv._capture import DEFAULT_SAMPLES, MAX_EXACT_ROWS
 from curv._linalg.lyapunov import CAUCHY_TERMS
-from curv._planning.trial import Trial
+from curv._planning import Demand, Trial
 
 MAX_EXACT_SIDE = 4096  # `auto` is exact up to an eigenproblem of this size
 
@@ -37,10 +37,10 @@ class Plan:
         side = min(stacks * self.examples, size)
         return 8 * (6 * side**2 + 3 * side * self.examples)
 
-    def require_memory(self, budget: Budget, largest_batch: int) -> int:
-        """Refuse what cannot fit. Returns how many examples one pass may hold."""
+    def require_memory(self, budget: Budget, data_bytes: float) -> Demand:
+        """Refuse what cannot fit. Returns what the passes need."""
         load = self.examples  # shorter ones are padded to the trial's, which is the longest
-        kept, workspace = 0.0, 0.0
+        kept, workspace = data_bytes, 0.0
         for name, footprint in self.trial.footprints.items():
             stacks, factored = self._stacks(name), self.methods[name] != "exact"
             rows = load * footprint.kept(stacks, factored)
@@ -52,14 +52,9 @@ class Plan:
             kept, workspace = kept + rows, max(workspace, needed)
         stacks = max(map(self._stacks, self.methods)) if self.exact_total else 1
         workspace = max(workspace, self._eigenproblem(stacks, self.size))
-        one_example = 3 * self.trial.graph_bytes  # the self-check holds a second graph, and a backward pass
-        least = 1 if self.trial.splittable else largest_batch
-        gradients = sum(footprint.dense for footprint in self.trial.footprints.values())
         budget.require(
-            kept + max(workspace, least * one_example + gradients),
+            kept + workspace,
             f"Analysing {self.examples:,} examples over {self.size:,} parameters",
-            'Pass fewer examples or `params`, or smaller batches, set `samples=`, use method="auto"',
+            'Pass fewer examples or `params`, set `samples=`, use method="auto"',
         )
-        if budget.fits(kept + gradients + largest_batch * one_example):
-            return largest_batch
-        return max(1, int((budget.limit - kept - gradients) / one_example))
+        return Demand(kept + self.trial.gradient_bytes, self.trial.pass_bytes())

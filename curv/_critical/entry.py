@@ -4,7 +4,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -14,16 +13,17 @@ from tqdm import tqdm
 from curv._budget import Budget
 from curv._capture import Capture, root_of
 from curv._critical.gradient_stream import GradientStream
-from curv._critical.plan import StreamPlan
+from curv._critical.plan import MAX_EXAMPLES, StreamPlan
 from curv._critical.result import BatchSizes, ParameterSizes
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
 from curv._optimizers import Divisor, divisors
-from curv._planning.trial import Trial, volume
+from curv._options import integer
+from curv._planning import Data, Splitter, Trial
+from curv._planning.footprint import width_of
 from curv._rows import Rows, concatenate, stack
 from curv._stats.estimate import undefined
-from curv._workload import Batch, LossFunction, Workload, require_targets
-from curv._workload.batch import batches_in
+from curv._workload import Batch, LossFunction, TrainingStep, Workload, require_targets
 from curv._workload.gradient import StepGradient
 from curv._workload.rollback import RandomState
 
@@ -35,6 +35,7 @@ def critical_batch(
     data: Any,
     loss: LossFunction | None = None,
     *,
+    training_step: TrainingStep | None = None,
     params: str | Iterable[str] | None = None,
     dataset_size: int | None = None,
     optimizer: Any = None,
@@ -59,12 +60,10 @@ def critical_batch(
     """
     ranks = Ranks(distributed)
     with ranks.together():
-        _require_integer("curvature_examples", curvature_examples, 0)
-        _require_integer("dataset_size", 2 if dataset_size is None else dataset_size, 2)
-        _require_integer("seed", seed, 0)
-        workload = Workload(model, loss, params)
+        curvature_examples, seed = integer("curvature_examples", curvature_examples, 0), integer("seed", seed, None)
+        dataset_size = None if dataset_size is None else integer("dataset_size", dataset_size, 2)
+        workload = Workload(model, loss, params, training_step)
         capture = Capture(workload, Budget(memory_limit, workload.device), check)
-        unchecked = Capture(workload.fresh(), capture.budget, False)
         found = divisors(optimizer, capture.parameters)
         scales = {name: divisor.on(None).flatten().rsqrt_() for name, divisor in found.items()}
     ranks.require_same(
@@ -72,27 +71,29 @@ def critical_batch(
     )
     with capture:
         with ranks.together():
-            batches = batches_in(data)
-            buffered = _first_batches(batches, 2 * max(curvature_examples, 1))
-        counts = ranks.gather(sum(batch.size for batch in buffered))
+            batches = Data(workload, data, capture.budget)
+            batches.hold(2 * max(curvature_examples, 1))
+        counts = ranks.gather(batches.examples)
         if sum(counts) < 2:
             raise InputError(f"A variance needs at least two examples, and `data` has {sum(counts)}.")
         # `first` is exact wherever it matters: a rank that has not read all its data holds all of V's examples.
         wanted, first = min(curvature_examples, sum(counts) // 2), sum(counts[: ranks.index])
-        mine = list(_leading(buffered, max(wanted, 2) - first, cut=False))
+        mine = list(_leading(batches.held, max(wanted, 2) - first))
         mine = [batch.copied_to(torch.device("cpu")) for batch in mine] if ranks.count > 1 else mine
         head = list(chain.from_iterable(ranks.gather(mine)))
         budget = Budget(min(ranks.gather(capture.budget.limit)), capture.device)
 
         with ranks.together():
-            trial, no_noise = _trial(capture, unchecked, head, wanted)
+            trial, no_noise = _trial(capture, head, wanted)
             plan = StreamPlan.of(trial, 0 if no_noise else wanted, budget, bool(scales))
-            roots = _root_rows(capture, head, plan, seed)
+            splitter = Splitter(workload, budget, trial.width)
+            roots = _root_rows(capture, splitter, head, plan, seed)
             if not (roots or no_noise):
                 no_noise = "all targets of the first examples are ignored"
             stream = GradientStream(capture.parameters, roots, scales, plan.sketched, seed, first)
-            met = _meeting(chain(buffered, batches), capture.workload, plan, found, scales)
-            weight = _feed(stream, capture, met, plan, dataset_size, ranks.index > 0)
+            split = (splitter.pieces(batch, plan.gradient_pass, MAX_EXAMPLES) for batch in batches)
+            pieces = _meeting(split, workload, found, scales)
+            weight = _feed(stream, capture, pieces, plan, dataset_size, ranks.index > 0)
         shards, weights = zip(*ranks.gather((stream.examples, weight)), strict=True)
         examples = sum(shards)
         require_targets(sum(weights))
@@ -117,11 +118,6 @@ def critical_batch(
     return BatchSizes(simple, noise, each, examples, stream.root_examples, dataset_size, true_notes)
 
 
-def _require_integer(name: str, value: Any, lowest: int) -> None:
-    if not isinstance(value, Integral) or int(value) < lowest:
-        raise InputError(f"{name} must be an integer of at least {lowest}, not {value!r}.")
-
-
 def _require_within(dataset_size: int | None, examples: int) -> None:
     if dataset_size is not None and examples > dataset_size:
         raise InputError(
@@ -130,46 +126,40 @@ def _require_within(dataset_size: int | None, examples: int) -> None:
         )
 
 
-def _first_batches(batches: Iterator[Batch], examples: int) -> list[Batch]:
-    taken = []
-    while examples > 0 and (batch := next(batches, None)):
-        # A small batch waits for later ones, whose loader may refill the same tensors.
-        taken.append(batch if batch.size >= examples else batch.copied_to(torch.device("cpu")))
-        examples -= batch.size
-    return taken
-
-
-def _leading(batches: list[Batch], examples: int, cut: bool) -> Iterator[Batch]:
-    """The batches that hold the first `examples` examples. With `cut`, the last is shortened, to two at least."""
+def _leading(batches: list[Batch], examples: int) -> Iterator[Batch]:
+    """The batches that hold the first `examples` examples."""
     for batch in batches:
         if examples > 0:
-            yield batch if batch.size <= examples or not cut else batch.select(slice(max(examples, 2)))
+            yield batch
         examples -= batch.size
 
 
-def _trial(capture: Capture, unchecked: Capture, head: list[Batch], root_examples: int) -> tuple[Trial, str]:
+def _trial(capture: Capture, head: list[Batch], root_examples: int) -> tuple[Trial, str]:
     """A trial on the longest examples, and the reason for which there is no curvature, if there is none."""
-    longest = max(head, key=lambda batch: (volume(batch) / batch.size, batch.size))
+    longest = max(head, key=lambda batch: (width_of(batch), batch.size))
     reason = "curvature_examples is 0"
     if root_examples:
         try:
-            return Trial.run(capture, unchecked, longest), ""
+            return Trial.run(capture, longest), ""
         except CurvError as error:  # if it is not about the root alone, it comes again below
             reason = str(error)
-    return Trial.run(capture, unchecked, longest, roots=False), reason
+    return Trial.run(capture, longest, roots=False), reason
 
 
-def _root_rows(capture: Capture, head: list[Batch], plan: StreamPlan, seed: int) -> dict[str, Rows]:
+def _root_rows(capture: Capture, splitter: Splitter, head: list[Batch], plan: StreamPlan, seed: int) -> dict[str, Rows]:
     """V, up to a constant. Its dropout masks come from `seed`, so that all ranks have the same."""
     parts: dict[str, list[Rows]] = defaultdict(list)
     first, weight = 0, 0.0
     with RandomState(capture.device).replayed():
-        torch.default_generator.manual_seed(seed + 0x5EED)  # not the masks that `manual_seed(seed)` gives the user
+        masks = (seed + 0x5EED) % 2**64  # not those that `manual_seed(seed)` gives the user
+        torch.default_generator.manual_seed(masks)
         if capture.device.type != "cpu":
-            generator = torch.Generator(capture.device).manual_seed(seed + 0x5EED)
+            generator = torch.Generator(capture.device).manual_seed(masks)
             torch.get_device_module(capture.device).set_rng_state(generator.get_state(), capture.device)
-        for batch in _leading(head, plan.root_examples, cut=plan.splittable):
-            for piece in plan.pieces(batch, for_root=True):
+        for batch in _leading(head, plan.root_examples):
+            if batch.size > plan.root_examples - first and splitter.may_split(batch):
+                batch = batch.select(slice(max(plan.root_examples - first, 2)))
+            for piece in splitter.pieces(batch, plan.root_pass, MAX_EXAMPLES):
                 tapped = capture.run(piece)
                 root, scale = (
                     root_of(tapped.objective, capture.parameters),
@@ -189,23 +179,23 @@ def _factored(name: str, rows: Rows) -> Rows:
 
 
 def _meeting(
-    batches: Iterable[Batch], workload: Workload, plan: StreamPlan, found: dict[str, Divisor], scales: dict[str, Tensor]
+    batches: Iterable[list[Batch]], workload: Workload, found: dict[str, Divisor], scales: dict[str, Tensor]
 ) -> Iterator[Batch]:
-    """The batches. Before each, the coordinates in it that are new to the optimizer get their `scales`."""
-    for batch in batches:
+    """The batches' pieces. Before each batch, its coordinates that are new to the optimizer get their `scales`."""
+    for pieces in batches:
         if found:
             with RandomState(workload.device).replayed():
-                objectives = (workload.evaluate(piece).objective for piece in plan.pieces(batch))
+                objectives = (workload.evaluate(piece).objective for piece in pieces)
                 for name, gradient in StepGradient(objectives, workload.parameters).by_name().items():
                     found[name].remember(gradient)
                     scales[name] = found[name].on(None).flatten().rsqrt_()
-        yield batch
+        yield from pieces
 
 
 def _feed(
     stream: GradientStream,
     capture: Capture,
-    batches: Iterable[Batch],
+    pieces: Iterable[Batch],
     plan: StreamPlan,
     dataset_size: int | None,
     quiet: bool,
@@ -221,7 +211,7 @@ def _feed(
             stream.add({name: rows.take(examples=span) for name, rows in joined.items()})
 
     with tqdm(desc="critical_batch", unit=" examples", delay=2, leave=False, disable=quiet or None) as progress:
-        for piece in chain.from_iterable(map(plan.pieces, batches)):
+        for piece in pieces:
             tapped = capture.run(piece)
             # Times its weight, a batch's mean loss is its part of the whole data's, up to one constant.
             scale = tapped.objective.weight / piece.size

@@ -6,9 +6,10 @@ from typing import Any, Literal, get_args
 import torch
 from torch import nn
 
+from curv._budget import Budget
 from curv._capture.roots import DEFAULT_SAMPLES, MAX_EXACT_ROWS
 from curv._curvature.block_diagonal import BlockDiagonal
-from curv._curvature.operator import Operator, require_count
+from curv._curvature.operator import Operator
 from curv._curvature.passes import Passes
 from curv._curvature.source import Source
 from curv._curvature.stability import responses
@@ -16,7 +17,8 @@ from curv._curvature.streamed import Streamed
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._optimizers import denominators
-from curv._workload.loss import LossFunction
+from curv._options import choice, integer
+from curv._workload import LossFunction, TrainingStep, Workload
 from curv._workload.rollback import differentiable
 
 Kind = Literal["hessian", "ggn", "fisher", "kron", "ekfac", "diag"]
@@ -27,6 +29,7 @@ def curvature(
     data: Any,
     loss: LossFunction | None = None,
     *,
+    training_step: TrainingStep | None = None,
     kind: Kind = "ggn",
     optimizer: Any = None,
     params: str | Iterable[str] | None = None,
@@ -50,6 +53,7 @@ def curvature(
     Args:
         data: One batch `(inputs, targets)`, or an iterable of batches.
         loss: `(output, targets)` to a scalar or one loss for each example. None uses the model's own.
+        training_step: In place of `loss`: from a batch, as the loader yields it, to its scalar loss.
         optimizer: With Adam, AdamW or RMSprop, which divide by D, the matrix A becomes D^-½ A D^-½.
             `max_learning_rate` also takes momentum and weight decay from it, and from SGD.
         params: Names or globs. By default, all parameters that require gradients.
@@ -70,24 +74,24 @@ def curvature(
     """
     ranks = Ranks(distributed)
     with ranks.together():
-        if kind not in get_args(Kind):
-            raise InputError(f"`kind` must be one of {', '.join(get_args(Kind))}, not {kind!r}.")
+        choice("kind", kind, get_args(Kind))
         if samples is not None:
-            require_count("samples", samples)
+            samples = integer("samples", samples)
             if kind in ("hessian", "fisher"):
                 raise InputError(f'kind="{kind}" uses the true labels, so it takes no `samples`. Use kind="ggn".')
-        require_count("seed", seed, least=-(2**63))
-        passes = Passes(model, data, loss, params, memory_limit, check, kind)
+        seed = integer("seed", seed, None)
+        workload = Workload(model, loss, params, training_step, precise=False)
+        passes = Passes(workload, data, Budget(memory_limit, workload.device), check, kind)
         parameters = passes.capture.parameters
         terms, divisors = responses(optimizer, parameters), denominators(optimizer, parameters)
 
     with differentiable(passes.capture.device):
         if kind in ("hessian", "ggn", "fisher"):
-            source: Source = Streamed(kind, passes, ranks, samples, int(seed))
+            source: Source = Streamed(kind, passes, ranks, samples, seed)
         else:
             if samples is None and max(ranks.gather(passes.root_count)) > MAX_EXACT_ROWS:
                 samples = DEFAULT_SAMPLES
-            source = BlockDiagonal(kind, passes, ranks, samples, int(seed))
+            source = BlockDiagonal(kind, passes, ranks, samples, seed)
         scale = None
         if divisors:
             scale = torch.cat([divisor.flatten() for divisor in divisors.values()]).rsqrt_().to(source.dtype)

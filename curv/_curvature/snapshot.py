@@ -1,9 +1,7 @@
-"""A model and its data, pinned so that every pass over them computes the same thing."""
+"""A model, pinned so that every pass through it computes the same thing."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +10,7 @@ from curv import _torch
 from curv._budget import Budget
 from curv._errors import CurvError
 from curv._planning.footprint import strided_parts
-from curv._workload.batch import Batch, batches_in, is_batch, tensors_in
 from curv._workload.rollback import ModelState, RandomState
-
-_CPU = torch.device("cpu")
-_SMALL_DATA = 2**26  # bytes that are always held, since reading them again would cost more than it saves
 
 
 class ModelSnapshot:
@@ -80,77 +74,3 @@ def _detached_state(modules: nn.ModuleList) -> ModelState:
         return ModelState(modules)
     finally:
         found.restore()
-
-
-class DataSnapshot:
-    """The same batches at every pass.
-
-    One batch, a one-shot iterator and small data are held. A larger loader is read anew, from the same
-    random state, which repeats PyTorch's own shuffling and augmentation; checksums confirm that it did.
-    """
-
-    def __init__(self, data: Any, budget: Budget) -> None:
-        self._data, self._random = data, RandomState(_CPU)
-        self._held: list[Batch] = []
-        self._checksums: list[int] = []
-        self.nbytes = self.largest_batch = self.count = self.examples = widest = 0
-        self.sample: Batch | None = None
-        """A few of the longest examples, to plan the memory with."""
-        must_hold = is_batch(data) or isinstance(data, Iterator)
-        for batch in self._read():
-            self.count, self.largest_batch = self.count + 1, max(self.largest_batch, batch.size)
-            nbytes, device = sum(tensor.nbytes for tensor in _tensors(batch)), _tensors(batch)[0].device
-            self.nbytes, self.examples = self.nbytes + nbytes, self.examples + batch.size
-            if nbytes // batch.size > widest:
-                widest, self.sample = nbytes // batch.size, batch.select(slice(4)).copied_to(device)
-            if must_hold:
-                budget.require(self.nbytes, "Holding the data", "Pass a DataLoader that repeats its batches")
-            else:
-                self._checksums.append(_checksum(batch))
-            if must_hold or (self.nbytes <= _SMALL_DATA and budget.fits(4 * self.nbytes)):
-                self._held.append(batch.copied_to(device))
-            else:
-                self._held.clear()
-        if len(self._held) == self.count:
-            self._data = None
-        else:
-            self.nbytes = 0
-
-    def _read(self) -> Iterator[Batch]:
-        """The loader draws from a stream of its own, however much the model draws between batches."""
-        batches, random = batches_in(self._data), self._random
-        while True:
-            with random.replayed():
-                batch, random = next(batches, None), RandomState(_CPU)
-            if batch is None:
-                return
-            yield batch
-
-    def __iter__(self) -> Iterator[Batch]:
-        if self._data is None:
-            yield from self._held
-            return
-        expected = iter(self._checksums)
-        for batch in self._read():
-            if _checksum(batch) != next(expected, None):
-                break
-            yield batch
-        else:
-            if next(expected, None) is None:
-                return
-        raise CurvError(
-            "The data gave other batches than on its first pass, so the matrix would change between products. "
-            "Turn off its shuffling and augmentation, or pass `iter(loader)` to hold one pass in memory."
-        )
-
-
-def _tensors(batch: Batch) -> list[Tensor]:
-    return [part for tensor in tensors_in((batch.inputs, batch.targets)) for part in strided_parts(tensor)]
-
-
-def _checksum(batch: Batch) -> int:
-    checksum = 0
-    for tensor in _tensors(batch):
-        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
-    return checksum

@@ -102,16 +102,9 @@ class Streamed(Source):
     def _stack_count(self) -> int:
         return 1 if self.kind == "fisher" else self.samples or self.passes.root_count
 
-    @cached_property
-    def _row_bytes(self) -> float:
-        """Of one example's rows, judging by the first stack."""
-        with self.passes.pinned():
-            for objective, stacks in self._stacks():
-                return self._stack_count * sum(rows.nbytes for rows in next(stacks).values()) / objective.size
-        return 0
-
     def _holds_rows(self, copies: int) -> bool:
-        return self.budget.fits(self.held_bytes + (copies + 1) * self._row_bytes * self.examples)
+        rows = self._stack_count * self.passes.row_bytes * self.examples
+        return self.budget.fits(self.held_bytes + (copies + 1) * rows)
 
     def _with_fallback(self, work: Callable[[], float]) -> float:
         try:
@@ -139,9 +132,9 @@ class Streamed(Source):
         """The rows of each example, or 0 if there are none or too many to go through."""
         if self.kind == "hessian":
             return 0
-        with self.ranks.together():
+        with self.ranks.together(), self.passes.pinned():
             try:
-                rows: float = self._stack_count if self._row_bytes else 0
+                rows: float = self._stack_count if any(next(stacks) for _, stacks in self._stacks()) else 0
             except CurvError:  # the examples interact: the products are defined, but the rows are not
                 rows = float("inf")
         rows = max(self.ranks.gather(rows))

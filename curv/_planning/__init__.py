@@ -1,1 +1,7 @@
-"""One budget, one trial pass, one way to cut batches."""
+"""Before the real work: read the data, try the model on two examples, and cut batches to fit the budget."""
+
+from curv._planning.data import Data, RepeatedData
+from curv._planning.splitter import Demand, Splitter
+from curv._planning.trial import Trial
+
+__all__ = ["Data", "Demand", "RepeatedData", "Splitter", "Trial"]

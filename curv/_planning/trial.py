@@ -1,74 +1,90 @@
 """A trial on two examples: what each costs in memory, measured before the real work."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+import torch
 
 from curv._capture import Capture, root_of
-from curv._planning.footprint import with_graph_bytes
-from curv._rows import LookupTerm, OuterTerm, Rows
-from curv._stats.summaries import can_factor
-from curv._workload import Batch
+from curv._capture.diagnosis import not_finite
+from curv._errors import attempt
+from curv._planning.footprint import Footprint, saved_tensors, width_of
+from curv._rows import working_dtype
+from curv._workload import Batch, Objective, Workload
 from curv._workload.rollback import RandomState
-from curv._workload.tree import tensors_in
+
+_OUTPUT_COPIES = 7  # in the loss's type: its own copy, its gradient, and what the self-check compares
 
 
-def volume(batch: Batch) -> int:
-    """What a batch's memory grows with, also where its sequences are longer than another's."""
-    return max(tensor.numel() for tensor in tensors_in(batch.inputs) if tensor.shape[:1] == (batch.size,))
-
-
-@dataclass(frozen=True)
-class _Footprint:
-    """One example's bytes in a parameter's rows."""
-
-    size: int
-    dense: float
-    per_stack: float
-    shared: float
-    touched: int  # how many of the parameter's numbers; of an embedding, only the entries looked up
-    factor_numbers: int | None  # in the Kronecker factors, if there are any
-
-    @classmethod
-    def of(cls, rows: Rows, expand: bool) -> "_Footprint":
-        rows = rows.compact(keep_factors=True)
-        shared = sum(term.inputs.values.nbytes for term in rows.terms if isinstance(term, OuterTerm))
-        term, numbers = rows.factored, None
-        if term and can_factor(rows, expand):
-            numbers = term.layout[0] * (term.backprops.width**2 + term.inputs.stored_width**2)
-        touched = term.positions * term.backprops.width if isinstance(term, LookupTerm) else rows.size
-        stored = (rows.nbytes - shared) / rows.examples, shared / rows.examples
-        return cls(rows.size, rows.size * rows.dtype.itemsize, *stored, touched, numbers)
-
-    def kept(self, stacks: int, factored: bool) -> float:
-        if not factored and self.per_stack >= self.dense:
-            return stacks * self.dense
-        return stacks * self.per_stack + self.shared
+def finite_objective(workload: Workload, batch: Batch) -> Objective:
+    """The loss of a pass without taps. NaN and infinity are refused."""
+    evaluation = workload.evaluate(batch)
+    if not (evaluation.objective.empty or evaluation.objective.value.isfinite().all()):
+        raise not_finite(workload, evaluation)
+    return evaluation.objective
 
 
 @dataclass(frozen=True)
 class Trial:
-    footprints: dict[str, _Footprint]
-    root_rows: int
-    expand: bool
-    graph_bytes: float  # for each example
-    volume: float
-    splittable: bool
+    """Sizes are for one example of `width`. It holds no tensor and no model, so it can be sent and kept."""
+
+    width: float
+    graph_bytes: float  # saved for the backward pass
+    outputs: float  # how many numbers the loss takes from the model
+    output_bytes: float  # of those, in the type that the loss is computed in
+    output_dtypes: frozenset[torch.dtype]
+    summed: bool  # whether the loss is a sum over the examples
+    footprints: dict[str, Footprint]  # empty without `rows`
+    root_rows: int  # of the exact root; 0 without `roots`
+    expand: bool  # whether the loss has a term for each position
 
     @classmethod
-    def run(cls, capture: Capture, spare: Capture, batch: Batch, roots: bool = True) -> "Trial":
-        """`spare` is a capture without the self-check, which may learn wrong things from so few examples."""
-        with spare, suppress(Exception):
-            return cls._measure(spare, batch.select(slice(2)), roots)
+    def run(cls, capture: Capture, batch: Batch, rows: bool = True, roots: bool = True) -> "Trial":
+        """`capture` must be open. `rows` measures per-example rows too, and `roots` the loss's root."""
+        spare = Capture(capture.workload.fresh(), capture.budget, False)  # two examples may teach wrong things
+        with spare, attempt():
+            return cls._measure(spare, batch.select(slice(2)), width_of(batch), rows, roots)
         # The model or loss is tied to the batch's size, or has a fault, which the self-check names best.
         with RandomState(capture.device).replayed():
-            capture.run(batch)
-            return replace(cls._measure(capture, batch, roots), splittable=False)
+            if rows:
+                capture.run(batch)
+            return cls._measure(capture, batch, width_of(batch), rows, roots)
 
     @classmethod
-    def _measure(cls, capture: Capture, batch: Batch, roots: bool) -> "Trial":
-        tapped, saved = with_graph_bytes(capture.workload.model, lambda: capture.run(batch))
-        root = root_of(tapped.objective, capture.parameters) if roots else None
-        count, expand = (root.count, root.per_position) if root else (0, False)
-        footprints = tapped.gradient_rows(lambda name, rows: _Footprint.of(rows, expand))
-        sizes = saved / batch.size, volume(batch) / batch.size
-        return cls(footprints, count, expand, *sizes, tapped.objective.splittable)
+    def _measure(cls, capture: Capture, batch: Batch, width: float, rows: bool, roots: bool) -> "Trial":
+        workload = capture.workload
+        with saved_tensors(workload.model) as saved:
+            tapped = capture.run(batch) if rows else None
+            objective = tapped.objective if tapped else finite_objective(workload, batch)
+        root = root_of(objective, capture.parameters) if roots else None
+        expand = bool(root and root.per_position)
+        output_bytes = sum(
+            output.numel() * (8 if workload.precise else working_dtype(output.dtype).itemsize)
+            for output in objective.outputs
+        )
+        return cls(
+            width=width,
+            graph_bytes=sum(nbytes for nbytes, _ in saved.values()) / batch.size,
+            outputs=sum(output.numel() for output in objective.outputs) / batch.size,
+            output_bytes=output_bytes / batch.size,
+            output_dtypes=frozenset(output.dtype for output in objective.outputs),
+            summed=objective.reduction == "sum",
+            footprints=tapped.gradient_rows(lambda name, rows: Footprint.of(rows, expand)) if tapped else {},
+            root_rows=root.count if root else 0,
+            expand=expand,
+        )
+
+    def pass_bytes(self, graphs: int = 3) -> float:
+        """For each example, at the peak of a pass. Three graphs are its own, the self-check's and the backprops."""
+        footprints = self.footprints.values()
+        # Outer products are worked on one parameter at a time; dense rows can all be there at once.
+        largest = max((footprint.kept(1, True) for footprint in footprints), default=0)
+        dense = sum(footprint.per_stack for footprint in footprints if not footprint.positions)
+        return graphs * self.graph_bytes + _OUTPUT_COPIES * self.output_bytes + largest + dense
+
+    @property
+    def gradient_bytes(self) -> float:
+        return sum(footprint.dense for footprint in self.footprints.values())
+
+    def row_bytes(self, stacks: int = 1, factored: bool = False) -> float:
+        """Of one example's rows, for all parameters."""
+        return sum(footprint.kept(stacks, factored) for footprint in self.footprints.values())

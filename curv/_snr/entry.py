@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from curv._budget import Budget
 from curv._capture import Capture
 from curv._errors import InputError
-from curv._planning.trial import Trial
-from curv._rows import working_dtype
+from curv._options import choice, integer
+from curv._planning import Demand, Splitter, Trial
 from curv._snr.advantages import Advantage, Estimator, advantage_of, checked_rollouts, checked_targets, drawn_weights
 from curv._snr.methods import Point, exact_points, sampled_points
 from curv._snr.samples import gradient_snr
-from curv._workload import Batch, Workload
+from curv._snr.weighted_sums import CHUNK_NUMBERS
+from curv._workload import Workload
 
 __all__ = ["gradient_snr", "policy_gradient_loss", "rollout_snr"]
 
@@ -61,29 +62,20 @@ def rollout_snr(
     counts = list(dict.fromkeys(map(checked_rollouts, rollouts if isinstance(rollouts, Iterable) else [rollouts])))
     if not (named and counts):
         raise InputError("Pass at least one estimator and one number of rollouts.")
-    if method not in ("exact", "sample"):
-        raise InputError(f'method must be "exact" or "sample", not {method!r}.')
-    least = {
-        "samples": (samples, 4),
-        "mini_batch_size": (mini_batch_size, 1),
-        "probes": (2 if probes is None else probes, 2),
-    }
-    if not isinstance(seed, int | np.integer):
-        raise InputError(f"seed must be an integer, not {seed!r}.")
-    seed = int(seed)
-    for option, (value, low) in least.items():
-        if not isinstance(value, int | np.integer) or value < low:
-            raise InputError(f"{option} must be an integer of at least {low}, not {value!r}.")
+    method, seed = choice("method", method, ("exact", "sample")), integer("seed", seed, None)
+    samples, mini_batch_size = integer("samples", samples, 4), integer("mini_batch_size", mini_batch_size)
+    probes = None if probes is None else integer("probes", probes, 2)
     if isinstance(batch, list) and all(isinstance(part, tuple | list | Mapping) for part in batch):
         raise InputError("rollout_snr takes one batch, (inputs, targets). Concatenate these; it cuts them itself.")
 
-    batch, advantages = Batch.parse(batch), list(named.values())
-    workload = Workload(model, _any_loss, params)
+    workload, advantages = Workload(model, _any_loss, params), list(named.values())
     capture = Capture(workload, Budget(memory_limit, workload.device), check)
     with capture:
-        trial = Trial.run(capture, Capture(workload.fresh(), capture.budget, False), batch.select(slice(2)))
-    per_pass, size = _fitted(capture, trial, batch.size, len(counts), len(named), method)
-    parts, points = batch.split(min(size, mini_batch_size)), []
+        batch = workload.batch(batch)
+        trial = Trial.run(capture, batch, roots=False)
+        per_pass, demand = _fitted(capture.budget, trial, batch.size, len(counts), len(named), method)
+        parts = Splitter(workload, capture.budget, trial.width).pieces(batch, demand, mini_batch_size)
+    points = []
     if method == "exact":
         for start in range(0, len(counts), per_pass):
             with capture:
@@ -125,21 +117,17 @@ def _any_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _fitted(
-    capture: Capture, trial: Trial, examples: int, counts: int, estimators: int, method: str
-) -> tuple[int, int]:
-    """How many values of N, and then how many examples, one pass can hold."""
-    gradient = sum(p.numel() * working_dtype(p.dtype).itemsize for p in capture.parameters.values())
+    budget: Budget, trial: Trial, examples: int, counts: int, estimators: int, method: str
+) -> tuple[int, Demand]:
+    """How many values of N one pass can hold, and what that pass needs."""
 
-    def kept(counts: int) -> int:
-        return gradient * (8 if method == "sample" else 2 + min(examples, counts * estimators))
+    def kept(counts: int) -> float:
+        return trial.gradient_bytes * (8 if method == "sample" else 2 + min(examples, counts * estimators))
 
-    while counts > 1 and not capture.budget.fits(2 * kept(counts)):
+    while counts > 1 and not budget.fits(2 * kept(counts)):
         counts = (counts + 1) // 2
-    example = max(1, 3 * trial.graph_bytes)  # its graph, the self-check's second one, and the backprops
-    capture.budget.require(kept(counts) + example, "The gradient SNR", "Choose fewer parameters with `params`")
-    if capture.budget.fits(kept(counts) + examples * example):
-        return counts, examples
-    return counts, int((capture.budget.limit - kept(counts)) // example)
+    written = [f.dense for f in trial.footprints.values() if f.positions > 1 and method == "exact"]
+    return counts, Demand(kept(counts), trial.pass_bytes(), 2 * max(written, default=0), 8 * CHUNK_NUMBERS)
 
 
 def policy_gradient_loss(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from curv._errors import InputError
+from curv._options import number
 from curv._stats.estimate import Estimate, ratio_estimate
 
 
@@ -36,8 +37,7 @@ def gradient_snr(gradients: Tensor | Iterable[Any], *, eps: float = 1e-8, unbias
     >>> gradient_snr(torch.tensor([[1.0, 2.0], [3.0, 2.0]]), eps=0)
     GradientSNR(snr=8.0, mean_sq_norm=8.0, var_sum=1.0)
     """
-    if not 0 <= eps < math.inf:
-        raise InputError(f"eps must be finite and not negative, not {eps}.")
+    eps = number("eps", eps)
     if isinstance(gradients, Mapping) or getattr(gradients, "ndim", 2) < 2:
         raise InputError("gradient_snr takes several gradients, as an (S, D) tensor or an iterable; this is one.")
     if not isinstance(gradients, Iterable):

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from curv._rows import Rows, concatenate
 
+CHUNK_NUMBERS = 2**26  # in the rows that are written out at once
+
 
 class WeightedSums:
     """‖Σᵢ wᵢⱼ rowᵢ‖² for each j. A parameter keeps its rows or its running sums, whichever is smaller."""
@@ -47,7 +49,7 @@ class WeightedSums:
         # With several positions, forming the rows once is less work than a weight gradient for each sum.
         dense = rows.factored is None or rows.factored.positions > 1
         weights, norms = (self._weights[-1] / self._scale).to(rows.dtype), []
-        for chunk in rows.chunks(2**26, rows.size) if dense else [rows]:
+        for chunk in rows.chunks(CHUNK_NUMBERS, rows.size) if dense else [rows]:
             chunk = chunk.densified() if dense else chunk
             part, weights = chunk.rmatvec(weights[: len(chunk)]), weights[len(chunk) :]
             self._sums[name] = self._sums[name].add_(part) if name in self._sums else part

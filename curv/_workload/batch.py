@@ -64,11 +64,6 @@ class Batch:
         inputs, targets = select_examples((self.inputs, self.targets), self.size, index)
         return Batch(inputs, targets, len(range(self.size)[index] if isinstance(index, slice) else index))
 
-    def split(self, size: int) -> list["Batch"]:
-        if size >= self.size:
-            return [self]
-        return [self.select(slice(start, start + size)) for start in range(0, self.size, size)]
-
     def copied_to(self, device: torch.device) -> "Batch":
         """A copy, because models may overwrite their input."""
 

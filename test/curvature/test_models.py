@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import curv
-from curv._curvature import snapshot
 
 
 def plain_hessian(value, model):
@@ -238,7 +237,7 @@ class Jittered(TensorDataset):
 @pytest.mark.parametrize("source", ["torch", "python", "generator"])
 def test_a_loader_that_shuffles_and_augments_is_repeated_held_or_refused(source, large, monkeypatch):
     if large:
-        monkeypatch.setattr(snapshot, "_SMALL_DATA", 0)
+        monkeypatch.setattr("curv._planning.data._SMALL_DATA", 0)
     model, batch, loss = classifier()
 
     def loader():

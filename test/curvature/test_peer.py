@@ -1,6 +1,5 @@
 """`curv.curvature` against curvlinops, wherever both have the same matrix."""
 
-import curvlinops
 import pytest
 import torch
 from operator_cases import cut
@@ -8,6 +7,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import curv
+
+# `make` installs it. The `test` extra cannot: it needs a torchvision, which would replace torch.
+curvlinops = pytest.importorskip("curvlinops")
 
 PEERS = {
     "hessian": "HessianLinearOperator",

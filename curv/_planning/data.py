@@ -1,0 +1,133 @@
+"""Reading the user's data, and holding what is needed again."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curv._budget import Budget
+from curv._errors import CurvError
+from curv._planning.footprint import strided_parts, width_of
+from curv._workload import Batch, Workload
+from curv._workload.rollback import RandomState
+from curv._workload.tree import tensors_in
+
+_CPU = torch.device("cpu")
+_SMALL_DATA = 2**26  # bytes that are always held, since reading them again would cost more than it saves
+
+
+class Data:
+    """One pass over one batch or an iterable of them: those that were read ahead and `held`, then the rest.
+
+    The workload must be open while it reads."""
+
+    def __init__(self, workload: Workload, data: Any, budget: Budget) -> None:
+        self._workload, self._data, self._budget = workload, data, budget
+        self._unread = self._read()
+        self.held: list[Batch] = []
+        self.nbytes = 0  # of `held`
+        self.count = self.examples = self.largest_batch = 0  # of all that was read ahead
+        self.widest: Batch | None = None  # the batch with the longest examples, to run the trial on
+
+    def _read(self) -> Iterator[Batch]:
+        return self._workload.batches(self._data)
+
+    def read_ahead(self, examples: float = math.inf) -> Iterator[Batch]:
+        """Holds and yields each batch, until there are that many examples or no more."""
+        while self.examples < examples and (batch := next(self._unread, None)):
+            self.count, self.examples = self.count + 1, self.examples + batch.size
+            self.largest_batch = max(self.largest_batch, batch.size)
+            if self.examples < examples:  # the loader may refill its tensors when it is asked for more
+                self.nbytes += sum(tensor.nbytes for tensor in _tensors(batch))
+                self._make_room()
+                batch = _copied(batch)
+            self.held.append(batch)
+            if self.widest is None or (width_of(batch), batch.size) > (width_of(self.widest), self.widest.size):
+                self.widest = batch
+            yield batch
+
+    def hold(self, examples: float = math.inf) -> None:
+        for _ in self.read_ahead(examples):
+            pass
+
+    def _make_room(self) -> None:
+        self._budget.require(self.nbytes, "Holding the data", "Pass fewer examples")
+
+    @property
+    def foreseen(self) -> float:
+        """How many times more there is than was read, going by a loader's length. Its last batch may be short."""
+        may_be_one_batch = isinstance(self._data, tuple | list | Mapping) or self.held[0].inputs is self._data
+        with suppress(TypeError):  # a stream has no length, nor has a DataLoader over one
+            if self.count > 1 or not may_be_one_batch:
+                return max(1, (len(self._data) - 1) / self.count)
+        return 1
+
+    def __iter__(self) -> Iterator[Batch]:
+        return chain(self.held, self._unread)
+
+
+class RepeatedData(Data):
+    """The same batches at every pass.
+
+    One batch, a one-shot iterator and small data are held. A larger loader is read anew, from the same
+    random state, which repeats PyTorch's own shuffling and augmentation; checksums confirm that it did.
+    """
+
+    def __init__(self, workload: Workload, data: Any, budget: Budget) -> None:
+        self._random = RandomState(_CPU)
+        self._checksums: list[int] = []  # empty while all batches are held
+        super().__init__(workload, data, budget)
+        self.hold()
+        if self._checksums:
+            self._checksums += map(_checksum, self.held)
+            self.held, self.nbytes = [], 0
+        else:
+            self._data = None
+
+    def _make_room(self) -> None:
+        if self.count == 1 or isinstance(self._data, Iterator):
+            self._budget.require(self.nbytes, "Holding the data", "Pass a DataLoader that repeats smaller batches")
+        elif self.nbytes > _SMALL_DATA or not self._budget.fits(4 * self.nbytes):
+            self._checksums += map(_checksum, self.held)
+            self.held.clear()
+
+    def _read(self) -> Iterator[Batch]:
+        """The loader draws from a stream of its own, however much the model draws between batches."""
+        batches, random = super()._read(), self._random
+        while True:
+            with random.replayed():
+                batch, random = next(batches, None), RandomState(_CPU)
+            if batch is None:
+                return
+            yield batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self.held
+        for batch, expected in zip_longest(self._read(), self._checksums) if self._checksums else ():
+            if batch is None or _checksum(batch) != expected:
+                raise CurvError(
+                    "The data gave other batches than on its first pass, so the matrix would change between products. "
+                    "Turn off its shuffling and augmentation, or pass `iter(loader)` to hold one pass in memory."
+                )
+            yield batch
+
+
+def _tensors(batch: Batch) -> list[Tensor]:
+    return [part for tensor in tensors_in((batch.inputs, batch.targets)) for part in strided_parts(tensor)]
+
+
+def _copied(batch: Batch) -> Batch:
+    return batch.copied_to(next((tensor.device for tensor in _tensors(batch)), _CPU))
+
+
+def _checksum(batch: Batch) -> int:
+    checksum = 0
+    for tensor in _tensors(batch):
+        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return checksum

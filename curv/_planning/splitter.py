@@ -1,0 +1,66 @@
+"""How many examples one pass may hold, and cutting a batch into such pieces."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from curv._budget import Budget
+from curv._planning.additive import is_additive
+from curv._planning.footprint import width_of
+from curv._workload import Batch, Workload
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The bytes that a job needs while it passes over some examples."""
+
+    held: float  # however many they are
+    each: float  # for each example of the trial's width
+    scratch_each: float = 0  # for each example whose rows are written out, which is done in chunks
+    scratch_most: float = math.inf  # of such a chunk
+
+    def of(self, examples: int, stretch: float = 1) -> float:
+        """`stretch` is the examples' width over the trial's."""
+        return self.held + examples * stretch * self.each + min(examples * self.scratch_each, self.scratch_most)
+
+
+class Splitter:
+    """Cuts batches to fit the budget, once it has seen that the pieces add up. `width` is the trial's."""
+
+    def __init__(self, workload: Workload, budget: Budget, width: float) -> None:
+        self._workload, self._budget, self._width = workload, budget, width
+        self._additive: bool | None = None
+
+    def may_split(self, batch: Batch) -> bool:
+        """The first batch that is large enough to be cut decides for all."""
+        if batch.size < 4:
+            return False
+        if self._additive is None:
+            self._additive = is_additive(self._workload, self._budget, batch)
+        return self._additive
+
+    def pieces(self, batch: Batch, demand: Demand, preferred: float = math.inf) -> list[Batch]:
+        """As few even pieces as fit, of at most `preferred` examples if the batch may be split; or a refusal.
+
+        No piece has one example, since a `squeeze()` in the model would drop its batch axis."""
+        size, stretch = batch.size, width_of(batch) / self._width
+
+        def too_many(examples: int) -> bool:
+            return not self._budget.fits(demand.of(examples, stretch))
+
+        if size <= preferred and not too_many(size):
+            return [batch]
+        fewest = min(size, 2 + size % 2)
+        self._budget.require(
+            demand.of(fewest, stretch), f"A pass over {fewest} examples", "Choose fewer `params`, pass shorter examples"
+        )
+        if not self.may_split(batch):
+            self._budget.require(
+                demand.of(size, stretch),
+                f"A pass over {size} examples, which this model or loss does not let us split,",
+                "Pass smaller batches",
+            )
+            return [batch]
+        fitting = bisect_left(range(1, size + 1), True, key=too_many)
+        count = min(math.ceil(size / int(max(2, min(fitting, preferred)))), size // 2)
+        return [batch.select(slice(k * size // count, (k + 1) * size // count)) for k in range(count)]
