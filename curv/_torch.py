@@ -137,6 +137,30 @@ def decouples_weight_decay(optimizer: torch.optim.Optimizer, group: dict[str, An
     return bool(group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)))
 
 
+def is_initialised(module: nn.Module) -> bool:
+    return vars(module).keys() >= set(MEMBER_TABLES)
+
+
+def needs_every_rank(ddp: DistributedDataParallel) -> bool:
+    """False once `join` lets a rank run out of data, or if the model spans only some ranks."""
+    return not ddp._join_config.enable and ddp.process_group.size() == torch.distributed.get_world_size()
+
+
+def is_stepping(scaler: Any, optimizer: Any) -> bool:
+    """Whether the GradScaler has handled this optimizer since its last `update()`."""
+    return id(optimizer) in getattr(scaler, "_per_optimizer_states", ())
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Each tensor's norm, in few kernels."""
+    return list(torch._foreach_norm(tensors))
+
+
+def never_compiled(function: Callable[..., None]) -> Callable[..., None]:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return torch._disable_dynamo(function)
+
+
 # The autograd graph and its engine
 
 

@@ -46,7 +46,7 @@ class Allowance:
         self._entered.append(training_time())
 
     def __exit__(self, *error: object) -> None:
-        self.charge(training_time() - self._entered.pop())
+        self.charge(max(training_time() - self._entered.pop(), 0))  # a charge for an earlier step sets the clock back
 
     def charge(self, seconds: float) -> None:
         self.spent += seconds

@@ -1,0 +1,6 @@
+"""`python -m curv`."""
+
+from curv._cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The figures of each step: kept for a while, and logged as time allows or when the loss gives cause."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from curv._cli.norms import NormMeter, Norms
+from curv._monitor.log import MonitorLog
+from curv._monitor.time_share import Allowance
+
+KEPT_STEPS = 32
+CLOSE_STEPS = 12  # recorded in full at the start, and after each alarm
+_FREE_ALARMS = 2
+_UNREAD_STEPS = 8  # reading a loss waits for its device, so those of an accelerator are read together
+_LAYER_SPACING = 1.02  # between the steps of the layers' rows, so that 100,000 steps give some 400
+
+
+@dataclass
+class Moment:
+    step: int
+    losses: list[Tensor | float]
+    scale: float  # of the losses
+    rate: float
+    norms: Norms | None = None
+    grad_norm: float | None = None
+
+    @property
+    def loss(self) -> float:
+        return sum(map(float, self.losses)) / self.scale
+
+
+class Alarm:
+    """Rings when the loss leaves its recent band upward. It only decides what is recorded, so it may ring in vain."""
+
+    def __init__(self) -> None:
+        self._level: float | None = None
+        self._spread, self._lost = 0.0, False
+
+    def rings(self, loss: float) -> bool:
+        was_lost, self._lost = self._lost, not math.isfinite(loss)
+        if self._lost:
+            return not was_lost
+        level = loss if self._level is None else self._level
+        rings = loss - level > max(8 * self._spread, abs(level) / 2)
+        self._level = level + (loss - level) / 10
+        self._spread += (abs(loss - level) - self._spread) / 10
+        return rings
+
+
+class Diary:
+    def __init__(self, meter: NormMeter, share: float, advance: float) -> None:
+        self.meter = meter
+        self.measuring, self._writing, self._alarms = (Allowance(share / 3, advance) for _ in range(3))
+        self.wants_norms = True
+        self._alarm, self._free_alarms = Alarm(), _FREE_ALARMS
+        self._close_until, self._layers_from = CLOSE_STEPS, 0
+        self._unread: list[Moment] = []
+        self._unwritten: deque[Moment] = deque(maxlen=KEPT_STEPS)
+        self._unwritten_layers: deque[Moment] = deque(maxlen=CLOSE_STEPS)
+
+    def set_share(self, share: float) -> None:
+        for allowance in (self.measuring, self._writing, self._alarms):
+            allowance.share = share / 3
+
+    def add(self, moment: Moment, log: MonitorLog) -> None:
+        if self.wants_norms:
+            with self.measuring:
+                moment.norms, moment.grad_norm = self.meter.after_update()
+            self._unwritten_layers.append(moment)
+        self._unwritten.append(moment)
+        self._listen(moment)
+        if moment.step < self._close_until:
+            with self._alarms:
+                self.write_all(log)
+        elif self._writing.try_to_buy():
+            with self._writing:
+                self._write_latest(moment, log)
+        self.wants_norms = moment.step + 1 < self._close_until or self.measuring.try_to_buy()
+
+    def write_all(self, log: MonitorLog) -> None:
+        """Log every step that is still kept."""
+        for moment in self._unwritten:
+            self._write_row(moment, log)
+        for moment in self._unwritten_layers:
+            self._write_layers(moment, log)
+        self._unwritten.clear()
+        self._unwritten_layers.clear()
+
+    def _listen(self, moment: Moment) -> None:
+        self._unread.append(moment)
+        waits = any(isinstance(loss, Tensor) for loss in moment.losses) and not self.wants_norms
+        if waits and len(self._unread) < _UNREAD_STEPS:
+            return
+        rings = [self._alarm.rings(each.loss) for each in self._unread if each.losses]
+        self._unread.clear()
+        if any(rings) and moment.step >= self._close_until - 1 and self._may_look_closer():
+            self._close_until = moment.step + CLOSE_STEPS
+
+    def _may_look_closer(self) -> bool:
+        if self._alarms.try_to_buy():
+            return True
+        self._free_alarms -= 1
+        return self._free_alarms >= 0
+
+    def _write_latest(self, moment: Moment, log: MonitorLog) -> None:
+        if (normed := self._unwritten_layers[-1] if self._unwritten_layers else None) is not None:
+            if normed is not moment and any(each is normed for each in self._unwritten):
+                self._write_row(normed, log)
+            if normed.step >= self._layers_from:
+                self._write_layers(normed, log)
+                self._unwritten_layers.clear()
+        self._write_row(moment, log)
+        self._unwritten.clear()
+
+    def _write_row(self, moment: Moment, log: MonitorLog) -> None:
+        row = {"train/loss": moment.loss} if moment.losses else {}
+        row["train/learning_rate"] = moment.rate
+        if moment.grad_norm is not None:
+            row["train/grad_norm"] = moment.grad_norm
+        log.write(lambda run: run.scalars(moment.step, row))
+
+    def _write_layers(self, moment: Moment, log: MonitorLog) -> None:
+        if norms := moment.norms:
+            log.write(lambda run: run.scalars(moment.step, self.meter.tags(norms)))
+            self._layers_from = math.ceil(moment.step * _LAYER_SPACING)

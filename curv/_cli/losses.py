@@ -1,0 +1,37 @@
+"""The losses that the script has backpropagated for the coming optimizer step."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from curv._workload import graph
+
+
+class Losses:
+    """`values` stay on their device until they are needed. They outlast a step, for a second optimizer's."""
+
+    def __init__(self) -> None:
+        self.values: list[Tensor | float] = []
+        self.used = False
+        self.gradients_stay = True  # FSDP2 takes them away from the graph's leaves
+        self._first: Tensor | None = None
+
+    def add(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
+        if self.used or self._thrown_away():
+            self.values, self.used, self._first = [], False, None
+        for root, gradient in zip(roots, gradients, strict=True):
+            if isinstance(root, Tensor) and root.numel() == 1:
+                self._first = root if self._first is None else self._first
+                self.values.append(root.item() * gradient.item() if root.is_cpu else (root * gradient).detach())
+
+    def take(self) -> list[Tensor | float]:
+        self.used, self._first = True, None
+        return self.values
+
+    def _thrown_away(self) -> bool:
+        """Whether `zero_grad()` came without a step, as after an overflow or in a line search."""
+        if self._first is None or not self.gradients_stay:
+            return False
+        leaves = (leaf for node in graph.walk([graph.edge_of(self._first)]) for leaf in graph.leaves([node]))
+        witness = next((leaf for leaf in leaves if isinstance(leaf, nn.Parameter)), None)
+        return witness is not None and witness.grad is None

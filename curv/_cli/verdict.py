@@ -1,0 +1,118 @@
+"""The lines that `curv run` prints at the end."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from curv._cli.follower import Follower
+from curv._findings import findings
+from curv._logs.history import History, read_history
+from curv._monitor.time_share import Allowance, Overhead
+from curv._page import write_page
+from curv._stats.estimate import Estimate, rounded
+
+_FINDINGS, _NOTES, _NOTE_LENGTH = 2, 2, 240
+_LEADERS = {"grad_share": "gradient", "noise_share": "noise", "sharpness_share": "sharpest direction"}
+
+
+def verdict(
+    followers: Sequence[Follower], folder: Path, overhead: Overhead, upkeep: Allowance, notes: Iterable[str]
+) -> str:
+    """Finishes the logs and writes the page, both at `upkeep`'s expense, and returns the text."""
+    notes = list(notes)
+    if not followers:
+        failure = f"curv {notes[0]}" if notes else "curv: no torch.optim optimizer took a step in this process"
+        return f"{failure}, so there is nothing to report."
+    lines: list[str] = []
+    with upkeep:
+        for follower in followers:
+            assert follower.log
+            follower.log_overhead()
+            follower.log.write(lambda run: run.close())
+            notes += follower.log.notes
+            if follower.log.run:
+                lines += _run_lines(follower, read_history(follower.folder), brief=len(followers) > 1)
+        try:
+            page = f"Report: {write_page([folder], folder / 'report.html')}" if lines else "No report."
+        except Exception as error:
+            page = f"No report: {error}"
+    notes = list(dict.fromkeys(notes))
+    lines += [f"  Note: curv {_shortened(note)}." for note in notes[:_NOTES]]
+    cost = f"{overhead.seconds:.1f} s to {overhead.training_seconds:.1f} s ({overhead.share:.1%})"
+    return "\n".join(map(_printable, [*lines, f"  curv added {cost}. {page}"]))
+
+
+def _run_lines(follower: Follower, history: History, brief: bool) -> Iterator[str]:
+    steps = f"{follower.steps:,} step{'s' * (follower.steps != 1)}"
+    yield f"curv: {steps} of {follower.title}.{_loss(history)}"
+    found = findings(history)
+    for finding in found[: 1 if brief else _FINDINGS]:
+        yield f"  ! {finding.title}. {finding.evidence}"
+        yield f"    {finding.advice}"
+    if not found:
+        yield "  No fault found: no blow-up, and no layer that is badly scaled, racing or without a gradient."
+    figures = [_stability(history, follower.caveat), _noise(history), "" if brief else _leaders(history)]
+    yield from (f"  {line}" for line in figures if line)
+
+
+def _loss(history: History) -> str:
+    if "train/loss" not in history:
+        return ""
+    losses = history["train/loss"].values
+    last = np.median(losses[-max(1, min(len(losses) // 10, 10)) :])
+    return f" The loss went from {rounded(losses[0])} to {rounded(last)}."
+
+
+def _stability(history: History, caveat: str) -> str:
+    if "hessian/sharpness" not in history:
+        return ""
+    step, sharpness = (column[-1] for column in history["hessian/sharpness"])
+    text = f"Sharpness {rounded(sharpness)} at step {step:,}"
+    if "hessian/max_learning_rate" not in history:
+        return f"{text}. {caveat}." if caveat else f"{text}."
+    text += (
+        f": stable on that batch up to a learning rate of {rounded(_at(history, 'hessian/max_learning_rate', step))}"
+    )
+    if "train/learning_rate" in history:
+        text += f"; yours was {rounded(_at(history, 'train/learning_rate', step))}"
+    return f"{text} (too early for this optimizer to trust)." if caveat else f"{text}."
+
+
+def _noise(history: History) -> str:
+    label = next((label for label in ("total", "subset") if f"{label}/noise_scale" in history), None)
+    if label is None:
+        return ""
+    value, low, high = (history[f"{label}/noise_scale{end}"].values[-1] for end in ("", "_low", "_high"))
+    size = Estimate(value, low, high, bool(np.isfinite(high)), "from one step")
+    if np.isnan(value) or (np.isnan(low) and np.isinf(value)):
+        return "Noise scale: not resolved by the steps that were measured."
+    subject = "Noise scale" if label == "total" else "Noise scale of these parameters"
+    batch = rounded(history["train/batch_size"].values[-1])
+    return f"{subject}: {size}, at a batch of {batch}. The best batch is often larger: `curv.tune` measures it."
+
+
+def _leaders(history: History) -> str:
+    parts = []
+    for figure, words in _LEADERS.items():
+        latest = {layer: series.values[-1] for layer, series in history.by_prefix(figure).items()}
+        if shares := {layer: share for layer, share in latest.items() if 0 < share < np.inf}:
+            layer = max(shares, key=shares.__getitem__)
+            parts.append(f"of the {words}, `{layer}` ({shares[layer]:.0%})")
+    return f"Largest share {'; '.join(parts)}." if parts else ""
+
+
+def _at(history: History, tag: str, step: int) -> float:
+    """The last value up to that step."""
+    steps, values = history[tag]
+    return values[max(np.searchsorted(steps, step, side="right") - 1, 0)]
+
+
+def _shortened(note: str) -> str:
+    note = note.splitlines()[0].rstrip(".")
+    return note if len(note) <= _NOTE_LENGTH else f"{note[:_NOTE_LENGTH]}.."
+
+
+def _printable(line: str) -> str:
+    """A layer's name must not move the terminal's cursor."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
