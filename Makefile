@@ -3,17 +3,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 TORCH ?= 2.13.0
+OLDEST ?= .venv-oldest
+PYTEST := -m pytest --quiet --numprocesses 2
+# The peers come without their dependencies, because those include a torchvision that would replace torch.
+PEERS := --no-deps curvlinops-for-pytorch==3.0.1 backpack-for-pytorch==1.7.1
 
 # On Linux, the default build of torch brings gigabytes of CUDA libraries.
 CPU_ONLY := $(shell [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1 && echo yes)
 
-.PHONY: run test lint wheel
+.PHONY: run test test-oldest lint wheel
 
 run: $(VENV)/installed
 	$(BIN)/python experiments/train_tiny.py --stats_steps 50
 
 test: $(VENV)/installed-for-development
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --dist loadfile
+
+# Needs micromamba. Python, torch and every other dependency are at their lower bounds in pyproject.toml.
+test-oldest: $(OLDEST)/installed
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) --dist loadfile
 
 lint: $(VENV)/installed-for-development
 	$(BIN)/ruff check
@@ -37,8 +45,16 @@ endif
 	$(PIP) --editable .
 	touch $@
 
-# The peers come without their dependencies, because those include a torchvision that would replace torch.
 $(VENV)/installed-for-development: $(VENV)/installed
 	$(PIP) --editable ".[test,lint]"
-	$(PIP) --no-deps curvlinops-for-pytorch==3.0.1 backpack-for-pytorch==1.7.1
+	$(PIP) $(PEERS)
+	touch $@
+
+$(OLDEST)/bin/pip:
+	micromamba create --yes --quiet --prefix $(abspath $(OLDEST)) --channel conda-forge python=3.10 pytorch-cpu=2.6 pip
+
+$(OLDEST)/installed: pyproject.toml | $(OLDEST)/bin/pip
+	sed -n '/^\[project\]/,/^\[project.scripts\]/p' $< | grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/bounds.txt --editable ".[test]"
+	$(OLDEST)/bin/pip install --quiet $(PEERS)
 	touch $@

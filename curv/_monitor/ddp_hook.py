@@ -4,6 +4,7 @@
 import math
 import weakref
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,7 +35,8 @@ class DDPGradientStatsHook:
                 f"DDPGradientStatsHook needs a DistributedDataParallel, not a {type(ddp_model).__name__}. "
                 "curv.Monitor works without one."
             )
-        self._ddp = weakref.proxy(ddp_model)  # it owns this hook, through C++, where no cycle is collected
+        # DDP owns this hook through C++, where no cycle is collected.
+        self._ddp: Any = weakref.proxy(ddp_model)
         self._group = ddp_model.process_group
         self._divisor: Tensor | int = self._group.size()
         self._small: dict[int, Tensor] = {}  # by bucket
