@@ -183,6 +183,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_flags(argv)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     with ExitStack() as stack:
+        if "OMP_NUM_THREADS" not in os.environ:
+            # On matrices this small, threads gain little, and wait long for each other when the cores are busy.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         if flags.download and local_rank == 0:
             print(f"Fetching MNIST into {flags.data}", file=sys.stderr)
             download_digits(flags.data)
