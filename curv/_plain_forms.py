@@ -18,6 +18,34 @@ def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
 
 
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    output = F.relu6(input + 3) / 6
+    return input.copy_(output) if inplace else output
+
+
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor, None, None, None]:
+    """The bags; the fused form's other results serve only its backward."""
+    count = len(offsets) - include_last_offset
+    bags = torch.searchsorted(offsets, torch.arange(len(indices), device=offsets.device), right=True) - 1
+    counted = bags < count if padding_idx is None else (bags < count) & (indices != padding_idx % len(weight))
+    entries = F.embedding(indices[counted], weight, scale_grad_by_freq=scale_grad_by_freq)
+    if per_sample_weights is not None:
+        entries = entries * per_sample_weights[counted, None]
+    index, reduction = bags[counted, None].expand_as(entries), ("sum", "mean", "amax")[mode]
+    pooled = entries.new_zeros(count, weight.shape[1]).scatter_reduce(0, index, entries, reduction, include_self=False)
+    return pooled, None, None, None
+
+
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

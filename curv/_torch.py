@@ -261,6 +261,8 @@ def plain_forms() -> Iterator[None]:
         (torch, "_weight_norm", _plain_forms.weight_norm),
         (sys.modules["torch.nn.utils.weight_norm"], "_weight_norm", _plain_forms.weight_norm),
         (torch, "ctc_loss", _plain_forms.ctc_loss),
+        (torch, "embedding_bag", _plain_forms.embedding_bag),
+        (nn.functional, "hardsigmoid", _plain_forms.hardsigmoid),
     ]
     with ExitStack() as undo:
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))

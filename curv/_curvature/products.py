@@ -3,8 +3,10 @@
 All multiply by the sum over the batch's examples, and add the result into flat vectors.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,11 +15,13 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from curv._errors import CurvError
-from curv._rows import Rows, tolerance
+from curv._linalg.matrix import inner, norm
+from curv._rows import Rows, tolerance, working_dtype
 from curv._workload import graph
 from curv._workload.objective import Objective
 
 Parts = Sequence[Tensor | None]  # None stands for zeros
+_WORST_ROUNDING = 0.1  # relative; no floating-point type explains more
 
 
 class NoSecondDerivative(CurvError):
@@ -26,6 +30,21 @@ class NoSecondDerivative(CurvError):
             f"The model or the loss cannot be differentiated twice: {cause}. Replace that operation, leave out "
             'the parameters before it with `params`, or use kind="ggn", which can do without.'
         )
+
+
+@contextmanager
+def _naming_missing_derivatives() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, NotImplementedError) or "not implemented" in str(error):
+            raise NoSecondDerivative(str(error).splitlines()[0].rstrip(".")) from error
+        raise
+
+
+def _are_finite(parts: Parts) -> bool:
+    flags = [part.isfinite().all() for part in parts if part is not None]
+    return not flags or bool(torch.stack(flags).all())
 
 
 def _pull(outputs: Parts, inputs: Sequence[Any], cotangents: Parts, create_graph: bool = False) -> Parts:
@@ -40,6 +59,17 @@ def _pull(outputs: Parts, inputs: Sequence[Any], cotangents: Parts, create_graph
     return [part.to_dense() if part is not None and part.is_sparse else part for part in found]
 
 
+def _first_loss_scale(objective: Objective, parameters: Sequence[Tensor]) -> float:
+    """In float16, the power of two that brings a small loss near 1: its derivatives would underflow."""
+    dtypes, device = {tensor.dtype for tensor in (*parameters, *objective.outputs)}, parameters[0].device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        dtypes.add(torch.get_autocast_dtype(device))
+    if torch.float16 not in dtypes:
+        return 1.0
+    loss = abs(float(objective.total.detach())) / objective.size or torch.finfo(torch.float16).tiny
+    return 2.0 ** max(0, -math.frexp(loss)[1])
+
+
 class GraphProduct(ABC):
     """Backward passes through a graph that is built once."""
 
@@ -50,66 +80,120 @@ class GraphProduct(ABC):
         # Edges stay valid when the user later converts the model, which gives each parameter a new node.
         self._edges = [get_gradient_edge(parameter) for parameter in self._parameters]
         self._sizes = [parameter.numel() for parameter in self._parameters]
+        self._loss_scale = _first_loss_scale(objective, self._parameters)
+        self._differentiate()
+
+    @abstractmethod
+    def _differentiate(self) -> None:
+        """Build the graphs of the first derivatives."""
 
     @abstractmethod
     def _apply(self, parts: Parts) -> Parts: ...
 
+    def _scaled_gradient(self, inputs: Sequence[Any]) -> Parts:
+        total = self._objective.total
+        return _pull([total], inputs, [torch.ones_like(total) * self._loss_scale], create_graph=True)
+
+    def _in_range(self, apply: Callable[[Parts], Parts], parts: Parts) -> Parts:
+        """`apply(parts)`, at a loss scale that does not overflow. A small loss can have a large curvature."""
+        while True:
+            with _naming_missing_derivatives():
+                results = apply(parts)
+            if self._loss_scale == 1 or _are_finite(results):
+                return results
+            self._loss_scale = 2.0 ** (math.log2(self._loss_scale) // 2)
+            self._differentiate()
+
     def add(self, vectors: Tensor, totals: Tensor, factor: float) -> None:
         for vector, total in zip(vectors, totals, strict=True):
             parts = [v.view(p.shape) for v, p in zip(vector.split(self._sizes), self._parameters, strict=True)]
-            try:
-                products = self._apply(parts)
-            except RuntimeError as error:
-                if isinstance(error, NotImplementedError) or "not implemented" in str(error):
-                    raise NoSecondDerivative(str(error).splitlines()[0].rstrip(".")) from error
-                raise
-            for target, product in zip(total.split(self._sizes), products, strict=True):
+            for target, product in zip(total.split(self._sizes), self._in_range(self._apply, parts), strict=True):
                 if product is not None:
-                    target.view(product.shape).add_(product, alpha=factor)
+                    target.view(product.shape).add_(product, alpha=factor / self._loss_scale)
 
     def require_twice_differentiable(self, dtype: torch.dtype) -> None:
-        """A custom Function can cut the graph in its backward, unseen. That leaves the matrix asymmetric."""
-        roots = [graph.edge_of(part) for part in (self._objective.value, *self._derivatives) if part is not None]
-        nodes = list(graph.walk(roots))
-        custom = sorted({graph.kind_of(node) for node in nodes if isinstance(node, BackwardCFunction)})
-        if not custom:
-            return
-        vectors = torch.randn(2, sum(self._sizes), generator=torch.Generator().manual_seed(0))
-        vectors = vectors.to(self._parameters[0].device, dtype)
+        """A custom Function can cut the graph in its backward, unseen. That leaves the matrix asymmetric or zero."""
+        nodes = self._nodes()
+        if custom := sorted({graph.kind_of(node) for node in nodes if isinstance(node, BackwardCFunction)}):
+            cut = any(graph.kind_of(node) == "Error" for node in nodes)  # left by `once_differentiable`
+            if cut or not self._is_symmetric(dtype, may_be_zero=False):
+                raise NoSecondDerivative(f"the backward of {', '.join(custom)} is not differentiable")
+        else:
+            self._require_symmetry(dtype, nodes)
+
+    def _require_symmetry(self, dtype: torch.dtype, nodes: list[graph.Node]) -> None:  # noqa: B027
+        """For a graph of torch's own operations."""
+
+    def _nodes(self) -> list[graph.Node]:
+        roots = (part for part in (self._objective.value, *self._derivatives) if part is not None)
+        return list(graph.walk(map(graph.edge_of, roots)))
+
+    def _is_symmetric(self, dtype: torch.dtype, may_be_zero: bool = True) -> bool:
+        """Whether uᵀAv = vᵀAu for random u and v, as far as rounding can tell."""
+        generator, size = torch.Generator().manual_seed(0), sum(self._sizes)
+        vectors = torch.randn(2, size, generator=generator, dtype=torch.float32, device="cpu")
+        vectors = vectors.to(self._parameters[0].device, dtype).div_(size**0.5)
         products = torch.zeros_like(vectors)
         self.add(vectors, products, 1.0)
-        forms = vectors @ products.T
+        if not products.any():
+            return may_be_zero
+        # In units where the gap is about ‖A − Aᵀ‖ / ‖A‖ times the products' norm.
+        gap = abs(float(inner(vectors[0], products[1]) - inner(vectors[1], products[0]))) * size**0.5
         slack = max(tolerance(tensor.dtype) for tensor in (*self._parameters, *self._objective.outputs))
-        cut = any(graph.kind_of(node) == "Error" for node in nodes)  # left by `once_differentiable`
-        if cut or not products.any() or (forms[0, 1] - forms[1, 0]).abs() > 10 * slack * products.norm():
-            raise NoSecondDerivative(f"the backward of {', '.join(custom)} is not differentiable")
+        length = norm(products.flatten())
+        if not gap > slack * length:  # NaN has an error of its own
+            return True
+        # Rounding can be coarser than the types show (autocast, TF32, cancellation). Then it also spoils linearity.
+        excess = products.sum(0, keepdim=True)
+        self.add(vectors.sum(0, keepdim=True), excess, -1.0)
+        return gap <= min(20 * norm(excess[0]), _WORST_ROUNDING * length)
 
 
 class HessianProduct(GraphProduct):
     """Hv = ∂(gᵀv)/∂θ (Pearlmutter 1994)."""
 
-    def __init__(self, objective: Objective, parameters: Mapping[str, Tensor]) -> None:
-        super().__init__(objective, parameters)
-        total = objective.total
-        self._derivatives = _pull([total], self._edges, [torch.ones_like(total)], create_graph=True)
+    def _differentiate(self) -> None:
+        self._derivatives = self._scaled_gradient(self._edges)
 
     def _apply(self, parts: Parts) -> Parts:
         return _pull(self._derivatives, self._edges, parts)
+
+    def _require_symmetry(self, dtype: torch.dtype, nodes: list[graph.Node]) -> None:
+        if self._is_symmetric(dtype):
+            return
+        if any(graph.kind_of(node).startswith("WeightNorm") for node in nodes):
+            raise NoSecondDerivative("torch's fused weight norm has a wrong second derivative, and is scripted here")
+        raise NoSecondDerivative(
+            "its Hessian is not symmetric, so a hook changes the gradient on its way (`register_hook`), or torch has "
+            "an operation's second derivative wrong"
+        )
 
 
 class GaussNewtonProduct(GraphProduct):
     """Jᵀ(∇²ℓ (Jv)) (Schraudolph 2002). Jv is the derivative of the linear map u ↦ Jᵀu, whose graph is kept."""
 
-    def __init__(self, objective: Objective, parameters: Mapping[str, Tensor]) -> None:
-        super().__init__(objective, parameters)
-        self._seeds = [torch.zeros_like(output, requires_grad=True) for output in objective.outputs]
-        self._derivatives = _pull(objective.outputs, self._edges, self._seeds, create_graph=True)
-        self._slopes = objective.gradient(create_graph=True)
+    def _differentiate(self) -> None:
+        outputs = self._objective.outputs
+        self._seeds = [torch.zeros_like(output, requires_grad=True) for output in outputs]
+        self._derivatives = _pull(outputs, self._edges, self._seeds, create_graph=True)
+        self._slopes = self._scaled_gradient(self._objective.points)
+
+    def _push_and_curve(self, parts: Parts) -> tuple[Parts, Parts]:
+        """Jv and ∇²ℓ Jv."""
+        pushed = _pull(self._derivatives, self._seeds, parts)
+        return pushed, _pull(self._slopes, self._objective.points, pushed)
 
     def _apply(self, parts: Parts) -> Parts:
-        pushed = _pull(self._derivatives, self._seeds, parts)
-        curved = _pull(self._slopes, self._objective.points, pushed)
-        return _pull(self._objective.outputs, self._edges, curved)
+        return _pull(self._objective.outputs, self._edges, self._push_and_curve(parts)[1])
+
+    def along(self, direction: Parts) -> float:
+        """vᵀAv, which needs no last backward pass."""
+
+        def terms(parts: Parts) -> Parts:
+            pairs = zip(*self._push_and_curve(parts), strict=True)
+            return [(a.to(working_dtype(b.dtype)) * b).sum() for a, b in pairs if a is not None and b is not None]
+
+        return sum(float(term) for term in self._in_range(terms, direction) if term is not None) / self._loss_scale
 
 
 class RowProduct:

@@ -113,18 +113,18 @@ class DetachedTanh(OnceTanh):
         return grad.detach() * ctx.slope
 
 
-class Bags(nn.Module):
+class Distances(nn.Module):
     def __init__(self):
         super().__init__()
-        self.bag, self.head = nn.EmbeddingBag(4, 2), nn.Linear(2, 3)
+        self.centres = nn.Parameter(torch.randn(3, 6))
 
     def forward(self, x):
-        return self.head(self.bag((x[..., 0].abs() * 9).long() % 4))
+        return -torch.cdist(x.flatten(1), self.centres)
 
 
 @pytest.mark.parametrize("function", [OnceTanh, DetachedTanh, None])
 def test_without_a_second_derivative_the_hessian_is_refused_and_gauss_newton_is_right(function):
-    model = (Wrapped(None, lambda _, x: function.apply(x)) if function else Bags()).double()
+    model = (Wrapped(None, lambda _, x: function.apply(x)) if function else Distances()).double()
     batch, loss = (torch.randn(4, 3, 2).double(), torch.arange(4) % 3), nn.CrossEntropyLoss()
     assert_close(dense(curv.curvature(model, batch, loss)), oracle.gauss_newton(model, batch, loss))
     with pytest.raises(curv.CurvError, match="differentiated twice"):

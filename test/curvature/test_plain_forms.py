@@ -40,6 +40,40 @@ def test_weight_norm(wrap, dim):
     assert_right_hessian(model, (torch.randn(6, 3).double(), torch.arange(6) % 2), nn.CrossEntropyLoss())
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_hardsigmoid(inplace):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Hardsigmoid(inplace), nn.Linear(4, 2)).double()
+    assert_right_hessian(model, (5 * torch.randn(6, 3).double(), torch.arange(6) % 2), nn.CrossEntropyLoss())
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag(mode):
+    model = nn.Sequential(nn.EmbeddingBag(5, 3, mode=mode), nn.Tanh(), nn.Linear(3, 2)).double()
+    assert_right_hessian(model, (torch.randint(5, (6, 4)), torch.arange(6) % 2), nn.CrossEntropyLoss())
+
+
+@given(
+    sizes=st.lists(st.integers(0, 4), min_size=1, max_size=4),
+    mode=st.sampled_from(["sum", "weighted", "mean", "max"]),
+    padding_idx=st.sampled_from([None, 0, -1]),
+    closed=st.booleans(),
+)
+def test_plain_bags_have_the_fused_value_and_gradient(sizes, mode, padding_idx, closed):
+    table = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
+    indices, offsets = torch.randint(4, (sum(sizes),)), torch.tensor([0, *sizes]).cumsum(0)[: len(sizes) + closed]
+    options = {"mode": mode, "padding_idx": padding_idx, "include_last_offset": closed}
+    if mode == "weighted":
+        options |= {"mode": "sum", "per_sample_weights": torch.randn(len(indices)).double()}
+
+    def evaluate():
+        bags = F.embedding_bag(indices, table, offsets, **options)
+        return bags, torch.autograd.grad(bags.sin().sum(), table)
+
+    expected = evaluate()
+    with plain_forms:
+        assert_close(evaluate(), expected)
+
+
 def test_ctc():
     def loss(output, targets):
         return nn.CTCLoss()(output.log_softmax(2).transpose(0, 1), *targets)

@@ -1,0 +1,62 @@
+"""The time of `curv.analyze` with its default options.
+
+python benchmarks/analyze.py [mlp] [resnet50] [distilgpt2] [--rounds 1]
+
+The large models have random weights and 16 examples, and are timed in plain forward and backward passes.
+"""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+from paired import paired
+from torch import nn
+
+import curv
+
+
+def mlp(rounds: int) -> None:
+    model = nn.Sequential(nn.Linear(64, 60), nn.ReLU(), nn.Linear(60, 60), nn.ReLU(), nn.Linear(60, 10))
+    x, y = torch.randn(640, 64), torch.randint(10, (640,))
+    calls = {str(n): lambda n=n: curv.analyze(model, (x[:n], y[:n]), F.cross_entropy) for n in (64, 640)}
+    print("mlp, 640 examples over 64:", paired(calls, rounds)["640"])
+
+
+def resnet50(rounds: int) -> None:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()
+    against_a_plain_pass("resnet50", model, "pixel_values", torch.randn(16, 3, 224, 224), torch.arange(16), rounds)
+
+
+def distilgpt2(rounds: int) -> None:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    tokens = torch.randint(50257, (16, 64))
+    against_a_plain_pass(
+        "distilgpt2", GPT2LMHeadModel(GPT2Config(n_layer=6)).eval(), "input_ids", tokens, tokens, rounds
+    )
+
+
+def against_a_plain_pass(
+    name: str, model: nn.Module, key: str, inputs: torch.Tensor, labels: torch.Tensor, rounds: int
+) -> None:
+    batch = {key: inputs, "labels": labels}
+
+    def plain() -> object:
+        return torch.autograd.grad(model(**batch).loss, [*model.parameters()])
+
+    plain()  # the warm-up; one of `analyze` would take too long
+    timings = paired({"plain": plain, "analyze": lambda: curv.analyze(model, batch)}, rounds, warm_up=0)
+    print(f"{name}, in plain passes:", timings["analyze"], flush=True)
+
+
+if __name__ == "__main__":
+    tasks = {task.__name__: task for task in (mlp, resnet50, distilgpt2)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", help=", ".join(tasks))
+    parser.add_argument("--rounds", type=int, default=1)
+    flags = parser.parse_args()
+    for task in flags.tasks or tasks:
+        torch.manual_seed(0)
+        tasks[task](flags.rounds)
