@@ -56,6 +56,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     switch("--skip_stats", 0, "only train and validate")
     switch("--autograd_check", 0, "compare the statistics with plain autograd in each round")
     add("--logdir", type=Path, default="runs/train_tiny", help="log folder; gets a number if it is in use")
+    add("--tags", nargs="*", metavar="GLOB", help="give TensorBoard and wandb only these tags, and the summary")
     switch("--wandb", 0, f"also log to the wandb project {WANDB_PROJECT}")
     add("--seed", type=number(int, 0, 2**63 - 1), default=0, help="for the weights and the order of the data")
     add("--device", type=device, default="cpu", help="a torch device")
@@ -75,7 +76,7 @@ class Observer:
         self.training = training
         self.batch = tuple(part[: flags.stats_batch_size] for part in training.data)
         self.folder = claim_folder(flags)
-        self.log = curv.RunLog(self.folder, wandb_project=WANDB_PROJECT if flags.wandb else None)
+        self.log = curv.RunLog(self.folder, wandb_project=WANDB_PROJECT if flags.wandb else None, tags=flags.tags)
         self.progress = tqdm(total=flags.stats_steps, unit="round")
         self.latest_report: tuple[int, curv.Report] | None = None
         self.latest_validation: tuple[int, dict[str, float]] | None = None

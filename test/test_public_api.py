@@ -94,7 +94,7 @@ def test_a_broken_signature_is_noticed():
 
 
 def test_import_loads_no_logger_or_framework():
-    heavy = {"wandb", "tensorboardX", "matplotlib", "scipy", "transformers", "lightning"}
+    heavy = {"wandb", "tensorboard", "plotly", "matplotlib", "scipy", "transformers", "lightning"}
     code = f"import sys, curv; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 

@@ -1,5 +1,7 @@
 """What is logged, in the form that every logger is handed."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +35,14 @@ class Entry:
                 span = logs.min() - 0.01, logs.max() + 0.01  # the margin gives a lone value a width
                 self.histograms[f"{prefix}/{kind}"] = np.histogram(logs, bins=30, range=span)
 
+    def only(self, is_chosen: Callable[[str], bool]) -> "Entry":
+        """The part that a dashboard shows: the chosen tags, and no details."""
+        scalars, histograms, pictures = (
+            {tag: value for tag, value in values.items() if is_chosen(tag)}
+            for values in (self.scalars, self.histograms, self.pictures)
+        )
+        return Entry(self.step, self.time, scalars, {}, histograms, pictures)  # type: ignore[arg-type]
+
 
 def parameter_tag(name: str) -> str:
     """`{layer}={parameter}`. Different names give different tags, and none gives `total`."""
@@ -45,6 +55,11 @@ def tag_name(prefix: str) -> str:
     if "=" not in prefix:
         return prefix
     return prefix.removeprefix("=").replace("=", ".").replace("%3D", "=").replace("%25", "%")
+
+
+def stored_tag(tag: str) -> str:
+    """`0=weight/rho` as `0_weight/rho`, the spelling in the classic experiment's event files."""
+    return re.sub("=(?=(weight|bias)/)", "_", tag)
 
 
 def tagged_blocks(report: Report) -> dict[str, Block]:

@@ -1,4 +1,4 @@
-"""What each statistic means, in a line, grouped as on TensorBoard's custom-scalars page."""
+"""What each tag means, in a line, and which tags a reader wants first."""
 
 GLOSSARY = {
     "Curvature": {
@@ -45,6 +45,9 @@ GLOSSARY = {
 }
 TRAINING = {
     "train/loss": "the loss that was backpropagated",
+    "train_loss": "the loss on the training data",
+    "val_loss": "the loss on held-out data",
+    "val_accuracy": "the share of held-out examples that are classified correctly",
     "train/learning_rate": "the optimizer's learning rate",
     "train/grad_norm": "norm of the whole gradient",
     "train/batch_size": "examples in an update",
@@ -55,6 +58,8 @@ TRAINING = {
     "noise_scale": "the batch size at which the gradient is half noise, in examples",
     "noise_scale_low": "lower end of the noise scale's 95% interval",
     "noise_scale_high": "upper end of the noise scale's 95% interval",
+}
+LAYERS = {
     "grad_share": "the layer's share of the squared gradient norm",
     "noise_share": "the layer's share of the gradient's variance",
     "sharpness_share": "the layer's share of the sharpest direction",
@@ -66,8 +71,22 @@ SPECTRA = {
     "lyap": "log10 of the nonzero eigenvalues of X, noise over curvature: −4 means 0.0001",
     "spectra": "eigenvalues of H, Σ and X by rank, on log-log axes",
 }
+# Each with its name in TensorBoard's summary group, which is sorted by name.
+SUMMARY = {
+    "train/loss": "1_loss",
+    "train_loss": "1_train_loss",
+    "val_accuracy": "1_val_accuracy",
+    "val_loss": "1_val_loss",
+    "train/learning_rate": "2_learning_rate",
+    "hessian/max_learning_rate": "2_learning_rate_ceiling",
+    "hessian/sharpness": "2_sharpness",
+    "total/H_l2": "2_sharpness_H_l2",
+    "total/noise_scale": "3_noise_scale",
+    "total/spectra": "3_spectra",
+    "total/hess": "4_log10_eigenvalues_of_H",
+}
 # By a whole tag, or by what follows a block's prefix.
-MEANINGS = TRAINING | SPECTRA | {name: line for group in GLOSSARY.values() for name, line in group.items()}
+MEANINGS = TRAINING | LAYERS | SPECTRA | {name: line for group in GLOSSARY.values() for name, line in group.items()}
 INTRODUCTION = """\
 **H** is the Gauss-Newton Hessian, **g** the mean gradient, **Σ** the covariance of the examples' gradients,
 and **X** the solution of HX + XH = 2Σ. The histograms `hess`, `sigma` and `lyap` count the **log10** of their
@@ -84,6 +103,6 @@ def glossary_markdown() -> str:
     tables = [
         f"#### {group}\n\n| Statistic | Meaning |\n| --- | --- |\n"
         + "".join(f"| `{name}` | {line} |\n" for name, line in statistics.items())
-        for group, statistics in ({"Training": TRAINING} | GLOSSARY).items()
+        for group, statistics in ({"Training": TRAINING, "Layers": LAYERS} | GLOSSARY).items()
     ]
     return "\n".join([INTRODUCTION, *tables])

@@ -29,9 +29,6 @@ class JsonlLogger:
                 file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
             file.write(lines)
 
-    def close(self) -> None:
-        """Nothing stays open between writes."""
-
 
 def _line(entry: Entry) -> bytes:
     infinite = {tag: INFINITIES[value] for tag, value in entry.scalars.items() if math.isinf(value)}

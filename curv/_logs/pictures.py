@@ -12,6 +12,8 @@ from PIL import Image, ImageColor
 from curv._report.block import Block, LabelledBlocks
 from curv._report.spectra import STYLES, thinned
 
+HEADROOM = 4
+
 
 class Limits(NamedTuple):
     """The ends of the axes, as powers of ten."""
@@ -27,6 +29,10 @@ def figure_png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
+def _decade(value: float) -> str:
+    return "1" if value == 1 else f"1e{round(math.log10(value))}"
+
+
 class SpectrumPictures:
     """Log-log pictures of the three spectra, on axes that all blocks and steps share.
 
@@ -34,7 +40,7 @@ class SpectrumPictures:
     """
 
     def __init__(self) -> None:
-        self._limits = Limits(rank=1, low=-10, high=4)
+        self._limits = Limits(rank=1, low=-10, high=6)
         self._drawn: Limits | None = None
         # Each ink fading into white. With a palette, a PNG takes under half the time and space.
         inks = ["black", *(colour for _, colour in STYLES.values())]
@@ -44,11 +50,16 @@ class SpectrumPictures:
 
     def draw(self, blocks: LabelledBlocks) -> list[bytes]:
         """One PNG for each block."""
+        if not blocks:
+            return []
         curves = [{kind: thinned(block.spectra[kind]) for kind in STYLES} for _, block in blocks]
         if shown := [(ranks[-1], values[0]) for c in curves for ranks, values in c.values() if len(ranks)]:
             longest, largest = (math.ceil(math.log10(x)) for x in np.max(shown, axis=0))
             rank, low, high = self._limits
-            self._limits = Limits(max(rank, longest), min(low, largest - 6), max(high, largest))
+            # X's top grows a thousandfold in an ordinary run, so leave room for that whenever the axis is set.
+            if self._drawn is None or largest > high:
+                high = max(high, largest + HEADROOM)
+            self._limits = Limits(max(rank, longest), min(low, largest - 6), high)
         if self._drawn != self._limits:
             self._draw_axes()
         return [self._picture(*labelled, c) for labelled, c in zip(blocks, curves, strict=True)]
@@ -62,6 +73,9 @@ class SpectrumPictures:
         axes.set_xlabel("rank", labelpad=1)
         axes.set_ylabel("eigenvalue", labelpad=1)
         axes.minorticks_off()
+        # Not as powers, whose small digits cannot be told apart once a browser has scaled the picture.
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.0f}" if value < 1e5 else _decade(value))
+        axes.yaxis.set_major_formatter(lambda value, _: _decade(value))
         axes.grid(color="0.9")
         self._lines = {
             kind: axes.plot([], [], color=colour, label=name, animated=True)[0]

@@ -4,13 +4,16 @@ import operator
 import os
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, SupportsFloat
 
 from curv._errors import CurvError, InputError
-from curv._logs.entry import Entry, tagged_blocks
+from curv._logs.entry import Entry, stored_tag, tagged_blocks
+from curv._logs.glossary import SUMMARY
 from curv._logs.jsonl import RESERVED, JsonlLogger
 from curv._report.report import Report
 
@@ -22,12 +25,6 @@ if TYPE_CHECKING:
 FLUSH_SECONDS = 2.0
 
 
-class Logger(Protocol):
-    def write(self, entries: list[Entry]) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class RunLog:
     """Write numbers, reports and figures to TensorBoard and `log.jsonl` in `logdir`, and to wandb if asked.
 
@@ -35,27 +32,28 @@ class RunLog:
     write, or until `flush`, `close` or the program's end. A failure of wandb is a warning; one of the disk
     is an `OSError`. In a distributed run, open it on one rank only.
 
+    Args:
+        wandb_project: also log to wandb: into the program's own run if it has one, or else a new run in this project.
+        tags: globs such as `"total/*"`. TensorBoard and wandb then get only these tags and the few of the summary.
+            `log.jsonl` always gets all.
+
     >>> import curv, tempfile
     >>> with tempfile.TemporaryDirectory() as folder, curv.RunLog(folder) as log:
     ...     log.scalars(0, {"loss": 2.3})
     """
 
-    def __init__(self, logdir: str | os.PathLike[str], *, wandb_project: str | None = None) -> None:
-        from curv._logs.to_tensorboard import TensorBoardLogger
-        from curv._logs.to_wandb import WandbLogger
-
-        folder = Path(logdir).expanduser().absolute()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._loggers: list[Logger] = [JsonlLogger(folder), TensorBoardLogger(folder)]
-        except OSError as error:
-            raise InputError(f"cannot write logs in {folder}: {error.strerror}") from error
-        if wandb_project is not None:
-            self._loggers.append(WandbLogger(folder, wandb_project))
-        self._pending: list[Entry] = []
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        *,
+        wandb_project: str | None = None,
+        tags: str | Iterable[str] | None = None,
+    ) -> None:
+        self._is_chosen = None if tags is None else _chooser(tags)
+        self._loggers = _Loggers(Path(logdir).expanduser().absolute(), wandb_project)
         self._written_at = time.monotonic()
         self._pictures: SpectrumPictures | None = None
-        self._closer = weakref.finalize(self, _close, self._loggers, self._pending, os.getpid())
+        self._closer = weakref.finalize(self, self._loggers.close)
 
     def scalars(self, step: int, values: Mapping[str, SupportsFloat]) -> None:
         """Log numbers by tag. NaN and infinity are kept. It is cheap enough for every training step."""
@@ -67,7 +65,7 @@ class RunLog:
                 entry.scalars[tag] = float(value)
             except (TypeError, ValueError, RuntimeError) as error:
                 raise InputError(f"the value of {tag!r} is not one number: {error}") from error
-        self._pending.append(entry)
+        self._add(entry)
         if time.monotonic() - self._written_at >= FLUSH_SECONDS:
             self.flush()
 
@@ -78,12 +76,14 @@ class RunLog:
         if not isinstance(report, Report):
             raise InputError(f"expected the report from curv.analyze, not a {type(report).__name__}")
         entry = self._entry(step)
-        self._pictures = self._pictures or SpectrumPictures()
-        blocks = report._labelled()
-        for (prefix, block), picture in zip(tagged_blocks(report).items(), self._pictures.draw(blocks), strict=True):
+        pictured = {}
+        for (prefix, block), labelled in zip(tagged_blocks(report).items(), report._labelled(), strict=True):
             entry.add_block(prefix, block)
-            entry.pictures[f"{prefix}/spectra"] = picture
-        self._pending.append(entry)
+            if self._is_chosen is None or self._is_chosen(f"{prefix}/spectra"):
+                pictured[f"{prefix}/spectra"] = labelled
+        self._pictures = self._pictures or SpectrumPictures()
+        entry.pictures = dict(zip(pictured, self._pictures.draw(list(pictured.values())), strict=True))
+        self._add(entry)
         self.flush()
 
     def figure(self, step: int, tag: str, figure: "Figure") -> None:
@@ -92,16 +92,16 @@ class RunLog:
 
         entry = self._entry(step)
         entry.pictures[tag] = figure_png(figure)
-        self._pending.append(entry)
+        self._add(entry)
         self.flush()
 
     def flush(self) -> None:
         """Write out all that was logged, so that it outlasts a kill."""
         self._written_at = time.monotonic()
-        _write(self._loggers, self._pending)
+        self._loggers.flush()
 
     def close(self) -> None:
-        """Flush, close the files and finish the wandb run. Closing twice is harmless."""
+        """Flush, and finish the wandb run if this log started it. Closing twice is harmless."""
         self._closer()
 
     def __enter__(self) -> "RunLog":
@@ -118,19 +118,57 @@ class RunLog:
         except TypeError as error:
             raise InputError(f"the step must be an integer, not {step!r:.40}") from error
 
-
-def _write(loggers: list[Logger], pending: list[Entry]) -> None:
-    entries, pending[:] = pending[:], []
-    if entries:
-        with ExitStack() as stack:  # every logger gets its turn, even after one has failed
-            for logger in reversed(loggers):
-                stack.callback(logger.write, entries)
+    def _add(self, entry: Entry) -> None:
+        self._loggers.add(entry, entry if self._is_chosen is None else entry.only(self._is_chosen))
 
 
-def _close(loggers: list[Logger], pending: list[Entry], owner: int) -> None:
-    if os.getpid() != owner:  # a forked worker holds a copy of the pending entries
-        return
-    with ExitStack() as stack:
-        for logger in loggers:
-            stack.callback(logger.close)
-        _write(loggers, pending)
+class _Loggers:
+    """The three destinations, and what waits for the two on disk. It outlives its `RunLog`, to be closed."""
+
+    def __init__(self, folder: Path, wandb_project: str | None) -> None:
+        from curv._logs.to_tensorboard import TensorBoardLogger
+        from curv._logs.to_wandb import WandbLogger
+
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._jsonl, self._tensorboard = JsonlLogger(folder), TensorBoardLogger(folder)
+        except OSError as error:
+            raise InputError(f"cannot write logs in {folder}: {error.strerror}") from error
+        self._wandb = None if wandb_project is None else WandbLogger(folder, wandb_project)
+        self._pending: list[tuple[Entry, Entry]] = []
+        self._process = os.getpid()
+
+    def add(self, whole: Entry, shown: Entry) -> None:
+        self._pending.append((whole, shown))
+        if self._wandb:  # at once: it has a queue of its own, and the user's run may end at any time
+            self._wandb.write(shown)
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending:
+            try:
+                self._jsonl.write([whole for whole, _ in pending])
+            finally:
+                self._tensorboard.write([shown for _, shown in pending])
+
+    def close(self) -> None:
+        if os.getpid() != self._process:  # a forked worker holds a copy of the pending entries
+            return
+        with ExitStack() as stack:
+            if self._wandb:
+                stack.callback(self._wandb.close)
+            self.flush()
+
+
+def _chooser(tags: str | Iterable[str]) -> Callable[[str], bool]:
+    """Whether a tag is in the summary or matches one of the globs, in the spelling of either log."""
+    patterns = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise InputError(f"`tags` must be globs such as 'total/*', not {tags!r:.60}")
+
+    @cache
+    def is_chosen(tag: str) -> bool:
+        spellings = tag, stored_tag(tag)
+        return tag in SUMMARY or any(fnmatchcase(spelling, pattern) for spelling in spellings for pattern in patterns)
+
+    return is_chosen

@@ -1,46 +1,61 @@
-"""TensorBoard's event files.
+"""Entries as TensorBoard's events.
 
-Events are built here and written synchronously. tensorboardX's `SummaryWriter` would merge tags that differ
-in punctuation, make an event of every scalar, and queue them for a thread that `flush` does not wait for.
+They are built here and written synchronously. A `SummaryWriter` would merge tags that differ in punctuation,
+make an event of every scalar, and queue them for a thread.
 """
 
-import re
 import struct
-import time
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import summary
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_BLOB_SEQUENCE, DATA_CLASS_SCALAR, DATA_CLASS_TENSOR
+from tensorboard.compat.proto.types_pb2 import DT_STRING
 
+from curv._logs.dashboard import cards, custom_scalars
 from curv._logs.entry import Entry
-from curv._logs.glossary import GLOSSARY, glossary_markdown
+from curv._logs.event_file import EventFile
+from curv._logs.glossary import glossary_markdown, meaning
+
+# TensorBoard's fast loader drops a description that comes without its data class.
+DATA_CLASSES = {"scalars": DATA_CLASS_SCALAR, "histograms": DATA_CLASS_TENSOR, "images": DATA_CLASS_BLOB_SEQUENCE}
 
 
 class TensorBoardLogger:
     def __init__(self, folder: Path) -> None:
-        # Without a suffix, two writers that start within a second share one file name.
-        self._writer = EventsWriter(str(folder.resolve() / "events"), f".{time.time_ns()}")
-        self._explained = False
+        self._file = EventFile(folder)
+        self._described: set[str] = set()
+        self._layout = b""
         # A training loop repeats its tags, and refilling an event is several times quicker than building one.
         self._blank_event = lru_cache(maxsize=8)(_blank_event)
 
     def write(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            if entry.scalars:
-                event, slots = self._blank_event(tuple(entry.scalars))
-                event.wall_time, event.step = entry.time, entry.step
-                for slot, value in zip(slots, entry.scalars.values(), strict=True):
-                    slot.simple_value = value
-                self._writer.write_event(event)
-            if entry.pictures:
-                self._writer.write_event(self._drawings(entry))
-        self._writer.flush()
+        known = len(self._described)
+        events = [event.SerializeToString() for entry in entries for event in self._events(entry)]
+        if len(self._described) > known:
+            events += [event.SerializeToString() for event in self._guides(entries[-1])]
+        try:
+            self._file.append(events)
+        except OSError:
+            self._described, self._layout = set(), b""  # what was lost with these events is said again
+            raise
 
-    def close(self) -> None:
-        self._writer.close()
+    def _events(self, entry: Entry) -> Iterator[Event]:
+        """The entry's events, each valid only until the next is asked for."""
+        if entry.scalars:
+            is_new = not self._described.issuperset(entry.scalars)
+            event, slots = (_blank_event if is_new else self._blank_event)(tuple(entry.scalars))
+            event.wall_time, event.step = entry.time, entry.step
+            for tag, slot in slots:
+                slot.simple_value = entry.scalars[tag]
+                if is_new:
+                    self._describe(slot, tag, "scalars")
+            yield event
+        if entry.histograms or entry.pictures:
+            yield self._drawings(entry)
+        self._described.update(entry.scalars, entry.histograms, entry.pictures)
 
     def _drawings(self, entry: Entry) -> Event:
         event = Event(wall_time=entry.time, step=entry.step)
@@ -48,35 +63,41 @@ class TensorBoardLogger:
         for tag, (counts, edges) in entry.histograms.items():
             # Only right edges are stored, so an empty first bucket carries the left one.
             histogram = {"min": edges[0], "max": edges[-1], "num": counts.sum()}
-            add(tag=_stored(tag), histo=histogram | {"bucket_limit": edges, "bucket": [0, *counts]})
+            for card in cards(tag):
+                value = add(tag=card, histo=histogram | {"bucket_limit": edges, "bucket": [0, *counts]})
+                self._describe(value, tag, "histograms", title=f"{card}, log10 of the eigenvalues")
         for tag, png in entry.pictures.items():
             width, height = struct.unpack(">II", png[16:24])
-            add(tag=_stored(tag), image={"width": width, "height": height, "encoded_image_string": png})
-        if entry.details and not self._explained:
-            event.summary.MergeFrom(summary.text("glossary", glossary_markdown()))
-            event.summary.MergeFrom(summary.custom_scalars(_side_by_side()))
-            self._explained = True
+            for card in cards(tag):
+                value = add(tag=card, image={"width": width, "height": height, "encoded_image_string": png})
+                self._describe(value, tag, "images")
         return event
 
+    def _describe(self, value: Any, tag: str, plugin: str, title: str = "") -> None:
+        """TensorBoard takes a card's description from its first value."""
+        if tag not in self._described and (description := meaning(tag)):
+            value.metadata.plugin_data.plugin_name = plugin
+            value.metadata.data_class = DATA_CLASSES[plugin]
+            value.metadata.summary_description = description
+            value.metadata.display_name = title
 
-def _blank_event(tags: tuple[str, ...]) -> tuple[Event, list[Any]]:
+    def _guides(self, entry: Entry) -> Iterator[Event]:
+        """The Custom Scalars page whenever it changes, and the glossary along with the first."""
+        layout = custom_scalars(self._described).SerializeToString()
+        if layout != self._layout:
+            if not self._layout:
+                yield _text_event(entry, "glossary/text_summary", "text", glossary_markdown().encode())
+            yield _text_event(entry, "custom_scalars__config__", "custom_scalars", layout)
+            self._layout = layout
+
+
+def _blank_event(tags: tuple[str, ...]) -> tuple[Event, list[tuple[str, Any]]]:
+    """An event, and the places in it for each tag's value."""
     event = Event()
-    return event, [event.summary.value.add(tag=_stored(tag)) for tag in tags]
+    return event, [(tag, event.summary.value.add(tag=card)) for tag in tags for card in cards(tag)]
 
 
-def _stored(tag: str) -> str:
-    """`0=weight/rho` as `0_weight/rho`, the spelling in the classic experiment's event files."""
-    return re.sub("=(?=(weight|bias)/)", "_", tag)
-
-
-def _side_by_side() -> dict[str, dict[str, list[object]]]:
-    # A chart has one colour and a linear axis, on which the total would flatten the weights, and they the biases.
-    blocks = {"total": "total", "weights": ".*weight", "biases and others": "(?!total/).*(?<!weight)"}
-    return {
-        group: {
-            f"{name}: {kind}": ["Multiline", [f"{prefix}/{name}$"]]
-            for name in statistics
-            for kind, prefix in blocks.items()
-        }
-        for group, statistics in GLOSSARY.items()
-    }
+def _text_event(entry: Entry, tag: str, plugin: str, content: bytes) -> Event:
+    metadata = {"plugin_data": {"plugin_name": plugin}, "data_class": DATA_CLASS_TENSOR}
+    value = {"tag": tag, "metadata": metadata, "tensor": {"dtype": DT_STRING, "string_val": [content]}}
+    return Event(wall_time=entry.time, step=entry.step, summary={"value": [value]})

@@ -1,58 +1,161 @@
-"""Weights & Biases. It depends on a login and a network, so its failures are warnings."""
+"""Weights & Biases: the user's own run if there is one, or else a run for this log.
 
+It depends on a login and a network, so its failures are warnings.
+"""
+
+import atexit
 import io
+import os
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from PIL import Image
 
 from curv._logs.entry import Entry
 
+ASK_SECONDS = 2.0
+
 
 class WandbLogger:
     def __init__(self, folder: Path, project: str) -> None:
-        self._run: Any = None
-        with self._warn_and_stop():
-            import wandb
+        self._folder, self._project = folder, project
+        self._target: _OwnRun | _UsersRun | None = None
+        self._on = True
+        self._process = os.getpid()
 
-            # A run of its own leaves `wandb.run` alone. The timeout ends an unanswered login prompt.
-            self._run = wandb.init(
-                project=project,
-                name=folder.resolve().name,
-                dir=folder,
-                reinit="create_new",
-                settings=wandb.Settings(login_timeout=30, console="off"),
-            )
-            # wandb drops rows whose own step does not rise, so ours is a column.
-            self._run.define_metric("*", step_metric="step")
-
-    def write(self, entries: list[Entry]) -> None:
-        if self._run is None:
+    def write(self, entry: Entry) -> None:
+        if not self._on:
             return
         with self._warn_and_stop():
             import wandb
 
-            for entry in entries:
-                histograms = {tag: wandb.Histogram(np_histogram=h) for tag, h in entry.histograms.items()}
-                pictures = {tag: wandb.Image(Image.open(io.BytesIO(png))) for tag, png in entry.pictures.items()}
-                self._run.log({"step": entry.step, **entry.scalars, **histograms, **pictures})
+            if wandb.run is not None and not (self._target and self._target.run is wandb.run):
+                self._leave()
+                self._enter(_UsersRun(wandb.run, self._folder))
+            elif self._target is None:
+                self._enter(_OwnRun(self._folder, self._project))
+            if self._target and (entry.scalars or entry.histograms or entry.pictures):
+                self._target.log(entry)
 
     def close(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
+        if os.getpid() == self._process:  # not in a forked worker
+            self._on = False
             with self._warn_and_stop():
-                run.finish()
+                self._leave()
+
+    def _enter(self, target: "_OwnRun | _UsersRun") -> None:
+        self._target = target
+        atexit.register(self.close)  # after wandb's own hook, and so run before it
+
+    def _leave(self) -> None:
+        target, self._target = self._target, None
+        if target is not None:
+            atexit.unregister(self.close)
+            target.leave()
 
     @contextmanager
     def _warn_and_stop(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            run, self._run = self._run, None
-            if run is not None:
-                with suppress(Exception):
-                    run.finish()
+            self._on = False
+            with suppress(Exception):
+                self._leave()
             warnings.warn(f"wandb failed and is now off; the other logs go on: {error}", stacklevel=1)
+
+
+class _OwnRun:
+    """A run that leaves `wandb.run` alone, and gives way to one that the user starts later."""
+
+    _open: ClassVar[int] = 0
+    _users_reinit: ClassVar[Any] = None
+
+    def __init__(self, folder: Path, project: str) -> None:
+        import wandb
+
+        self._settings = wandb.setup().settings
+        self.run = wandb.init(
+            project=project,
+            name=folder.resolve().name,
+            dir=folder,
+            id=os.urandom(6).hex() if _OwnRun._open else None,  # only one run can have WANDB_RUN_ID
+            reinit="create_new",
+            settings=wandb.Settings(login_timeout=30, console="off"),  # the timeout ends an unanswered prompt
+        )
+        # wandb drops rows whose own step does not rise, so ours is a column.
+        self.run.define_metric("*", step_metric="step")
+        if not _OwnRun._open:
+            _OwnRun._users_reinit = self._settings.reinit
+            if self._settings.reinit == "default":  # under which `wandb.init()` would return this run
+                self._settings.reinit = "finish_previous"
+        _OwnRun._open += 1
+
+    def log(self, entry: Entry) -> None:
+        self.run.log({"step": entry.step} | _values(entry))
+
+    def leave(self) -> None:
+        _OwnRun._open -= 1
+        if not _OwnRun._open:
+            self._settings.reinit = _OwnRun._users_reinit
+        self.run.finish()
+
+
+class _UsersRun:
+    """Adds `curv/...` to the rows that the user logs.
+
+    Rows of our own would advance wandb's step, and it would then drop the user's `log(..., step=)` calls.
+    So they are written only at the end, and only if the user has logged none.
+    """
+
+    _prefixes: ClassVar[set[str]] = set()
+
+    def __init__(self, run: Any, folder: Path) -> None:
+        self.run = run
+        self._prefix = f"curv_{folder.name}/" if "curv/" in self._prefixes else "curv/"
+        run.define_metric(f"{self._prefix}*", step_metric=f"{self._prefix}step")
+        self._unseen: list[Entry] | None = None if run.settings.mode == "shared" else []  # that mode has no step
+        self._first_step = None if self._unseen is None else run.step
+        self._asked_at = time.monotonic()
+        self._prefixes.add(self._prefix)
+
+    def log(self, entry: Entry) -> None:
+        if self._is_open():
+            self.run.log(self._row(entry), commit=self._first_step is None)
+            if self._unseen is not None:
+                self._unseen.append(entry)
+                if time.monotonic() - self._asked_at >= ASK_SECONDS:
+                    self._forget_if_user_logs()
+
+    def leave(self) -> None:
+        self._prefixes.discard(self._prefix)
+        if self._unseen and self._is_open():
+            self._forget_if_user_logs()
+            for entry in sorted(self._unseen or (), key=lambda entry: entry.step):
+                # The first row is taken: it has gathered the latest value of every tag.
+                self.run.log(self._row(entry), step=self._first_step + 1 + max(entry.step, 0))
+
+    def _is_open(self) -> bool:
+        import wandb
+
+        return wandb.run is self.run
+
+    def _forget_if_user_logs(self) -> None:
+        self._asked_at = time.monotonic()
+        if self.run.step != self._first_step:  # a call to wandb's service, too slow for every entry
+            self._unseen = None
+
+    def _row(self, entry: Entry) -> dict[str, Any]:
+        values = {"step": entry.step} | _values(entry)
+        return {self._prefix + tag.removeprefix("curv/"): value for tag, value in values.items()}
+
+
+def _values(entry: Entry) -> dict[str, Any]:
+    import wandb
+
+    histograms = {tag: wandb.Histogram(np_histogram=histogram) for tag, histogram in entry.histograms.items()}
+    pictures = {tag: wandb.Image(Image.open(io.BytesIO(png))) for tag, png in entry.pictures.items()}
+    return {**entry.scalars, **histograms, **pictures}

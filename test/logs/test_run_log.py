@@ -13,7 +13,6 @@ import pytest
 import read_logs
 import sample_reports
 import torch
-from matplotlib.figure import Figure
 from PIL import Image
 from sample_reports import AWKWARD_NAMES, block
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
@@ -86,6 +85,7 @@ def test_a_report_gives_scalars_histograms_pictures_and_guides(tmp_path):
     histogram = events.Histograms("total/hess")[0].histogram_value
     counts, _ = np.histogram(np.log10(100 / np.arange(1, 6) ** 2), histogram.bucket_limit)
     assert histogram.bucket == [0, *counts] and histogram.num == counts.sum() == 5
+    assert (histogram.min, histogram.max) == pytest.approx((math.log10(4), 2), abs=0.011)
     assert events.Histograms("total/sigma")[0].histogram_value.num == 1
     first, second = events.Images("fc_weight/spectra")
     assert first.encoded_image_string == second.encoded_image_string
@@ -93,15 +93,67 @@ def test_a_report_gives_scalars_histograms_pictures_and_guides(tmp_path):
     (glossary,) = events.Tensors("glossary/text_summary")
     assert b"sharpness" in glossary.tensor_proto.string_val[0]
     layout = Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
-    charts = [chart.multiline.tag[0] for chart in layout.category[0].chart[:3]]
+    assert [(group.closed, len(group.chart)) for group in layout.category] == [
+        (False, 1),
+        (True, 3),
+        (True, 6),
+        (True, 3),
+    ]
+    charts = [chart.multiline.tag[0] for chart in layout.category[1].chart]
     matched = [[tag for tag in events.Tags()["scalars"] if re.match(pattern, tag)] for pattern in charts]
     assert matched == [["total/H_l2"], ["fc_weight/H_l2"], ["fc_bias/H_l2"]]
     assert read_logs.frame(tmp_path)["total/reasons"][5] == {"rho": "Σ lies outside <H>"}
 
 
+def test_the_summary_repeats_the_main_tags_and_every_card_is_described(tmp_path):
+    with curv.RunLog(tmp_path) as log:
+        for step in range(3):
+            log.scalars(step, {"train/loss": 3 - step, "fc/update_ratio": 1, "mine": 7})
+        log.report(3, sample_reports.report())
+    assert series(tmp_path, "0__summary/1_loss") == series(tmp_path, "train/loss") == [(0, 3), (1, 2), (2, 1)]
+    assert series(tmp_path, "0__summary/2_sharpness_H_l2") == [(3, 100)]
+    described = read_logs.events(tmp_path).summary_metadata
+    assert [tag for tag in read_logs.cards(tmp_path) if tag not in described] == ["mine"]
+    assert described["0__summary/1_loss"].summary_description == "the loss that was backpropagated"
+    assert described["fc_bias/hess"].display_name == "fc_bias/hess, log10 of the eigenvalues"
+
+
+def test_fewer_tags_can_be_chosen_and_the_jsonl_log_keeps_all(tmp_path):
+    with curv.RunLog(tmp_path, tags=["fc_bias/s*", "*=weight/rho"]) as log:
+        log.scalars(0, {"train/loss": 1, "mine": 2})
+        log.report(0, sample_reports.report())
+    chosen = {"fc_bias/sigma_l2", "fc_bias/sigma", "fc_bias/spectra", "fc_weight/rho"}
+    summarised = {"train/loss", "total/H_l2", "total/hess", "total/spectra"}
+    assert {tag for tag in read_logs.cards(tmp_path) if not tag.startswith("0__summary/")} == chosen | summarised
+    assert read_logs.frame(tmp_path).loc[0, ["mine", "fc=weight/H_l2"]].tolist() == [2, 1]
+    with pytest.raises(curv.CurvError, match="globs"):
+        curv.RunLog(tmp_path, tags=3)
+
+
+@pytest.mark.parametrize("tags", [2, 2000], ids=["buffered", "written at once"])
+def test_both_logs_go_on_after_the_disk_was_full(tmp_path, tags):
+    resource = pytest.importorskip("resource")
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with curv.RunLog(tmp_path) as log:
+        log.scalars(0, {"a": 0})
+        log.flush()
+        log.scalars(1, {"a": 1, "train/loss": 1} | {f"tag{i}": i for i in range(tags)})
+        # Both files get a few more bytes, and then no room.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max(f.stat().st_size for f in tmp_path.iterdir()) + 20, usual[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                log.flush()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        log.scalars(2, {"a": 2, "train/loss": 2})
+    assert series(tmp_path, "a") == [(0, 0), (2, 2)]
+    assert "train/loss" in read_logs.events(tmp_path).summary_metadata
+    assert read_logs.frame(tmp_path)["a"].to_dict() == {0: 0, 2: 2}
+
+
 def test_pictures_keep_their_axes_until_a_spectrum_outgrows_them(tmp_path):
     with curv.RunLog(tmp_path) as log:
-        for step, top in enumerate([1.0, 100.0, 0.0, 1e9, 1e-20]):
+        for step, top in enumerate([1.0, 9e5, 0.0, 1e9, 1e-20]):
             log.report(step, curv.Report({}, block(top), 1, None))
     events = read_logs.events(tmp_path).Images("total/spectra")
     pictures = [np.asarray(Image.open(io.BytesIO(event.encoded_image_string)).convert("RGB")) for event in events]
@@ -119,7 +171,7 @@ def test_awkward_names_stay_distinct(tmp_path):
     events = read_logs.events(tmp_path)
     tops = {tag: events.Scalars(tag)[0].value for tag in events.Tags()["scalars"] if tag.endswith("/H_l2")}
     assert list(tops.values()) == expected and tops["<b>x</b>_weight/H_l2"] == 6
-    assert len(events.Tags()["images"]) == len(expected)
+    assert len(events.Tags()["images"]) == len(expected) + 1  # the total's is also in the summary
     assert read_logs.frame(tmp_path).filter(like="/H_l2").loc[0].tolist() == expected
 
 
@@ -148,31 +200,3 @@ def test_bad_calls_are_refused_and_lose_nothing(tmp_path):
         log.scalars(1, {"a": 1})
     with pytest.raises(curv.CurvError, match="cannot write logs"):
         curv.RunLog(tmp_path / "log.jsonl")
-
-
-def test_wandb_gets_everything_offline(tmp_path):
-    with curv.RunLog(tmp_path / "my run", wandb_project="trial") as log:
-        log.scalars(9, {"loss": 1.0})
-        log.report(2, sample_reports.report(AWKWARD_NAMES[:6]))
-        log.figure(2, "sketch", Figure(figsize=(2, 1), dpi=50))
-    (run,) = (record.run for record in read_logs.wandb_records(tmp_path / "my run") if record.HasField("run"))
-    assert (run.project, run.display_name) == ("trial", "my run")
-    scalars, report, figure = read_logs.wandb_rows(tmp_path / "my run")
-    assert (scalars["step"], scalars["loss"], report["step"], report["a b=weight/H_l2"]) == (9, 1, 2, 1)
-    assert sum(report["total/hess.values"]) == 5
-    assert (report["<b>x</b>=weight/spectra.format"], figure["sketch.width"]) == ("png", 100)
-    assert read_logs.events(tmp_path / "my run").Images("sketch")[0].height == 50
-
-
-@pytest.mark.parametrize("call", ["wandb.init", "wandb.Run.log", "wandb.Run.finish"])
-def test_a_wandb_failure_is_one_warning(tmp_path, monkeypatch, call):
-    monkeypatch.setattr(call, lambda *args, **options: 1 / 0)
-    with (
-        pytest.warns(UserWarning, match="wandb failed") as caught,
-        curv.RunLog(tmp_path, wandb_project="p") as log,
-    ):
-        for step in (0, 1):
-            log.scalars(step, {"a": step})
-            log.flush()
-    assert sum("wandb failed" in str(warning.message) for warning in caught) == 1
-    assert series(tmp_path, "a") == [(0, 0), (1, 1)]

@@ -13,6 +13,11 @@ def events(folder):
     return EventAccumulator(str(folder), STORE_EVERYTHING_SIZE_GUIDANCE, purge_orphaned_data=False).Reload()
 
 
+def cards(folder):
+    tags = events(folder).Tags()
+    return tags["scalars"] + tags["histograms"] + tags["images"]
+
+
 def frame(folder):
     with open(folder / "log.jsonl", "rb") as lines:
         return pd.DataFrame(json.loads(x) for x in lines if x.endswith(b"\n")).groupby("step").last()
