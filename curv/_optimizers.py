@@ -114,8 +114,3 @@ def divisors(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[str, Divi
         name: Divisor(parameter, optimizer.state.get(parameter, {}), groups[id(parameter)])
         for name, parameter in parameters.items()
     }
-
-
-def denominators(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """D of the optimizer's last step, for each parameter."""
-    return {name: divisor.on(None) for name, divisor in divisors(optimizer, parameters).items()}

@@ -6,6 +6,7 @@ import monitored
 import pytest
 import torch
 import torch.nn.functional as F
+from operator_cases import cut, expected_matrix
 from torch import nn
 
 import curv
@@ -62,3 +63,14 @@ def test_critical_batch(case):
     model, adam, batch, scale = case
     sizes = curv.critical_batch(model, batch, F.cross_entropy, optimizer=adam)
     assert sizes.simple.value == pytest.approx(monitored.noise_scale(scaled_rows(model, batch, scale)), rel=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["hessian", "ggn", "diag"])
+@pytest.mark.parametrize("batch_size", [16, 5])
+def test_the_largest_stable_rate(case, kind, batch_size):
+    model, adam, batch, scale = case
+    flat = torch.cat([*scale.values()])
+    top = torch.linalg.eigvalsh(flat[:, None] * expected_matrix(kind, model, batch, F.cross_entropy) * flat)[-1]
+    operator = curv.curvature(model, cut(batch, batch_size), F.cross_entropy, kind=kind, optimizer=adam)
+    expected = 2 / (0.1 / 1.9 * top.item())
+    assert operator.max_learning_rate() == pytest.approx(expected, rel=1e-6)

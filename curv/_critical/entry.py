@@ -24,7 +24,7 @@ from curv._planning.footprint import width_of
 from curv._rows import Rows, concatenate, stack
 from curv._stats.estimate import undefined
 from curv._workload import Batch, LossFunction, TrainingStep, Workload, require_targets
-from curv._workload.gradient import StepGradient
+from curv._workload.gradient import step_gradient
 from curv._workload.rollback import RandomState
 
 _SORTED = "Neighbouring examples are alike, so the data looks sorted. Shuffle it: these estimates assume that."
@@ -186,7 +186,7 @@ def _meeting(
         if found:
             with RandomState(workload.device).replayed():
                 objectives = (workload.evaluate(piece).objective for piece in pieces)
-                for name, gradient in StepGradient(objectives, workload.parameters).by_name().items():
+                for name, gradient in step_gradient(objectives, workload.parameters, Ranks(False)).items():
                     found[name].remember(gradient)
                     scales[name] = found[name].on(None).flatten().rsqrt_()
         yield from pieces

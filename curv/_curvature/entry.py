@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
-import torch
 from torch import nn
 
 from curv._budget import Budget
@@ -12,13 +11,14 @@ from curv._curvature.block_diagonal import BlockDiagonal
 from curv._curvature.operator import Operator
 from curv._curvature.passes import Passes
 from curv._curvature.source import Source
-from curv._curvature.stability import responses
+from curv._curvature.stability import UpdateRule, flat_scale
 from curv._curvature.streamed import Streamed
 from curv._distributed import Ranks
 from curv._errors import InputError
-from curv._optimizers import denominators
+from curv._optimizers import divisors
 from curv._options import choice, integer
 from curv._workload import LossFunction, TrainingStep, Workload
+from curv._workload.gradient import step_gradient
 from curv._workload.rollback import differentiable
 
 Kind = Literal["hessian", "ggn", "fisher", "kron", "ekfac", "diag"]
@@ -83,7 +83,7 @@ def curvature(
         workload = Workload(model, loss, params, training_step, precise=False)
         passes = Passes(workload, data, Budget(memory_limit, workload.device), check, kind)
         parameters = passes.capture.parameters
-        terms, divisors = responses(optimizer, parameters), denominators(optimizer, parameters)
+        rule, found = UpdateRule.of(optimizer, parameters), divisors(optimizer, parameters)
 
     with differentiable(passes.capture.device):
         if kind in ("hessian", "ggn", "fisher"):
@@ -93,7 +93,8 @@ def curvature(
                 samples = DEFAULT_SAMPLES
             source = BlockDiagonal(kind, passes, ranks, samples, seed)
         scale = None
-        if divisors:
-            scale = torch.cat([divisor.flatten() for divisor in divisors.values()]).rsqrt_().to(source.dtype)
-            source.held_bytes += 2 * scale.nbytes
-    return Operator(source, scale, terms)
+        if found:
+            with passes.pinned():
+                scale = flat_scale(found, step_gradient(map(passes.evaluate, passes), parameters, ranks))
+            source.held_bytes += 2 * source.size * source.dtype.itemsize
+    return Operator(source, scale, rule)

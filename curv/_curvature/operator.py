@@ -11,17 +11,20 @@ from torch import Tensor
 
 from curv._curvature.density import Density
 from curv._curvature.source import Source
-from curv._curvature.stability import UpdateRule, rate_from
+from curv._curvature.stability import UpdateRule, estimated_trace, rate_from
 from curv._errors import CurvError, InputError
 from curv._linalg import hutchinson
 from curv._linalg.lanczos import Eigenpairs, lanczos
 from curv._linalg.matrix import Matrix
 from curv._linalg.minres import solve
+from curv._options import integer
 from curv._stats.estimate import Estimate, exact
 from curv._workload.rollback import differentiable
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
+
+_TRACE_PRODUCTS = 32  # a few percent of error, which is far less than the formula's own
 
 
 class Diagonal(NamedTuple):
@@ -99,25 +102,47 @@ class Operator:
             warnings.warn(_unconverged(pairs), RuntimeWarning, stacklevel=2)
         return pairs
 
-    def max_learning_rate(self, *, tol: float | None = None, max_products: int | None = None) -> float:
+    def max_learning_rate(
+        self, *, batch_size: int | None = None, tol: float | None = None, max_products: int | None = None
+    ) -> float:
         """The largest learning rate at which the optimizer is stable on the quadratic with this curvature.
 
         With top eigenvalue λ, that is 2/λ for gradient descent, 2(1 + β)/λ with momentum β, and
         2(1 + β₁)/((1 − β₁)λ) for Adam (Cohen et al. 2022). Nesterov momentum, dampening and weight decay count
-        too. Of several parameter groups it is the fastest one's rate, with the others kept in proportion.
+        too. Of the chosen parameters' groups it is the fastest one's rate, with the others kept in proportion.
+        It is a ceiling: `curv.tune` finds the rate to use. It warns if Adam has taken too few steps to tell.
+
+        Args:
+            batch_size: The examples in one step, over all ranks and micro-batches. With it, the gradient noise of
+                such batches counts too, which at small sizes lowers the rate tenfold. Give `curvature` a large batch.
         """
-        rate, caveat = self._stable_rate(tol, max_products)
+        if batch_size is not None:
+            batch_size = integer("batch_size", batch_size)
+            if self.kind not in ("hessian", "ggn", "fisher"):
+                raise InputError(
+                    f'kind="{self.kind}" keeps no data, so it cannot tell the noise of a `batch_size`. Use kind="ggn".'
+                )
+        rate, caveat = self._stable_rate(batch_size, tol, max_products)
         if caveat:
             warnings.warn(f"{caveat}.", stacklevel=2)
         return rate
 
-    def _stable_rate(self, tol: float | None = None, max_products: int | None = None) -> tuple[float, str]:
+    def _stable_rate(
+        self, batch_size: int | None = None, tol: float | None = None, max_products: int | None = None
+    ) -> tuple[float, str]:
         """The rate, and why it cannot be trusted yet, if it cannot."""
-        sign = self._descended_sign()
+        source, noise = self._source, 0.0
+        factor = self._descended_sign() * source.loss_scale(batch_size)
         with self._matrix(preconditioned=False) as matrix:
-            update = self._rule.sharpness(matrix, self._scale, sign * self._source.loss_scale)
+            update = self._rule.sharpness(matrix, self._scale, factor)
             top = float(_converged(self._lanczos(update, 1, True, tol, max_products)).values)
-        return rate_from(top), self._rule.caveat
+            del update
+            if batch_size:
+                weights = self._rule.noise_weights(matrix, self._scale)
+                if (trace := source.trace(weights)) is None:
+                    trace = estimated_trace(matrix, weights, _TRACE_PRODUCTS, self._generator())
+                noise = factor * trace / (batch_size * source.terms_per_example)
+        return rate_from(top, noise), self._rule.caveat
 
     def _descended_sign(self) -> int:
         """What makes this matrix the curvature of what the optimizer descends. The Fisher has no sign."""

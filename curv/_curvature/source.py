@@ -8,6 +8,7 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
+from curv._curvature.independent_terms import independent_terms
 from curv._curvature.passes import Passes
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
@@ -28,12 +29,11 @@ class Source(ABC):
         self.dtype = reduce(torch.promote_types, (p.dtype for p in parameters.values()), torch.float32)
         self.budget, self.held_bytes = passes.budget, passes.nbytes
 
-        # With a summed loss the optimizer descends n times the mean that the matrix describes.
         summed = passes.data.largest_batch if passes.summed else 0
         shards = ranks.gather((passes.data.examples, summed, passes.precision))
         examples, summed_sizes, precisions = zip(*shards, strict=True)
         self.examples, self.first_example = sum(examples), sum(examples[: ranks.index])
-        self.loss_scale = max(summed_sizes) or 1
+        self._summed_examples = max(summed_sizes)
         self.precision = coarsest(dtype for found in precisions for dtype in found)
         if not self.examples:
             raise InputError("`data` holds no batches. An iterator that was already used up is one cause.")
@@ -55,6 +55,19 @@ class Source(ABC):
 
     def spectrum(self, scale: Tensor | None) -> Spectrum | None:
         return None
+
+    def loss_scale(self, batch_size: int | None = None) -> float:
+        """The loss that the optimizer descends, over the mean that the matrix describes. A sum grows with the batch."""
+        if not self._summed_examples:
+            return 1
+        return batch_size / self.ranks.count if batch_size else self._summed_examples
+
+    @cached_property
+    def terms_per_example(self) -> float:
+        """The loss's independent terms, such as the tokens that count."""
+        with self.ranks.together(), self.passes.pinned():
+            terms = sum(map(independent_terms, map(self.passes.evaluate, self.passes)))
+        return sum(self.ranks.gather(terms)) / self.examples
 
     @cached_property
     def capacity(self) -> int:

@@ -2,12 +2,12 @@
 
 Around a quadratic with Hessian H, the first mode to diverge flips its sign at every step. Putting that mode
 into the update gives `lr · λmax(gain · D⁻¹(H + l2) + decay) < 2` (Cohen et al. 2022, with weight decay added).
-A batch of B independent terms also heats every direction a little. That adds `tr(drift · D⁻¹H) / B` to λmax
-(after Mulayoff and Michaeli 2024).
+The noise of a batch of B independent terms heats all directions, and sets a second limit on the rate,
+`lr · tr(drift · D⁻¹H) / B < 2`.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,12 +16,12 @@ from torch import Tensor
 
 from curv._errors import InputError
 from curv._linalg import hutchinson
-from curv._linalg.lanczos import lanczos
 from curv._linalg.matrix import Matrix
-from curv._optimizers import Divisor, divisors, unwrapped
+from curv._optimizers import Divisor, unwrapped
 from curv._torch import decouples_weight_decay
 
 SETTLED_STEPS = 100  # before this many steps, an adaptive optimizer's rate is not to be trusted
+_PEAK_OVER_MEAN = 1.4  # of the loss that noise adds during a run; fitted on the digits in benchmarks/stable_rate.py
 
 
 class Response(NamedTuple):
@@ -149,44 +149,9 @@ def estimated_trace(matrix: Matrix, diagonal: Tensor, products: int, generator: 
 
 
 def rate_from(top: float, noise: float = 0.0) -> float:
-    """2 / (λmax + the noise's trace over B). Infinite if neither is positive."""
-    total = max(top, 0) + max(noise, 0)
-    return 2 / total if total else math.inf
+    """The rate under both limits, from λmax and the noise's trace over B. Infinite if neither is positive.
 
-
-def stable_learning_rate(
-    optimizer: Any,
-    parameters: Mapping[str, Tensor],
-    multiply: Callable[[Tensor], Tensor],
-    gradients: Mapping[str, Tensor | None],
-    *,
-    terms: float | None = None,
-    tol: float = 0.02,
-    max_products: int = 30,
-    trace_products: int = 8,
-) -> float:
-    """The largest stable rate of the fastest group, from any product with the Hessian, such as a live graph's.
-
-    It reads the optimizer and changes nothing. It raises `InputError` for an optimizer that curv does not know, and
-    `NoStepYet` before an adaptive one's first step. `UpdateRule.of(...).caveat` says whether it is too early to trust.
-
-    Args:
-        multiply: Maps (k, P) flat vectors, in the order of `parameters`, to a new (k, P) tensor of their products with
-            the Hessian of the loss that the optimizer descends, without a `GradScaler`'s factor.
-        gradients: Of the same loss, by name. Adaptive optimizers need them for coordinates that are new to them.
-        terms: The independent terms in one step's loss (examples, or tokens), to count gradient noise.
-        max_products: If the top eigenvalue has not met `tol` by then, what was reached is used, and the rate errs high.
+    A plain sum of the two would hold only if the sharpest direction had all the trace.
     """
-    rule, scale = UpdateRule.of(optimizer, parameters), flat_scale(divisors(optimizer, parameters), gradients)
-    first = next(iter(parameters.values()))
-    hessian = Matrix(multiply, sum(rule.sizes), torch.promote_types(first.dtype, torch.float32), first.device)
-    generator = torch.Generator("cpu").manual_seed(0)
-    update = rule.sharpness(hessian, scale, rule.sign)
-    top = float(lanczos(update, 1, largest=True, tol=tol, max_products=max_products, generator=generator).values)
-    if terms is None:
-        return rate_from(top)
-    trace = estimated_trace(hessian, rule.noise_weights(hessian, scale), trace_products, generator)
-    return rate_from(top, rule.sign * trace / terms)
-
-
-responses = UpdateRule.of
+    total = math.hypot(max(top, 0), _PEAK_OVER_MEAN * max(noise, 0))
+    return 2 / total if total else math.inf

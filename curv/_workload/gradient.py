@@ -5,33 +5,25 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from curv._distributed import Ranks
+from curv._rows import working_dtype
 from curv._workload.objective import Objective
 
 
-class StepGradient:
-    """Adds up the gradient that an optimizer would be given for all `objectives` as one batch.
-
-    Attributes:
-        sums: For each parameter, the pieces' mean gradients times their weights.
-        weight: The pieces' total weight, which the mean divides by.
-    """
-
-    def __init__(self, objectives: Iterable[Objective], parameters: Mapping[str, Tensor]) -> None:
-        self.sums = {
-            name: torch.zeros_like(value, dtype=torch.promote_types(value.dtype, torch.float32))
-            for name, value in parameters.items()
-        }
-        self.weight, self._summed = 0.0, False
+def step_gradient(objectives: Iterable[Objective], parameters: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
+    """The gradient that an optimizer would be given if all ranks' `objectives` were one step's, by name."""
+    sums = {name: torch.zeros_like(value, dtype=working_dtype(value.dtype)) for name, value in parameters.items()}
+    weight, summed = 0.0, False
+    with ranks.together():
         for objective in objectives:
-            if weight := objective.weight:
+            if objective.weight:
+                weight, summed = weight + objective.weight, objective.reduction == "sum"
                 parts = torch.autograd.grad(objective.total, list(parameters.values()), allow_unused=True)
-                for total, part in zip(self.sums.values(), parts, strict=True):
+                for total, part in zip(sums.values(), parts, strict=True):
                     if part is not None:
-                        total.add_(part, alpha=weight / objective.size)
-                self.weight, self._summed = self.weight + weight, objective.reduction == "sum"
+                        total.add_(part, alpha=objective.weight / objective.size)
+                del parts
             del objective  # before the next piece's graph is built
-
-    def by_name(self) -> dict[str, Tensor]:
-        if self._summed or not self.weight:
-            return self.sums
-        return {name: total / self.weight for name, total in self.sums.items()}
+    weights, are_summed = zip(*ranks.gather((weight, summed)), strict=True)
+    divisor = ranks.count if any(are_summed) else sum(weights) or 1
+    return {name: ranks.sum(total).div_(divisor) for name, total in sums.items()}

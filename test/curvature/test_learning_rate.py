@@ -2,13 +2,11 @@
 
 import copy
 
-import oracle
 import pytest
 import torch
 from torch import nn, optim
 
 import curv
-from curv._curvature.stability import stable_learning_rate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too young")
 
@@ -135,15 +133,6 @@ def test_a_young_adam_is_warned_of():
         rate_of(problem, adam)
     rate_of(problem, stepped(*problem, adam, steps=88))
     rate_of(problem, stepped(*problem, optim.SGD(model.parameters(), momentum=0.9)))
-
-
-@pytest.mark.parametrize("name", ["groups", "adam with decay", "adamw"])
-def test_any_hessian_product_gives_the_operators_rate(name):
-    model, _, _ = problem = quadratic()
-    optimizer, hessian = stepped(*problem, OPTIMIZERS[name](model)), oracle.hessian(*problem)
-    parameters = dict(model.named_parameters())
-    rate = stable_learning_rate(optimizer, parameters, lambda vectors: vectors @ hessian, {})
-    assert rate == pytest.approx(rate_of(problem, optimizer))
 
 
 def test_an_optimizer_without_a_preconditioner_yet_or_of_unknown_kind_is_refused():

@@ -1,0 +1,37 @@
+"""How much gradient noise a batch averages out, beside the loss that the noise would add to."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from curv._workload import Objective
+
+
+def independent_terms(objective: Objective) -> float:
+    """The B for which noise doubles the loss L at the rate 2B / tr H of plain SGD.
+
+    Noise with covariance Σ/n raises the loss by `lr · tr Σ / 4n`. Σ and H come from the slopes g and the curvature C
+    at the model's outputs through the same Jacobian, so tr Σ / tr H is near ‖g‖² / tr C, and B = 2 Σℓᵢ · tr C / ‖g‖².
+    For a squared error that is the number of squares. For a calibrated cross-entropy it is twice the sum of all
+    positions' losses. Where it is undefined, as for a negative or piecewise linear loss, B is the number of examples.
+    """
+    if not objective.weight:
+        return 0
+    slopes = objective.gradient(create_graph=True)
+    generator = torch.Generator("cpu").manual_seed(0)
+    signs = [_signs(slope, generator) for slope in slopes]
+    along = torch.stack([(slope * sign).sum().cpu() for slope, sign in zip(slopes, signs, strict=True)]).sum()
+    if not along.requires_grad:
+        return objective.size
+    products = torch.autograd.grad(along, objective.points, allow_unused=True)
+    trace = sum(float((part * sign).sum()) for part, sign in zip(products, signs, strict=True) if part is not None)
+    squares = sum(float(slope.detach().square().sum()) for slope in slopes)
+    terms = 2 * float(objective.total.detach()) * trace / squares if squares else 0
+    return terms if 0 < terms < math.inf else objective.size
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    """In one byte each: a language model's outputs are large."""
+    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return bits.mul_(2).sub_(1).to(like.device)
