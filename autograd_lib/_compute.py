@@ -7,6 +7,7 @@ from torch import nn
 
 from autograd_lib._capture import capture_of
 from autograd_lib._matrices import KroneckerHessian, Preconditioner, dense_hessian
+from curv._analyze.summaries import BlockRows, summarise_blocks
 from curv._budget import Budget
 from curv._capture.activity import Activity
 from curv._errors import InputError
@@ -14,7 +15,6 @@ from curv._linalg.kronecker import has_factors
 from curv._report.report import Block
 from curv._rows import Rows, coarsest, stack
 from curv._stats.statistics import Settings
-from curv._stats.summaries import BlockRows, summarise_blocks
 
 _RCOND, _LMB = 1e-6, 1e-3
 _NOT_IN_FACTORED = ("H_rank", "iH_l2", "iH_fro", "fisher_l2", "rho_rank")

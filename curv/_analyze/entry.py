@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from curv._analyze.collect import Collection
 from curv._analyze.plan import MAX_EXACT_SIDE, Plan
+from curv._analyze.summaries import BlockRows, summarise_blocks
 from curv._budget import Budget
 from curv._capture import Capture
 from curv._capture.activity import share_not_positive
@@ -19,7 +20,6 @@ from curv._planning import Data, Splitter, Trial
 from curv._report.report import Block, Report
 from curv._rows import concatenate
 from curv._stats.statistics import Settings
-from curv._stats.summaries import BlockRows, summarise_blocks
 from curv._workload import LossFunction, TrainingStep, Workload, require_targets
 
 _METHODS = ("auto", "exact", "kron", "ekfac")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from curv._linalg.kronecker import has_factors
 from curv._rows import LookupTerm, OuterTerm, Rows
-from curv._stats.summaries import can_factor
 from curv._workload import Batch
 from curv._workload.tree import tensors_in
 
@@ -64,7 +64,7 @@ class Footprint:
         outer = [term for term in rows.terms if isinstance(term, OuterTerm)]
         shared = sum(term.inputs.values.nbytes for term in outer)
         term, numbers = rows.factored, None
-        if term and can_factor(rows, expand):
+        if term and has_factors(rows, expand):
             numbers = term.layout[0] * (term.backprops.width**2 + term.inputs.stored_width**2)
         return cls(
             size=rows.size,

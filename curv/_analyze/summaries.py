@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from curv._analyze.factored import factored_curvature, without_unused_entries
 from curv._linalg.kronecker import has_factors
 from curv._rows import Rows
-from curv._stats.factored import factored_curvature, without_unused_entries
 from curv._stats.moments import Curvature, Noise
 from curv._stats.statistics import Quantities, Settings, Summary, summarise
 
