@@ -7,7 +7,7 @@ from torch import nn
 
 from autograd_lib._capture import capture_of
 from autograd_lib._matrices import KroneckerHessian, Preconditioner, dense_hessian
-from curv._analyze.summaries import BlockRows, summarise_blocks
+from curv._analyze.summaries import BlockRows, Summariser
 from curv._budget import Budget
 from curv._capture.activity import Activity
 from curv._errors import InputError
@@ -103,21 +103,17 @@ def _compute_stats(model: nn.Module, method: str, left_out: tuple[str, ...]) -> 
     largest = sorted(((rows, 12 * min(len(rows), rows.size) ** 2) for rows in exact), key=lambda pair: pair[1])
     _require_memory(largest[-1:], "The exact statistics", "Use a smaller batch or `compute_stats_factored`")
 
-    def rows_of(name: str) -> BlockRows:
-        sq_norm = float(parameters[name].detach().double().square().sum())
-        parts = gradients[name], roots[name]
-        return BlockRows(stack(parts), sq_norm, float(parts[0].mass.sum()), float(parts[1].mass.sum()), method)
-
     activity = Activity()
     for arrival in capture.gradient_pass:
         activity.watch(*arrival)
     dtypes = [p.dtype for p in parameters.values()] + [a.call.output_dtype for a in capture.gradient_pass]
     settings = Settings(_RCOND, _LMB, coarsest(dtypes))
     size = sum(parameter.numel() for parameter in parameters.values())
-    summaries, _ = summarise_blocks(
-        map(rows_of, parameters), settings, size=size, scale=1, expand=capture.expand, exact_total=False
-    )
-    for (name, parameter), (summary, used) in zip(parameters.items(), summaries, strict=True):
+    summariser = Summariser(settings, size, 1, capture.expand, exact_total=False, measuring=False)
+    for name, parameter in parameters.items():
+        parts = gradients[name], roots[name]
+        gradient_mass, root_mass = (float(rows.mass.sum()) for rows in parts)
+        summary, used = summariser.add(BlockRows(parameter, stack(parts), gradient_mass, root_mass, method))
         averages, reasons = activity.of(name, capture.scale)
         values = {key: value for key, value in (summary.values | averages).items() if key not in left_out}
         reasons = {key: reason for key, reason in (summary.reasons | reasons).items() if key in values}

@@ -11,6 +11,7 @@ from curv._linalg.kronecker import KroneckerFactors, has_factors
 from curv._linalg.spectrum import KroneckerBlock, LowRankBlock, block_of
 from curv._rows import Rows, is_half, second_moment
 from curv._stats.statistics import Settings
+from curv._torch import in_float64
 
 
 def dense_hessian(roots: Rows) -> Tensor:
@@ -51,15 +52,15 @@ class Preconditioner:
     @cached_property
     def _block(self) -> KroneckerBlock | LowRankBlock:
         """n·H."""
-        return block_of(self._roots.to(torch.float64), self._expand, self._factored)
+        return block_of(self._roots.in_float64(), self._expand, self._factored)
 
     def __rmatmul__(self, rows: Tensor) -> Tensor:
         if is_half(self._settings.precision):
             raise CurvError("Half precision cannot resolve the small eigenvalues of H. Run the model in float32.")
         if rows.shape[-1:] != (self._roots.size,) or rows.ndim > 2:
             raise InputError(f"`pre` multiplies flat gradients of {self._roots.size} numbers. Use `flatten()`.")
-        solved = self._block.pseudo_solve(rows.double().reshape(-1, self._roots.size), self._settings.rcond)
-        return (solved * self._roots.examples).reshape(rows.shape).to(rows.dtype)
+        solved = self._block.pseudo_solve(in_float64(rows).reshape(-1, self._roots.size), self._settings.rcond)
+        return (solved * self._roots.examples).reshape(rows.shape).to(rows.dtype).to(rows.device)
 
     def __matmul__(self, columns: Tensor) -> Tensor:
         return (columns.T @ self).T if columns.ndim == 2 else columns @ self

@@ -52,5 +52,6 @@ def truncated_lyapunov_rho(H: Tensor, sigma: Tensor, *, rcond: float = 1e-6) -> 
     )
     noise = Noise(mean_sq_norm=0, spectrum=descending_eigenvalues(sigma), fisher_l2=0)
     # X depends on none of the example count, the parameters' norm and the rows' masses.
-    summary = summarise(Quantities(noise, curvature, Settings(rcond, 0, precision), 1, len(H), 0, 0, 0))
+    settings = Settings(rcond, 0, precision)
+    summary = summarise(Quantities(noise, curvature, curvature.measures(), settings, 1, len(H), 0, 0, 0))
     return summary.values["rho"], summary.values["lyap_erank"], summary.spectra["lyap"]

@@ -4,12 +4,15 @@ from collections import defaultdict
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from curv._analyze.plan import Plan
+from curv._analyze.summaries import BlockRows
 from curv._capture import Capture, root_of
 from curv._capture.activity import Activity
-from curv._rows import Rows, Stacks, coarsest
+from curv._rows import Rows, Stacks, coarsest, concatenate
 from curv._workload import Batch
+from curv._workload.rollback import RandomState
 
 
 class Collection:
@@ -18,6 +21,7 @@ class Collection:
 
     def __init__(self) -> None:
         self.rows: dict[str, list[Rows]] = defaultdict(list)
+        self.drawn: dict[str, list[Rows]] = defaultdict(list)  # sampled roots beside exact ones; see `Plan`
         self.gradient_mass: dict[str, float] = defaultdict(float)
         self.root_mass: dict[str, float] = defaultdict(float)
         self.activity = Activity()
@@ -26,31 +30,45 @@ class Collection:
         self.weight = 0.0
         self.has_targets = False
 
-    def add_batch(self, capture: Capture, batch: Batch, plan: Plan, seed: int, first_example: int) -> None:
+    def add_batch(self, capture: Capture, batch: Batch, plan: Plan, seed: int, first_example: int) -> RandomState:
+        """Returns the random state that repeats this batch's forward pass."""
         tapped = capture.run(batch)
         root = root_of(tapped.objective, capture.parameters)
         scale = tapped.objective.weight / batch.size
-        stacks = Stacks()
+        stacks, drawn = Stacks(), Stacks()
 
         def keep(masses: dict[str, float], name: str, rows: Rows) -> None:
             tapped.require_finite(name, rows.mass)
             masses[name] += float(rows.mass.sum())
             stacks.add(name, rows, keep_factors=plan.methods[name] != "exact")
 
+        def keep_drawn(name: str, rows: Rows) -> None:
+            if name in plan.sampled:
+                keep(self.root_mass, name, rows)
+            else:
+                drawn.add(name, rows)
+
         tapped.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch)
-        exact = capture.parameters.keys() - plan.sampled
-        for names, cotangents in (
-            (exact, root.exact()),
-            (plan.sampled, root.sampled(plan.samples, seed, first_example)),
+        for names, cotangents, reduce in (
+            (capture.parameters.keys() - plan.sampled, root.exact(), partial(keep, self.root_mass)),
+            (plan.sampled | plan.also_drawn, root.sampled(plan.samples, seed, first_example), keep_drawn),
         ):
             for cotangent in cotangents if names else ():
-                tapped.rows([part * scale**0.5 for part in cotangent], partial(keep, self.root_mass), names)
+                tapped.rows([part * scale**0.5 for part in cotangent], reduce, names)
         self.general |= capture.general
         self.precision = coarsest([self.precision, tapped.precision])
         self.weight += tapped.objective.weight
         self.has_targets |= not tapped.objective.empty
-        for name, rows in stacks.joined().items():
-            self.rows[name].append(rows)
+        for parts, gathered in ((self.rows, stacks), (self.drawn, drawn)):
+            for name, rows in gathered.joined().items():
+                parts[name].append(rows)
+        return tapped.evaluation.random_state
+
+    def pop(self, name: str, parameter: Tensor, method: str) -> BlockRows:
+        """The parameter's rows for all examples. Their parts are let go."""
+        drawn = concatenate(self.drawn.pop(name)) if name in self.drawn else None
+        masses = self.gradient_mass[name], self.root_mass[name]
+        return BlockRows(parameter, concatenate(self.rows.pop(name)), *masses, method, drawn)
 
     @classmethod
     def joined(cls, shards: list["Collection"], device: torch.device) -> "Collection":
@@ -65,6 +83,8 @@ class Collection:
             self.rows[name] += [rows.moved(device) for rows in parts]
             self.gradient_mass[name] += other.gradient_mass[name]
             self.root_mass[name] += other.root_mass[name]
+        for name, parts in other.drawn.items():
+            self.drawn[name] += [rows.moved(device) for rows in parts]
         self.activity.add(other.activity)
         self.general |= other.general
         self.precision = coarsest([self.precision, other.precision])

@@ -1,15 +1,17 @@
 """All statistics and spectra of a model, for each parameter and in total."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 from tqdm import tqdm
 
+from curv._analyze.along_gradient import exact_grad_curv
 from curv._analyze.collect import Collection
 from curv._analyze.plan import MAX_EXACT_SIDE, Plan
-from curv._analyze.summaries import BlockRows, summarise_blocks
+from curv._analyze.summaries import Summariser
 from curv._budget import Budget
 from curv._capture import Capture
 from curv._capture.activity import share_not_positive
@@ -18,8 +20,7 @@ from curv._errors import InputError
 from curv._options import choice, integer, number
 from curv._planning import Data, Splitter, Trial
 from curv._report.report import Block, Report
-from curv._rows import concatenate
-from curv._stats.statistics import Settings
+from curv._stats.statistics import ALONG_GRADIENT, FROM_MEASURES, Settings, Summary
 from curv._workload import LossFunction, TrainingStep, Workload, require_targets
 
 _METHODS = ("auto", "exact", "kron", "ekfac")
@@ -48,7 +49,8 @@ def analyze(
         data: One batch, or an iterable of batches. All their rows are kept, so memory grows with it.
         loss: What you train with. Leave it out for a model that computes its own from `labels`.
         training_step: In place of `loss`: from a batch, as the loader yields it, to its scalar loss.
-        method: `exact`, `kron`, `ekfac`, or `auto`: exact up to 4,096 rows or parameters, else `kron`.
+        method: `exact`, `kron`, `ekfac`, or `auto`: exact up to 2,048 rows or parameters, else `kron`
+            with the sharpness and the step sizes measured on the exact H.
         params: Names or globs. By default, all parameters that require gradients.
         rcond: Eigenvalues of H up to this share of the largest are left out of H⁺ and X.
         lmb: The damping in `iH_l2` and `iH_fro`.
@@ -85,14 +87,15 @@ def analyze(
             demand = plan.require_memory(capture.budget, batches.nbytes)
             splitter = Splitter(workload, capture.budget, plan.trial.width)
             pieces = [piece for batch in batches for piece in splitter.pieces(batch, demand)]
-            first_example = sum(sizes[: ranks.index])
+            first_example, passes = sum(sizes[: ranks.index]), []
             for piece in _progress(pieces, "Capturing", unit="batch"):
-                collection.add_batch(capture, piece, plan, seed, first_example)
+                passes.append((piece, collection.add_batch(capture, piece, plan, seed, first_example)))
                 first_example += piece.size
         if ranks.count > 1:
             collection = Collection.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
-        return _report(capture, collection, plan, Settings(rcond, lmb, collection.precision))
+        grad_curv = exact_grad_curv(workload, collection, passes, ranks) if plan.exact_product else None
+        return _report(capture, collection, plan, Settings(rcond, lmb, collection.precision), grad_curv)
 
 
 def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan]) -> Trial | None:
@@ -107,38 +110,23 @@ def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan])
     return Trial.run(capture, data.widest) if data.widest and data.widest is not data.held[0] else trial
 
 
-def _report(capture: Capture, collection: Collection, plan: Plan, settings: Settings) -> Report:
-    def rows_of(name: str) -> BlockRows:
-        sq_norm = float(capture.parameters[name].detach().double().square().sum())
-        masses = collection.gradient_mass[name], collection.root_mass[name]
-        return BlockRows(concatenate(collection.rows.pop(name)), sq_norm, *masses, plan.methods[name])
+def _report(
+    capture: Capture, collection: Collection, plan: Plan, settings: Settings, grad_curv: float | None
+) -> Report:
+    def block(summary: Summary, method: str, size: int, sampled: bool, general: bool, measured: Sequence[str]) -> Block:
+        label, route = f"{method}-sampled" if sampled else method, "general" if general else "fast"
+        return Block(summary.values, summary.spectra, label, summary.reasons, size, route, measured)
 
-    def route(general: object) -> str:
-        return "general" if general else "fast"
-
-    def label(method: str, sampled: object) -> str:
-        return f"{method}-sampled" if sampled else method
-
-    scale = plan.examples / collection.weight
-    summaries, total = summarise_blocks(
-        map(rows_of, _progress(capture.parameters, "Statistics", unit="block")),
-        settings,
-        size=plan.size,
-        scale=scale,
-        expand=plan.trial.expand,
-        exact_total=plan.exact_total,
-    )
-    blocks = {}
-    for (name, parameter), (summary, method) in zip(capture.parameters.items(), summaries, strict=True):
+    scale, blocks = plan.examples / collection.weight, {}
+    from_rows = FROM_MEASURES if plan.measuring else ()
+    summariser = Summariser(settings, plan.size, scale, plan.trial.expand, plan.exact_total, plan.measuring)
+    for name, parameter in _progress(capture.parameters.items(), "Statistics", unit="block"):
+        summary, method = summariser.add(collection.pop(name, parameter, plan.methods[name]))
         averages, reasons = collection.activity.of(name, scale)
-        blocks[name] = Block(
-            summary.values | averages,
-            summary.spectra,
-            label(method, name in plan.sampled),
-            summary.reasons | reasons,
-            parameter.numel(),
-            route(name in collection.general),
-        )
-    method = label("exact" if plan.exact_total else "block-diagonal", plan.sampled)
-    whole = Block(total.values, total.spectra, method, total.reasons, plan.size, route(collection.general))
-    return Report(blocks, whole, plan.examples, plan.samples if plan.sampled else None)
+        summary = replace(summary, values=summary.values | averages, reasons=summary.reasons | reasons)
+        sampled, general = name in plan.sampled, name in collection.general
+        blocks[name] = block(summary, method, parameter.numel(), sampled, general, () if sampled else from_rows)
+    method, sampled = "exact" if plan.exact_total else "block-diagonal", bool(plan.sampled)
+    measured = ALONG_GRADIENT if grad_curv is not None else () if sampled else from_rows
+    total = block(summariser.total(grad_curv), method, plan.size, sampled, bool(collection.general), measured)
+    return Report(blocks, total, plan.examples, plan.samples if sampled else None)

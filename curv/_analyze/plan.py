@@ -5,7 +5,8 @@ from curv._capture import DEFAULT_SAMPLES, MAX_EXACT_ROWS
 from curv._linalg.lyapunov import CAUCHY_TERMS
 from curv._planning import Demand, Trial
 
-MAX_EXACT_SIDE = 4096  # `auto` is exact up to an eigenproblem of this size
+MAX_EXACT_SIDE = 2048  # `auto` is exact up to an eigenproblem of this size
+_MEASURING_VECTORS = 24  # a solver's block of one parameter's vectors, and its copies
 
 
 class Plan:
@@ -28,6 +29,12 @@ class Plan:
             if samples or too_large:
                 self.sampled.add(name)
         self.exact_total = method == "exact" or (method == "auto" and min(count, self.size) <= MAX_EXACT_SIDE)
+        self.measuring = method == "auto"
+        """Whether H is measured on its rows where it is not decomposed."""
+        self.exact_product = bool(self.sampled) and method in ("auto", "exact")
+        """Whether a further pass gives the total's `grad_curv`."""
+        self.also_drawn = self.methods.keys() - self.sampled if self.sampled and self.measuring else set()
+        """Blocks with an exact root that need a sampled one too, since the total's rows must match across blocks."""
 
     def _stacks(self, name: str) -> int:
         return 1 + (self.samples if name in self.sampled else self.trial.root_rows)
@@ -38,17 +45,18 @@ class Plan:
         return 8 * (6 * side**2 + 3 * side * self.examples)
 
     def require_memory(self, budget: Budget, data_bytes: float) -> Demand:
-        """Refuse what cannot fit. Returns what the passes need."""
-        load = self.examples  # shorter ones are padded to the trial's, which is the longest
+        """Refuse what cannot fit. Returns what the passes need. All examples are padded to the trial's length."""
         kept, workspace = data_bytes, 0.0
         for name, footprint in self.trial.footprints.items():
             stacks, factored = self._stacks(name), self.methods[name] != "exact"
-            rows = load * footprint.kept(stacks, factored)
+            rows = self.examples * footprint.kept(stacks + self.samples * (name in self.also_drawn), factored)
             needed = 2 * rows + 16 * footprint.size + self._eigenproblem(1 if factored else stacks, footprint.size)
             if factored:
-                size = min(footprint.size, load * footprint.touched)
+                size = min(footprint.size, self.examples * footprint.touched)
                 needed += 8 * (4 * (footprint.factor_numbers or 0) + (3 * CAUCHY_TERMS + 64) * size)
                 kept += 8 * 8 * size
+            if self.measuring and not self.exact_total:
+                needed = max(needed, 8 * _MEASURING_VECTORS * footprint.size)
             kept, workspace = kept + rows, max(workspace, needed)
         stacks = max(map(self._stacks, self.methods)) if self.exact_total else 1
         workspace = max(workspace, self._eigenproblem(stacks, self.size))
@@ -57,4 +65,6 @@ class Plan:
             f"Analysing {self.examples:,} examples over {self.size:,} parameters",
             'Pass fewer examples or `params`, set `samples=`, use method="auto"',
         )
+        if self.exact_product:  # the direction and the graph of a derivative come on top
+            return Demand(kept + 3 * self.trial.gradient_bytes, self.trial.pass_bytes(graphs=5))
         return Demand(kept + self.trial.gradient_bytes, self.trial.pass_bytes())

@@ -1,16 +1,19 @@
 """From each parameter's rows to its statistics, and to those of all parameters as one block."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from curv._analyze.factored import factored_curvature, without_unused_entries
+from curv._analyze.gram import gram_of, mean_sq_norm
+from curv._analyze.measuring import measure
 from curv._linalg.kronecker import has_factors
 from curv._rows import Rows
-from curv._stats.moments import Curvature, Noise
+from curv._rows.norms import sq_norm
+from curv._stats.moments import Curvature, Measures, Noise
 from curv._stats.statistics import Quantities, Settings, Summary, summarise
+from curv._torch import in_float64
 
 _GRADIENTS, _ROOTS = slice(1), slice(1, None)
 
@@ -19,93 +22,136 @@ _GRADIENTS, _ROOTS = slice(1), slice(1, None)
 class BlockRows:
     """A parameter's gradients as the first stack of `rows`, and its root as the others."""
 
+    parameter: Tensor
     rows: Rows
-    param_sq_norm: float
     gradient_mass: float  # summed over the rows
     root_mass: float
     method: str  # "exact", or "kron" or "ekfac" if the rows allow it
+    drawn: Rows | None = None  # the root that the total takes instead, to match other blocks that are sampled
 
 
-can_factor = has_factors
+@dataclass(frozen=True)
+class _Sums:
+    """What adds up over blocks."""
+
+    size: int = 0
+    param_sq_norm: float = 0
+    gradient_mass: float = 0
+    root_mass: float = 0
+    mean_sq_norm: float = 0
+    trace: float = 0
+
+    def __add__(self, other: "_Sums") -> "_Sums":
+        return _Sums(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
-def summarise_blocks(
-    blocks: Iterable[BlockRows],
-    settings: Settings,
-    *,
-    size: int,
-    scale: float,
-    expand: bool,
-    exact_total: bool,
-) -> tuple[list[tuple[Summary, str]], Summary]:
-    """Each block's summary with the method used, and the total's, which has `size` parameters.
+class Summariser:
+    """`add` each block, and then ask for the `total`, which has `size` parameters.
 
-    Gradients are `scale` times the rows, and H is `scale` times the mean of the root's outer products.
-    Gram matrices add over parameters, so one block's rows are gone before the next one's are needed.
+    Gradients are `scale` times the rows, and H is `scale` times the mean of the root's outer products. Each matrix
+    is taken on its smaller side: P × P, or the Gram matrix of the rows, which adds over blocks. With `measuring`,
+    the measures of an H that is approximated come from its rows.
     """
-    results, parts, narrow = [], [], []
-    gram_sum: Tensor | None = None
 
-    def quantities(noise: Noise, curvature: Curvature, size: int, *sums: float) -> Quantities:
-        param_sq_norm, gradient_mass, root_mass = sums
-        masses = gradient_mass * scale**2 / examples, root_mass * scale / examples
-        scaled = noise.scaled(scale), curvature.scaled(scale / examples, scale)
-        return Quantities(*scaled, settings, examples, size, param_sq_norm, *masses)
+    def __init__(
+        self, settings: Settings, size: int, scale: float, expand: bool, exact_total: bool, measuring: bool
+    ) -> None:
+        self._settings, self._size, self._scale, self._expand = settings, size, scale, expand
+        self._exact_total, self._measuring = exact_total, measuring
+        self._examples, self._sums = 0, _Sums()
+        # What the total needs of the blocks, which depends on its shape and method:
+        self._gram: Tensor | None = None
+        self._rows: list[Rows] = []
+        self._roots: list[Rows] = []
+        self._gradients: list[Rows] = []
+        self._curvatures: list[Curvature] = []
 
-    for block in blocks:
-        rows = block.rows.to(torch.float64)
-        examples, count = rows.examples, len(rows) - rows.examples
-        method = block.method if block.method == "exact" or has_factors(rows, expand) else "exact"
-        # Each matrix is taken on its smaller side: P × P, or the Gram matrix of the rows.
-        with_roots = method == "exact" and count < (size if exact_total else rows.size)
-        gram = rows.gram() if with_roots else rows.take(_GRADIENTS).gram() if examples < size else None
-        noise = _noise([rows], gram)
-        if method == "exact":
-            curvature = _exact_curvature([rows], gram)
-        else:
+    def add(self, block: BlockRows) -> tuple[Summary, str]:
+        """The block's summary, and the method that it took."""
+        rows = block.rows.in_float64()
+        self._examples, count = rows.examples, len(rows) - rows.examples
+        method = block.method if has_factors(rows, self._expand) else "exact"
+        with_roots = method == "exact" and count < (self._size if self._exact_total else rows.size)
+        gram = None
+        if with_roots or rows.examples < self._size:
+            gram = gram_of(rows if with_roots else rows.take(_GRADIENTS), self._settings)
+        noise = _noise(rows, gram)
+        curvature, measures = self._curvature(rows, gram, method)
+
+        param_sq_norm = float(sq_norm(in_float64(block.parameter.detach())))
+        masses = block.gradient_mass, block.root_mass
+        sums = _Sums(rows.size, param_sq_norm, *masses, noise.mean_sq_norm, measures.trace)
+        self._sums += sums
+        self._keep_for_total(rows, block.drawn, gram, curvature)
+        return summarise(self._quantities(noise, curvature, measures, sums)), method
+
+    def _curvature(self, rows: Rows, gram: Tensor | None, method: str) -> tuple[Curvature, Measures]:
+        if method != "exact":
             used = without_unused_entries(rows)
-            curvature = factored_curvature(used.take(_GRADIENTS), used.take(_ROOTS), expand, method == "ekfac")
-        sums = block.param_sq_norm, block.gradient_mass, block.root_mass
-        results.append((summarise(quantities(noise, curvature, rows.size, *sums)), method))
+            gradients, roots = used.take(_GRADIENTS), used.take(_ROOTS)
+            curvature = factored_curvature(gradients, roots, self._expand, method == "ekfac")
+            if self._measuring:
+                return curvature, measure([gradients], [roots], float(roots.sq_norms().sum()))
+        elif gram is None or rows.size <= len(rows) - rows.examples:
+            curvature = Curvature.from_columns([rows.take(_ROOTS)], _gradient_columns([rows]))
+        else:
+            curvature = Curvature.from_gram(gram, rows.examples)
+        return curvature, curvature.measures()
 
-        parts.append((noise.mean_sq_norm, None if exact_total else replace(curvature, lyapunov=None), sums))
+    def _keep_for_total(self, rows: Rows, drawn: Rows | None, gram: Tensor | None, curvature: Curvature) -> None:
+        examples, count = rows.examples, len(rows) - rows.examples
         if gram is not None:
-            gram = gram if exact_total else gram[:examples, :examples]
-            gram_sum = gram.clone() if gram_sum is None else gram_sum.add_(gram)
-        if size <= (count if exact_total else examples):
-            narrow.append(rows)
-        del block, rows, gram, curvature
+            gram = gram if self._exact_total else gram[:examples, :examples]
+            self._gram = gram.clone() if self._gram is None else self._gram.add_(gram)
+        if self._size <= (count if self._exact_total else examples):
+            self._rows.append(rows)
+        if not self._exact_total:
+            self._curvatures.append(replace(curvature, lyapunov=None))
+            if self._measuring:
+                self._gradients.append(rows.take(_GRADIENTS))
+                self._roots.append(rows.take(_ROOTS) if drawn is None else drawn.in_float64())
 
-    sq_norms, curvatures, all_sums = zip(*parts, strict=True)
-    if size <= examples:
-        noise = _noise(narrow, None)
-    else:
-        assert gram_sum is not None
-        noise = Noise.from_gram(gram_sum[:examples, :examples], sum(sq_norms))
-    if not exact_total:
-        curvature = Curvature.block_diagonal(curvatures)
-    elif narrow:
-        curvature = _exact_curvature(narrow, None)
-    else:
-        assert gram_sum is not None
-        curvature = Curvature.from_gram(gram_sum, examples)
-    return results, summarise(quantities(noise, curvature, size, *map(sum, zip(*all_sums, strict=True))))
+    def total(self, grad_curv: float | None = None) -> Summary:
+        """`grad_curv` is its value, if that is known better than the rows know it."""
+        examples, sums = self._examples, self._sums
+        if self._size <= examples:
+            noise = Noise.from_columns(_gradient_columns(self._rows))
+        else:
+            assert self._gram is not None
+            noise = Noise.from_gram(self._gram[:examples, :examples], sums.mean_sq_norm)
+        if not self._exact_total:
+            curvature = Curvature.block_diagonal(self._curvatures)
+        elif self._rows:
+            curvature = Curvature.from_columns([r.take(_ROOTS) for r in self._rows], _gradient_columns(self._rows))
+        else:
+            assert self._gram is not None
+            curvature = Curvature.from_gram(self._gram, examples)
+        measures = measure(self._gradients, self._roots, sums.trace) if self._roots else curvature.measures()
+        if grad_curv is not None:
+            measures = replace(measures, along_gradient=grad_curv * noise.mean_sq_norm * examples / self._scale)
+        return summarise(self._quantities(noise, curvature, measures, sums))
+
+    def _quantities(self, noise: Noise, curvature: Curvature, measures: Measures, sums: _Sums) -> Quantities:
+        gradient, hessian = self._scale, self._scale / self._examples
+        return Quantities(
+            noise.scaled(gradient),
+            curvature.scaled(hessian, gradient),
+            measures.scaled(hessian, gradient),
+            self._settings,
+            self._examples,
+            sums.size,
+            sums.param_sq_norm,
+            sums.gradient_mass * gradient**2 / self._examples,
+            sums.root_mass * hessian,
+        )
 
 
 def _gradient_columns(blocks: list[Rows]) -> Tensor:
     return torch.cat([rows.take(_GRADIENTS).dense() for rows in blocks], 1)
 
 
-def _noise(blocks: list[Rows], gram: Tensor | None) -> Noise:
-    rows = blocks[0]
+def _noise(rows: Rows, gram: Tensor | None) -> Noise:
     if gram is None or rows.size <= rows.examples:
-        return Noise.from_columns(_gradient_columns(blocks))
-    mean_sq_norm = float(rows.take(_GRADIENTS).mean().square().sum())
-    return Noise.from_gram(gram[: rows.examples, : rows.examples], mean_sq_norm)
-
-
-def _exact_curvature(blocks: list[Rows], gram: Tensor | None) -> Curvature:
-    rows = blocks[0]
-    if gram is None or rows.size <= len(rows) - rows.examples:
-        return Curvature.from_columns([rows.take(_ROOTS) for rows in blocks], _gradient_columns(blocks))
-    return Curvature.from_gram(gram, rows.examples)
+        return Noise.from_columns(_gradient_columns([rows]))
+    gram = gram[: rows.examples, : rows.examples]
+    return Noise.from_gram(gram, mean_sq_norm(rows.take(_GRADIENTS), gram))

@@ -21,7 +21,7 @@ from curv._optimizers import Divisor, divisors
 from curv._options import integer
 from curv._planning import Data, Splitter, Trial
 from curv._planning.footprint import width_of
-from curv._rows import Rows, concatenate, stack
+from curv._rows import Rows, Stacks, concatenate
 from curv._stats.estimate import undefined
 from curv._workload import Batch, LossFunction, TrainingStep, Workload, require_targets
 from curv._workload.gradient import step_gradient
@@ -166,16 +166,13 @@ def _root_rows(capture: Capture, splitter: Splitter, head: list[Batch], plan: St
                     (tapped.objective.weight / piece.size) ** 0.5,
                 )
                 cotangents = root.sampled(1, seed, first) if plan.sampled else root.exact()
-                stacks = [tapped.rows([part * scale for part in cotangent], _factored) for cotangent in cotangents]
-                for name in capture.parameters:
-                    rows = stack([each.pop(name) for each in stacks])
+                stacks = Stacks()
+                for cotangent in cotangents:
+                    tapped.rows([part * scale for part in cotangent], stacks.add)
+                for name, rows in stacks.joined().items():
                     parts[name].append(rows.take(examples=slice(plan.root_examples - first)).compact())
                 first, weight = first + piece.size, weight + tapped.objective.weight
     return {name: concatenate(parts.pop(name)) for name in capture.parameters} if weight else {}
-
-
-def _factored(name: str, rows: Rows) -> Rows:
-    return rows.compact(keep_factors=True)
 
 
 def _meeting(

@@ -20,12 +20,12 @@ from curv._curvature.products import (
 from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
-from curv._rows import Rows, concatenate, stack, tolerance
+from curv._rows import Rows, Stacks, concatenate, tolerance
 from curv._workload.objective import Objective
 
 _MAX_GRAM = 4096
 
-Stacks = Iterator[Mapping[str, Rows]]
+StackStream = Iterator[Mapping[str, Rows]]
 Product = GraphProduct | RowProduct
 
 
@@ -53,7 +53,7 @@ class Streamed(Source):
                 "or NumPy's generator, draw from torch's global one, or try `model.eval()`."
             )
 
-    def _stacks(self) -> Iterator[tuple[Objective, Stacks]]:
+    def _stacks(self) -> Iterator[tuple[Objective, StackStream]]:
         """Each piece's rows, one stack at a time."""
         indices = count()  # `enumerate` would hold the last piece
         if self.kind == "fisher":
@@ -187,11 +187,10 @@ class Streamed(Source):
         return float(sum(grams, torch.zeros(())).double().square().sum())
 
 
-def _joined(stacks: Stacks) -> dict[str, Rows]:
+def _joined(stacks: StackStream) -> dict[str, Rows]:
     """The stacks of one forward pass, as one for each parameter."""
-    parts: dict[str, list[Rows]] = {}
+    gathered = Stacks()
     for each in stacks:
         for name, rows in each.items():
-            earlier, rows = parts.setdefault(name, []), rows.compact(keep_factors=True)
-            earlier.append(rows.sharing_inputs(earlier[0]) if earlier else rows)
-    return {name: stack(parts.pop(name)) for name in list(parts)}
+            gathered.add(name, rows, keep_factors=True)
+    return gathered.joined()

@@ -26,7 +26,7 @@ def write_archive(path: Path, blocks: LabelledBlocks, facts: dict[str, Any]) -> 
         arrays |= {f"{index}/{kind}": spectrum.numpy() for kind, spectrum in block.spectra.items()}
         described.append(
             {"name": name, "statistics": list(block), "spectra": list(block.spectra)}
-            | {field: getattr(block, field) for field in ("method", "reasons", "size", "route")}
+            | {field: getattr(block, field) for field in ("method", "reasons", "size", "route", "rough")}
         )
     header = json.dumps({"format": FORMAT, "version": VERSION, **facts, "blocks": described})
     if path.is_dir():
@@ -73,4 +73,5 @@ def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, di
 def _read_block(archive: Any, index: int, described: dict[str, Any]) -> Block:
     values = dict(zip(described["statistics"], archive[f"{index}/values"], strict=True))
     spectra = {kind: torch.from_numpy(archive[f"{index}/{kind}"]) for kind in described["spectra"]}
-    return Block(values, spectra, described["method"], described["reasons"], described["size"], described["route"])
+    measured = values.keys() - described.get("rough", values)  # early files leave it to the method
+    return Block(values, spectra, *(described[field] for field in ("method", "reasons", "size", "route")), measured)

@@ -1,8 +1,13 @@
 """The statistics of one block of parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor
+
+_WITHOUT_H = frozenset(
+    {"sigma_l2", "sigma_erank", "grad_fro", "param_fro", "fisher_l2", "diversity"}
+    | {"sparsity", "mean_activation", "mean_backprop"}
+)
 
 
 class Block(Mapping[str, float]):
@@ -12,6 +17,7 @@ class Block(Mapping[str, float]):
         spectra: eigenvalues of H (`"hess"`), Σ (`"sigma"`) and X (`"lyap"`), as descending float64 tensors.
             Trailing zeros may be left off.
         method: how H was obtained, such as `"exact"` or `"kron-sampled"`.
+        rough: the statistics that this method only approximates. They print with a `~`.
         reasons: for each statistic that is NaN, why.
         size: the number of scalar parameters, P.
         route: `"fast"` if a layer's rule gave the rows, `"general"` if they came one example at a time.
@@ -25,13 +31,17 @@ class Block(Mapping[str, float]):
         reasons: Mapping[str, str],
         size: int,
         route: str,
+        measured: Iterable[str] = (),
     ) -> None:
+        """`measured` names the statistics that come from the exact H, whatever the method."""
         self._values = {name: float(value) for name, value in values.items()}
         self.spectra = dict(spectra)
         self.reasons = dict(reasons)
         self.method = method
         self.size = size
         self.route = route
+        reliable = _WITHOUT_H.union(self._values if method == "exact" else measured)
+        self.rough = tuple(name for name in self._values if name not in reliable)
 
     def __getitem__(self, statistic: str) -> float:
         return self._values[statistic]
@@ -44,9 +54,17 @@ class Block(Mapping[str, float]):
 
     def __repr__(self) -> str:
         lines = [f"{self.size:,} parameters, {self.method}, {self.route} route"]
-        for name, value in self.items():
-            lines.append(f"  {name:<20} {value:<11.5g} {self.reasons.get(name, '')}".rstrip())
+        if self.rough:
+            lines[0] += "; values marked ~ are rough"
+        for name in self:
+            lines.append(f"  {name:<20} {shown(self, name, 5):<12} {self.reasons.get(name, '')}".rstrip())
         return "\n".join(lines)
+
+
+def shown(block: Block, statistic: str, digits: int) -> str:
+    """The value as text, marked if it is rough."""
+    mark = "~" if statistic in block.rough and statistic not in block.reasons else ""
+    return f"{mark}{block[statistic]:.{digits}g}"
 
 
 # Blocks in the order shown, each with its label. Not a mapping: a parameter may be called "total".

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from curv._html import html_table
-from curv._report.block import Block, LabelledBlocks
+from curv._report.block import Block, LabelledBlocks, shown
 
 HEADLINE = (
     "H_l2",
@@ -22,6 +22,10 @@ METHODS = {
     "ekfac": "H is approximated by its diagonal in the Kronecker factors' eigenbasis.",
     "block-diagonal": "H leaves out the terms between different parameters.",
 }
+UNSAFE_STEPS = (
+    "Warning: these methods can understate H_l2 and grad_curv several times, so a step marked ~ can destroy training. "
+    "curv.curvature(...).max_learning_rate() gives the limit from the exact H."
+)
 MOST_NAMED = 6
 
 
@@ -58,7 +62,7 @@ def _html_table(blocks: LabelledBlocks, statistics: Sequence[str]) -> str:
 
 def _cells(blocks: LabelledBlocks, statistics: Sequence[str]) -> list[list[str]]:
     def numbers(block: Block) -> list[str]:
-        return [f"{block[name]:.4g}" if name in block else "-" for name in statistics]
+        return [shown(block, name, 4) if name in block else "-" for name in statistics]
 
     body = [[label, block.method, f"{block.size:,}", *numbers(block)] for label, block in blocks]
     return [["parameter", "method", "size", *statistics], *body]
@@ -69,6 +73,10 @@ def _notes(blocks: LabelledBlocks) -> list[str]:
     notes = [f"{method}: {meaning}" for method, meaning in METHODS.items() if method in methods]
     if any(block.method.endswith("-sampled") for _, block in blocks):
         notes.append("sampled: H comes from drawn labels, and few draws overstate H_l2; see curv.curvature.")
+    if any(block.rough for _, block in blocks):
+        notes.append("Values marked ~ are rough. The others hold for the exact H.")
+    if any(block.method.startswith(tuple(METHODS)) and "H_l2" in block.rough for _, block in blocks):
+        notes.append(UNSAFE_STEPS)
     if general := [label for label, block in blocks[:-1] if block.route == "general"]:
         notes.append(f"General route (one example at a time; the same numbers, slower): {', '.join(general)}.")
     undefined: dict[tuple[str, str], list[str]] = {}

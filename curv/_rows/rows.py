@@ -15,6 +15,7 @@ from curv._rows.factor import EVERYTHING
 from curv._rows.precision import coarsest, working_dtype
 from curv._rows.symmetric import own_products
 from curv._rows.terms import POSITIONS, DenseTerm, Layout, OuterTerm, Term
+from curv._torch import float64_device
 
 _CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
 _BOUNDED = 2**23  # numbers in a chunk that feeds a large matrix product
@@ -81,6 +82,10 @@ class Rows:
 
     def to(self, dtype: torch.dtype) -> "Rows":
         return replace(self, dtype=dtype)
+
+    def in_float64(self) -> "Rows":
+        """With products in float64, and so on the CPU if this device has none."""
+        return self.moved(float64_device(self.device)).to(torch.float64)
 
     def take(self, stacks: slice = EVERYTHING, examples: slice = EVERYTHING) -> "Rows":
         k, n = len(range(self.stacks)[stacks]), len(range(self.examples)[examples])
@@ -199,8 +204,10 @@ class Rows:
             return sum(parts[1:], parts[0]).clamp_min_(0)
         return self._columns(self._layout).square_().sum((2, 3, 4))  # `norm` drifts over millions of float32 values
 
-    def gram(self, other: "Rows | None" = None) -> Tensor:
-        """(k·n, k'·n'): the inner products with the rows of `other`, by default these."""
+    def gram(self, other: "Rows | None" = None, chunk_dtype: torch.dtype | None = None) -> Tensor:
+        """(k·n, k'·n'): the inner products with the rows of `other`, by default these.
+
+        Where rows are written out, each chunk of their columns can be multiplied in a cheaper `chunk_dtype`."""
         other = self if other is None else other
         gram = self._zeros(len(self), len(other))
         if not (self.terms and other.terms):
@@ -211,8 +218,8 @@ class Rows:
             return gram
         layout = (self if self._outer else other)._layout
         count = max(len(self), len(other))
-        theirs = None if other is self else other._column_chunks(layout, count)
-        for mine in self._column_chunks(layout, count):
+        theirs = None if other is self else other.to(chunk_dtype or self.dtype)._column_chunks(layout, count)
+        for mine in self.to(chunk_dtype or self.dtype)._column_chunks(layout, count):
             mine = mine.flatten(1)
             gram += own_products(mine) if theirs is None else mine @ next(theirs).flatten(1).T
         return gram

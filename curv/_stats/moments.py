@@ -48,6 +48,21 @@ def lyapunov_spectrum(values: Tensor, sigma: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Measures:
+    """The four numbers of H that step and batch sizes rest on. None of them needs its whole spectrum."""
+
+    top: float  # ‖H‖₂
+    trace: float
+    along_gradient: float  # gᵀHg
+    along_noise: float  # tr(HΣ)
+
+    def scaled(self, hessian: float, gradient: float) -> "Measures":
+        """For an H and gradients that are so many times as large."""
+        both = hessian * gradient**2
+        return Measures(self.top * hessian, self.trace * hessian, self.along_gradient * both, self.along_noise * both)
+
+
+@dataclass(frozen=True)
 class Curvature:
     """K eigenvalues of H in any order (the other P − K are zero), and the gradients along their eigenvectors."""
 
@@ -86,6 +101,11 @@ class Curvature:
     def block_diagonal(cls, blocks: Sequence["Curvature"]) -> "Curvature":
         values, mean, variance = map(torch.cat, zip(*((b.values, b.mean, b.variance) for b in blocks), strict=True))
         return cls(values, mean, variance, None)
+
+    def measures(self) -> Measures:
+        values = self.values
+        numbers = values.max(), values.sum(), values @ self.mean.square(), values @ self.variance
+        return Measures(*torch.stack(numbers).tolist())
 
     def scaled(self, hessian: float, gradient: float) -> "Curvature":
         """For an H and gradients that are so many times as large."""

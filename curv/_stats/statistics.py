@@ -10,7 +10,7 @@ from torch import Tensor
 
 from curv._errors import InputError
 from curv._rows import is_half, tolerance
-from curv._stats.moments import Curvature, Noise
+from curv._stats.moments import Curvature, Measures, Noise
 
 _FLOAT64 = tolerance(torch.float64)
 
@@ -47,6 +47,7 @@ class Quantities:
 
     noise: Noise
     curvature: Curvature
+    measures: Measures  # those of `curvature`, or better ones if that is approximate
     settings: Settings
     examples: int
     size: int
@@ -75,38 +76,34 @@ class Quantities:
         reason = "one example has no noise" if self.examples == 1 else "all examples have the same gradient"
         return _defined(self.sigma_trace, self.sigma_trace > floor, reason)
 
-    @cached_property
-    def h_l2(self) -> float:
-        return _largest(self.curvature.values)
-
-    @cached_property
-    def _h_trace(self) -> float:
-        return float(self.curvature.values.sum())
-
     @property
     def _is_curved(self) -> bool:
-        return self._h_trace > self._rounding * self.root_mass
+        return self.measures.trace > self._rounding * self.root_mass
 
     @property
     def h_trace(self) -> float:
-        return _defined(self._h_trace, self._is_curved, "the curvature is zero")
+        return _defined(self.measures.trace, self._is_curved, "the curvature is zero")
 
     @property
     def h_erank(self) -> float:
-        return self.h_trace / self.h_l2
+        return self.h_trace / self.measures.top
 
-    @cached_property
-    def ghg(self) -> float:
-        return float(self.curvature.values @ self.curvature.mean.square())
+    @property
+    def h_fro(self) -> float:
+        """An approximate spectrum's norm is kept within the bounds that the measures set."""
+        top, norm = self.measures.top, float(self.curvature.values.norm())
+        return max(top, min(norm, math.sqrt(top * self.measures.trace)))
 
     @property
     def nonzero_ghg(self) -> float:
         floor = _FLOAT64 * self.nonzero_gradient * self.h_trace / self.h_erank
-        return _defined(self.ghg, self.ghg > floor, "there is no curvature along the gradient")
+        ghg = self.measures.along_gradient
+        return _defined(ghg, ghg > floor, "there is no curvature along the gradient")
 
     @cached_property
     def kept(self) -> Tensor:
-        return (self.curvature.values > self.settings.rcond * self.h_l2) & self._is_curved
+        values = self.curvature.values
+        return (values > self.settings.rcond * values.max()) & self._is_curved
 
     @cached_property
     def _inverses(self) -> Tensor:
@@ -162,15 +159,15 @@ class Quantities:
 STATISTICS: dict[str, Callable[[Quantities], float]] = {
     "sigma_l2": lambda q: _largest(q.noise.spectrum),
     "sigma_erank": lambda q: q.nonzero_noise / _largest(q.noise.spectrum),
-    "H_l2": lambda q: q.h_l2,
-    "H_fro": lambda q: float(q.curvature.values.norm()),
+    "H_l2": lambda q: q.measures.top,
+    "H_fro": lambda q: q.h_fro,
     "H_erank": lambda q: q.h_erank,
     "H_rank": lambda q: float(q.kept.sum()),
     "iH_l2": lambda q: q.damped_inverses[0],
     "iH_fro": lambda q: q.damped_inverses[1],
     "grad_fro": lambda q: math.sqrt(q.noise.mean_sq_norm),
     "param_fro": lambda q: math.sqrt(q.param_sq_norm),
-    "grad_curv": lambda q: q.ghg / q.nonzero_gradient,
+    "grad_curv": lambda q: q.measures.along_gradient / q.nonzero_gradient,
     "newton_curv": lambda q: q.newton_gain / q.nonzero_newton_norm**2,
     "newton_fro": lambda q: q.newton_norm,
     "fisher_l2": lambda q: q.noise.fisher_l2,
@@ -185,10 +182,12 @@ STATISTICS: dict[str, Callable[[Quantities], float]] = {
     "rho_rank": lambda q: float(q.kept.sum()) / q.x_erank,
     "noise_variance_pinv": lambda q: q.x_trace,
     "diversity": lambda q: 1 + q.sigma_trace / q.nonzero_gradient,
-    "batch_openai": lambda q: float(q.curvature.values @ q.curvature.variance) / q.nonzero_ghg,
+    "batch_openai": lambda q: q.measures.along_noise / q.nonzero_ghg,
     "batch_jain_simple": lambda q: 1 + q.h_erank,
     "batch_jain_full": lambda q: 1 + STATISTICS["rho"](q) * q.h_erank,
 }
+ALONG_GRADIENT = ("grad_curv", "step_openai", "regret_gradient")  # of H, these need gᵀHg alone
+FROM_MEASURES = (*ALONG_GRADIENT, "H_l2", "H_erank", "step_div_inf", "step_div_1", "batch_openai", "batch_jain_simple")
 
 
 @dataclass(frozen=True)

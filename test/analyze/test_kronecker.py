@@ -148,15 +148,15 @@ def test_leading_lyapunov_values_of_a_large_block():
     assert_block(block, expected, rtol=1e-6)
 
 
-def test_auto_turns_to_kronecker_when_rows_and_parameters_both_exceed_4096():
-    model = mlp([65, 64, 42], nn.Tanh)
+def test_auto_turns_to_kronecker_when_rows_and_parameters_both_exceed_2048():
+    model = mlp([65, 32, 42], nn.Tanh)
 
     def methods(n):
         report = curv.analyze(*with_loss(model, normal(n, 65), "mse"), params="0.*")
         return [report[name].method for name in report]
 
     assert methods(5) == ["exact", "exact"]
-    assert methods(98) == ["kron", "exact"]  # 4,116 rows and 4,160 weights
+    assert methods(49) == ["kron", "exact"]  # 2,058 rows and 2,080 weights
 
 
 @pytest.mark.parametrize(("last", "method"), [(MeanOverPositions, "exact"), (ClassesFirst, "kron")])

@@ -29,6 +29,7 @@ def contents(report):
             b.reasons,
             b.size,
             b.route,
+            b.rough,
         )
 
     return [(name, of(b)) for name, b in report.items()], of(report.total), report.examples, report.samples
@@ -46,8 +47,8 @@ def test_reports_and_blocks_are_read_only_mappings():
 def test_the_table_says_what_its_numbers_are():
     text = str(sample_reports.report())
     rows = {line.split()[0]: line.split()[1:] for line in text.splitlines() if line}
-    assert rows["fc.weight"][:5] == ["kron-sampled", "1,200", "1", "-", "0.3333"]
-    assert rows["total"][:3] == ["block-diagonal-sampled", "1,200", "100"]
+    assert rows["fc.weight"][:5] == ["kron-sampled", "1,200", "~1", "-", "0.3333"]
+    assert rows["total"][:3] == ["block-diagonal-sampled", "1,200", "~100"]
     assert rows["General"][-1] == "fc.bias."
     for phrase in ("Kronecker product", "drawn labels", "(rho): Σ lies outside <H>", "plain SGD only"):
         assert phrase in text

@@ -1,0 +1,42 @@
+"""The measures of H = VᵀV from products with its rows, where V is too large to decompose."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from curv._linalg.hutchinson import deflated_sum, trace_sample
+from curv._linalg.lanczos import lanczos
+from curv._linalg.matrix import Matrix
+from curv._rows import Rows
+from curv._stats.moments import Measures
+
+_NOISE_PRODUCTS = 24  # for tr(HΣ), which they give to a few percent
+
+
+def _inner_products(first: Sequence[Rows], second: Sequence[Rows], weights: Tensor) -> Tensor:
+    """A Bᵀ weights, where A and B are those blocks side by side. One block's vectors are held at a time."""
+    return torch.stack([a.matvec(b.rmatvec(weights)) for a, b in zip(first, second, strict=True)]).sum(0)
+
+
+def measure(gradients: Sequence[Rows], roots: Sequence[Rows], trace: float) -> Measures:
+    """Of the blocks side by side, with the terms between them. The solvers work on the rows' side, as P is large."""
+    examples, count, dtype, device = len(gradients[0]), len(roots[0]), roots[0].dtype, roots[0].device
+    generator = torch.Generator().manual_seed(0)
+
+    gram = Matrix(lambda block: _inner_products(roots, roots, block.T).T.contiguous(), count, dtype, device)
+    # An eigenvalue's error is about the square of its residual.
+    top = lanczos(gram, 1, largest=True, tol=3e-3, max_products=100, generator=generator).values
+
+    mean = torch.full((examples,), 1 / examples, dtype=dtype, device=device)
+    along_gradient = _inner_products(roots, gradients, mean).square().sum()
+
+    def curved_noise(block: Tensor) -> Tensor:
+        """Products with (G − g) H (G − g)ᵀ / n, whose trace is tr(HΣ)."""
+        products = _inner_products(gradients, roots, _inner_products(roots, gradients, block.T - block.mean(1)))
+        return ((products - products.mean(0)) / examples).T.contiguous()
+
+    along_noise, _ = deflated_sum(
+        Matrix(curved_noise, examples, dtype, device), trace_sample, _NOISE_PRODUCTS, generator
+    )
+    return Measures(max(float(top), 0), trace, float(along_gradient), max(float(along_noise), 0))

@@ -1,0 +1,51 @@
+"""Wide blocks of a float32 model are multiplied in float32, unless that would show."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import curv
+from curv._analyze import gram
+
+
+def inputs(kind):
+    x = torch.randn(3, 64, 128)
+    if kind == "repeated":
+        x[1] = x[0]
+    if kind == "nearly dependent":
+        x[1] = x[0] + 3e-3 * x[1]
+    return x[0] + 1e-3 * x if kind == "nearly equal" else x
+
+
+class Pooled(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scale", "in_float32"),
+    [
+        ("distinct", 1, True),
+        ("repeated", 1, True),
+        ("nearly dependent", 1, False),
+        ("nearly equal", 1, False),
+        ("distinct", 1e-24, False),
+    ],
+)
+def test_the_statistics_are_those_of_float64(kind, scale, in_float32, monkeypatch):
+    verdicts, judge = [], gram._survives_rounding
+    monkeypatch.setattr(gram, "_survives_rounding", lambda *args: verdicts.append(judge(*args)) or verdicts[-1])
+    model, x, y = Pooled(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 2)), inputs(kind), torch.ones(3, 2)
+
+    def block(model, dtype):
+        def loss(output, targets):
+            return scale * (output - targets).square().mean()
+
+        return curv.analyze(model, (x.to(dtype), y.to(dtype)), loss, params="0.weight")["0.weight"]
+
+    found, expected = block(model, torch.float32), block(copy.deepcopy(model).double(), torch.float64)
+    assert verdicts == [in_float32]
+    keys = "H_l2", "H_rank", "sigma_l2", "grad_fro", "grad_curv", "batch_openai", "regret_newton"
+    assert [found[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-3, abs=0)
