@@ -2,7 +2,7 @@
 
     python benchmarks/findings.py held-out --seeds 10 11
 
-The rules were settled on the `development` tasks. With `--keep DIR` the logs stay, and are scored again without training.
+The rules were settled on the `development` tasks. With `--keep DIR` the logs stay, to be scored again.
 """
 
 import argparse
@@ -159,7 +159,8 @@ def score(folder):
     for faulty, heading in ((True, "Fault | Named first"), (False, "Healthy run | No finding")):
         rows = {kind: rights for (side, kind), rights in outcomes.items() if side == faulty}
         print(f"\n| {heading} |\n| --- | --- |")
-        for kind, rights in (rows | {"all": [right for rights in rows.values() for right in rights]}).items():
+        rows["all"] = [right for rights in rows.values() for right in rights]
+        for kind, rights in rows.items():
             print(f"| {kind} | {sum(rights)} of {len(rights)} |")
     print(f"\nIn {above_ceiling} healthy runs the rate was measured above the ceiling.")
 

@@ -1,6 +1,7 @@
 """`curv.Monitor` as a callback of the Hugging Face `Trainer`."""
 
 import json
+import warnings
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from curv._errors import InputError
 from curv._monitor.callback import checked_options, requires_extra, with_defaults
+from curv._monitor.log import new_run_folder
 from curv._monitor.monitor import Monitor
 
 with requires_extra("huggingface"):
@@ -24,7 +26,7 @@ class MonitorCallback(TrainerCallback):
 
     `logdir` is `{output_dir}/runs/curv` unless given, and `optimizer=True` stands for the Trainer's own.
     With `analyze_every` and no `probe`, the probe is the first 8 training examples. The state is saved in
-    each checkpoint.
+    each checkpoint. Each trial of a hyperparameter search gets a folder inside the default one.
 
     >>> Trainer(model, args, callbacks=[MonitorCallback(analyze_every=500)]).train()  # doctest: +SKIP
     """
@@ -37,13 +39,23 @@ class MonitorCallback(TrainerCallback):
         self.on_train_end(args, state, control)  # the Trainer tells no callback of an exception
         if args.deepspeed:
             raise InputError("DeepSpeed keeps the gradients to itself, so they cannot be monitored.")
+        if args.n_gpu > 1:
+            self.monitor = None
+            warnings.warn(
+                f"curv's MonitorCallback stands aside: the Trainer runs copies of the model on {args.n_gpu} GPUs, with "
+                "DataParallel. Start it with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES.",
+                stacklevel=2,
+            )
+            return
         optimizer = parts["optimizer"]
         logdir, scaler = Path(args.output_dir, "runs", "curv"), getattr(optimizer, "scaler", None)
+        if state.is_hyper_param_search:
+            logdir = new_run_folder(args.output_dir, "trial")
         options = with_defaults(self._options, optimizer, logdir=logdir, scaler=scaler)
         if options.get("analyze_every") and options.get("probe") is None:
             options["probe"] = _first_examples(parts["train_dataloader"]), None
-        self.monitor, file = Monitor(parts["model"], **options), _state_file(args, state)
-        self.monitor._continue_at(state.global_step, lambda: file.exists() and json.loads(file.read_bytes()))
+        self.monitor = Monitor(parts["model"], **options)
+        self.monitor._continue_at(state.global_step, lambda: _saved_state(args, state), optimizer)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self.monitor:
@@ -61,7 +73,18 @@ class MonitorCallback(TrainerCallback):
 
 
 def _state_file(args: Any, state: Any) -> Path:
-    return Path(args.output_dir, f"checkpoint-{state.global_step}", "curv_monitor.json")
+    checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
+    if state.is_hyper_param_search:  # the Trainer tells no callback of the trial's folder
+        states = Path(args.output_dir).glob(f"*/{checkpoint.name}/trainer_state.json")
+        wanted = json.loads(json.dumps(state.trial_params))
+        own = [file for file in states if json.loads(file.read_bytes())["trial_params"] == wanted]
+        checkpoint = max(own, key=lambda file: file.stat().st_mtime_ns).parent if own else checkpoint
+    return checkpoint / "curv_monitor.json"
+
+
+def _saved_state(args: Any, state: Any) -> Any:
+    file = _state_file(args, state)
+    return file.exists() and json.loads(file.read_bytes())
 
 
 def _first_examples(loader: Any) -> Any:

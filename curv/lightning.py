@@ -5,10 +5,13 @@ from typing import Any
 
 from curv._errors import InputError
 from curv._monitor.callback import checked_options, requires_extra, with_defaults
+from curv._monitor.log import new_run_folder
 from curv._monitor.monitor import Monitor
 
 with requires_extra("lightning"):
     from lightning.pytorch import Callback
+    from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+    from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
 __all__ = ["MonitorCallback"]
 
@@ -20,7 +23,8 @@ class _TrainingStepMonitor(Monitor):
 class MonitorCallback(Callback):
     """Takes `curv.Monitor`'s options. Once training has begun, `monitor` holds the estimates.
 
-    `logdir` is `{trainer.log_dir}/curv` unless given, and `optimizer=True` stands for the Trainer's own.
+    `logdir` is `{trainer.log_dir}/curv` with the TensorBoard or CSV logger, and otherwise a new folder in
+    `{default_root_dir}/runs/curv`. `optimizer=True` stands for the Trainer's own.
     A probe runs the module's `forward`. The state is saved in each checkpoint.
 
     >>> Trainer(callbacks=[MonitorCallback()]).fit(module, loader)  # doctest: +SKIP
@@ -31,15 +35,26 @@ class MonitorCallback(Callback):
         self._saved: dict[str, Any] = {}
         self.monitor: Monitor | None = None
 
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        # Both wrap the module from outside, where the Monitor's own checks do not look.
+        if stage == "fit" and isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy):
+            raise InputError(
+                f"{type(trainer.strategy).__name__} keeps the gradients to itself, so they cannot be monitored. "
+                "Use DDP, or remove the MonitorCallback."
+            )
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if len(trainer.optimizers) != 1:
             raise InputError("MonitorCallback follows one optimizer. For several, give each a curv.Monitor.")
-        logdir = Path(trainer.log_dir or trainer.default_root_dir, "curv")
+        if isinstance(trainer.logger, CSVLogger | TensorBoardLogger):  # only these give each run a folder
+            logdir = Path(trainer.log_dir, "curv")
+        else:
+            logdir = new_run_folder(trainer.default_root_dir, type(module).__name__)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         options = with_defaults(self._options, trainer.optimizers[0], logdir=logdir, scaler=scaler)
         saved = self.state_dict() if trainer.global_step else {}
         self.monitor, self._saved = _TrainingStepMonitor(module, **options), {}
-        self.monitor._continue_at(trainer.global_step, lambda: saved)
+        self.monitor._continue_at(trainer.global_step, lambda: saved, trainer.optimizers[0])
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if self.monitor and self.monitor._watch:

@@ -18,6 +18,7 @@ class Trainee(NamedTuple):
     name: str
     is_whole: bool  # whether the optimizer trains all of the smallest module that holds them
     in_lockstep: bool  # whether DDP or FSDP2 has all ranks take each step together
+    is_copied: bool  # by DataParallel, for each forward pass
     scaler: Any
 
 
@@ -40,6 +41,7 @@ def find_trainee(optimizer: torch.optim.Optimizer) -> Trainee:
         type(model).__name__ if complete else " and ".join(dict(model.named_children())) or "plain tensors",
         all(id(value) in held for value in smallest.parameters() if value.requires_grad),
         any(map(is_fsdp, owned)) or (bool(replicas) and all(map(_torch.needs_every_rank, replicas))),
+        any(isinstance(module, nn.DataParallel) and len(module.device_ids) > 1 for module in owned),
         next(scalers, None),
     )
 

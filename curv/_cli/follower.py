@@ -134,6 +134,9 @@ class Follower:
         if Ranks().count > 1 and not (trainee.in_lockstep and self._every_rank_runs_curv):
             log.warn_once("measures noise and sharpness on several ranks only under torchrun, with DDP or FSDP2")
             return
+        if trainee.is_copied:
+            log.warn_once("measures neither noise nor sharpness under DataParallel. Start the script with torchrun")
+            return
         self.monitor = monitor = ScriptMonitor(trainee, log)
         monitor._sharpness.optimizer = self._optimizer
         monitor._state.steps = self.steps

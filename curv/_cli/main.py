@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from curv._cli.follower import Settings
 from curv._cli.script import Script
 from curv._cli.session import Session
 from curv._errors import CurvError
+from curv._monitor.log import new_run_folder
 from curv._monitor.time_share import DEFAULT_SHARE
 from curv._page import write_page
 
@@ -28,7 +28,7 @@ def _run(options: argparse.Namespace) -> None:
     if not script.is_module and not os.path.exists(script.name):
         options.refuse(f"there is no file {script.name!r}. Leave out `python`, and use -m for a module")
     stem = script.name if script.is_module else Path(script.name).stem
-    folder = options.logdir or Path("runs", "curv", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    folder = options.logdir or new_run_folder(".", stem)
     with Session(Settings(folder.expanduser().absolute(), options.wandb, options.time_share)):
         script.run()
 

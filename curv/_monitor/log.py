@@ -2,9 +2,12 @@
 
 import math
 import os
+import secrets
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 from curv._logs.entry import parameter_tag
 from curv._logs.run_log import RunLog
@@ -60,6 +63,11 @@ class MonitorLog:
         if self.run:
             with self.failure_warns("write its logs"):
                 action(self.run)
+
+
+def new_run_folder(root: str | os.PathLike[str], name: str) -> Path:
+    """A path that no other run has. It is not `{root}/curv`, which would shadow the package."""
+    return Path(root, "runs", "curv", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def estimate_tags(tag: str, estimate: Estimate) -> dict[str, float]:

@@ -20,6 +20,7 @@ from curv._monitor.sharpness_log import SharpnessLog
 from curv._monitor.step import NOT_FINITE, Unusable, measure
 from curv._monitor.tally import Reading, Trust
 from curv._monitor.time_share import DEFAULT_SHARE, PLANNED, Overhead, Period, Schedule
+from curv._monitor.waiting_room import WaitingRoom
 from curv._monitor.watch import Watch
 from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
@@ -95,6 +96,7 @@ class Monitor:
         self._conditions()  # refuses another model's optimizer now, not in the middle of a backward pass
         self._probe = None if probe is None else MonitorProbe(unwrap(model), probe)
         self._every, self._analyze_every = every, analyze_every
+        self._waiting_room = WaitingRoom(self._ranks, needed=bool(analyze_every))
         self._sharpness = SharpnessLog(unwrap(model), optimizer, scaler, self._ranks)
         self._overhead = Overhead() if "auto" in kinds.values() else None
         self._state = MonitorState(list(self._parameters), not plain, Window(int(window)))
@@ -165,6 +167,7 @@ class Monitor:
                 self._finish_step(step)
         if self._probe and self._analyze_every and step % self._analyze_every == 0:
             self._probe.analyze(step, self._log, list(self._parameters), self._optimizer)
+            self._waiting_room.wait()
         self._state.steps += 1
         self._schedule.advance()
         self._start_step()
@@ -185,6 +188,7 @@ class Monitor:
             if self._unlogged:
                 self._log.write(lambda run: run.scalars(self._unlogged[-1], parameter_tags(self.per_parameter)))
             self._log.write(lambda run: run.close())
+            self._waiting_room.close()
 
     def __enter__(self) -> "Monitor":
         return self
@@ -212,8 +216,9 @@ class Monitor:
         self._state = state
         self._start_step()
 
-    def _continue_at(self, steps: int, read_state: Callable[[], Any]) -> None:
+    def _continue_at(self, steps: int, read_state: Callable[[], Any], optimizer: Any) -> None:
         """For callbacks: the framework counts the steps, and a checkpoint need not hold a usable state."""
+        self._sharpness.optimizer = self._optimizer or optimizer
         with self._log.failure_warns("resume its window from the checkpoint"):
             if saved := read_state():
                 self.load_state_dict(saved)

@@ -1,3 +1,6 @@
+import json
+from types import SimpleNamespace
+
 import peft
 import pytest
 import torch
@@ -124,6 +127,34 @@ def test_a_checkpoint_resumes_the_window_and_a_damaged_one_only_warns(tmp_path):
     (checkpoint / "curv_monitor.json").write_text("{")
     with pytest.warns(UserWarning, match="could not resume"):
         assert len(run(4, str(checkpoint))["window"]) == 2
+
+
+def test_the_sharpness_needs_no_probe(tmp_path):
+    monitor = train(tiny(), tmp_path, callback=curv.huggingface.MonitorCallback(sharpness_every=10))
+    exact = curv.curvature(tiny(), collate(DATA), kind="hessian").top_eigenvalues(1).item()
+    assert (monitor.sharpness, monitor.max_learning_rate) == pytest.approx((exact, 2 / exact), rel=0.01)
+
+
+def test_it_stands_aside_when_the_trainer_uses_data_parallel(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.warns(UserWarning, match="stands aside.*torchrun"):
+        assert train(model := tiny(), tmp_path) is None
+    assert not hooks_in(model)
+
+
+def test_each_trial_of_a_search_has_its_own_log_and_state(tmp_path, monkeypatch):
+    options = {"max_steps": 2, "save_steps": 2, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+    args, callback = transformers.TrainingArguments(tmp_path, **options), curv.huggingface.MonitorCallback()
+    parts = {"data_collator": collate, "train_dataset": DATA, "callbacks": [callback]}
+    trainer = transformers.Trainer(model_init=tiny, args=args, **parts)
+    trainer.hp_search_backend, states = transformers.trainer_utils.HPSearchBackend.WANDB, []
+    for name, rate in (("a", 0.1), ("b", 0.0)):
+        monkeypatch.setattr("wandb.run", SimpleNamespace(id=name))
+        trainer.train(trial={"learning_rate": rate})
+        states.append(callback.monitor.state_dict())
+    files = [tmp_path / f"run-{name}" / "checkpoint-2" / "curv_monitor.json" for name in "ab"]
+    assert [json.loads(file.read_text()) for file in files] == states and states[0] != states[1]
+    assert len(list(tmp_path.glob("runs/curv/*/log.jsonl"))) == 2
 
 
 def test_critical_batch_on_a_transformer_with_padding_matches_dense_matrices():

@@ -1,5 +1,7 @@
 """`every="auto"`, on a clock that the test moves."""
 
+import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -65,11 +67,32 @@ def test_steps_that_are_not_measured_have_no_hooks_and_run_compiled():
     assert len(compiled_steps) == 300 - len(measured)
 
 
-def unequal_ranks(rank, world_size):
-    return train(torch.nn.parallel.DistributedDataParallel(mlp()), [1.5, 3][rank])
+def unequal_ranks(rank, world_size, folder):
+    model, marker = torch.nn.parallel.DistributedDataParallel(mlp()), Path(folder, "analyzed")
+    measured = train(model, [1.5, 3][rank])
+
+    def analyze(*arguments):
+        if rank == 0:
+            time.sleep(1)
+            marker.touch()
+
+    options = {"logdir": folder, "probe": (examples(), F.cross_entropy), "analyze_every": 1}
+    with mock.patch("curv._monitor.probe.MonitorProbe.analyze", analyze), curv.Monitor(model, **options) as monitor:
+        F.cross_entropy(model(examples(seed=rank)[0]), examples()[1]).backward()
+        monitor.step()
+        return measured, marker.exists()
 
 
-def test_ranks_keep_the_pace_of_the_one_that_pays_most():
-    first, second = ranks.run(unequal_ranks)
+@pytest.fixture(scope="module")
+def on_ranks(tmp_path_factory):
+    return ranks.run(unequal_ranks, str(tmp_path_factory.mktemp("ranks")))
+
+
+def test_no_rank_goes_on_to_the_next_exchange_before_the_first_has_analyzed(on_ranks):
+    assert [waited for _, waited in on_ranks] == [True, True]
+
+
+def test_ranks_keep_the_pace_of_the_one_that_pays_most(on_ranks):
+    (first, _), (second, _) = on_ranks
     assert first == second
     assert len(first) == pytest.approx(len(train(mlp(), 3)), abs=1)
