@@ -54,9 +54,9 @@ def prepared(task, recipe, seed):
             layer.register_forward_hook(lambda layer, inputs, output: output.detach())
         elif recipe.change == "freeze":
             layer.requires_grad_(False)
-        elif recipe.change == "small":
+        elif recipe.change in ("small", "he"):
             for weight in (value for value in model.parameters() if value.ndim > 1):
-                weight.normal_(0, 0.02 * recipe.factor)
+                weight.normal_(0, 0.02 if recipe.change == "small" else math.sqrt(2 / weight[0].numel()))
     return model, layer
 
 
@@ -92,6 +92,18 @@ def hottest(task, full_batch):
     return recipe
 
 
+def lacking_warm_up(task, seed):
+    """A run from He's sharper start that ends 30% higher without its warm-up, at a rate that trains with one."""
+    usual = train(task, Recipe(change="he"), seed)
+    for rate in (2, 4, 8, 16, 32, 64):
+        cold = Recipe(rate=rate, change="he")
+        if (warm := train(task, replace(cold, warm_up=WARM_UP), seed)) > 2 * usual:
+            break
+        if train(task, cold, seed) > 1.3 * warm:
+            return cold
+    return None
+
+
 def recipes(task, seed):
     """The faulty runs and the healthy ones, by name. Layers and factors are drawn."""
     draw, model = random.Random(f"{seed} {task.rate}").choice, task.model()
@@ -109,7 +121,6 @@ def recipes(task, seed):
         "one layer's initial scale, ×30 or ×100": Recipe(layer=draw(matrices), change="scale", factor=draw([30, 100])),
         "a layer's units all dead": Recipe(layer=draw(before_relu), change="kill"),
         "a layer detached": Recipe(layer=draw(matrices[:-1]), change="detach"),
-        "no warm-up": replace(hottest(task, False), warm_up=0),
     }
     healthy = {
         "as tuned": Recipe(),
@@ -121,6 +132,9 @@ def recipes(task, seed):
         "weights from N(0, 0.02²)": Recipe(change="small"),
         "a frozen layer": Recipe(layer=draw(matrices), change="freeze"),
     }
+    if cold := lacking_warm_up(task, seed):
+        faults["a warm-up is missing"] = cold
+        healthy["with the warm-up that a fault lacks"] = replace(cold, warm_up=WARM_UP)
     return faults, healthy
 
 
@@ -133,9 +147,6 @@ def record(name, task, seed, folder):
             loss = train(task, recipe, seed)
         (logdir / "report.html").unlink()
         truth = {"kind": kind, "faulty": kind in faults, "layer": recipe.layer, "loss": loss}
-        if kind == "no warm-up":
-            truth["faulty"] = bool(loss > 1.2 * train(task, replace(recipe, warm_up=WARM_UP), seed))
-            truth["kind"] += "" if truth["faulty"] else ", and no harm from it"
         (logdir / "truth.json").write_text(json.dumps(truth))
 
 
@@ -150,6 +161,9 @@ def score(folder):
     for file in sorted(folder.glob("*/truth.json")):
         truth, history = json.loads(file.read_text()), read_history(file.parent)
         found = findings(history)
+        if not truth["faulty"] and truth["loss"] > 0.9 * history["train/loss"].values[0]:
+            print(f"left out, since it did not train: {file.parent.name}: {truth['kind']}")
+            continue
         outcomes[truth["faulty"], truth["kind"]].append(right := is_right(truth, found))
         if not right:
             print(f"wrong: {file.parent.name}: {truth}\n    {' '.join(found[0][:2]) if found else 'no finding'}")

@@ -14,6 +14,7 @@ KEPT_STEPS = 32
 CLOSE_STEPS = 12  # recorded in full at the start, and after each alarm
 _FREE_ALARMS = 2
 _UNREAD_STEPS = 8  # reading a loss waits for its device, so those of an accelerator are read together
+_WIDEST_SPACING = 1.25  # between recorded steps, whatever they cost: 40 records in 100,000 steps
 _LAYER_SPACING = 1.02  # between the steps of the layers' rows, so that 100,000 steps give some 400
 
 
@@ -36,11 +37,11 @@ class Alarm:
 
     def __init__(self) -> None:
         self._level: float | None = None
-        self._spread, self._lost = 0.0, False
+        self._spread, self.lost = 0.0, False
 
     def rings(self, loss: float) -> bool:
-        was_lost, self._lost = self._lost, not math.isfinite(loss)
-        if self._lost:
+        was_lost, self.lost = self.lost, not math.isfinite(loss)
+        if self.lost:
             return not was_lost
         level = loss if self._level is None else self._level
         rings = loss - level > max(8 * self._spread, abs(level) / 2)
@@ -52,16 +53,18 @@ class Alarm:
 class Diary:
     def __init__(self, meter: NormMeter, share: float, advance: float) -> None:
         self.meter = meter
-        self.measuring, self._writing, self._alarms = (Allowance(share / 3, advance) for _ in range(3))
+        self._measuring, self._writing, self._alarms = (Allowance(share / 3, advance) for _ in range(3))
+        self.measuring = self._alarms  # pays for the coming step's norms
         self.wants_norms = True
         self._alarm, self._free_alarms = Alarm(), _FREE_ALARMS
         self._close_until, self._layers_from = CLOSE_STEPS, 0
+        self._record_by = 0
         self._unread: list[Moment] = []
         self._unwritten: deque[Moment] = deque(maxlen=KEPT_STEPS)
         self._unwritten_layers: deque[Moment] = deque(maxlen=CLOSE_STEPS)
 
     def set_share(self, share: float) -> None:
-        for allowance in (self.measuring, self._writing, self._alarms):
+        for allowance in (self._measuring, self._writing, self._alarms):
             allowance.share = share / 3
 
     def add(self, moment: Moment, log: MonitorLog) -> None:
@@ -74,10 +77,17 @@ class Diary:
         if moment.step < self._close_until:
             with self._alarms:
                 self.write_all(log)
-        elif self._writing.try_to_buy():
+        elif moment.step >= self._record_by or self._writing.wait() <= 0:
+            self._writing.buy()
             with self._writing:
                 self._write_latest(moment, log)
-        self.wants_norms = moment.step + 1 < self._close_until or self.measuring.try_to_buy()
+        self._plan(moment.step + 1)
+
+    def _plan(self, step: int) -> None:
+        self.measuring = self._alarms if step < self._close_until else self._measuring
+        self.wants_norms = step < self._close_until or step >= self._record_by or self._measuring.wait() <= 0
+        if self.wants_norms and self.measuring is self._measuring:
+            self._measuring.buy()
 
     def write_all(self, log: MonitorLog) -> None:
         """Log every step that is still kept."""
@@ -93,16 +103,21 @@ class Diary:
         waits = any(isinstance(loss, Tensor) for loss in moment.losses) and not self.wants_norms
         if waits and len(self._unread) < _UNREAD_STEPS:
             return
+        was_finite = not self._alarm.lost
         rings = [self._alarm.rings(each.loss) for each in self._unread if each.losses]
         self._unread.clear()
         if any(rings) and moment.step >= self._close_until - 1 and self._may_look_closer():
             self._close_until = moment.step + CLOSE_STEPS
+        elif was_finite and self._alarm.lost:  # the steps before it are worth writing at any price
+            self._close_until = max(self._close_until, moment.step + 1)
 
     def _may_look_closer(self) -> bool:
-        if self._alarms.try_to_buy():
-            return True
-        self._free_alarms -= 1
-        return self._free_alarms >= 0
+        if self._alarms.wait() > 0:
+            if not self._free_alarms:
+                return False
+            self._free_alarms -= 1
+        self._alarms.buy()
+        return True
 
     def _write_latest(self, moment: Moment, log: MonitorLog) -> None:
         if (normed := self._unwritten_layers[-1] if self._unwritten_layers else None) is not None:
@@ -125,3 +140,4 @@ class Diary:
         if norms := moment.norms:
             log.write(lambda run: run.scalars(moment.step, self.meter.tags(norms)))
             self._layers_from = math.ceil(moment.step * _LAYER_SPACING)
+            self._record_by = math.ceil(moment.step * _WIDEST_SPACING)

@@ -11,6 +11,7 @@ from curv import _torch
 from curv._monitor.log import by_layer, layer_of, layer_shares
 from curv._rows import working_dtype
 
+_FEW = 64
 _SAMPLE = 1 << 14  # weights of one tensor; a copy of them all could exhaust the memory of the optimizer's step
 
 
@@ -67,7 +68,9 @@ class NormMeter:
 def _usual_sq_norm(model: nn.Module, name: str, parameter: Tensor) -> int:
     """Of a weight that keeps its input's size: variance 1 / fan-in for a matrix, else 1. Zero for what is no weight."""
     owner, _, local = name.rpartition(".")
-    if "weight" not in local or local == "weight_g":
+    if "weight" not in local:  # of unknown layout; a few numbers, such as a temperature, may have any size
+        return 0 if "bias" in local or parameter.numel() < _FEW else parameter.numel()
+    if local == "weight_g":
         return 0
     elementwise = isinstance(model.get_submodule(owner), nn.Embedding | nn.EmbeddingBag | nn.LayerNorm)
     return parameter.numel() if elementwise or parameter.ndim < 2 else len(parameter)

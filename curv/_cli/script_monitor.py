@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from curv import _torch
 from curv._cli.discovery import Trainee
+from curv._cli.guarded_watch import GuardedWatch
 from curv._monitor.log import MonitorLog, layer_shares
 from curv._monitor.monitor import Monitor
 from curv._monitor.wrappers import reshard
@@ -20,7 +21,7 @@ class ScriptMonitor(Monitor):
     """A forward pass is a call of a module that holds all the parameters. Where the script calls their modules one by
     one, it lasts from the first call to the backward pass."""
 
-    _by_hand, _advance = True, ADVANCE_SECONDS
+    _by_hand, _watch_type, _advance = True, GuardedWatch, ADVANCE_SECONDS
 
     def __init__(self, trainee: Trainee, log: MonitorLog) -> None:
         self._trainee = trainee
@@ -43,6 +44,13 @@ class ScriptMonitor(Monitor):
                 if held == trained:
                     self._keep(layer.register_forward_hook(self._leave, always_call=True))
         super()._start_watch()
+
+    def _finish_step(self, step: int) -> None:
+        if isinstance(self._watch, GuardedWatch) and (failure := max(self._ranks.gather(self._watch.failure))):
+            self._end_step()
+            self._schedule.cancel("every")
+            self._log.warn_once(f"stops measuring the noise scale: {failure}")
+        super()._finish_step(step)
 
     def _keep(self, handle: Any) -> None:
         self._hooks.enter_context(_torch.uncopied(handle))

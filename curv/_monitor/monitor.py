@@ -52,7 +52,7 @@ class Monitor:
     0.667
     """
 
-    _by_hand = False
+    _by_hand, _watch_type = False, Watch
     _share, _advance = DEFAULT_SHARE * PLANNED, 0.0
 
     def __init__(
@@ -245,7 +245,7 @@ class Monitor:
     def _start_watch(self) -> None:
         if self._compiled is not False:  # compiled code passes over new hooks
             self._hooks.enter_context(eager)
-        self._watch = Watch(
+        self._watch = self._watch_type(
             unwrap(self._model),
             self._parameters,
             self._trust,

@@ -121,8 +121,8 @@ class SharpnessWatch:
             scale, sign = flat_scale(divisors(self._optimizer, self._parameters), gradients), rule.sign
         except NoStepYet:
             return None, ""
-        except InputError as error:
-            return None, str(error).split(". ")[0]
+        except InputError:
+            return None, f"No stable rate is known for this {self._optimizer.__class__.__name__}"
         del gradients
         if scale is None and sign > 0 and len(set(rule.responses)) == 1:  # the same eigenvector leads: spare the passes
             hessian = Matrix(lambda vectors: vectors * top, 1, hessian.dtype, hessian.device)

@@ -63,11 +63,6 @@ class Allowance:
         """Whatever is charged from now on is the new price."""
         self._spent_at_purchase = self.spent
 
-    def try_to_buy(self) -> bool:
-        if paid := self.wait() <= 0:
-            self.buy()
-        return paid
-
 
 class Schedule:
     """Says which kinds of measurement each step takes. All ranks get the same answer.

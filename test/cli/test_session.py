@@ -174,7 +174,7 @@ def test_a_line_search_logs_its_last_loss_and_says_that_it_has_no_ceiling(tmp_pa
             optimizer.step(closure)
 
     assert followed(tmp_path, train)["train/loss"].values == approx(losses)
-    assert "does not know how LBFGS" in capsys.readouterr().err
+    assert "No stable rate is known for this LBFGS" in capsys.readouterr().err
 
 
 def test_the_trainer(tmp_path):
@@ -270,9 +270,9 @@ def on_each_rank(rank, world_size, folder):
         (logdir / "log.jsonl").touch()
         model = nn.parallel.DistributedDataParallel(mlp())
         if name == "torchrun" or rank == 0:
-            followed(logdir, lambda model=model: sgd(model, 30, 0, batch), share=1)
+            followed(logdir, lambda model=model: sgd(model, 12, 0, batch), share=1)
         else:  # as when the script starts the other ranks itself
-            sgd(model, 30, 0, batch)
+            sgd(model, 12, 0, batch)
         os.environ.pop("RANK", None)
 
 

@@ -130,7 +130,9 @@ def test_a_checkpoint_resumes_the_window_and_a_damaged_one_only_warns(tmp_path):
 
 
 def test_the_sharpness_needs_no_probe(tmp_path):
-    monitor = train(tiny(), tmp_path, callback=curv.huggingface.MonitorCallback(sharpness_every=10))
+    model = tiny()
+    model.accepts_loss_kwargs = False  # else the Trainer divides by its own count of tokens
+    monitor = train(model, tmp_path, callback=curv.huggingface.MonitorCallback(sharpness_every=10))
     exact = curv.curvature(tiny(), collate(DATA), kind="hessian").top_eigenvalues(1).item()
     assert (monitor.sharpness, monitor.max_learning_rate) == pytest.approx((exact, 2 / exact), rel=0.01)
 

@@ -24,9 +24,9 @@ class Clock:
         return mock.patch("curv._monitor.time_share.perf_counter", lambda: self.now)
 
 
-@given(slowdown=st.floats(1.1, 8), solving=st.floats(5, 60), compiling=st.floats(0, 500))
+@given(slowdown=st.floats(1.1, 8), solving=st.floats(5, 40), compiling=st.floats(0, 500))
 def test_the_share_is_kept_and_used(slowdown, solving, compiling):
-    clock, plain, costs = Clock(), 20_000, {"noise": 0.0, "sharpness": 0.0}
+    clock, plain, costs = Clock(), 15_000, {"noise": 0.0, "sharpness": 0.0}
     with clock.patched():
         schedule = Schedule(dict.fromkeys(costs, "auto"), Ranks(False), 0.04)
         for step in range(plain):

@@ -1,0 +1,56 @@
+"""How far each layer's weights moved, in the order in which it happened.
+
+The unit is the size of a weight that keeps its input's size, as in `weight_scale`. Against the layer's own weights,
+a layer that starts near zero would seem to race, and one that has raced would seem to rest.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from curv._findings.layers import LayerTable, layer_table
+from curv._logs.history import History
+
+LARGE = 0.15
+STANDS_OUT = 8
+_JUMP = 1.3  # a weight that grows less between two records may have got there in small steps
+
+
+class Move(NamedTuple):
+    layer: str
+    step: int  # for a jump between two records, the last step before the second
+    size: float
+    others: float  # the upper quartile of the other layers' moves
+
+
+def upper_quartile_without(values: np.ndarray, index: int) -> float:
+    """Not the median, since half of a model's layers may be norms and embeddings, which move far less."""
+    others = np.delete(values, index)
+    others = others[np.isfinite(others)]
+    return float(np.quantile(others, 0.75)) if len(others) else np.inf
+
+
+def large_moves(history: History) -> list[Move]:
+    """The layer that moved most, in each update and between each two records in which one moved far."""
+    scales, ratios = layer_table(history, "weight_scale"), layer_table(history, "update_ratio")
+    with np.errstate(invalid="ignore", over="ignore"):
+        updates = scales.values * _aligned(ratios, scales)
+        growth = np.diff(scales.values, axis=0, prepend=scales.values[:1])
+        unrecorded = np.diff(scales.steps, prepend=scales.steps[:1]) > 1
+        jumps = np.where((growth > (_JUMP - 1) * (scales.values - growth)) & unrecorded[:, None], growth, 0)
+    moves = []
+    for row, step in enumerate(scales.steps.tolist()):
+        for when, sizes, among in ((step - 1, jumps[row], growth[row]), (step, updates[row], updates[row])):
+            column = int(np.argmax(np.where(np.isnan(sizes), 0, sizes)))
+            if sizes[column] >= LARGE:
+                others = upper_quartile_without(np.abs(among), column)
+                moves.append(Move(scales.layers[column], when, float(sizes[column]), others))
+    return moves
+
+
+def _aligned(table: LayerTable, like: LayerTable) -> np.ndarray:
+    values = np.full_like(like.values, np.nan)
+    _, rows, own_rows = np.intersect1d(like.steps, table.steps, return_indices=True)
+    _, columns, own_columns = np.intersect1d(like.layers, table.layers, return_indices=True)
+    values[np.ix_(rows, columns)] = table.values[np.ix_(own_rows, own_columns)]
+    return values
