@@ -52,9 +52,8 @@ def parameter_tag(name: str) -> str:
 
 def tag_name(prefix: str) -> str:
     """The name that `parameter_tag` turned into `prefix`. Any other prefix is its own name."""
-    if "=" not in prefix:
-        return prefix
-    return prefix.removeprefix("=").replace("=", ".").replace("%3D", "=").replace("%25", "%")
+    name = prefix.removeprefix("=").replace("=", ".").replace("%3D", "=").replace("%25", "%")
+    return name if parameter_tag(name) == prefix else prefix
 
 
 def stored_tag(tag: str) -> str:

@@ -64,6 +64,7 @@ LAYERS = {
     "noise_share": "the layer's share of the gradient's variance",
     "sharpness_share": "the layer's share of the sharpest direction",
     "update_ratio": "norm of the layer's update over that of its weights",
+    "weight_scale": "size of the layer's weights, as a multiple of one that keeps the size of its input",
 }
 SPECTRA = {
     "hess": "log10 of the nonzero eigenvalues of H, the curvature: −4 means 0.0001",

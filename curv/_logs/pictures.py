@@ -12,7 +12,8 @@ from PIL import Image, ImageColor
 from curv._report.block import Block, LabelledBlocks
 from curv._report.spectra import STYLES, thinned
 
-HEADROOM = 4
+HEADROOM = 4  # decades
+TITLE_LETTERS = 46
 
 
 class Limits(NamedTuple):
@@ -66,9 +67,9 @@ class SpectrumPictures:
 
     def _draw_axes(self) -> None:
         rank, low, high = self._drawn = self._limits
-        # TensorBoard shrinks a taller picture by dropping pixels, which ruins its text.
-        self._canvas = FigureCanvasAgg(Figure(figsize=(4.75, 2.625), dpi=80, facecolor="white"))
-        self._axes = axes = self._canvas.figure.add_axes((0.145, 0.16, 0.825, 0.73))
+        # 300 by 210 pixels fit TensorBoard's smallest card. It shrinks a larger picture by dropping pixels.
+        self._canvas = FigureCanvasAgg(Figure(figsize=(3.75, 2.625), dpi=80, facecolor="white"))
+        self._axes = axes = self._canvas.figure.add_axes((0.19, 0.16, 0.745, 0.73))
         axes.set(xscale="log", yscale="log", xlim=(0.9, 10.0**rank), ylim=(10.0**low, 10.0**high))
         axes.set_xlabel("rank", labelpad=1)
         axes.set_ylabel("eigenvalue", labelpad=1)
@@ -82,7 +83,7 @@ class SpectrumPictures:
             for kind, (name, colour) in STYLES.items()
         }
         axes.legend(loc="lower left", fontsize=9, frameon=False, handlelength=1, labelspacing=0.2, borderpad=0)
-        self._title = self._canvas.figure.text(0.55, 0.93, "", ha="center", parse_math=False, animated=True)
+        self._title = self._canvas.figure.text(0.5, 0.93, "", size=9, ha="center", parse_math=False, animated=True)
         self._titles: dict[str, Any] = {}
         self._canvas.draw()
         self._background = self._canvas.copy_from_bbox(self._canvas.figure.bbox)
@@ -92,7 +93,8 @@ class SpectrumPictures:
         for kind, (ranks, values) in curves.items():
             self._lines[kind].set(data=(ranks, values), marker="." if len(ranks) == 1 else "")
             self._axes.draw_artist(self._lines[kind])
-        self._draw_title(f"{label if len(label) <= 36 else '…' + label[-35:]} ({block.method})")
+        room = TITLE_LETTERS - len(block.method)
+        self._draw_title(f"{label if len(label) <= room else '…' + label[1 - room :]} ({block.method})")
         buffer = io.BytesIO()
         image = Image.fromarray(np.asarray(self._canvas.buffer_rgba())).convert("RGB")
         image.quantize(palette=self._palette, dither=Image.Dither.NONE).save(buffer, format="png", compress_level=1)

@@ -14,6 +14,8 @@ from curv._page.menus import other_tags_menu, spectra_menu
 from curv._page.overview import COLUMNS, latest_figures, remarks
 from curv._page.sources import Run, read_sources
 from curv._page.timeline import NOISE, TRAINING, timeline
+from curv._page.tuning import tuning_charts
+from curv._tune.result import Tuning
 
 
 def write_page(sources: Sequence[Path], output: Path) -> Path:
@@ -24,7 +26,7 @@ def write_page(sources: Sequence[Path], output: Path) -> Path:
     output = output.expanduser()
     if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a log
         raise InputError(f"the page's name must end in .html, and {output} does not")
-    page = _render(read_sources(sources))
+    page = _render(*read_sources(sources))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(page, encoding="utf-8", errors="replace")
@@ -33,7 +35,7 @@ def write_page(sources: Sequence[Path], output: Path) -> Path:
     return output
 
 
-def _render(runs: list[Run]) -> str:
+def _render(runs: list[Run], tunings: dict[str, Tuning]) -> str:
     import jinja2
     from plotly.offline import get_plotlyjs
 
@@ -44,7 +46,12 @@ def _render(runs: list[Run]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["script_json"] = _script_json
     return environment.from_string((assets / "page.html").read_text(encoding="utf-8")).render(
+        names=[*(run.name for run in runs), *tunings],
         runs=described,
+        tunings=[
+            {"name": name, "verdict": tuning._repr_html_(), "charts": tuning_charts(tuning)}
+            for name, tuning in tunings.items()
+        ],
         columns=[column for column in COLUMNS if any(column in run["figures"] for run in described)],
         training=timeline(logs, TRAINING),
         noise=timeline(logs, NOISE),

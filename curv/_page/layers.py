@@ -15,13 +15,14 @@ STATISTICS = {
     "noise_share": "noise share",
     "sharpness_share": "sharpness share",
     "update_ratio": "update / weights",
+    "weight_scale": "weight scale",
     "H_l2": "H_l2",
     "sigma_l2": "sigma_l2",
     "grad_fro": "grad_fro",
     "noise_scale": "noise scale",
     "H_erank": "H_erank",
 }
-MOST_COLUMNS = 4
+MOST_COLUMNS = 5
 POINTS_IN_ALL = 100_000
 
 
@@ -43,6 +44,7 @@ def layer_table(run: Run) -> Json | None:
     logged = [name for name in STATISTICS if any(f"{prefix}/{name}" in run.history for prefix in prefixes)]
     if not (columns := logged[:MOST_COLUMNS]):
         return None
+    prefixes = [prefix for prefix in prefixes if any(f"{prefix}/{name}" in run.history for name in columns)]
     step = next(iter(run.marked_steps), None)
     points = int(np.clip(POINTS_IN_ALL // (len(prefixes) * len(columns)), 20, 600))
     rows = [_row(run, prefix, columns, step, points) for prefix in prefixes]

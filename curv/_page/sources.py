@@ -2,6 +2,7 @@
 
 import math
 import os
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from curv._logs.entry import Entry, tagged_blocks
 from curv._logs.history import History, Series, read_history
 from curv._logs.jsonl import FILE_NAME
 from curv._report.report import Report, load_report
+from curv._tune.result import Tuning, load_tuning
 
 
 @dataclass
@@ -30,12 +32,14 @@ class Run:
         return [finding.step for finding in self.findings if finding.step is not None]
 
 
-def read_sources(sources: Sequence[Path]) -> list[Run]:
-    """A run for each file in `sources`, and for each log in or under each folder."""
+def read_sources(sources: Sequence[Path]) -> tuple[list[Run], dict[str, Tuning]]:
+    """The runs, and the results of `tune` by name: one for each file, and for each log in or under each folder."""
     files = list(dict.fromkeys(file for source in sources for file in _files(source)))
     if not files:
         raise InputError("name at least one log folder or saved result")
-    return [_read(file, name) for file, name in zip(files, _names(files), strict=True)]
+    read = {name: _read(file, name) for file, name in zip(files, _names(files), strict=True)}
+    runs = [each for each in read.values() if isinstance(each, Run)]
+    return runs, {name: each for name, each in read.items() if isinstance(each, Tuning)}
 
 
 def value_at(series: Series, step: int | None = None) -> float:
@@ -65,12 +69,19 @@ def _names(files: list[Path]) -> list[str]:
     return [os.path.relpath(path, above).encode(errors="replace").decode() for path in paths]
 
 
-def _read(file: Path, name: str) -> Run:
+def _read(file: Path, name: str) -> Run | Tuning:
     if file.suffix == ".jsonl":
         history = read_history(file)
         return Run(name, history, findings(history))
-    report = load_report(file)
-    return Run(name, _as_history(report), report=report)
+    if file.suffix == ".npz" or zipfile.is_zipfile(file):
+        report = load_report(file)
+        return Run(name, _as_history(report), report=report)
+    if file.suffix == ".json":
+        return load_tuning(file)
+    try:
+        return load_tuning(file)  # `save` takes any name
+    except InputError as error:
+        raise InputError(f"{file} is not a log, a saved report or a saved result of curv.tune") from error
 
 
 def _as_history(report: Report) -> History:

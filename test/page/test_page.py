@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import sample_reports
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sample_logs import training_rows, write_log
+from sample_logs import sample_tuning, training_rows, write_log
 
 import curv
 from curv._findings import Finding
@@ -104,6 +105,25 @@ def test_a_saved_report_keeps_its_names(tmp_path):
     assert "<b>x</b>" not in page.source and "&lt;b&gt;x&lt;/b&gt;.weight" in page.source
 
 
+def test_a_saved_tuning_shows_its_verdict_and_its_charts(tmp_path):
+    sample_tuning().save(tmp_path / "tuned")
+    page = Page(tmp_path, tmp_path / "tuned")
+    assert list(page.sections) == ["tuning"]
+    assert "Use batch size 64 with learning rate 0.2" in page.text("tuning") and "<i>doubt</i>" in page.text("tuning")
+    costs, rates, branches = ({t["name"]: (t["x"], t["y"]) for t in f["data"]} for f in page.widgets("tuning"))
+    assert (costs["steps"], costs["examples"]) == (([16, 64], [2.5, 1]), ([16, 64], [1, 1.6]))
+    assert (rates["diverged"], rates["advised"]) == (([64], [0.8]), ([64], [0.2]))
+    assert branches["batch 64"] == ([2, 4], [1.5, 1.0])
+
+
+def test_a_tuning_without_advice_makes_a_page(tmp_path):
+    unknown = curv.Estimate(math.nan, math.nan, math.nan, resolved=False, reason="no branch made progress")
+    replace(sample_tuning(), learning_rate=math.nan, level=math.nan, sizes=(), critical=unknown).save(
+        tmp_path / "t.json"
+    )
+    assert "No advice: no branch made progress." in Page(tmp_path, tmp_path / "t.json").text("tuning")
+
+
 @pytest.mark.parametrize("value", [None, 0, -1.5, math.inf, 1e308])
 def test_degenerate_values_make_a_page(tmp_path, value):
     tags = ["train/loss", "train/learning_rate", "a/update_ratio", "other"]
@@ -140,7 +160,7 @@ def test_thinning_keeps_the_extremes_the_gaps_and_the_steps_near_a_finding(value
     [
         ("missing", "page.html", "does not exist"),
         ("empty", "page.html", "no log.jsonl in or under"),
-        ("notes.txt", "page.html", "notes.txt"),
+        ("notes.txt", "page.html", "not a log, a saved report or"),
         ("run", "run/log.jsonl", "must end in .html"),
         ("run", "notes.txt/page.html", "cannot write the page"),
     ],
