@@ -219,7 +219,7 @@ def per_example_gram(
         nonlocal gram
         parts[name].append(rows if piece.is_whole else rows.compact())
         if piece.stop == piece.total:
-            gram += concatenate(parts.pop(name)).to(torch.float64).gram()
+            gram += concatenate(parts.pop(name)).in_float64().gram()
 
     factor = job.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(collect, piece), piece.scale))
     return _times(gram, factor**2)
@@ -249,10 +249,11 @@ def gradient_variance(
         if examples < 2:
             raise InputError("A variance needs at least two examples.")
         size, largest = sum(footprint.size for footprint in trial.footprints.values()), _largest(trial)
-        return Demand(16 * (size + largest), trial.pass_bytes(), 12 * largest, _LARGE_CHUNKS)
+        factors = max(footprint.kept(1, True) for footprint in trial.footprints.values())  # copied in float64
+        return Demand(16 * (size + largest), trial.pass_bytes(), 12 * largest + 5 * factors, 2 * _LARGE_CHUNKS)
 
     def add(piece: _Piece, name: str, rows: Rows) -> None:
-        rows = rows.to(torch.float64)
+        rows = rows.in_float64()
         mean = rows.mean()
         squares = rows.column_sq_sums(mean)
         if piece.start:  # merge with the earlier pieces (Chan et al. 1979)

@@ -2,13 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import reduce
-from operator import add
 
 import torch
 from torch import Tensor
 
-from curv._critical.variance_ratio import GROUPS, GradientSums, OrderTest, ProjectedSums, variance_ratio
+from curv._critical.variance_ratio import GROUPS, OrderTest, ParameterSums, ProjectedSums, renumbered, variance_ratio
 from curv._rows import DenseTerm, Rows
 from curv._stats.estimate import Estimate
 
@@ -30,13 +28,10 @@ class GradientStream:
         seed: int,
         first: int,
     ) -> None:
-        device = next(iter(parameters.values())).device
         self._roots, self._scales, self._first = roots, scales, first
         self.examples = 0
-        self._gradients = {
-            name: GradientSums(parameter.numel(), device, (seed + index) % 2**63 if name in sketched else None)
-            for index, (name, parameter) in enumerate(parameters.items())
-        }
+        self._gradients = ParameterSums(parameters, sketched, seed)
+        self._device = device = self._gradients.device
         self.root_examples = max((rows.examples for rows in roots.values()), default=0)
         stacks = max((rows.stacks for rows in roots.values()), default=0)
         self._root_groups = (torch.arange(self.root_examples, device=device) % GROUPS).repeat(stacks)
@@ -50,13 +45,13 @@ class GradientStream:
         skipped = min(size, max(0, self.root_examples - self._first - self.examples))
         used = {name: rows for name, rows in gradients.items() if rows.terms}
         for name, rows in used.items():
-            self._add_gradients(name, rows.to(torch.float64))
+            self._add_gradients(name, rows.in_float64())
         for start in range(skipped, size, _PROJECTED_EXAMPLES) if self._roots else ():
             stop = min(size, start + _PROJECTED_EXAMPLES)
-            groups = (self.examples + torch.arange(start, stop, device=self._root_groups.device)) % GROUPS
+            groups = (self.examples + torch.arange(start, stop, device=self._device)) % GROUPS
             total = groups.new_zeros(len(groups), len(self._root_groups), dtype=torch.float64)
             for name, rows in used.items():
-                projections = self._project(name, rows.take(examples=slice(start, stop))).double()
+                projections = self._project(name, rows.take(examples=slice(start, stop))).to(self._device).double()
                 total += projections
                 self._projected[name].add(groups, projections)
             self._projected_total.add(groups, total)
@@ -64,8 +59,8 @@ class GradientStream:
         self.examples += size
 
     def _add_gradients(self, name: str, rows: Rows) -> None:
-        scale = self._scales.get(name)
-        norms = rows.sq_norms() if scale is None else torch.empty(0)
+        scale = self._scales[name].to(self._device) if self._scales else None
+        norms = rows.sq_norms() if scale is None else torch.empty(0, device=self._device)
         for start in range(min(GROUPS, rows.examples)):
             members = rows.take(examples=slice(start, None, GROUPS))
             vector = members.rmatvec(torch.ones(len(members), device=rows.device))
@@ -92,21 +87,14 @@ class GradientStream:
                 parts.append(replace(chunk, terms=(DenseTerm(steps[None, :, :, None]),)).gram(root))
         return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
 
-    def shift(self, offset: int) -> list[Tensor]:
-        """Renumber the groups as if `offset` examples had come first. Returns the sums, to add over ranks."""
-        by_group = [sums.by_group for sums in self._gradients.values()]
-        by_group += [sums.by_group for sums in (*self._projected.values(), self._projected_total)]
-        if offset % GROUPS:
-            for sums in by_group:
-                sums.copy_(sums.roll(offset, 0))
-        totals = [sums.total for sums in self._gradients.values() if len(sums.total)]
-        return [*by_group, *totals, self.order.sums]
+    def shifted(self, offset: int) -> list[Tensor]:
+        """All sums, to add over ranks, with the groups renumbered as if `offset` examples had come first."""
+        projected = [renumbered(sums.by_group, offset) for sums in (*self._projected.values(), self._projected_total)]
+        return [*self._gradients.shifted(offset), *projected, self.order.sums]
 
     def simple(self, examples: int, dataset_size: int | None) -> tuple[Estimate, dict[str, Estimate]]:
         """Of all parameters together, and of each."""
-        moments, counts = {name: sums.moments() for name, sums in self._gradients.items()}, _counts(examples)
-        each = {name: variance_ratio(part, counts, dataset_size) for name, part in moments.items()}
-        return variance_ratio(reduce(add, moments.values()), counts, dataset_size), each
+        return self._gradients.ratios(_counts(examples), dataset_size)
 
     def noise(self, examples: int, dataset_size: int | None) -> tuple[Estimate, dict[str, Estimate]]:
         """With the whole H, and with each parameter's own block of it."""
@@ -119,4 +107,4 @@ class GradientStream:
 
 
 def _counts(examples: int) -> Tensor:
-    return (examples + GROUPS - 1 - torch.arange(GROUPS)) // GROUPS
+    return (examples + GROUPS - 1 - torch.arange(GROUPS, device="cpu")) // GROUPS

@@ -12,6 +12,14 @@ from curv._html import html_table
 from curv._stats.estimate import Estimate, rounded
 
 _PRINTED_PARAMETERS = 24
+_TUNE = (
+    "This is a lower guide, from one step at the present weights: a whole run often keeps gaining up to a batch "
+    "several times larger. `curv.tune` measures that size by training, with the learning rate for it."
+)
+SORTED = "Neighbouring examples are alike, so the data looks sorted. Shuffle it: these estimates assume that."
+SKETCHED = "To fit in memory, the intervals of `simple` come from sketches; its values do not."
+
+Ratios = tuple[Estimate, Mapping[str, Estimate]]  # of all parameters together, and of each
 
 
 class ParameterSizes(NamedTuple):
@@ -34,42 +42,46 @@ class BatchSizes:
     notes: tuple[str, ...]
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        paragraphs = [*self._advice(), *self.notes]
+        rows, notes = self._rows(), list(self.notes)
         if len(self.per_parameter) > _PRINTED_PARAMETERS:
             rows = rows[:2]
-            paragraphs.append(f"`per_parameter` has both sizes for each of {len(self.per_parameter)} parameters.")
+            notes.append(f"`per_parameter` has both sizes for each of {len(self.per_parameter)} parameters.")
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([self._title(), *lines, "", *(textwrap.fill(text, 100) for text in paragraphs)])
+        table = "\n".join([self._title(), *("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+        advice, remarks = ("\n".join(textwrap.fill(text, 100) for text in part) for part in (self._advice(), notes))
+        return "\n\n".join(filter(None, [advice, table, remarks]))
 
     def _repr_html_(self) -> str:
+        def paragraphs(*texts: str) -> str:
+            return "".join(f"<p>{escape(text)}</p>" for text in texts)
+
         header, *rows = self._rows()
-        paragraphs = (self._title(), *self._advice(), *self.notes)
-        return "".join(f"<p>{escape(text)}</p>" for text in paragraphs) + html_table(header, rows)
+        return paragraphs(*self._advice(), self._title()) + html_table(header, rows) + paragraphs(*self.notes)
 
     def _title(self) -> str:
-        return f"Critical batch size, from {self.examples:,} examples"
+        return f"Critical batch size for one step, from {self.examples:,} examples"
 
     def _rows(self) -> list[list[str]]:
-        def cell(estimate: Estimate) -> str:
-            return "undefined" if math.isnan(estimate.value) and len(estimate.reason) > 40 else str(estimate)
-
-        rows = [("all together", ParameterSizes(self.simple, self.noise)), *self.per_parameter.items()]
-        return [["", "noise", "simple"], *([name, cell(sizes.noise), cell(sizes.simple)] for name, sizes in rows)]
+        """The table, without a column for `noise` if there is none."""
+        names = ["simple"] if math.isnan(self.noise.value) else ["noise", "simple"]
+        rows = [("all together", self), *self.per_parameter.items()]
+        return [["", *names], *([label, *(str(getattr(sizes, name)) for name in names)] for label, sizes in rows)]
 
     def _advice(self) -> list[str]:
-        if self.noise.resolved:
-            return [self._recommendation(self.noise.value)]
+        """The answer first, then what it is worth, then what is missing."""
+        missing = []
         if math.isnan(self.noise.value):
-            lines = [f"`noise` is undefined: {self.noise.reason.rstrip('.')}."]
-        else:
-            lines = [self._shortfall("noise", self.noise, self.examples - self.curvature_examples)]
+            missing.append(f"`noise` is undefined: {self.noise.reason.rstrip('.')}.")
+        elif not self.noise.resolved:
+            missing.append(self._shortfall("noise", self.noise, self.examples - self.curvature_examples))
+        if self.noise.resolved:
+            return [self._recommendation(self.noise.value), _TUNE]
         if self.simple.resolved:
-            lines.append(f"Going by `simple`, which ignores curvature: {self._recommendation(self.simple.value)}")
-        elif math.isnan(self.noise.value) and not math.isnan(self.simple.value):
-            lines.append(self._shortfall("simple", self.simple, self.examples))
-        return lines
+            answer = f"{self._recommendation(self.simple.value)} Going by `simple`, this ignores curvature."
+            return [answer, _TUNE, *missing]
+        if math.isnan(self.noise.value) and not math.isnan(self.simple.value):
+            missing.insert(0, self._shortfall("simple", self.simple, self.examples))
+        return [*missing, _TUNE]
 
     def _recommendation(self, critical: float) -> str:
         if self.dataset_size is not None and critical >= self.dataset_size:
@@ -79,17 +91,31 @@ class BatchSizes:
             size = min(size, self.dataset_size)
         steps = (1 + critical / (2 * size)) / (1 + critical / size)
         return (
-            f"Use a batch size of about {size:,}. At its best learning rate, a step then gains "
+            f"Use a batch size of about {size:,} or more. At its best learning rate, a step then gains "
             f"{1 / (1 + critical / size):.0%} of what an unlimited batch would. Doubling it to {2 * size:,} would "
-            f"take {1 - steps:.0%} fewer steps, and {2 * steps - 1:.0%} more examples in all. "
-            "This holds for the present weights: the size usually grows as the loss falls."
+            f"take {1 - steps:.0%} fewer steps, and {2 * steps - 1:.0%} more examples in all."
         )
 
     def _shortfall(self, name: str, estimate: Estimate, used: int) -> str:
+        if math.isnan(estimate.low):
+            return f"`{name}` has no interval: {estimate.reason}. Pass more data."
         text = f"`{name}` is not resolved: the mean gradient cannot be told from zero."
         if estimate.low >= 1:
-            text += f" Batches of up to {rounded(estimate.low)} are below the critical size."
+            text = f"Batches of up to {rounded(estimate.low)} are below the critical size. {text}"
         more = int(float(f"{max(examples_to_resolve(estimate, used) - used, 100):.2g}"))
         if self.dataset_size is not None:
             more = min(more, self.dataset_size - self.examples)
         return f"{text} Try about {more:,} more examples." if more else f"{text} There are no more examples."
+
+
+def batch_sizes(
+    simple: Ratios,
+    noise: Ratios,
+    examples: int,
+    of_curvature: int,
+    dataset_size: int | None,
+    notes: Mapping[str, object],
+) -> BatchSizes:
+    """A parameter without a `noise` of its own gets the total's. `notes` maps each note to whether it applies."""
+    each = {name: ParameterSizes(estimate, noise[1].get(name, noise[0])) for name, estimate in simple[1].items()}
+    return BatchSizes(simple[0], noise[0], each, examples, of_curvature, dataset_size, tuple(filter(notes.get, notes)))

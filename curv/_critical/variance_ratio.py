@@ -1,17 +1,22 @@
 """Variance over squared mean of a stream of vectors, in memory that does not grow with the stream.
 
 Example i belongs to group i mod 16. Each group keeps its count, the sum of its vectors and the sum of their
-squared norms, which is all that the ratio and its jackknife need.
+squared norms, which is all that the ratio and its jackknife need. Sums are in float64, on the CPU where the
+parameters' device has none.
 """
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from curv._stats.estimate import Estimate, ratio_estimate, undefined
+from curv._torch import float64_device
 
 GROUPS = 16
 SKETCH_WIDTH = 16381  # a prime, so that a weight's rows and columns both spread over all the buckets
@@ -37,7 +42,9 @@ class GradientSums:
         self.signs = None
         if sketch_seed is not None:
             shape, generator = (-(-size // SKETCH_WIDTH), SKETCH_WIDTH), torch.Generator().manual_seed(sketch_seed)
-            self.signs = torch.randint(2, shape, generator=generator, dtype=torch.int8).mul_(2).sub_(1).to(device)
+            self.signs = (
+                torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu").mul_(2).sub_(1).to(device)
+            )
         # The last column holds the squares, so that one tensor has all that is kept by group.
         width = size if self.signs is None else SKETCH_WIDTH
         self.by_group = torch.zeros(GROUPS, width + 1, dtype=torch.float64, device=device)
@@ -55,6 +62,35 @@ class GradientSums:
         sums, squares = self.by_group[:, :-1], self.by_group[:, -1]
         total = sums.sum(0) if self.signs is None else self.total
         return GroupMoments(squares[None].cpu(), (sums @ sums.T)[None].cpu(), (total @ total)[None].cpu())
+
+
+class ParameterSums(dict[str, GradientSums]):
+    """The group sums of each parameter, by its name."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], sketched: Collection[str], seed: int) -> None:
+        self.device = float64_device(next(iter(parameters.values())).device)
+        for index, (name, parameter) in enumerate(parameters.items()):
+            self[name] = GradientSums(
+                parameter.numel(), self.device, (seed + index) % 2**63 if name in sketched else None
+            )
+
+    def shifted(self, offset: int) -> list[Tensor]:
+        """All sums, to add over ranks, with the groups renumbered as if `offset` vectors had come first."""
+        totals = [sums.total for sums in self.values() if len(sums.total)]
+        return [*(renumbered(sums.by_group, offset) for sums in self.values()), *totals]
+
+    def ratios(
+        self, counts: Tensor, dataset_size: int | None, batches: Tensor | None = None
+    ) -> tuple[Estimate, dict[str, Estimate]]:
+        """`variance_ratio` of all parameters together, and of each."""
+        moments = {name: sums.moments() for name, sums in self.items()}
+        each = {name: variance_ratio(part, counts, dataset_size, batches=batches) for name, part in moments.items()}
+        return variance_ratio(reduce(add, moments.values()), counts, dataset_size, batches=batches), each
+
+
+def renumbered(by_group: Tensor, offset: int) -> Tensor:
+    """`by_group` itself, with each group moved on by `offset`."""
+    return by_group.copy_(by_group.roll(offset, 0)) if offset % GROUPS else by_group
 
 
 class ProjectedSums:
@@ -76,26 +112,34 @@ class ProjectedSums:
 
 
 def variance_ratio(
-    moments: GroupMoments, counts: Tensor, dataset_size: int | None, root_counts: Tensor | None = None
+    moments: GroupMoments,
+    counts: Tensor,
+    dataset_size: int | None,
+    root_counts: Tensor | None = None,
+    batches: Tensor | None = None,
 ) -> Estimate:
     """tr Cov z / ‖E z‖², as the ratio of unbiased estimates, for examples drawn without replacement.
 
     With `root_counts`, the examples behind V in each group, a replicate leaves its group out of V as well.
+    With `batches`, their number in each group, a batch of b with mean m has added b·m and b‖m‖² to the sums:
+    what its examples would, if they all had that mean. The variance is then that between the batches.
     """
-    examples = int(counts.sum())
-    if examples < 2:
+    examples, draws = int(counts.sum()), counts if batches is None else batches
+    if draws.sum() < 2:
         return undefined("a variance needs more examples")
     occupied = counts > 0 if root_counts is None else counts + root_counts > 0
-    kept = torch.cat([torch.ones(1, GROUPS), 1 - torch.eye(GROUPS)[occupied]]).double()  # all, then replicates
+    ones = counts.new_ones(GROUPS, dtype=torch.float64)
+    kept = torch.cat([ones[None], 1 - ones.diag()[occupied]])  # all, then replicates
     blocks = kept.new_ones(len(kept), 1) if root_counts is None else kept / (kept @ root_counts.double())[:, None]
     n = kept @ counts.double()
     squares = torch.einsum("rj,rk,jk->r", blocks, kept, moments.squares)
     whole = torch.einsum("rj,rk,rl,jkl->r", blocks, kept, kept, moments.products)
     whole[0] = blocks[0] @ moments.whole
-    variance = (squares - whole / n) / (n - 1)
+    variance = (squares - whole / n) / (kept @ draws.double() - 1)
     share = 0.0 if dataset_size is None else 1 / dataset_size
     numerator, denominator = variance * (1 - share), whole / n**2 - variance * (1 / n - share)
-    unseen = 1.0 if dataset_size is None or root_counts is not None else 1 - examples / dataset_size
+    # With all examples seen, V and the choice of batches are still samples.
+    unseen = 1 - examples / dataset_size if dataset_size and root_counts is None and batches is None else 1.0
     return ratio_estimate(
         max(float(numerator[0]), 0.0),  # identical vectors leave a rounding error of either sign
         float(denominator[0]),

@@ -13,7 +13,7 @@ from curv._planning.trial import finite_objective
 from curv._torch import plain_forms
 from curv._workload import Batch, Cotangent, Objective, Workload
 
-_GRAPHS = 5  # a pass with second derivatives at its peak, in units of what the forward pass saves
+_GRAPHS = 6  # a pass with second derivatives at its peak, in units of what the forward pass saves
 _PASS_SHARE = 2 / 3  # of the memory that is left, if batches can be split; the rest is for the solvers
 _FEW_OUTPUTS = 4096  # for each example; up to here a float64 loss costs next to nothing
 

@@ -30,7 +30,8 @@ class Data:
         self._workload, self._data, self._budget = workload, data, budget
         self._unread = self._read()
         self.held: list[Batch] = []
-        self.nbytes = 0  # of `held`
+        self._lent: Batch | None = None  # the last of them, while it is the loader's own
+        self.nbytes = 0  # of the copies in `held`
         self.count = self.examples = self.largest_batch = 0  # of all that was read ahead
         self.widest: Batch | None = None  # the batch with the longest examples, to run the trial on
 
@@ -39,13 +40,14 @@ class Data:
 
     def read_ahead(self, examples: float = math.inf) -> Iterator[Batch]:
         """Holds and yields each batch, until there are that many examples or no more."""
-        while self.examples < examples and (batch := next(self._unread, None)):
+        while self.examples < examples:
+            if self._lent and self._may_change:
+                self._copy_last()
+            self._lent = next(self._unread, None)
+            if (batch := self._lent) is None:
+                return
             self.count, self.examples = self.count + 1, self.examples + batch.size
             self.largest_batch = max(self.largest_batch, batch.size)
-            if self.examples < examples:  # the loader may refill its tensors when it is asked for more
-                self.nbytes += sum(tensor.nbytes for tensor in _tensors(batch))
-                self._make_room()
-                batch = _copied(batch)
             self.held.append(batch)
             if self.widest is None or (width_of(batch), batch.size) > (width_of(self.widest), self.widest.size):
                 self.widest = batch
@@ -55,17 +57,41 @@ class Data:
         for _ in self.read_ahead(examples):
             pass
 
+    @property
+    def _may_change(self) -> bool:
+        """Whether a held batch needs a copy: a loader may refill its tensors when it is asked for more."""
+        return not self._is_in_memory
+
+    @property
+    def _is_in_memory(self) -> bool:
+        """One batch, or a plain container of them."""
+        return isinstance(self._data, tuple | list | Mapping) or any(b.inputs is self._data for b in self.held[:1])
+
+    def _copy_last(self) -> None:
+        batch = self.held[-1]
+        self.nbytes += sum(tensor.nbytes for tensor in _tensors(batch))
+        self._make_room()
+        copy = batch.copied_to(next((tensor.device for tensor in _tensors(batch)), _CPU))
+        self.held[-1:] = [copy] if self.held else []
+        if self.widest is batch:
+            self.widest = copy
+
     def _make_room(self) -> None:
         self._budget.require(self.nbytes, "Holding the data", "Pass fewer examples")
 
     @property
-    def foreseen(self) -> float:
-        """How many times more there is than was read, going by a loader's length. Its last batch may be short."""
-        may_be_one_batch = isinstance(self._data, tuple | list | Mapping) or self.held[0].inputs is self._data
+    def foreseen_examples(self) -> int | None:
+        """About how many there are in all, if the data has a length."""
+        if self.count <= 1 and self._is_in_memory:
+            return None if isinstance(self._data, list) else self.examples
         with suppress(TypeError):  # a stream has no length, nor has a DataLoader over one
-            if self.count > 1 or not may_be_one_batch:
-                return max(1, (len(self._data) - 1) / self.count)
-        return 1
+            return len(self._data) * self.examples // max(1, self.count)
+        return None
+
+    @property
+    def foreseen(self) -> float:
+        """At least how many times more there is than was read. The last batch may be short."""
+        return max(1, ((self.foreseen_examples or 0) - self.largest_batch) / self.examples)
 
     def __iter__(self) -> Iterator[Batch]:
         return chain(self.held, self._unread)
@@ -84,10 +110,13 @@ class RepeatedData(Data):
         super().__init__(workload, data, budget)
         self.hold()
         if self._checksums:
-            self._checksums += map(_checksum, self.held)
-            self.held, self.nbytes = [], 0
+            self.nbytes = 0
         else:
             self._data = None
+
+    @property
+    def _may_change(self) -> bool:
+        return True  # the user may overwrite it while the passes go on
 
     def _make_room(self) -> None:
         if self.count == 1 or isinstance(self._data, Iterator):
@@ -119,10 +148,6 @@ class RepeatedData(Data):
 
 def _tensors(batch: Batch) -> list[Tensor]:
     return [part for tensor in tensors_in((batch.inputs, batch.targets)) for part in strided_parts(tensor)]
-
-
-def _copied(batch: Batch) -> Batch:
-    return batch.copied_to(next((tensor.device for tensor in _tensors(batch)), _CPU))
 
 
 def _checksum(batch: Batch) -> int:

@@ -40,9 +40,7 @@ class Splitter:
         return self._additive
 
     def pieces(self, batch: Batch, demand: Demand, preferred: float = math.inf) -> list[Batch]:
-        """As few even pieces as fit, of at most `preferred` examples if the batch may be split; or a refusal.
-
-        No piece has one example, since a `squeeze()` in the model would drop its batch axis."""
+        """As few even pieces as fit, of at most `preferred` examples if the batch may be split; or a refusal."""
         size, stretch = batch.size, width_of(batch) / self._width
 
         def too_many(examples: int) -> bool:
@@ -62,5 +60,10 @@ class Splitter:
             )
             return [batch]
         fitting = bisect_left(range(1, size + 1), True, key=too_many)
-        count = min(math.ceil(size / int(max(2, min(fitting, preferred)))), size // 2)
-        return [batch.select(slice(k * size // count, (k + 1) * size // count)) for k in range(count)]
+        return even_pieces(batch, math.ceil(size / int(max(2, min(fitting, preferred)))))
+
+
+def even_pieces(batch: Batch, count: int) -> list[Batch]:
+    """That many, or fewer: no piece has one example, since a `squeeze()` in the model would drop its batch axis."""
+    count = max(1, min(count, batch.size // 2))
+    return [batch.select(slice(k * batch.size // count, (k + 1) * batch.size // count)) for k in range(count)]

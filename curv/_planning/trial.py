@@ -1,18 +1,19 @@
 """A trial on two examples: what each costs in memory, measured before the real work."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from curv._capture import Capture, root_of
 from curv._capture.diagnosis import not_finite
-from curv._errors import attempt
+from curv._errors import CurvError, InteractionError, attempt
 from curv._planning.footprint import Footprint, saved_tensors, width_of
 from curv._rows import working_dtype
 from curv._workload import Batch, Objective, Workload
 from curv._workload.rollback import RandomState
 
-_OUTPUT_COPIES = 7  # in the loss's type: its own copy, its gradient, and what the self-check compares
+FEW = 6  # examples, on which a failure on two is looked into
 
 
 def finite_objective(workload: Workload, batch: Batch) -> Objective:
@@ -21,6 +22,16 @@ def finite_objective(workload: Workload, batch: Batch) -> Objective:
     if not (evaluation.objective.empty or evaluation.objective.value.isfinite().all()):
         raise not_finite(workload, evaluation)
     return evaluation.objective
+
+
+def interaction_in(capture: Capture, batch: Batch) -> InteractionError | None:
+    """The refusal that a few of the examples already earn, which spares a pass over all."""
+    with Capture(capture.workload.fresh(), capture.budget, capture.check) as spare, attempt():
+        try:
+            spare.run(batch.select(slice(FEW)))
+        except InteractionError as error:
+            return error.with_traceback(None)  # which holds the graph
+    return None
 
 
 @dataclass(frozen=True)
@@ -35,27 +46,40 @@ class Trial:
     summed: bool  # whether the loss is a sum over the examples
     footprints: dict[str, Footprint]  # empty without `rows`
     root_rows: int  # of the exact root; 0 without `roots`
+    no_root: str  # why there is none, under `may_lack_root`
     expand: bool  # whether the loss has a term for each position
 
     @classmethod
-    def run(cls, capture: Capture, batch: Batch, rows: bool = True, roots: bool = True) -> "Trial":
+    def run(
+        cls, capture: Capture, batch: Batch, rows: bool = True, roots: bool = True, may_lack_root: bool = False
+    ) -> "Trial":
         """`capture` must be open. `rows` measures per-example rows too, and `roots` the loss's root."""
+        measure = partial(cls._measure, width=width_of(batch), rows=rows, roots=roots, may_lack_root=may_lack_root)
         spare = Capture(capture.workload.fresh(), capture.budget, False)  # two examples may teach wrong things
         with spare, attempt():
-            return cls._measure(spare, batch.select(slice(2)), width_of(batch), rows, roots)
+            return measure(spare, batch.select(slice(2)))
+        if batch.size > FEW and rows and (error := interaction_in(capture, batch)):
+            raise error
         # The model or loss is tied to the batch's size, or has a fault, which the self-check names best.
         with RandomState(capture.device).replayed():
             if rows:
                 capture.run(batch)
-            return cls._measure(capture, batch, width_of(batch), rows, roots)
+            return measure(capture, batch)
 
     @classmethod
-    def _measure(cls, capture: Capture, batch: Batch, width: float, rows: bool, roots: bool) -> "Trial":
+    def _measure(
+        cls, capture: Capture, batch: Batch, width: float, rows: bool, roots: bool, may_lack_root: bool
+    ) -> "Trial":
         workload = capture.workload
         with saved_tensors(workload.model) as saved:
             tapped = capture.run(batch) if rows else None
             objective = tapped.objective if tapped else finite_objective(workload, batch)
-        root = root_of(objective, capture.parameters) if roots else None
+        try:
+            root, no_root = root_of(objective, capture.parameters) if roots else None, ""
+        except CurvError as error:
+            if not may_lack_root:
+                raise
+            root, no_root = None, str(error)
         expand = bool(root and root.per_position)
         output_bytes = sum(
             output.numel() * (8 if workload.precise else working_dtype(output.dtype).itemsize)
@@ -70,16 +94,18 @@ class Trial:
             summed=objective.reduction == "sum",
             footprints=tapped.gradient_rows(lambda name, rows: Footprint.of(rows, expand)) if tapped else {},
             root_rows=root.count if root else 0,
+            no_root=no_root,
             expand=expand,
         )
 
-    def pass_bytes(self, graphs: int = 3) -> float:
+    def pass_bytes(self, graphs: float = 3) -> float:
         """For each example, at the peak of a pass. Three graphs are its own, the self-check's and the backprops."""
         footprints = self.footprints.values()
         # Outer products are worked on one parameter at a time; dense rows can all be there at once.
         largest = max((footprint.kept(1, True) for footprint in footprints), default=0)
         dense = sum(footprint.per_stack for footprint in footprints if not footprint.positions)
-        return graphs * self.graph_bytes + _OUTPUT_COPIES * self.output_bytes + largest + dense
+        # Each graph has the outputs themselves and the loss's copy of them, and there is one gradient.
+        return graphs * self.graph_bytes + (2 * graphs + 1) * self.output_bytes + largest + dense
 
     @property
     def gradient_bytes(self) -> float:

@@ -62,7 +62,7 @@ class _OwnAdvantage:
         except ValueError:  # torch's own functions have no signature
             parameters = []
         self._is_denominator = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) == 1
-        groups = torch.tensor([[1, 0, 0], [0.25, 0.5, 0.875]], dtype=torch.float64)
+        groups = torch.tensor([[1, 0, 0], [0.25, 0.5, 0.875]], dtype=torch.float64, device="cpu")
         alone = torch.stack([self(*group[:, None].expand(2, 2))[0] for group in groups.T])
         if not torch.allclose(self(*groups), alone):
             raise InputError(f"The estimator {self._name} reduces over its arguments. It must be {OWN_FORMS}.")
@@ -70,7 +70,8 @@ class _OwnAdvantage:
     def __call__(self, reward: Tensor, mean_reward: Tensor) -> Tensor:
         try:
             arguments = [mean_reward] if self._is_denominator else [reward, mean_reward]
-            value = torch.as_tensor(self._function(*map(Tensor.clone, arguments)), dtype=torch.float64).detach()
+            value = self._function(*map(Tensor.clone, arguments))
+            value = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
             value = (reward - mean_reward) / value if self._is_denominator else value
             value = value.expand_as(reward + mean_reward)
         except (TypeError, ValueError, RuntimeError) as error:

@@ -34,7 +34,7 @@ def binomial_grid(log_odds: Tensor, rollouts: int, *, every: bool = False) -> tu
     half = int(((8 * sigma + 20) / step).max().ceil())
     width = min(2 * half, rollouts) + 1
     first = (mean.round() - half * step).minimum(rollouts - (width - 1) * step).clamp(min=0)
-    counts = first + step * torch.arange(width).to(step)
+    counts = first + step * torch.arange(width, dtype=step.dtype, device=step.device)
     log_weights = (counts - first) * log_odds - (counts + 1).lgamma() - (rollouts + 1 - counts).lgamma()
     return counts.clamp(max=rollouts), log_weights.softmax(1)  # past N, lgamma's poles give weight 0
 

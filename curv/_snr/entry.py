@@ -155,5 +155,5 @@ def policy_gradient_loss(
     seed = int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
     weights = drawn_weights(logits, targets, rollouts, advantage, np.random.default_rng(seed))
     log_p = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    weights = weights.to(log_p)
+    weights = weights.to(log_p.dtype).to(log_p.device)
     return -(weights * log_p.where(weights != 0, 0)).sum() / len(logits)  # a masked class has log p = −inf

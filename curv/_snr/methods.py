@@ -18,6 +18,7 @@ from curv._snr.binomial import rollout_moments
 from curv._snr.samples import jackknifed_snr, ratio
 from curv._snr.weighted_sums import WeightedSums
 from curv._stats.estimate import mean_estimate
+from curv._torch import float64_device
 from curv._workload import Batch
 from curv._workload.loss import Loss
 from curv._workload.rollback import RandomState
@@ -41,7 +42,7 @@ def exact_points(
     """One point for each of `product(rollouts, estimators)`, all from one pass over the mini-batches."""
     examples, count = sum(part.size for part in parts), len(rollouts) * len(estimators)
     means = WeightedSums(examples, count, capture.device)
-    reward_noise = label_noise = torch.zeros((), dtype=torch.float64)
+    reward_noise = label_noise = torch.zeros((), dtype=torch.float64, device="cpu")
     first = 0
     for part in _progress(parts, "mini-batches"):
         tapped = capture.run(part)
@@ -63,14 +64,16 @@ class _Labels:
 
     def __init__(self, logits: Tensor, targets: Tensor) -> None:
         self._logits = logits.detach().cpu().double().clamp(min=-1e300)  # all wrong labels may be masked
-        self._device, right = logits.device, targets.cpu().long()[:, None]
-        others = torch.arange(logits.shape[1] - 1)
+        self._device, self._dtype = logits.device, logits.dtype
+        right = targets.cpu().long()[:, None]
+        others = torch.arange(logits.shape[1] - 1, device="cpu")
         self._columns = others + (others >= right)
         self.wrong = self._logits.gather(1, self._columns)
         self.log_odds = self._logits.gather(1, right)[:, 0] - self.wrong.logsumexp(1)
 
     def cotangent(self, wrong: Tensor, right: float = 0) -> list[Tensor]:
-        return [torch.full_like(self._logits, right).scatter_(1, self._columns, wrong).to(self._device)]
+        values = torch.full_like(self._logits, right).scatter_(1, self._columns, wrong)
+        return [values.to(self._dtype).to(self._device)]
 
 
 def _total(sq_norms: dict[str, Tensor]) -> Tensor:
@@ -81,7 +84,7 @@ def _traces(tapped: TappedPass, labels: _Labels, probes: int | None, seed: int, 
     """tr(Jᵀ(diag q − qqᵀ)J) for each example: one exact row of them, or a row of estimates for each capture."""
     classes = labels.wrong.shape[1] + 1
     if classes == 2:
-        return torch.zeros(1, tapped.size, dtype=torch.float64)
+        return torch.zeros(1, tapped.size, dtype=torch.float64, device="cpu")
     # diag q − qqᵀ is the Hessian of cross-entropy on the wrong logits, whatever its targets.
     wrong = labels.wrong.clone().requires_grad_()
     objective = Loss(F.cross_entropy, wrong.dtype).objective(lambda *_: wrong, Batch.parse((wrong, wrong.argmax(1))))
@@ -118,12 +121,14 @@ class _Backward:
         pieces = (cotangent / scale).split([part.size for part in self._parts])
         parameters = list(self._capture.parameters.values())
         sizes = [parameter.numel() for parameter in parameters]
-        total = torch.zeros(sum(sizes), dtype=torch.float64, device=self._capture.device)
+        total = torch.zeros(sum(sizes), dtype=torch.float64, device=float64_device(self._capture.device))
         for logits, piece in zip(self._outputs(), pieces, strict=True):
             keep = self._kept is not None
-            gradients = torch.autograd.grad(logits, parameters, piece.to(logits), keep, materialize_grads=True)
+            gradients = torch.autograd.grad(
+                logits, parameters, piece.to(logits.dtype).to(logits.device), keep, materialize_grads=True
+            )
             for flat, gradient in zip(total.split(sizes), gradients, strict=True):
-                flat += gradient.to_dense().flatten()
+                flat += gradient.to_dense().flatten().to(flat.device)
         return total.mul_(scale)
 
 

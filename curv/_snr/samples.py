@@ -11,6 +11,7 @@ from torch import Tensor
 from curv._errors import InputError
 from curv._options import number
 from curv._stats.estimate import Estimate, ratio_estimate
+from curv._torch import in_float64
 
 
 class GradientSNR(NamedTuple):
@@ -72,7 +73,7 @@ def _flattened(gradient: Any) -> tuple[dict[Any, torch.Size], Tensor]:
     parts = {key: _real(gradient[key]) for key in sorted(gradient) if gradient[key] is not None}
     if not parts:
         raise InputError("A gradient holds no tensors. Was backward() called?")
-    flat = torch.cat([part.flatten().double() for part in parts.values()])
+    flat = torch.cat([in_float64(part.flatten()) for part in parts.values()])
     return {key: part.shape for key, part in parts.items()}, flat
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from curv._rows import Rows, concatenate
+from curv._torch import float64_device
 
 CHUNK_NUMBERS = 2**26  # in the rows that are written out at once
 
@@ -14,7 +15,7 @@ class WeightedSums:
     """‖Σᵢ wᵢⱼ rowᵢ‖² for each j. A parameter keeps its rows or its running sums, whichever is smaller."""
 
     def __init__(self, examples: int, count: int, device: torch.device) -> None:
-        self.sq_norms = torch.zeros(count, dtype=torch.float64, device=device)
+        self.sq_norms = torch.zeros(count, dtype=torch.float64, device=float64_device(device))
         self._examples, self._seen = examples, 0
         self._weights: list[Tensor] = []
         self._scale = torch.full_like(self.sq_norms, 1e-300)
@@ -33,6 +34,7 @@ class WeightedSums:
 
     def add(self, name: str, rows: Rows) -> Tensor:
         """Take one parameter's rows, and return their own squared norms."""
+        rows = rows.moved(self.sq_norms.device)
         width = min(rows.size, rows.nbytes // (len(rows) * rows.dtype.itemsize))
         smaller = self._examples * (width + self._examples) < len(self.sq_norms) * rows.size
         keep = name in self._rows or (smaller and name not in self._sums)

@@ -251,12 +251,12 @@ def test_advice_and_table():
     saved = 1 - (1 + sizes.noise.value / 64) / (1 + sizes.noise.value / 32)
     for text in (" ".join(str(sizes).split()), sizes._repr_html_()):
         assert "batch size of about 32" in text and f"64 would take {saved:.0%} fewer steps" in text
+        assert text.removeprefix("<p>").startswith("Use a batch size") and "lower guide" in text and "curv.tune" in text
     assert "<td>&lt;b&gt;.weight</td>" in sizes._repr_html_()
 
 
 def test_refusals():
     model, batch, loss = classifier()
-    mixing = nn.Sequential(model, nn.BatchNorm1d(3).double())
     for subject, data, options, message in [
         (model, [], {}, "at least two"),
         (model, problems.cut(batch, 1)[0], {}, "at least two"),
@@ -266,7 +266,7 @@ def test_refusals():
         (model, batch, {"optimizer": torch.optim.Adam(model.parameters())}, "no step yet"),
         (model, (batch[0], torch.full((40,), -100)), {}, "ignored"),
         (model, (batch[0] * math.nan, batch[1]), {}, "NaN"),
-        (mixing, batch, {}, "interact"),
+        (model, batch, {"seconds": -1}, "seconds"),
     ]:
         with pytest.raises(curv.CurvError, match=message):
             curv.critical_batch(subject, data, loss, **options)
