@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -230,10 +231,18 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def _is_compile_wrapper(frame: FrameType) -> bool:
+    code = frame.f_code
+    # Older versions call it `_fn`, as they do the wrapper of `torch.compiler.disable`, which has no `cleanups`.
+    return code.co_name == "compile_wrapper" or (
+        code.co_name == "_fn" and "cleanups" in code.co_varnames and frame.f_globals["__name__"].startswith("torch.")
+    )
+
+
 def in_compiled_call() -> bool:
     """Whether the caller runs inside something that `torch.compile` wraps, also while `eager` holds."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "compile_wrapper":
+    while frame and not _is_compile_wrapper(frame):
         frame = frame.f_back
     return frame is not None
 
