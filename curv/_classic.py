@@ -7,6 +7,7 @@ from curv._errors import InputError
 from curv._rows import coarsest, tolerance
 from curv._stats.moments import Curvature, Noise, descending_eigenvalues, lyapunov_spectrum
 from curv._stats.statistics import Quantities, Settings, require_rcond, summarise
+from curv._torch import in_float64
 
 
 def least_squares(output: Tensor, targets: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def truncated_lyapunov_rho(H: Tensor, sigma: Tensor, *, rcond: float = 1e-6) -> 
         raise InputError(f"H and sigma must be square matrices of one size, not {shapes}.")
     require_rcond(rcond)
     precision = coarsest(m.dtype if m.is_floating_point() else torch.float64 for m in (H, sigma))
-    H, sigma = H.double(), sigma.double()
+    H, sigma = in_float64(H), in_float64(sigma)
     for name, matrix in (("H", H), ("sigma", sigma)):
         if not matrix.isfinite().all() or (matrix - matrix.T).norm() > tolerance(precision) ** 0.5 * matrix.norm():
             raise InputError(f"{name} must be finite and symmetric.")

@@ -1,5 +1,6 @@
 """Collecting the gradient and root rows of all batches, for `analyze`."""
 
+import math
 from collections import defaultdict
 from functools import partial
 
@@ -36,10 +37,10 @@ class Collection:
         root = root_of(tapped.objective, capture.parameters)
         scale = tapped.objective.weight / batch.size
         stacks, drawn = Stacks(), Stacks()
+        masses: list[tuple[dict[str, float], str, Tensor]] = []  # read at the end, in one wait for the device
 
-        def keep(masses: dict[str, float], name: str, rows: Rows) -> None:
-            tapped.require_finite(name, rows.mass)
-            masses[name] += float(rows.mass.sum())
+        def keep(totals: dict[str, float], name: str, rows: Rows) -> None:
+            masses.append((totals, name, rows.mass.sum()))
             stacks.add(name, rows, keep_factors=plan.methods[name] != "exact")
 
         def keep_drawn(name: str, rows: Rows) -> None:
@@ -55,6 +56,11 @@ class Collection:
         ):
             for cotangent in cotangents if names else ():
                 tapped.rows([part * scale**0.5 for part in cotangent], reduce, names)
+        values = torch.stack([mass for _, _, mass in masses]).tolist()
+        for (totals, name, mass), value in zip(masses, values, strict=True):
+            if not math.isfinite(value):
+                tapped.require_finite(name, mass)
+            totals[name] += value
         self.general |= capture.general
         self.precision = coarsest([self.precision, tapped.precision])
         self.weight += tapped.objective.weight

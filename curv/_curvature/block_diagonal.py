@@ -1,5 +1,6 @@
 """The Kronecker, EKFAC and diagonal approximations, which are gathered once and need no data after that."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -101,10 +102,7 @@ class BlockDiagonal(Source):
             sums.end_batch(self.share(tapped.objective))
             weight += tapped.objective.weight
             del tapped, cotangents
-        for (name, _), part in sums.sums.items():
-            tensors = [rows.mass for rows in part] if isinstance(part, list) else [part.backprops, part.inputs]
-            if not all(tensor.sum().isfinite() for tensor in tensors):
-                raise CurvError(f"The curvature of `{name}` is NaN or infinite, although the loss is finite.")
+        _require_finite(sums.sums)
         return sums.sums, weight
 
     def _reserve(self, name: str, form: str, rows: Rows, count: int) -> None:
@@ -156,6 +154,17 @@ class BlockDiagonal(Source):
     def sq_norm(self, scale: Tensor | None) -> float | None:
         spectrum = self.spectrum(scale)
         return None if spectrum is None else spectrum.power_sum(2)
+
+
+def _require_finite(sums: dict[Key, Any]) -> None:
+    def total(part: Any) -> Tensor:
+        tensors = [rows.mass for rows in part] if isinstance(part, list) else [part.backprops, part.inputs]
+        return torch.stack([tensor.sum() for tensor in tensors]).sum()
+
+    totals = torch.stack([*map(total, sums.values())]).tolist() if sums else []
+    for (name, _), value in zip(sums, totals, strict=True):
+        if not math.isfinite(value):
+            raise CurvError(f"The curvature of `{name}` is NaN or infinite, although the loss is finite.")
 
 
 def _moved(part: Any, device: torch.device) -> Any:

@@ -39,7 +39,8 @@ class BlockSums:
 
     def _add_moment(self, key: Key, columns: Tensor) -> None:
         """Σ ccᵀ for columns (G, width, m)."""
-        if self._last is None or not torch.equal(self._last[0], columns):  # a bias often repeats its weight's
+        # A bias often repeats its weight's. On an accelerator, finding that out would wait for it at each layer.
+        if self._last is None or not columns.is_cpu or not torch.equal(self._last[0], columns):
             self._last = columns.clone(), list(upper_bands(columns))
         if key not in self._bands:
             self._bands[key] = [torch.zeros_like(band) for band in self._last[1]]

@@ -19,7 +19,7 @@ def trace_sample(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
 
 
 def sq_norm_sample(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
-    return torch.tensor(norm(product) ** 2, dtype=torch.float64)
+    return torch.tensor(norm(product) ** 2, dtype=torch.float64, device="cpu")
 
 
 def diagonal_sample(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def deflated_sum(matrix: Matrix, sampler: Sampler, products: int, generator: tor
     def exact(vectors: Tensor) -> Tensor:
         return sum((sampler(v, v, p) for v, p in zip(vectors, matrix.multiply(vectors), strict=True)), zero)
 
-    zero = torch.zeros((), dtype=torch.float64)
+    zero = torch.zeros((), dtype=torch.float64, device="cpu")
     if products >= matrix.size:
         index = torch.arange(matrix.size, device=matrix.device)
         total = sum((exact((rows[:, None] == index).to(matrix.dtype)) for rows in index.split(width)), zero)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from curv._rows import Factor, OuterTerm, Rows
 from curv._rows.symmetric import own_products
+from curv._torch import in_float64
 
 MAX_FACTOR = 8192  # the widest factor that is decomposed
 
@@ -94,14 +95,16 @@ class KroneckerFactors:
         return KroneckerFactors(*sums, self.transposed)
 
     def eigenbasis(self) -> "KroneckerBasis":
-        outputs, backprop_vectors = torch.linalg.eigh(self.backprops.double())
-        inputs, input_vectors = self.inputs[None].double(), None
+        """Found in float64, and given in the factors' type."""
+        outputs, backprop_vectors = torch.linalg.eigh(in_float64(self.backprops))
+        inputs, input_vectors = in_float64(self.inputs), None
         if self.inputs.ndim > 1:
-            inputs, input_vectors = torch.linalg.eigh(self.inputs.double())
-            input_vectors = input_vectors.to(self.inputs.dtype)
-        values = outputs.clamp_min(0)[:, :, None] * inputs.clamp_min(0)[:, None] / self.count.clamp_min(1)
-        values = (values.mT if self.transposed else values).flatten().to(self.inputs.dtype)
-        return KroneckerBasis(values, backprop_vectors.to(self.inputs.dtype), input_vectors, self.transposed)
+            inputs, input_vectors = torch.linalg.eigh(inputs)
+            input_vectors = input_vectors.to(self.inputs)
+        values = outputs.clamp_min(0)[:, :, None] * inputs.clamp_min(0)[..., None, :]
+        values /= in_float64(self.count).clamp_min(1)
+        values = (values.mT if self.transposed else values).flatten().to(self.inputs)
+        return KroneckerBasis(values, backprop_vectors.to(self.inputs), input_vectors, self.transposed)
 
 
 @dataclass(frozen=True)

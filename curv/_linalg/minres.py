@@ -7,16 +7,17 @@ from torch import Tensor
 
 from curv._errors import CurvError
 from curv._linalg.matrix import Matrix, norm
+from curv._torch import in_float64
 
 
 def solve(matrix: Matrix, target: Tensor, damping: float, *, tol: float, max_products: int) -> Tensor:
-    """x with ‖(A + damping·I)x − target‖ ≤ `tol`·‖target‖, confirmed by a last product."""
+    """x with ‖(A + damping·I)x − target‖ ≤ `tol`·‖target‖, confirmed by a last product. It is `in_float64`."""
     if matrix.capacity < 20:
         raise CurvError(
             f"solve needs 10 float64 vectors of {matrix.size:,} numbers, which do not fit. "
             'Choose fewer params, use kind="kron", or raise memory_limit.'
         )
-    target = target.double()
+    target = in_float64(target)
     length = norm(target)
     solution, residual, left, products = torch.zeros_like(target), target, length, 0
     # The recurrence's own residual drifts from the true one, so start again from that while it shrinks.
@@ -36,7 +37,8 @@ def solve(matrix: Matrix, target: Tensor, damping: float, *, tol: float, max_pro
 
 
 def _damped(matrix: Matrix, vector: Tensor, damping: float) -> Tensor:
-    return matrix.multiply(vector.to(matrix.dtype)[None])[0].double().add_(vector, alpha=damping)
+    product = matrix.multiply(vector.to(matrix.dtype).to(matrix.device)[None])[0]
+    return in_float64(product).add_(vector, alpha=damping)
 
 
 def _minres(matrix: Matrix, target: Tensor, damping: float, goal: float, steps: int) -> tuple[Tensor, int]:

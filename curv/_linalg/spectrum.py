@@ -11,6 +11,7 @@ from curv._errors import CurvError
 from curv._linalg.kronecker import KroneckerBasis, KroneckerFactors, has_factors
 from curv._linalg.lanczos import Eigenpairs
 from curv._rows import Rows, second_moment
+from curv._torch import in_float64
 
 
 def form_of(roots: Rows, count: int, expand: bool, factored: bool = True) -> str:
@@ -67,7 +68,7 @@ class LowRankBlock:
     """VᵀV for fewer rows than columns. Whatever subtracts the rows' span is done in float64."""
 
     def __init__(self, rows: Rows) -> None:
-        self._rows, self._wide = rows, rows.to(torch.float64)
+        self._rows, self._wide = rows, rows.in_float64()
 
     @cached_property
     def _gram(self) -> tuple[Tensor, Tensor]:
@@ -77,7 +78,7 @@ class LowRankBlock:
 
     @property
     def values(self) -> Tensor:
-        values = self._gram[0].to(self._rows.dtype)
+        values = self._gram[0].to(self._rows.dtype).to(self._rows.device)
         return torch.cat([values, values.new_zeros(self._rows.size - len(values))])
 
     def multiply(self, vectors: Tensor) -> Tensor:
@@ -92,22 +93,23 @@ class LowRankBlock:
         return vectors - self._through_rows(vectors, 1 / (self._gram[0] + damping))
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
-        return self._remainder(vectors, damping) / damping  # Woodbury's identity
+        return self._remainder(in_float64(vectors), damping) / damping  # Woodbury's identity
 
     def pseudo_solve(self, vectors: Tensor, rcond: float) -> Tensor:
-        return self._through_rows(vectors, _kept_inverses(self._gram[0], rcond).square())
+        return self._through_rows(in_float64(vectors), _kept_inverses(self._gram[0], rcond).square())
 
     def diagonal(self) -> Tensor:
         return self._rows.column_sq_sums()
 
     def eigenvectors(self, indices: Tensor) -> Tensor:
         values, basis = self._gram
+        indices = indices.to(values.device)
         vectors, null = values.new_zeros(len(indices), self._rows.size), indices >= len(values)
         if len(ranked := indices[~null]):
             vectors[~null] = self._wide.rmatvec(basis[:, ranked] / values[ranked].sqrt()).T
         if null.any():
-            noise = torch.randn(vectors[null].shape, generator=torch.Generator().manual_seed(0)).to(values)
-            vectors[null] = torch.linalg.qr(self._remainder(noise, 0).T).Q.T
+            noise = torch.randn(vectors[null].shape, generator=torch.Generator().manual_seed(0), device="cpu")
+            vectors[null] = torch.linalg.qr(self._remainder(noise.to(values), 0).T).Q.T
         return vectors
 
 
@@ -138,7 +140,8 @@ class Spectrum:
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
         rounding = 10 * torch.finfo(vectors.dtype).eps
-        if not damping and any(block.values.min() <= rounding * block.values.max() for block in self.blocks):
+        singular = (block.values.min() <= rounding * block.values.max() for block in self.blocks)
+        if not damping and torch.stack(list(singular)).any():
             raise CurvError("The matrix is singular, to rounding. Pass a positive `damping`.")
         return self._each(vectors, lambda block, part: block.solve(part, damping))
 
@@ -146,13 +149,14 @@ class Spectrum:
         return torch.cat([block.diagonal() for block in self.blocks])
 
     def power_sum(self, power: int) -> float:
-        return sum(float(block.values.double().pow(power).sum()) for block in self.blocks)
+        return float(torch.stack([in_float64(block.values).pow(power).sum() for block in self.blocks]).sum())
 
     def eigenpairs(self, k: int, largest: bool) -> Eigenpairs:
         values, indices = torch.cat([block.values for block in self.blocks]).topk(k, largest=largest)
-        vectors, start = values.new_zeros(k, sum(self._sizes)), 0
+        vectors, start, chosen = values.new_zeros(k, sum(self._sizes)), 0, indices.tolist()
         for block, size in zip(self.blocks, self._sizes, strict=True):
-            if (inside := (start <= indices) & (indices < start + size)).any():
+            if any(start <= index < start + size for index in chosen):
+                inside = (start <= indices) & (indices < start + size)
                 vectors[inside, start : start + size] = block.eigenvectors(indices[inside] - start).to(vectors)
             start += size
         residuals = self.multiply(vectors).addcmul_(vectors, values[:, None], value=-1).norm(dim=1)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from math import prod
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from curv._rows import pairs
 from curv._rows.factor import EVERYTHING
 from curv._rows.precision import coarsest, working_dtype
 from curv._rows.symmetric import own_products
-from curv._rows.terms import POSITIONS, DenseTerm, Layout, OuterTerm, Term
+from curv._rows.terms import POSITIONS, DenseTerm, Layout, LookupTerm, OuterTerm, Term
 from curv._torch import float64_device
 
 _CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
@@ -124,26 +125,47 @@ class Rows:
     def _layout(self) -> Layout:
         return next((term.layout for term in self.terms if isinstance(term, OuterTerm)), (1, self.size, 1))
 
-    def _columns(self, layout: Layout, span: slice = EVERYTHING, out: Tensor | None = None) -> Tensor:
-        """(k, n, G, span of L, R)."""
-        if out is None:
-            shape = self.stacks, self.examples, layout[0], len(range(layout[1])[span]), layout[2]
-            out = torch.empty(shape, dtype=self.dtype, device=self.device)
+    def _write(self, out: Tensor, layout: Layout, span: slice = EVERYTHING) -> Tensor:
+        """Fill `out`, (k, n, G, span of L, R), with those columns of the rows."""
         if not self.terms:
             return out.zero_()
-        self.terms[0].write(out, layout, span)
-        for term in self.terms[1:]:
-            out += term.write(torch.empty_like(out), layout, span)
+        first, *others = sorted(self.terms, key=lambda term: isinstance(term, LookupTerm))
+        first.write(out, layout, span)
+        for term in others:
+            if isinstance(term, LookupTerm):
+                term.add_to(out, span)
+            else:
+                out += term.write(torch.empty_like(out), layout, span)
         return out
 
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    @property
+    def _by_example(self) -> bool:
+        """Whether the rows are formed fastest with an example's stacks side by side: as the left side of a product."""
+        return self._layout[0] == 1 and any(term.positions > 1 and not term.transposed for term in self._outer)
+
     def _column_chunks(self, layout: Layout, count: int) -> Iterator[Tensor]:
+        """Chunks (k·n, G, span of L, R), each valid until the next. `_by_example` decides the order of the rows."""
         # Forming the rows in the type that they were captured in adds no more error than they have.
         captured = coarsest([self.dtype, *(working_dtype(term.tensors[0].dtype) for term in self.terms)])
         prepared = replace(self, terms=tuple(term.prepared(captured) for term in self.terms), dtype=captured)
-        most = _BOUNDED // max(1, count * layout[0] * layout[2])
-        # Smaller chunks stay in the cache, but thin ones make slow products.
-        for span in _spans(layout[1], max(most // 4, min(most, 32))):
-            yield prepared._columns(layout, span).flatten(0, 1).to(self.dtype)
+        groups, length, width = layout
+        most = _BOUNDED // max(1, count * groups * width)
+        step = max(1, most // 4, min(most, 32))  # smaller chunks stay in the cache, but thin ones make slow products
+        buffer = prepared._empty(len(self) * groups * min(step, length) * width)
+        for span in _spans(length, step):
+            shape = len(self), groups, len(range(length)[span]), width
+            chunk = buffer[: prod(shape)].view(shape)
+            prepared._write(self._by_stack(chunk), layout, span)
+            yield chunk.to(self.dtype)
+
+    def _by_stack(self, chunk: Tensor) -> Tensor:
+        """A view (k, n, ...) of what has the rows in the order of `_column_chunks`."""
+        if self._by_example:
+            return chunk.unflatten(0, (self.examples, self.stacks)).transpose(0, 1)
+        return chunk.unflatten(0, (self.stacks, self.examples))
 
     def _example_spans(self, numbers: int, extra: int = 0) -> list[slice]:
         stored = sum(tensor.numel() for term in self.terms for tensor in term.tensors) // self.examples
@@ -156,9 +178,9 @@ class Rows:
 
     def dense(self) -> Tensor:
         """(k·n, P), as a new tensor."""
-        values = torch.empty(self.stacks, self.examples, *self._layout, dtype=self.dtype, device=self.device)
+        values = self._empty(self.stacks, self.examples, *self._layout)
         for span in self._example_spans(_CACHED):
-            self.take(examples=span)._columns(self._layout, out=values[:, span])
+            self.take(examples=span)._write(values[:, span], self._layout)
         return values.view(len(self), self.size)
 
     @cached_property
@@ -202,7 +224,8 @@ class Rows:
             parts = [pairs.matching_pairs(a, b, self.dtype) for a, b in product(self._outer, repeat=2)]
             # Terms that cancel can leave a rounding error below zero.
             return sum(parts[1:], parts[0]).clamp_min_(0)
-        return self._columns(self._layout).square_().sum((2, 3, 4))  # `norm` drifts over millions of float32 values
+        values = self._write(self._empty(self.stacks, self.examples, *self._layout), self._layout)
+        return values.square_().sum((2, 3, 4))  # `norm` drifts over millions of float32 values
 
     def gram(self, other: "Rows | None" = None, chunk_dtype: torch.dtype | None = None) -> Tensor:
         """(k·n, k'·n'): the inner products with the rows of `other`, by default these.
@@ -222,7 +245,7 @@ class Rows:
         for mine in self.to(chunk_dtype or self.dtype)._column_chunks(layout, count):
             mine = mine.flatten(1)
             gram += own_products(mine) if theirs is None else mine @ next(theirs).flatten(1).T
-        return gram
+        return self._by_stack(other._by_stack(gram.T).flatten(0, 1).T).flatten(0, 1)
 
     def _add_pairs(self, other: "Rows", gram: Tensor) -> None:
         side = int((_BOUNDED / 4 / self._layout[0]) ** 0.5)

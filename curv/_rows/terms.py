@@ -111,6 +111,9 @@ class OuterTerm:
             return torch.mul(first, second.mT, out=out)
         if len(first) == 1:  # else matmul would copy all of the shared side for each span
             return torch.matmul(first, second.mT, out=out)
+        if (by_example := out.movedim(0, 2)).is_contiguous():  # one product for all stacks, with no copy after it
+            torch.matmul(first.movedim(0, 2).flatten(2, 3), second[0].mT, out=by_example.flatten(2, 3))
+            return out
         return out.copy_(torch.einsum("knglt,kngrt->knglr", first, second))
 
     def mass(self, dtype: torch.dtype) -> Tensor:
@@ -150,11 +153,15 @@ class LookupTerm(OuterTerm):
     """An embedding's rows: a transposed outer term whose inputs are one-hot."""
 
     def write(self, out: Tensor, layout: Layout, span: slice) -> Tensor:
-        start, stop, _ = span.indices(layout[1])
+        return self.add_to(out.zero_(), span)
+
+    def add_to(self, out: Tensor, span: slice) -> Tensor:
+        """As `write`, but touching only the entries that are looked up."""
+        start, stop, _ = span.indices(self.layout[1])
         indices = self.inputs.values[0, :, 0, 0]
         examples, positions = ((indices >= start) & (indices < stop)).nonzero(as_tuple=True)
         backprops = self.backprops.matrices()[:, :, 0].permute(1, 3, 0, 2)[examples, positions].to(out.dtype)
-        entries = out.zero_()[:, :, 0].permute(1, 2, 0, 3)
+        entries = out[:, :, 0].permute(1, 2, 0, 3)
         entries.index_put_((examples, indices[examples, positions] - start), backprops, accumulate=True)
         return out
 
