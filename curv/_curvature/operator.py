@@ -196,7 +196,7 @@ class Operator:
                 if (spectrum := self._source.spectrum(self._scale)) is not None:
                     return spectrum.solve(stack.to(self.dtype), damping)
                 found = [solve(matrix, vector, damping, tol=goal, max_products=max_products) for vector in stack]
-                return torch.stack(found).to(self.dtype)
+                return torch.stack(found).to(self.dtype).to(self.device)
 
             return self._by_columns(vectors, solutions)
 
