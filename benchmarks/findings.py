@@ -7,6 +7,7 @@ The rules were settled on the `development` tasks. With `--keep DIR` the logs st
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import math
@@ -16,6 +17,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -141,11 +143,12 @@ def recipes(task, seed):
 def record(name, task, seed, folder):
     """Train each recipe under `curv run`'s session, and leave its truth beside its log."""
     faults, healthy = recipes(task, seed)
+    gc.freeze()  # so that the search for the model passes over the libraries' objects
     for index, (kind, recipe) in enumerate((faults | healthy).items()):
         logdir = folder / f"{name}-{seed}-{index:02}"
-        with contextlib.redirect_stderr(io.StringIO()), Session(Settings(logdir, None, 0.05)):
+        no_page, no_verdict = mock.patch("curv._cli.verdict.write_page"), contextlib.redirect_stderr(io.StringIO())
+        with no_page, no_verdict, Session(Settings(logdir, None, 0.05)):
             loss = train(task, recipe, seed)
-        (logdir / "report.html").unlink()
         truth = {"kind": kind, "faulty": kind in faults, "layer": recipe.layer, "loss": loss}
         (logdir / "truth.json").write_text(json.dumps(truth))
 

@@ -12,7 +12,7 @@ from curv._monitor.time_share import Allowance
 
 KEPT_STEPS = 32
 CLOSE_STEPS = 12  # recorded in full at the start, and after each alarm
-_FREE_ALARMS = 2
+_FREE_ALARMS = 3  # heeded even if the time is used up; as many again are kept for losses beyond all earlier ones
 _UNREAD_STEPS = 8  # reading a loss waits for its device, so those of an accelerator are read together
 _WIDEST_SPACING = 1.25  # between recorded steps, whatever they cost: 40 records in 100,000 steps
 _LAYER_SPACING = 1.02  # between the steps of the layers' rows, so that 100,000 steps give some 400
@@ -28,26 +28,37 @@ class Moment:
     grad_norm: float | None = None
 
     @property
+    def is_at_hand(self) -> bool:
+        """Whether the loss can be read without waiting for a device."""
+        return not any(isinstance(loss, Tensor) for loss in self.losses)
+
+    @property
     def loss(self) -> float:
         return sum(map(float, self.losses)) / self.scale
 
 
-class Alarm:
-    """Rings when the loss leaves its recent band upward. It only decides what is recorded, so it may ring in vain."""
+class Band:
+    """Where the loss has lately been. It only decides what is recorded, so a false alarm does no harm."""
 
     def __init__(self) -> None:
         self._level: float | None = None
-        self._spread, self.lost = 0.0, False
+        self._spread = self._largest = 0.0
+        self._lost = False
 
-    def rings(self, loss: float) -> bool:
-        was_lost, self.lost = self.lost, not math.isfinite(loss)
-        if self.lost:
-            return not was_lost
-        level = loss if self._level is None else self._level
-        rings = loss - level > max(8 * self._spread, abs(level) / 2)
-        self._level = level + (loss - level) / 10
-        self._spread += (abs(loss - level) - self._spread) / 10
-        return rings
+    def is_left_by(self, loss: float) -> bool:
+        if not math.isfinite(loss):
+            return not self._lost
+        return self._level is not None and loss - self._level > max(8 * self._spread, abs(self._level) / 2)
+
+    def is_unheard_of(self, loss: float) -> bool:
+        return not (loss <= 2 * self._largest or self._lost)
+
+    def add(self, loss: float) -> None:
+        self._lost = not math.isfinite(loss)
+        if not self._lost:
+            level = loss if self._level is None else self._level
+            self._level, self._largest = level + (loss - level) / 10, max(self._largest, abs(loss))
+            self._spread += (abs(loss - level) - self._spread) / 10
 
 
 class Diary:
@@ -56,7 +67,7 @@ class Diary:
         self._measuring, self._writing, self._alarms = (Allowance(share / 3, advance) for _ in range(3))
         self.measuring = self._alarms  # pays for the coming step's norms
         self.wants_norms = True
-        self._alarm, self._free_alarms = Alarm(), _FREE_ALARMS
+        self._band, self._free_alarms, self._grave_alarms = Band(), _FREE_ALARMS, _FREE_ALARMS
         self._close_until, self._layers_from = CLOSE_STEPS, 0
         self._record_by = 0
         self._unread: list[Moment] = []
@@ -66,6 +77,16 @@ class Diary:
     def set_share(self, share: float) -> None:
         for allowance in (self._measuring, self._writing, self._alarms):
             allowance.share = share / 3
+
+    def before_update(self, moment: Moment) -> None:
+        """An alarming loss has its own step recorded: one update later, every layer may have been blown away."""
+        if not self.wants_norms and moment.losses and moment.is_at_hand:
+            self._consider(moment.step, moment.loss)
+            if moment.step < self._close_until:
+                self._plan(moment.step)
+        if self.wants_norms:
+            with self.measuring:
+                self.meter.before_update()
 
     def add(self, moment: Moment, log: MonitorLog) -> None:
         if self.wants_norms:
@@ -100,24 +121,26 @@ class Diary:
 
     def _listen(self, moment: Moment) -> None:
         self._unread.append(moment)
-        waits = any(isinstance(loss, Tensor) for loss in moment.losses) and not self.wants_norms
-        if waits and len(self._unread) < _UNREAD_STEPS:
+        if not (moment.is_at_hand or self.wants_norms or len(self._unread) == _UNREAD_STEPS):
             return
-        was_finite = not self._alarm.lost
-        rings = [self._alarm.rings(each.loss) for each in self._unread if each.losses]
+        for loss in (each.loss for each in self._unread if each.losses):
+            self._consider(moment.step, loss)
+            self._band.add(loss)
         self._unread.clear()
-        if any(rings) and moment.step >= self._close_until - 1 and self._may_look_closer():
-            self._close_until = moment.step + CLOSE_STEPS
-        elif was_finite and self._alarm.lost:  # the steps before it are worth writing at any price
-            self._close_until = max(self._close_until, moment.step + 1)
 
-    def _may_look_closer(self) -> bool:
+    def _consider(self, step: int, loss: float) -> None:
+        """Record the next steps in full, if this loss is alarming and that can be afforded."""
+        if step < self._close_until - 1 or not self._band.is_left_by(loss):
+            return
         if self._alarms.wait() > 0:
-            if not self._free_alarms:
-                return False
-            self._free_alarms -= 1
+            if self._band.is_unheard_of(loss) and self._grave_alarms:
+                self._grave_alarms -= 1
+            elif self._free_alarms:
+                self._free_alarms -= 1
+            else:
+                return
         self._alarms.buy()
-        return True
+        self._close_until = step + CLOSE_STEPS
 
     def _write_latest(self, moment: Moment, log: MonitorLog) -> None:
         if (normed := self._unwritten_layers[-1] if self._unwritten_layers else None) is not None:

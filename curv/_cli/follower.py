@@ -16,9 +16,10 @@ from curv._cli.norms import NormMeter
 from curv._cli.script_monitor import ADVANCE_SECONDS, ScriptMonitor
 from curv._distributed import Ranks
 from curv._monitor.log import MonitorLog
-from curv._monitor.time_share import PLANNED, Overhead
+from curv._monitor.time_share import Overhead
 
-_DIARY_PART = 0.25  # of the planned time; the noise scale and the sharpness divide the rest
+PLANNED = 0.5  # of the share; in a run of one minute, the rest goes to starting and to the page
+_DIARY_PART = 0.2  # of the planned time; the noise scale and the sharpness divide the rest
 
 
 class Settings(NamedTuple):
@@ -79,14 +80,13 @@ class Follower:
             with self._diary_may_fail(), diary.measuring:
                 diary.meter.after_backward(self._loss_scale())
 
-    def before_update(self) -> None:
+    def before_update(self, losses: list[Tensor | float]) -> None:
         if len(self._optimizer.param_groups) != self._groups:
             self._follow_new_groups()
         if diary := self._diary:
             self._rate = max(float(group.get("lr") or 0) for group in self._optimizer.param_groups)
-            if diary.wants_norms:
-                with self._diary_may_fail(), diary.measuring:
-                    diary.meter.before_update()
+            with self._diary_may_fail():
+                diary.before_update(Moment(self.steps, losses, self._loss_scale(), self._rate))
 
     def after_update(self, losses: list[Tensor | float]) -> None:
         assert self.log

@@ -78,6 +78,8 @@ class Session:
                 if follower.monitor and follower.monitor._sharpness.watch:
                     follower.monitor._sharpness.watch.forget()
         self._losses.add(roots, gradients)
+        if self._entered and not self._entered.wants_gradients:  # in a closure, as Lightning's, the loss comes late
+            self._entered.before_update(self._losses.values)
         wanted = any(follower.wants_gradients for follower in self._followers.values())
         if wanted and isinstance(root := roots[0], Tensor) and root.grad_fn:
             root.grad_fn.register_prehook(lambda _: _torch.after_backward(self._guarded_after_backward))
@@ -90,7 +92,7 @@ class Session:
     def _before_update(self, optimizer: Optimizer, *arguments: Any) -> None:
         self._entered = None
         if follower := self._followers.get(id(optimizer)) or self._follow(optimizer):
-            follower.before_update()
+            follower.before_update([] if self._losses.used else self._losses.values)
             self._entered = follower
 
     def _after_update(self, optimizer: Optimizer, *arguments: Any) -> None:

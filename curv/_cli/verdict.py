@@ -40,6 +40,8 @@ def verdict(
     notes = list(dict.fromkeys(notes))
     lines += [f"  Note: curv {_shortened(note)}." for note in notes[:_NOTES]]
     cost = f"{overhead.seconds:.1f} s to {overhead.training_seconds:.1f} s ({overhead.share:.1%})"
+    if overhead.share > upkeep.share:
+        cost += ", which falls as a run gets longer"
     return "\n".join(map(_printable, [*lines, f"  curv added {cost}. {page}"]))
 
 

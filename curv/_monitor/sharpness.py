@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from curv._curvature.products import HessianProduct
 from curv._curvature.stability import UpdateRule, flat_scale, rate_from
 from curv._errors import CurvError, InputError, MemoryLimitError
 from curv._linalg.lanczos import Eigenpairs, lanczos
-from curv._linalg.matrix import Matrix
+from curv._linalg.matrix import Matrix, norm
 from curv._optimizers import NoStepYet, divisors
 from curv._rows import working_dtype
 from curv._rows.norms import sq_norm
@@ -23,7 +24,8 @@ from curv._workload.rollback import RandomState, differentiable
 
 _TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
 _MAX_PRODUCTS = 24
-_MOST_VECTORS, _FEWEST_VECTORS = 20, 10  # of the parameters' size; Lanczos restarts to stay within them
+_MOST_VECTORS, _FEWEST_VECTORS = 20, 11  # of the parameters' size; Lanczos restarts to stay within them
+_MOST_SCALE = 1024.0  # second derivatives overflow float16 before the gradients do
 _MAX_TRIES = 3  # in one step; a line search throws dozens of gradients away
 
 
@@ -37,7 +39,8 @@ class Sharpness(NamedTuple):
 class SharpnessWatch:
     """Measures the first backward pass of one optimizer step, which stands for all of them.
 
-    `passes` is how many the step is expected to have. Nothing that fails here reaches the user's `backward()`.
+    `passes` is how many the step is expected to have, and `verified` says that an earlier step's graph could be
+    differentiated twice. Nothing that fails here reaches the user's `backward()`.
     """
 
     def __init__(
@@ -48,11 +51,13 @@ class SharpnessWatch:
         scaler: Any,
         *,
         passes: int,
+        verified: bool,
         ranks: int,
         timing: AbstractContextManager[None],
     ) -> None:
         self._model, self._parameters, self._optimizer, self._scaler = model, parameters, optimizer, scaler
         self._expected, self._ranks, self._timing = passes, ranks, timing
+        self._verified = verified
         self._found: Sharpness | None = None
         self._witness: Tensor | None = None  # a parameter that the measured pass gives a gradient
         self._tries = 0
@@ -101,12 +106,13 @@ class SharpnessWatch:
         loss = sum((root * gradient.detach()).sum() for root, gradient in zip(roots, gradients, strict=True)) / scale
         if not torch.isfinite(loss):
             return None
-        product = _LiveProduct(loss, self._parameters)
+        product = _LiveProduct(loss, self._parameters, scale)
         hessian = product.matrix(self._expected)
         if not all(part is None or part.isfinite().all() for part in product.gradients.values()):
             return None
-        product.require_twice_differentiable(hessian.dtype)
-        top = _top(hessian)
+        if not self._verified:
+            product.require_twice_differentiable(hessian.dtype)
+        top = _top(hessian, product.flat_gradient())
         value, parts = float(top.values), top.vectors.flatten().split([p.numel() for p in self._parameters.values()])
         shares = dict(zip(self._parameters, torch.stack([sq_norm(part) for part in parts]).tolist(), strict=True))
         del top, parts
@@ -124,10 +130,11 @@ class SharpnessWatch:
         except InputError:
             return None, f"No stable rate is known for this {self._optimizer.__class__.__name__}"
         del gradients
+        start = product.flat_gradient() if scale is None else product.flat_gradient().mul_(scale)
         if scale is None and sign > 0 and len(set(rule.responses)) == 1:  # the same eigenvector leads: spare the passes
             hessian = Matrix(lambda vectors: vectors * top, 1, hessian.dtype, hessian.device)
-            rule = UpdateRule(rule.responses[:1], [1])
-        return rate_from(float(_top(rule.sharpness(hessian, scale, sign)).values)), rule.caveat
+            rule, start = UpdateRule(rule.responses[:1], [1]), start[:1]
+        return rate_from(float(_top(rule.sharpness(hessian, scale, sign), start).values)), rule.caveat
 
 
 class _Loss(NamedTuple):
@@ -135,11 +142,12 @@ class _Loss(NamedTuple):
 
     value: Tensor
     total: Tensor
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]  # for their types
+    size: float  # in float16, derivatives are taken of the loss times size / loss
 
 
 class _LiveProduct(HessianProduct):
-    def __init__(self, loss: Tensor, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, loss: Tensor, parameters: Mapping[str, Tensor], scale: float) -> None:
         first = next(iter(parameters.values()))
         self._dtype, self._device = working_dtype(first.dtype), first.device
         self._size = sum(parameter.numel() for parameter in parameters.values())
@@ -147,10 +155,15 @@ class _LiveProduct(HessianProduct):
         self._capacity = _MOST_VECTORS if budget.fits(_MOST_VECTORS * vector) else int(budget.limit / vector)
         if self._capacity < _FEWEST_VECTORS:
             raise MemoryLimitError(f"{_FEWEST_VECTORS} copies of the parameters do not fit in half the free memory")
-        objective: Any = _Loss(loss, loss, (loss,))
+        objective: Any = _Loss(loss, loss, (loss if scale == 1 else loss.half(),), min(scale, _MOST_SCALE))
         super().__init__(objective, parameters)
         parts = zip(parameters, self._derivatives, strict=True)
-        self.gradients = {name: None if part is None else part.detach() for name, part in parts}
+        self.gradients = {name: None if part is None else part.detach() / self._loss_scale for name, part in parts}
+
+    def flat_gradient(self) -> Tensor:
+        pairs = zip(self.gradients.values(), self._parameters, strict=True)
+        parts = [(torch.zeros_like(parameter) if part is None else part).flatten() for part, parameter in pairs]
+        return torch.cat(parts).to(self._dtype)
 
     def matrix(self, factor: float) -> Matrix:
         def multiply(vectors: Tensor) -> Tensor:
@@ -161,7 +174,22 @@ class _LiveProduct(HessianProduct):
         return Matrix(multiply, self._size, self._dtype, self._device, self._capacity)
 
 
-def _top(matrix: Matrix) -> Eigenpairs:
+@dataclass(frozen=True)
+class _Guided(Matrix):
+    """Its random vectors lean half toward `guide`."""
+
+    guide: Tensor | None = None
+
+    def uniform(self, count: int, generator: torch.Generator) -> Tensor:
+        vectors = super().uniform(count, generator)
+        if self.guide is not None and self.size > 1 and (length := norm(self.guide)):
+            vectors.add_(self.guide, alpha=norm(vectors[0]) / length)
+        return vectors
+
+
+def _top(matrix: Matrix, gradient: Tensor) -> Eigenpairs:
+    """The gradient lies largely along the sharpest directions, so a start near it saves products."""
+    matrix = replace(_Guided(**vars(matrix)), guide=gradient, capacity=matrix.capacity - 1)
     generator = torch.Generator("cpu").manual_seed(0)
     return lanczos(matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator)
 

@@ -31,6 +31,7 @@ class SharpnessLog:
             self.optimizer,
             self._scaler,
             passes=self._passes,
+            verified=not math.isnan(self.value),
             ranks=self._ranks.count,
             timing=timing,
         )

@@ -13,7 +13,7 @@ from curv._distributed import Ranks
 Period = int | Literal["auto"]
 
 DEFAULT_SHARE = 0.05
-PLANNED = 0.7  # of a share; the rest is for starting, for finishing, and for errors of timing
+PLANNED = 0.7  # of a share; the rest is for the logs' upkeep, and for errors of timing
 _PLAIN_STEPS = 3  # the fewest whose median is not the step that compiled
 _SLOWEST = 10  # a measured step that takes longer than this many plain ones also held an evaluation or a checkpoint
 _SET_UP_SECONDS = 0.1

@@ -1,0 +1,95 @@
+"""Findings on real runs with a known fault. benchmarks/findings.py scores them at large."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from followed import followed
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from curv._findings import findings
+from curv._logs.history import History, Series, read_history
+
+STARVED = 1e-9  # a share of time that pays for nothing beyond what every run gets
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16), nn.Linear(16, 2))
+
+
+def run(folder, model, meddle=lambda step, groups, x: None, steps=30, rate=0.02):
+    def train():
+        layers = [{"params": layer.parameters()} for layer in model if isinstance(layer, nn.Linear)]
+        optimizer = torch.optim.SGD(layers, rate)
+        for step in range(steps):
+            x = torch.randn(32, 8)
+            meddle(step, optimizer.param_groups, x)
+            F.mse_loss(model(x), x[:, :2]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return findings(followed(folder, train, STARVED))
+
+
+def test_a_blow_up_is_traced_to_where_it_began_not_where_the_nan_surfaced(tmp_path, capsys):
+    def meddle(step, groups, x):
+        groups[1]["lr"] = 1e4 if step == 61 else 0.02
+
+    found = run(tmp_path, network(), meddle, steps=80)[0]
+    loss = read_history(tmp_path)["train/loss"]
+    assert (found.step, found.layer) == (61, "2") and loss.steps[~np.isfinite(loss.values)][0] > 62
+    assert set(range(59, 66)) <= set(loss.steps) and 58 not in loss.steps  # all since the last regular record
+    assert "! The run blew up at step 61, in `2`." in capsys.readouterr().err
+
+
+def test_a_rate_that_is_too_high_for_all_layers_gets_the_advice_to_warm_up(tmp_path):
+    found = run(tmp_path, network(), rate=5)[0]
+    assert found.step < 3 and "warm-up" in found.advice
+
+
+def test_a_bad_batch_accuses_no_layer(tmp_path):
+    (found,) = run(tmp_path, network(), lambda step, groups, x: step == 23 and x[0].fill_(torch.nan))
+    assert (found.step, found.layer) == (23, None) and "batch" in found.advice
+
+
+def test_a_gradient_that_is_not_finite_names_the_layer_where_it_starts(tmp_path):
+    model = network()
+    model[2].register_forward_hook(lambda layer, inputs, output: output + (0 * output).sqrt())
+    (found,) = run(tmp_path, model, steps=4)
+    assert (found.step, found.layer) == (0, "2")
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda model: model[2].weight.mul_(40), ["`2` starts with weights that are too large"]),
+        (lambda model: model[2].bias.fill_(-20), ["`2` gets no gradient"]),
+        (lambda model: model[2].requires_grad_(False), []),
+        (lambda model: model[5].weight.zero_(), []),
+    ],
+)
+def test_faults_and_habits_at_the_start(tmp_path, change, expected):
+    model = network()
+    with torch.no_grad():
+        change(model)
+    assert [found.title for found in run(tmp_path, model, rate=1e-3)] == expected
+
+
+def test_a_log_of_the_first_release_has_no_findings():
+    assert findings(read_history(Path(__file__).parents[1] / "fixtures" / "log-v1.jsonl")) == []
+
+
+TAGS = ["train/loss", *(f"{layer}/{tag}" for layer in "ab" for tag in ("grad_share", "update_ratio", "weight_scale"))]
+NUMBERS = st.sampled_from([0, 0.01, 1, -1, 50, 1e300, np.inf, np.nan])
+
+
+@pytest.mark.filterwarnings("error")
+@given(st.fixed_dictionaries(dict.fromkeys(TAGS, st.dictionaries(st.integers(0, 8), NUMBERS))))
+def test_any_log_gives_findings_about_its_own_steps_and_layers(rows):
+    series = {tag: Series(*map(np.array, zip(*sorted(row.items()), strict=True))) for tag, row in rows.items() if row}
+    for found in findings(History(series)):
+        assert found.layer in ("a", "b", None) and 0 <= found.step <= 8
