@@ -71,3 +71,28 @@ def test_by_default_the_experiment_runs_on_every_gpu(tmp_path, gpus, processes, 
             f"--nnodes 2 --node_rank 1 --nproc_per_node {processes} --master_addr 127.0.0.1 --master_port 29500 "
             f"experiments/train_tiny.py --device {device} --train_batch_size {64 * processes}"
         )
+
+
+SCRIPT = """
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+for step in range(30):
+    optimizer.zero_grad()
+    (model(torch.randn(8, 4)) - 5).square().mean().backward()
+    optimizer.step()
+print(model.module.bias.item())
+dist.destroy_process_group()
+"""
+
+
+def test_two_nodes_run_a_users_script_under_curv(tmp_path, capfd):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    head, worker = on_two_nodes(tmp_path, ["-m", "curv", "run", str(tmp_path / "train.py")])
+    assert float(worker) == float(head.splitlines()[0])
+    assert capfd.readouterr().err.count("at a batch of 16") == 1  # both nodes' examples
+    assert len(list((tmp_path / "head").rglob("report.html"))) == 1
+    assert not list((tmp_path / "worker").iterdir())

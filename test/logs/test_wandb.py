@@ -37,7 +37,7 @@ def test_wandb_gets_everything_offline(tmp_path):
     assert read_logs.events(tmp_path / "my run").Images("sketch")[0].height == 50
 
 
-@pytest.mark.parametrize("call", ["wandb.init", "wandb.Run.log", "wandb.Run.finish"])
+@pytest.mark.parametrize("call", ["wandb.init", "wandb.sdk.wandb_run.Run.log", "wandb.sdk.wandb_run.Run.finish"])
 def test_a_wandb_failure_is_one_warning(tmp_path, monkeypatch, call):
     monkeypatch.setattr(call, lambda *args, **options: 1 / 0)
     with (

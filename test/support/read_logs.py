@@ -1,6 +1,7 @@
 """Read a log folder as its users do."""
 
 import json
+import time
 
 import pandas as pd
 from tensorboard.backend.event_processing.event_accumulator import (
@@ -24,13 +25,25 @@ def frame(folder):
 
 
 def wandb_records(folder):
-    """The records of the folder's one offline run. The file is LevelDB's log format after a 7-byte header."""
+    """The records of the folder's one offline run, which has finished."""
+    (path,) = folder.glob("wandb/offline-run-*/*.wandb")
+    for _ in range(300):  # in older versions, `finish` returns before the file is written
+        records = _records_in(path)
+        if any(record.HasField("exit") for record in records):
+            return records
+        time.sleep(0.1)
+    raise TimeoutError(f"{path} has no end")
+
+
+def _records_in(path):
+    """The file is LevelDB's log format after a 7-byte header."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    (path,) = folder.glob("wandb/offline-run-*/*.wandb")
     content, at, payload, records = path.read_bytes(), 7, b"", []
     while at + 7 <= len(content):
         length, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        if at + 7 + length > len(content):
+            break
         payload += content[at + 7 : at + 7 + length]
         at += 7 + length
         at += -at % 32768 if -at % 32768 < 7 else 0
