@@ -11,7 +11,7 @@ from autograd_lib._hooks import TOKEN, Hooks
 from curv._capture import Root, root_of
 from curv._errors import CurvError, InputError
 from curv._workload import Batch, Cotangent, graph
-from curv._workload.loss import Loss
+from curv._workload.loss import OutputLoss
 from curv._workload.rollback import differentiable
 
 # One loss for each example. The Hessian of neither depends on the targets.
@@ -40,7 +40,7 @@ def _root(output: Tensor, loss: str) -> Root:
     if Hooks.paused:
         raise CurvError("The hooks are paused. Call `enable_hooks()`, and then run the model again.")
     leaf = output.detach().requires_grad_()
-    objective = Loss(_LOSSES[loss], torch.float64).objective(lambda *_: leaf, Batch(None, None, len(leaf)))
+    objective = OutputLoss(_LOSSES[loss], torch.float64).objective(leaf, Batch(None, None, len(leaf)))
     return root_of(objective, {})
 
 

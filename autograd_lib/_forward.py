@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from curv._budget import Budget
 from curv._capture import Call, Capture, Taps
 from curv._capture.rules import mixes_examples, rule_for
+from curv._capture.survey import Survey
 from curv._errors import CurvError
 from curv._workload import Batch, Workload
+from curv._workload.graph import edge_of
 from curv._workload.parameters import describe
 from curv._workload.tree import map_tensors, tensors_in
 
@@ -23,15 +25,16 @@ class _Arguments(Batch):
 
 
 class ModelCall:
-    def __init__(self, recorder: Taps, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def __init__(self, taps: Taps, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._model = model
         self._inputs = map_tensors(Tensor.detach, (args, kwargs))
         self.examples = next((len(tensor) for tensor in tensors_in(self._inputs) if tensor.ndim), 1)
         self._can_probe = bool(self._per_example(output))
         reasons = ((name, layer, mixes_examples(layer)) for name, layer in model.named_modules())
         self._mixing = [f"{describe(name, layer)}: {reason}" for name, layer, reason in reasons if reason]
-        survey = recorder.survey([tensor for tensor in tensors_in(output) if tensor.grad_fn], self.examples)
-        self.calls, self._strays = set(survey.calls), survey.strays
+        survey = Survey(taps, [edge_of(tensor) for tensor in tensors_in(output) if tensor.grad_fn], self.examples)
+        self.calls = set(survey.calls).difference(survey.unplaced)
+        self._strays = survey.strays.union(*(call.names.values() for call in survey.unplaced))
 
     def owns(self, call: Call) -> bool:
         """Whether the call can be from this pass."""
@@ -55,7 +58,8 @@ class ModelCall:
             workload = Workload(self._model, loss, unchecked)
             with Capture(workload, Budget(None, workload.device)) as capture:
                 tapped = capture.run(_Arguments(self._inputs, None, self.examples))
-            self._strays |= capture.general | (tapped.used - used)  # the last: hidden by a reentrant checkpoint
+            self._strays |= capture.general | capture.relaid
+            self._strays |= tapped.used - used  # hidden by a reentrant checkpoint
             checked |= tapped.used - self._strays
         return self._strays.intersection(names)
 

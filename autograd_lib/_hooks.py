@@ -14,7 +14,6 @@ from curv._capture.rules import rule_for
 from curv._errors import CurvError, InputError
 from curv._torch import in_backward, unwrap
 from curv._workload.tree import tensors_in
-from curv._workload.workload import is_borrowed
 
 Self = TypeVar("Self", bound="Hooks")
 ModuleHook = Callable[[nn.Module, Any, Tensor], object]
@@ -30,8 +29,8 @@ class Hooks(Taps):
     _installed: ClassVar["WeakSet[Hooks]"] = WeakSet()
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, dict(model.named_parameters()), self._after_backward, TOKEN, share_not_positive)
-        self.model = model
+        super().__init__(model, dict(model.named_parameters()), TOKEN, share_not_positive, passive=True)
+        self.receive = self._after_backward
 
     @classmethod
     def installed(cls: type[Self]) -> list[Self]:
@@ -63,7 +62,7 @@ class Hooks(Taps):
 
     @property
     def listening(self) -> bool:
-        return self.enabled and not Hooks.paused and not is_borrowed(self.model)
+        return super().listening and not Hooks.paused
 
     def _tap(self, name: str, rule: Any, names: Any, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if not self.listening:

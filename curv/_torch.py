@@ -99,6 +99,21 @@ def averages_over_all_ranks(ddp: DistributedDataParallel) -> bool:
     return getattr(ddp, "_divide_by_initial_world_size", True)
 
 
+def uses_tf32(device: torch.device) -> bool:
+    """Whether float32 products or convolutions on this device may round to TF32."""
+    if device.type != "cuda":
+        return False
+    if hasattr(torch.backends.cudnn, "conv"):  # from torch 2.9 on, the old flags raise once the new ones are set
+        backends: Any = torch.backends
+        return "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+    return torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
+
+
+def hooks_on(module: nn.Module) -> list[Callable[..., Any]]:
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
 def running_ddp() -> DistributedDataParallel | None:
     return DistributedDataParallel._get_active_ddp_module()
 
@@ -168,6 +183,24 @@ def never_compiled(function: Callable[..., None]) -> Callable[..., None]:
 def shape_of(node: Any, output: int = 0) -> tuple[int, ...]:
     """The shape of the tensor that the node's operation produced."""
     return tuple(node._input_metadata[output].shape)
+
+
+def dtype_of(node: Any, output: int = 0) -> torch.dtype:
+    return node._input_metadata[output].dtype
+
+
+def backward_of(node: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """One node's own derivative, for each of its `next_functions`."""
+    found = node(gradient.to(dtype_of(node)))
+    return found if isinstance(found, tuple) else (found,)
+
+
+def saved_axes(node: Any) -> list[int]:
+    """The axes of its first input that the node's operation runs along. Negative ones are stored unsigned."""
+    source = node.next_functions[0]
+    axes, rank = getattr(node, "_saved_dim", None), len(shape_of(*source) if source[0] else shape_of(node))
+    axes = [axes] if isinstance(axes, int) else axes or ()
+    return [(axis - 2**64 if axis >= 2**63 else axis) % max(rank, 1) for axis in axes]
 
 
 def saved_by(node: Any, argument: str, default: Any = None) -> Any:

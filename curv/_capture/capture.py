@@ -1,16 +1,20 @@
 """The way in: self-checked tapped passes of a workload, batch after batch."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from curv._budget import Budget
 from curv._capture import check, interaction
 from curv._capture.rules import mixes_examples
-from curv._capture.tapped_pass import SwitchedTaps, TappedPass
-from curv._errors import InteractionError
+from curv._capture.tapped_pass import TappedPass
+from curv._capture.taps import Call, Taps
+from curv._capture.verdicts import Verdict, Verdicts
+from curv._errors import CurvError, InteractionError
 from curv._workload.batch import Batch
 from curv._workload.parameters import describe
 from curv._workload.workload import Workload
@@ -25,9 +29,11 @@ class Capture:
         self.workload, self.budget, self.check = workload, budget, check
         self.parameters, self.device = workload.parameters, workload.device
         self.general: set[str] = set()  # the parameters that take the general route
+        self.relaid: set[str] = set()  # those on the fast route whose layer has not always had the examples first
         self._observe = observe
         self._checked: set[str] = set()
-        self._taps: SwitchedTaps | None = None
+        self._taps: Taps | None = None
+        self._verdicts = Verdicts(workload, check)
 
     def __enter__(self) -> "Capture":
         self.workload.__enter__()
@@ -36,13 +42,14 @@ class Capture:
     def __exit__(self, *error: object) -> None:
         self.workload.__exit__(*error)
 
-    def _install(self) -> SwitchedTaps:
-        taps, cleanup = SwitchedTaps(self.workload, self._observe), self.workload.cleanup
-        cleanup.callback(taps.recorder.remove)
+    def _install(self) -> Taps:
+        token = torch.zeros((), device=self.device, requires_grad=True)
+        taps, cleanup = Taps(self.workload.model, self.parameters, token, self._observe), self.workload.cleanup
+        cleanup.callback(taps.remove)
         cleanup.callback(setattr, self, "_taps", None)
 
         def refuse(name: str, reason: str, layer: nn.Module, args: Any) -> None:
-            if taps.recorder.enabled:
+            if taps.enabled:
                 raise InteractionError(f"The examples interact in {describe(name, layer)}: {reason}.")
 
         for name, layer in self.workload.model.named_modules():
@@ -50,16 +57,82 @@ class Capture:
                 cleanup.enter_context(layer.register_forward_pre_hook(partial(refuse, name, reason)))
         return taps
 
+    def _tapped(self, batch: Batch) -> TappedPass:
+        self._taps = self._taps or self._install()
+        return TappedPass(self.workload, batch, self._taps, self.general, self.budget)
+
+    def _again(self, tapped: TappedPass) -> TappedPass:
+        tapped.evaluation.random_state.restore()
+        return self._tapped(tapped.evaluation.batch)
+
     def run(self, batch: Batch) -> TappedPass:
         """Checked on the first batch of more than one example, and whenever a further parameter is used."""
-        self._taps = self._taps or self._install()
-        tapped = TappedPass(self.workload, batch, self._taps, self.general, self.budget)
-        is_new = not (self._checked and tapped.used <= self._checked)
-        if self.check and is_new:
-            check.require_visible(tapped)
-            if batch.size > 1:
-                interaction.require_independence(tapped)
-                self._checked |= tapped.used
-        if self.check and (is_new or tapped.reorders):
-            self.general |= check.failing_parameters(tapped)
+        tapped = self._tapped(batch)
+        verdict = self._verdicts.get(tapped)
+        is_new = self.check and not (self._checked and tapped.used <= self._checked)
+        if is_new and not verdict:
+            tapped = self._independent(tapped)
+        if batch.size > 1:
+            self._checked |= tapped.used
+        if verdict and verdict.layouts is not None:
+            self.general |= verdict.general
+            for call, owners in zip(tapped.survey.calls, verdict.layouts, strict=True):
+                call.owners = owners
+        else:
+            lasting = self._route(tapped, is_new)
+            # With one example, or behind a weight of zero, the check has seen too little to be kept.
+            if (is_new or not self.check) and batch.size > 1 and not interaction.hiding_parameters(tapped):
+                layouts = tuple(call.owners for call in tapped.survey.calls) if lasting else None
+                self._verdicts.add(tapped, Verdict(frozenset(self.general), layouts))
+        self.relaid.update(name for call in tapped.survey.calls if call.owners for name in call.names.values())
         return tapped
+
+    def _independent(self, tapped: TappedPass) -> TappedPass:
+        """The pass, once its examples are known not to interact; or another, if they lie on the outputs' second axis."""
+        check.require_visible(tapped)
+        if tapped.size > 1 and interaction.has_shared_output(tapped):
+            tapped = self._again(tapped)
+        try:
+            if tapped.size > 1:
+                interaction.require_independence(tapped)
+        except InteractionError as error:
+            shapes = (output.shape for output in tapped.outputs)
+            is_ambiguous = any(shape[:1] != (tapped.size,) or shape[1:2] == shape[:1] for shape in shapes)
+            if is_ambiguous and not isinstance(error, interaction.CoupledLoss):
+                with suppress(CurvError), self.workload.time_first():
+                    tapped = self._again(tapped)
+                    interaction.require_independence(tapped)
+                    return tapped
+            raise
+        return tapped
+
+    def _route(self, tapped: TappedPass, is_new: bool) -> bool:
+        """Give each call its owners, or its parameters the general route. Returns whether that holds for any data."""
+        survey = tapped.survey
+        doubtful = {*survey.unplaced, *(call for call in survey.calls if self.relaid & set(call.names.values()))}
+        lasting = self._place(tapped, doubtful)
+        varies = survey.reorders or tapped.evaluation.batch.is_packed
+        if self.check and (is_new or varies or doubtful):
+            verdicts = check.row_verdicts(tapped, tapped.used - self.general, distinct=varies)
+            failed = {name for name, passed in verdicts.items() if passed is False}
+            # A first axis can be as long as the batch by chance.
+            if again := {call for call in survey.calls if call not in doubtful and failed & set(call.names.values())}:
+                lasting &= self._place(tapped, again)
+                verdicts |= check.row_verdicts(tapped, failed - self.general, distinct=varies)
+            self.general.update(name for name, passed in verdicts.items() if passed is False)
+            lasting &= None not in verdicts.values()
+        return lasting and not varies
+
+    def _place(self, tapped: TappedPass, calls: set[Call]) -> bool:
+        """Returns whether each call had backprops to judge by, and a regular layout."""
+        ordered = [call for call in tapped.survey.calls if call in calls and set(call.names.values()) - self.general]
+        if not ordered:
+            return True
+        with tapped.taps.active():
+            found = tapped.survey.find(tapped.cut, tapped.cut.random(), ordered)
+        for call in ordered:
+            if (owners := found[call].owners) is None:
+                self.general.update(call.names.values())
+            else:
+                tapped.survey.place(call, owners)
+        return all(reached and (owners is None or owners.index is None) for owners, reached in found.values())

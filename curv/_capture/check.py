@@ -1,47 +1,54 @@
 """The self-check: that the layer rules agree with autograd."""
 
+from collections.abc import Collection, Sequence
+
 import torch
 from torch import Tensor, nn
 
 from curv._capture.diagnosis import watch_modules
-from curv._capture.general import by_example
+from curv._capture.general import flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError
 from curv._rows import Rows, tolerance
+from curv._rows.norms import sq_norm
 from curv._torch import in_custom_function
 from curv._workload.parameters import describe
 
 # Distinct for up to eight examples, and exact in floating point, so that both passes round alike.
-_WEIGHTS = torch.tensor([1, -0.5, 2, -1, 0.5, -2, 0.25, -0.25])
+_WEIGHTS = 1, -0.5, 2, -1, 0.5, -2, 0.25, -0.25
 
 
-def failing_parameters(tapped: TappedPass) -> set[str]:
-    """Those for which a randomly weighted sum of the rows is not what autograd gives for that weighting.
+def add_up(parts: Sequence[tuple[Rows, Tensor]], gradient: Tensor, precision: torch.dtype) -> bool | None:
+    """Whether these rows, each times its weight, add up to `gradient`. None if all is zero, or not finite."""
+    total = sum(rows.rmatvec(weights) for rows, weights in parts)
+    # A true gradient can be zero, as that of attention's key bias is; the mass cannot.
+    mass = sum(rows.mass @ weights.square().to(rows.dtype) for rows, weights in parts)
+    error, scale = torch.stack(
+        [sq_norm(gradient.flatten() - total).sqrt(), mass**0.5 + sq_norm(gradient).sqrt()]
+    ).tolist()
+    return error <= tolerance(precision) * scale if 0 < scale < torch.inf else None
 
-    An unweighted sum would be right even with a wrong batch axis."""
-    names = [name for name in tapped.workload.parameters if name in tapped.used - tapped.general]
-    if not names:
-        return set()
-    generator = torch.Generator().manual_seed(0)
-    order = torch.randperm(tapped.size, generator=generator)
-    weights = _WEIGHTS[order % len(_WEIGHTS)]
-    if tapped.reorders:  # any two examples may be swapped, so no two share a weight
+
+def row_verdicts(tapped: TappedPass, names: Collection[str], distinct: bool) -> dict[str, bool | None]:
+    """Whether a randomly weighted sum of each parameter's rows is what autograd gives for that weighting.
+
+    An unweighted sum would be right even with a wrong batch axis. With `distinct`, no two examples share a weight.
+    """
+    chosen = {name: value for name, value in tapped.workload.parameters.items() if name in names}
+    if not chosen:
+        return {}
+    order = torch.randperm(tapped.size, generator=torch.Generator().manual_seed(0), device="cpu")
+    weights = torch.tensor(_WEIGHTS, device="cpu")[order % len(_WEIGHTS)]
+    if distinct:
         weights = weights * (1 + order // len(_WEIGHTS) * len(_WEIGHTS) / tapped.size)
-    weights = weights.to(tapped.workload.device, tapped.precision)
-    cotangent = [torch.randn(output.shape, generator=generator).to(output) for output in tapped.outputs]
-    weighted = [(by_example(part, tapped.size) * weights[:, None].to(part)).view_as(part) for part in cotangent]
+    weights, cotangent = weights.to(tapped.workload.device, tapped.precision), tapped.cut.random()
     with tapped.taps.active():
-        parameters = [tapped.workload.parameters[name] for name in names]
-        gradients = torch.autograd.grad(tapped.outputs, parameters, weighted, True, materialize_grads=True)
-    expected = dict(zip(names, gradients, strict=True))
-
-    def passes(name: str, rows: Rows) -> bool:
-        gradient = expected[name].to_dense().flatten().to(rows.dtype)
-        # A true gradient can be zero, as that of attention's key bias is; the mass cannot.
-        scale = (rows.mass @ weights.square().to(rows.dtype)).sqrt() + gradient.norm()
-        return bool((rows.rmatvec(weights) - gradient).norm() <= tolerance(tapped.resolution) * scale)
-
-    return {name for name, passed in tapped.fast_rows(cotangent, passes, names).items() if not passed}
+        gradients = flat_gradients(tapped.cut, tapped.cut.weighted(cotangent, weights), list(chosen.values()))
+    expected = dict(zip(chosen, gradients, strict=True))
+    del gradients
+    return tapped.fast_rows(
+        cotangent, lambda name, rows: add_up([(rows, weights)], expected.pop(name), tapped.resolution), chosen
+    )
 
 
 def require_visible(tapped: TappedPass) -> None:

@@ -7,15 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from curv._errors import attempt
 from curv._rows import tolerance
-from curv._workload.objective import Cotangent
+from curv._workload.cut import Cotangent, Cut
 from curv._workload.workload import Evaluation, Workload
 
 _PIECE = 2  # examples in a forward pass; with one, a `squeeze()` in the model would drop the batch axis
-
-
-def by_example(tensor: Tensor, examples: int) -> Tensor:
-    return tensor.reshape(examples, -1)
 
 
 def agree(found: Tensor, expected: Tensor, precision: torch.dtype) -> bool:
@@ -38,39 +35,39 @@ class GeneralRoute:
         self._precision, self._deterministic = precision, deterministic
 
     @cached_property
-    def _pieces(self) -> list[tuple[range, list[Tensor]]] | None:
-        whole, size = self._evaluation, self._evaluation.batch.size
-        if not self._deterministic or size <= 2 * _PIECE:
+    def _pieces(self) -> list[tuple[range, Cut, object]] | None:
+        """Each piece's examples, its cut, and what keeps its graph alive."""
+        whole, size = self._evaluation.objective, self._evaluation.batch.size
+        if not (self._deterministic and whole.passes_outputs) or size <= 2 * _PIECE:
             return None
-        pieces = []
-        for part in torch.arange(size).tensor_split(size // _PIECE):
-            span = range(int(part[0]), int(part[-1]) + 1)
-            try:
-                outputs = self._runner.replay(whole, whole.batch.select(part)).outputs
-                if not all(
-                    agree(
-                        by_example(piece, len(span)),
-                        by_example(output, size)[span.start : span.stop],
-                        self._precision,
-                    )
-                    for piece, output in zip(outputs, whole.outputs, strict=True)
-                ):
+        expected, pieces = whole.outputs_by_example(), []
+        with attempt():  # the model or the loss may be tied to the batch's size
+            for part in torch.arange(size, device="cpu").tensor_split(size // _PIECE):
+                piece = self._workload.replay(self._evaluation, self._evaluation.batch.select(part))
+                pairs = zip(piece.outputs_by_example(), expected, strict=True)
+                if not all(agree(found, rows[part], self._precision) for found, rows in pairs):
                     return None
-            except Exception:  # the model or the loss is tied to the batch's size
-                return None
-            pieces.append((span, outputs))
-        return pieces
+                pieces.append((range(int(part[0]), int(part[-1]) + 1), piece.cut, piece.value))
+            return pieces
+        return None
 
     def gradients(
         self, cotangent: Cotangent, parameters: Sequence[Tensor], whole_graph: AbstractContextManager[None]
     ) -> Iterator[list[Tensor]]:
         """For each example in turn, a flat row for each parameter. `whole_graph` wraps passes through that."""
-        size = self._evaluation.batch.size
+        whole = self._evaluation.objective.cut
+        rows = [owners.flat(part) for owners, part in zip(whole.owners, cotangent, strict=True)]
         with nullcontext() if self._pieces else whole_graph:
-            for span, outputs in self._pieces or [(range(size), self._evaluation.outputs)]:
+            for span, cut, _ in self._pieces or [(range(whole.examples), whole, None)]:
                 for index in span:
-                    seeds = [torch.zeros_like(output, memory_format=torch.contiguous_format) for output in outputs]
-                    for seed, part in zip(seeds, cotangent, strict=True):
-                        by_example(seed, len(span))[index - span.start] = by_example(part, size)[index]
-                    rows = torch.autograd.grad(outputs, parameters, seeds, retain_graph=True, materialize_grads=True)
-                    yield [row.to_dense().flatten() for row in rows]
+                    seeds = []
+                    for shape, owners, each in zip(cut.shapes, cut.owners, rows, strict=True):
+                        alone = each.new_zeros(len(span), each.shape[1])
+                        alone[index - span.start] = each[index]
+                        seeds.append(owners.unflat(alone, shape))
+                    yield flat_gradients(cut, seeds, parameters)
+
+
+def flat_gradients(cut: Cut, cotangent: Cotangent, parameters: Sequence[Tensor]) -> list[Tensor]:
+    found = zip(cut.pull(cotangent, parameters), parameters, strict=True)
+    return [(torch.zeros_like(p) if gradient is None else gradient.to_dense()).flatten() for gradient, p in found]

@@ -1,19 +1,100 @@
-"""The self-check that examples do not interact, in the model or in the loss."""
+"""The self-check that examples do not interact, in the model or in the loss.
+
+The graph shows no interaction through a detached value, nor before the first trained layer, so this reruns the model.
+"""
 
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from curv._capture.diagnosis import watch_modules
-from curv._capture.general import agree, by_example
+from curv._capture.general import agree, flat_gradients
 from curv._capture.tapped_pass import TappedPass
-from curv._errors import CurvError, InteractionError
-from curv._workload.batch import Batch, take
-from curv._workload.objective import USE_HESSIAN, Objective, no_batch_axis
+from curv._errors import CurvError, InteractionError, attempt
+from curv._workload import Batch, Objective
+from curv._workload.objective import USE_HESSIAN
+from curv._workload.owners import Owners
 from curv._workload.parameters import describe
+from curv._workload.reduction import named_by_call
 from curv._workload.tree import map_tensors, tensors_in
+
+_PIECES = 3  # interleaved, so that neighbours and the two halves of the batch are both parted
+
+
+class CoupledLoss(InteractionError):
+    """The model treats the examples apart, and the loss does not."""
+
+
+def require_independence(tapped: TappedPass) -> None:
+    """An example's outputs, and the loss's gradients at them, must not depend on which others are in the batch."""
+    batch, tested = tapped.evaluation.batch, False
+    if not batch.is_packed:
+        if tapped.deterministic and not hiding_parameters(tapped) and _same_in_pieces(tapped):
+            return
+        error = None
+        with attempt():  # the user's code may not take the altered batch
+            error = _interaction(tapped, assume_shared=False)
+            tested = True
+            error = error and _interaction(tapped, assume_shared=True) and error
+        if error:
+            raise error
+    if not tested:
+        with tapped.evaluation.random_state.replayed():
+            tapped.workload.step_objective(batch).require_no_shared_output()
+
+
+def has_shared_output(tapped: TappedPass) -> bool:
+    """An output that all examples share, such as a returned parameter, can be as long as the batch by chance.
+
+    On a few examples it no longer is, and the workload then takes its loss as a training step."""
+    workload, evaluation = tapped.workload, tapped.evaluation
+    if len(tapped.outputs) < 2 or not workload.by_outputs or evaluation.batch.is_packed:
+        return False
+    few = next(size for size in count(2) if tapped.size % size)
+    with attempt():
+        workload.replay(evaluation, evaluation.batch.select(torch.arange(few, device="cpu") % tapped.size))
+    return not workload.by_outputs
+
+
+def hiding_parameters(tapped: TappedPass) -> list[Tensor]:
+    """A weight or gate of zero hides from the outputs what lies before it, but not from its own gradient."""
+    named = {name: value for name, value in tapped.workload.parameters.items() if not name.endswith("bias")}
+    starts = torch.stack([value.detach()[(0,) * value.ndim] == 0 for value in named.values()]).tolist() if named else []
+    return [value for value, zero in zip(named.values(), starts, strict=True) if zero and not value.any()]
+
+
+def _loss_may_couple(tapped: TappedPass) -> bool:
+    """In a training step the targets are altered too, which changes the divisors; there the graph has told."""
+    return tapped.workload.training_step is None and not named_by_call(tapped.objective)
+
+
+def _same_in_pieces(tapped: TappedPass) -> bool:
+    """Costs one forward pass in all, and needs a model that draws no random numbers."""
+    if tapped.size < 2 * _PIECES:
+        return False
+
+    def described(objective: Objective) -> list[Tensor]:
+        slopes = zip(objective.output_owners, objective.gradient(), strict=True) if with_slopes else ()
+        share = objective.weight / objective.size if with_slopes else 1
+        return objective.outputs_by_example() + [owners.flat(slope) * share for owners, slope in slopes]
+
+    with_slopes = _loss_may_couple(tapped)
+    with tapped.taps.active():
+        whole = described(tapped.objective)
+    with attempt():
+        for start in range(_PIECES):
+            piece = tapped.workload.replay(
+                tapped.evaluation, tapped.evaluation.batch.select(slice(start, None, _PIECES))
+            )
+            pairs = zip(described(piece), whole, strict=True)
+            if not all(agree(found, rows[start::_PIECES], tapped.resolution) for found, rows in pairs):
+                return False
+            del piece, pairs  # one spare graph at a time
+        return bool(whole)
+    return False
 
 
 def _may_be_shared(tensor: Tensor, size: int) -> bool:
@@ -23,78 +104,56 @@ def _may_be_shared(tensor: Tensor, size: int) -> bool:
 
 def _with_others_replaced(batch: Batch, kept: Tensor, assume_shared: bool) -> Batch:
     """The examples in `kept` stay, and copies of them take the other places. All targets stay."""
-    index = kept[torch.searchsorted(kept, torch.arange(batch.size)).clamp_max(len(kept) - 1)]  # sorted stays sorted
-    first = tensors_in(batch.inputs)[0]
-
-    def replaced(tensor: Tensor) -> Tensor:
-        shared = assume_shared and tensor is not first and _may_be_shared(tensor, batch.size)
-        return tensor if shared or tensor.shape[:1] != (batch.size,) else take(tensor, index)
-
-    return replace(batch, inputs=map_tensors(replaced, batch.inputs))
-
-
-def _unchanged(after: Tensor, before: Tensor, kept: Tensor, tapped: TappedPass) -> bool:
-    if after.ndim != before.ndim or len(after) != len(before):
-        return False
-    common = tuple(slice(min(sizes)) for sizes in zip(after.shape, before.shape, strict=True))  # padding may shrink
-    after, before = (by_example(tensor.detach()[common], tapped.size)[kept] for tensor in (after, before))
-    return agree(after, before, tapped.resolution)
+    places = torch.searchsorted(kept, torch.arange(batch.size, device="cpu"))
+    inputs = batch.select(kept[places.clamp_max(len(kept) - 1)]).inputs  # sorted stays sorted
+    if assume_shared:
+        _, *originals = tensors_in(batch.inputs)
+        shared = iter([None, *(tensor if _may_be_shared(tensor, batch.size) else None for tensor in originals)])
+        inputs = map_tensors(lambda tensor: tensor if (original := next(shared)) is None else original, inputs)
+    return replace(batch, inputs=inputs)
 
 
-def require_independence(tapped: TappedPass) -> None:
-    """Replace half of the examples: the other half's outputs, and the loss's gradients at them, must stay."""
-    error = _interaction(tapped, assume_shared=False)
-    if error and _interaction(tapped, assume_shared=True):
-        raise error
-    if len(tapped.outputs) > 1:
-        _require_batch_axes(tapped)
-
-
-def _require_batch_axes(tapped: TappedPass) -> None:
-    """An output that all examples share, such as a returned parameter, can be as long as the batch by chance."""
-    try:
-        shorter = tapped.workload.replay(tapped.evaluation, tapped.evaluation.batch.select(slice(1, None))).outputs
-    except Exception:  # the model or the loss is tied to the batch's size
-        return
-    for output, other in zip(tapped.outputs, shorter, strict=False):
-        if output.shape[:1] == other.shape[:1]:
-            raise no_batch_axis(output, tapped.size)
+def _unchanged(after: Tensor, before: Tensor, owners: tuple[Owners, Owners], kept: Tensor, tapped: TappedPass) -> bool:
+    if after.ndim == before.ndim and owners[1].axis_in(before.shape) is not None:  # padding may shrink
+        common = tuple(slice(min(sizes)) for sizes in zip(after.shape, before.shape, strict=True))
+        after, before = after[common], before[common]
+        owners = (min(owners, key=lambda each: each.outer),) * 2
+    after, before = (each.flat(tensor.detach())[kept] for each, tensor in zip(owners, (after, before), strict=True))
+    width = min(after.shape[1], before.shape[1])
+    return agree(after[:, :width], before[:, :width], tapped.resolution)
 
 
 def _same_gradients(tapped: TappedPass, objective: Objective, kept: Tensor) -> bool:
-    """Whether the kept examples' parameter gradients stay. A weight or gate of zero hides from the outputs
-    what lies before it, but not from its own gradient."""
-    hiding = [p for name, p in tapped.workload.parameters.items() if not name.endswith("bias") and not p.any()]
-    if not hiding or any(a.shape != b.shape for a, b in zip(objective.outputs, tapped.outputs, strict=True)):
+    """Whether the kept examples' gradients of the hiding parameters stay."""
+    hiding, cut = hiding_parameters(tapped), tapped.cut
+    if not hiding or objective.cut.shapes != cut.shapes:
         return True
-    generator, seeds = torch.Generator().manual_seed(0), []
-    for output in tapped.outputs:
-        seeds.append(torch.zeros(output.shape))
-        rows = by_example(seeds[-1], tapped.size)
-        rows[kept] = torch.randn(rows[kept].shape, generator=generator)
-    seeds = [seed.to(output) for seed, output in zip(seeds, tapped.outputs, strict=True)]
-    after = torch.autograd.grad(objective.outputs, hiding, seeds, True, materialize_grads=True)
+    seeds = cut.weighted(cut.random(), torch.zeros(tapped.size, device="cpu").index_fill(0, kept, 1))
+    after = flat_gradients(objective.cut, seeds, hiding)
     with tapped.taps.active():
-        before = torch.autograd.grad(tapped.outputs, hiding, seeds, True, materialize_grads=True)
+        before = flat_gradients(cut, seeds, hiding)
     # As one vector, since a single parameter's gradient can be all rounding.
-    found, expected = (torch.cat([gradient.to_dense().flatten() for gradient in part]) for part in (after, before))
-    return agree(found, expected, tapped.resolution)
+    return agree(torch.cat(after), torch.cat(before), tapped.resolution)
 
 
 def _interaction(tapped: TappedPass, assume_shared: bool) -> CurvError | None:
-    indices, gradient = torch.arange(tapped.size), tapped.objective.gradient()
-    halves = [
-        *indices.tensor_split(2),
-        *([indices[1::2].contiguous()] if tapped.size > 2 else []),
-    ]  # the last: neighbours
-    for kept in halves:
+    """Replace half of the examples, which keeps the shapes and so the random draws."""
+    indices, with_slopes = torch.arange(tapped.size, device="cpu"), _loss_may_couple(tapped)
+    with tapped.taps.active():
+        slopes = tapped.objective.gradient() if with_slopes else []
+    neighbours = [indices[1::2].contiguous()] if tapped.size > 2 else []
+    for kept in (*indices.tensor_split(2), *neighbours):
         batch = _with_others_replaced(tapped.evaluation.batch, kept, assume_shared)
         objective = tapped.workload.replay(tapped.evaluation, batch)
-        outputs = zip(objective.outputs, tapped.outputs, strict=True)
-        if not (all(_unchanged(a, b, kept, tapped) for a, b in outputs) and _same_gradients(tapped, objective, kept)):
+        owners = list(zip(objective.output_owners, tapped.objective.output_owners, strict=True))
+        outputs = zip(objective.outputs, tapped.outputs, owners, strict=True)
+        if not (all(_unchanged(*each, kept, tapped) for each in outputs) and _same_gradients(tapped, objective, kept)):
             return _blame_model(tapped, batch, kept)
-        if not all(_unchanged(a, b, kept, tapped) for a, b in zip(objective.gradient(), gradient, strict=True)):
-            return InteractionError(
+        outputs = (
+            zip(objective.gradient(), slopes, owners, strict=True) if with_slopes else zip((), (), (), strict=True)
+        )
+        if not all(_unchanged(*each, kept, tapped) for each in outputs):
+            return CoupledLoss(
                 "The loss couples the examples: its gradient for one depends on the outputs of others, as in "
                 f"contrastive, Dice and root-mean-square losses. Compute it for each example apart. {USE_HESSIAN}"
             )
@@ -120,7 +179,7 @@ def _blame_model(tapped: TappedPass, changed: Batch, kept: Tensor) -> CurvError:
         for axis in (axis for axis, size in enumerate(before.shape) if size % tapped.size == 0):
             for sizes, position in (((tapped.size, -1), axis), ((-1, tapped.size), axis + 1)):
                 a, b = (tensor.unflatten(axis, sizes).movedim(position, 0) for tensor in (after, before))
-                if _unchanged(a, b, kept, tapped):
+                if agree(a[kept], b[kept], tapped.resolution):
                     return True
         return all(size % tapped.size for size in before.shape)
 

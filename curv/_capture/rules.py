@@ -71,6 +71,13 @@ def _hugging_face_rule(kind: type) -> Rule | None:
     return _transposed_linear if kind.__name__ == "Conv1D" else None
 
 
+def position_axes(rule: Rule, layer: nn.Module, rank: int) -> int:
+    """How many leading axes of an output of this rank the layer treats apart."""
+    if rule is _layer_norm:
+        return rank - len(layer.normalized_shape)  # type: ignore[arg-type]
+    return rank - 1 if rule in (_linear, _transposed_linear, _embedding, _scaled_norm) else min(rank, 1)
+
+
 def mixes_examples(layer: nn.Module) -> str | None:
     """Why this layer makes the examples of a batch depend on each other, and the remedy, if it does."""
     if isinstance(layer, _torch.BatchNorm) and layer.running_mean is None:

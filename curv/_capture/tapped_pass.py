@@ -1,9 +1,8 @@
 """One tapped forward pass, and the rows of any cotangent through it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +11,11 @@ from torch import Tensor
 from curv._budget import Budget
 from curv._capture.diagnosis import not_finite
 from curv._capture.general import GeneralRoute
+from curv._capture.survey import Survey
 from curv._capture.taps import Call, Receiver, Taps
 from curv._rows import DenseTerm, Rows, Term, coarsest, working_dtype
-from curv._workload.objective import Cotangent
+from curv._torch import uses_tf32
+from curv._workload import Batch, Cotangent
 from curv._workload.workload import Workload
 
 T = TypeVar("T")
@@ -25,54 +26,29 @@ def _keep(name: str, rows: Rows) -> Any:
     return rows
 
 
-def _tell(receivers: list[Receiver], call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
-    for receive in receivers:
-        receive(call, inputs, backprops)
-
-
-class SwitchedTaps:
-    """A recorder that is on only inside `active`, so that one model serves tapped and plain graphs."""
-
-    def __init__(self, workload: Workload, observe: Callable[[Tensor], Any] | None) -> None:
-        self.token = torch.zeros((), device=workload.device, requires_grad=True)
-        self._receivers: list[Receiver] = []
-        self.recorder = Taps(workload.model, workload.parameters, partial(_tell, self._receivers), self.token, observe)
-        self.recorder.enabled = False
-
-    @contextmanager
-    def active(self, *receivers: Receiver) -> Iterator[None]:
-        """Also needed around backward passes, in which checkpointed blocks run again."""
-        self.recorder.enabled, self._receivers[:] = True, receivers
-        try:
-            yield
-        finally:
-            self.recorder.enabled, self._receivers[:] = False, []
-
-
 class TappedPass:
-    """`general` holds the parameters that take the general route; the tapped adds those that it finds."""
+    """`general` holds the parameters that take the general route; the pass adds those that it finds."""
 
-    def __init__(self, workload: Workload, batch: Any, taps: SwitchedTaps, general: set[str], budget: Budget) -> None:
+    def __init__(self, workload: Workload, batch: Batch, taps: Taps, general: set[str], budget: Budget) -> None:
         self.workload, self.taps, self.general, self._budget = workload, taps, general, budget
         with taps.active():
             self.evaluation = evaluation = workload.evaluate(batch)
-        deterministic = evaluation.random_state.is_current()
-        self.size, self.objective, self.outputs = batch.size, evaluation.objective, evaluation.outputs
-        if not self.objective.value.isfinite().all():
-            raise not_finite(workload, evaluation)
-        self.objective.require_separable()
-        survey = taps.recorder.survey(self.outputs, self.size)
-        self.calls, self.reorders = survey.calls, survey.reorders
-        self.used = survey.strays.union(*(call.names.values() for call in self.calls))
-        general |= survey.strays
-        dtypes = [t.dtype for t in (*self.outputs, *workload.parameters.values())] + [
-            c.output_dtype for c in self.calls
-        ]
-        self.precision = coarsest(dtypes)
-        # For comparisons. CUDA may multiply float32 as TF32, which has the mantissa of float16.
-        tf32 = workload.device.type == "cuda" and self.precision == torch.float32
-        self.resolution = torch.float16 if tf32 else self.precision
-        self._general_route = GeneralRoute(workload, evaluation, self.resolution, deterministic)
+            self.deterministic = evaluation.random_state.is_current()
+            self.size, self.objective, self.outputs = batch.size, evaluation.objective, evaluation.outputs
+            if not self.objective.value.isfinite().all():
+                raise not_finite(workload, evaluation)
+            self.objective.require_separable()
+        self.cut = self.objective.cut
+        self.survey = Survey(taps, self.cut.edges, self.size)
+        self.used = self.survey.used
+        general |= self.survey.strays
+        dtypes = [tensor.dtype for tensor in (*self.outputs, *workload.parameters.values())]
+        self.precision = coarsest(dtypes + [call.output_dtype for call in self.survey.calls])
+        # For comparisons: TF32 has the mantissa of float16.
+        self.resolution = (
+            torch.float16 if self.precision == torch.float32 and uses_tf32(workload.device) else self.precision
+        )
+        self._general_route = GeneralRoute(workload, evaluation, self.resolution, self.deterministic)
 
     def rows(
         self,
@@ -124,14 +100,22 @@ class TappedPass:
         self, reduce: Reducer[T] = _keep, scale: float = 1, watch: Receiver | None = None
     ) -> dict[str, T]:
         """The rows of `scale` times the per-example gradients, penalties in the loss included."""
-        cotangent, direct = self.objective.gradient(), self.objective.direct_gradients(self.workload.parameters)
+        cotangent, penalties = self._gradient()
         if scale != 1:
             cotangent = [part * scale for part in cotangent]
-            direct = {name: rows * scale for name, rows in direct.items()}
-        return self.rows(cotangent, reduce, watch=watch, extra=direct)
+            penalties = {name: rows * scale for name, rows in penalties.items()}
+        return self.rows(cotangent, reduce, watch=watch, extra=penalties)
 
     def gradient_sq_norms(self) -> dict[str, Tensor]:
-        return self.sq_norms(self.objective.gradient(), self.objective.direct_gradients(self.workload.parameters))
+        return self.sq_norms(*self._gradient())
+
+    def _gradient(self) -> tuple[Cotangent, dict[str, Tensor]]:
+        with self.taps.active():
+            cotangent, penalties = (
+                self.objective.cotangent(),
+                self.objective.penalty_gradients(self.workload.parameters),
+            )
+        return cotangent, {name: gradient.expand(self.size, -1) for name, gradient in penalties.items()}
 
     def fast_rows(
         self,
@@ -143,7 +127,7 @@ class TappedPass:
     ) -> dict[str, T]:
         """As `rows`, for the parameters that the layer rules cover, in the order of the backward pass."""
         wanted = set(self.workload.parameters if names is None else names)
-        calls = set(self.calls)
+        calls, (cotangent, boost) = self.survey.sites, self._boosted(cotangent)
         awaited = Counter(name for call in calls for name in call.names.values())
         terms: dict[str, list[Term]] = defaultdict(list)
         for name, values in extra.items():
@@ -155,6 +139,8 @@ class TappedPass:
             results[name] = reduce(name, self._no_rows(name).plus(terms.pop(name, ())))
 
         def receive(call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
+            if boost != 1:
+                backprops = backprops.to(working_dtype(backprops.dtype)) / boost
             if watch:
                 watch(call, inputs, backprops)
             chosen = [name for name in call.names.values() if name in wanted and name not in self.general]
@@ -170,26 +156,31 @@ class TappedPass:
 
         if calls:
             with self.taps.active(receive):
-                torch.autograd.grad(self.outputs, self.taps.token, self._cast(cotangent), True, allow_unused=True)
+                self.cut.pull(cotangent, [self.taps.token])
         for name in self._remaining(names, results):
             if name not in self.general:
                 finish(name)
         return results
 
-    def _cast(self, cotangent: Cotangent) -> list[Tensor]:
-        return [part.to(output.dtype) for part, output in zip(cotangent, self.outputs, strict=True)]
+    def _boosted(self, cotangent: Cotangent) -> tuple[Cotangent, float]:
+        """The cotangent times a power of two that keeps it from underflowing in float16, and that factor."""
+        if self.precision != torch.float16:
+            return cotangent, 1
+        largest = max((float(part.abs().max()) for part in cotangent if part.numel()), default=0)
+        boost = 2.0 ** max(0, -2 - math.frexp(largest)[1])
+        return [part.to(working_dtype(part.dtype)) * boost for part in cotangent], boost
 
     def _general_rows(
         self, cotangent: Cotangent, names: list[str], extra: Mapping[str, Tensor]
     ) -> Iterator[list[Tensor]]:
         parameters = [self.workload.parameters[name] for name in names]
+        cotangent, boost = self._boosted(cotangent)
         for index, row in enumerate(self._general_route.gradients(cotangent, parameters, self.taps.active())):
-            row = [part.to(working_dtype(part.dtype)) for part in row]
+            row = [part.to(working_dtype(part.dtype)) / boost for part in row]
             yield [part + extra[name][index] if name in extra else part for name, part in zip(names, row, strict=True)]
 
     def _no_rows(self, name: str) -> Rows:
-        parameter = self.workload.parameters[name]
-        return Rows((), 1, self.size, parameter.numel(), working_dtype(parameter.dtype), parameter.device)
+        return Rows.of(self.workload.parameters[name], self.size)
 
     def _remaining(self, names: Collection[str] | None, done: Collection[str]) -> list[str]:
         return [name for name in self.workload.parameters if name not in done and (names is None or name in names)]

@@ -176,12 +176,14 @@ class GaussNewtonProduct(GraphProduct):
         outputs = self._objective.outputs
         self._seeds = [torch.zeros_like(output, requires_grad=True) for output in outputs]
         self._derivatives = _pull(outputs, self._edges, self._seeds, create_graph=True)
-        self._slopes = self._scaled_gradient(self._objective.points)
+        with self._objective.outputs_apart():
+            self._slopes = self._scaled_gradient(self._objective.points)
 
     def _push_and_curve(self, parts: Parts) -> tuple[Parts, Parts]:
         """Jv and ∇²ℓ Jv."""
         pushed = _pull(self._derivatives, self._seeds, parts)
-        return pushed, _pull(self._slopes, self._objective.points, pushed)
+        with self._objective.outputs_apart():
+            return pushed, _pull(self._slopes, self._objective.points, pushed)
 
     def _apply(self, parts: Parts) -> Parts:
         return _pull(self._objective.outputs, self._edges, self._push_and_curve(parts)[1])

@@ -39,7 +39,7 @@ class MonitorProbe:
                 capture.run(self._batch)
             except CurvError as error:
                 trust.interaction = f"the probe failed the self-check ({error})"
-            for name in sorted(capture.general):
+            for name in sorted(capture.general | capture.relaid):
                 trust.left_out.setdefault(name, "its layer's rule fails the self-check")
         self.checked = True
 

@@ -11,21 +11,16 @@ from torch import Tensor, nn
 
 from curv import _torch
 from curv._capture.rules import mixes_examples
+from curv._capture.survey import Survey
 from curv._capture.taps import Call, Taps
 from curv._monitor.tally import MicroBatch, Reading, Tally, Trust, Use
 from curv._monitor.wrappers import is_fsdp, local_sq_norm
 from curv._optimizers import Divisor
 from curv._torch import in_compiled_call, is_sharded
+from curv._workload.graph import edge_of
 from curv._workload.parameters import describe
 from curv._workload.tree import tensors_in
 from curv._workload.workload import is_borrowed
-
-
-class _Taps(Taps):
-    """Stands aside for a Capture, and does nothing in a copy or a pickle of the model."""
-
-    def _tap(self, *args: Any) -> Tensor | None:
-        return None if is_borrowed(args[3]) else super()._tap(*args)
 
 
 class Watch:
@@ -66,7 +61,8 @@ class Watch:
             if id(value) in names
         }
         self._hooks = hooks = ExitStack()
-        self._taps = _Taps(model, parameters, self._receive, observe=self._observe)
+        self._taps = Taps(model, parameters, observe=self._observe, passive=True)
+        self._taps.receive = self._receive
         hooks.callback(self._taps.remove)
         if not by_hand:
             hooks.enter_context(_torch.uncopied(model.register_forward_pre_hook(self._enter, with_kwargs=True)))
@@ -103,7 +99,9 @@ class Watch:
             for node in {tensor.grad_fn for tensor in tensors}:
                 node.register_prehook(partial(self._reach, forward))  # type: ignore[union-attr]
             if forward.examples and not forward.interaction:
-                self._taps.survey(tensors, forward.examples)  # gives position embeddings their batch axis
+                Survey(
+                    self._taps, map(edge_of, tensors), forward.examples
+                )  # gives position embeddings their batch axis
 
     def close(self) -> None:
         self._open = False

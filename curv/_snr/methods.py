@@ -20,7 +20,7 @@ from curv._snr.weighted_sums import WeightedSums
 from curv._stats.estimate import mean_estimate
 from curv._torch import float64_device
 from curv._workload import Batch
-from curv._workload.loss import Loss
+from curv._workload.loss import OutputLoss
 from curv._workload.rollback import RandomState
 
 Point = dict[str, float]
@@ -87,7 +87,7 @@ def _traces(tapped: TappedPass, labels: _Labels, probes: int | None, seed: int, 
         return torch.zeros(1, tapped.size, dtype=torch.float64, device="cpu")
     # diag q − qqᵀ is the Hessian of cross-entropy on the wrong logits, whatever its targets.
     wrong = labels.wrong.clone().requires_grad_()
-    objective = Loss(F.cross_entropy, wrong.dtype).objective(lambda *_: wrong, Batch.parse((wrong, wrong.argmax(1))))
+    objective = OutputLoss(F.cross_entropy, wrong.dtype).objective(wrong, Batch.parse((wrong, wrong.argmax(1))))
     root = root_of(objective, {})
     probes = probes or (DEFAULT_PROBES if classes > MAX_EXACT_CLASSES else classes)
     rows = root.exact() if probes >= classes else root.sampled(probes, seed, first)

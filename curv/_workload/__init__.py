@@ -1,9 +1,11 @@
 """What the user trains: parameters, batches, the loss or training step, and rollback."""
 
 from curv._workload.batch import Batch
+from curv._workload.cut import Cotangent
 from curv._workload.loss import LossFunction
-from curv._workload.objective import Cotangent, Objective, require_targets
+from curv._workload.objective import Objective, require_targets
 from curv._workload.parameters import Patterns
-from curv._workload.workload import TrainingStep, Workload
+from curv._workload.training_step import TrainingStep
+from curv._workload.workload import Workload
 
 __all__ = ["Batch", "Cotangent", "LossFunction", "Objective", "Patterns", "TrainingStep", "Workload", "require_targets"]

@@ -1,7 +1,7 @@
 """The shapes in which users hand over data, brought to one."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,34 +9,65 @@ import torch
 from torch import Tensor, nn
 
 from curv._errors import InputError
-from curv._workload.tree import map_tensors, tensors_in
+from curv._workload.tree import branches, map_branches, map_tensors, tensors_in
 
-_FORMS = "A batch is `(inputs, targets)`, or a dict with `labels`"
+_FORMS = "With `loss`, a batch is `(inputs, targets)`, or a dict with `labels`"
+USE_STEP = "For any other code, pass `training_step=lambda batch: ...`, which returns the loss of the loader's batch."
+Path = tuple[Any, ...]
 
 
 def take(tensor: Tensor, index: Any) -> Tensor:
     if tensor.is_sparse:
-        return tensor.index_select(0, torch.arange(len(tensor))[index].to(tensor.device))
+        return tensor.index_select(0, torch.arange(len(tensor), device="cpu")[index].to(tensor.device))
     return tensor[index]
 
 
-def select_examples(tree: Any, examples: int, index: Any) -> Any:
-    """Index the tensors in `tree` that have a batch axis."""
-    return map_tensors(lambda tensor: take(tensor, index) if tensor.shape[:1] == (examples,) else tensor, tree)
+def _is_ragged(tree: Any, examples: int) -> bool:
+    """Whether it is a list with an entry for each example, not one of fields that each hold all examples."""
+    if type(tree) not in (list, tuple) or len(tree) != examples:
+        return False
+    return {tensor.shape[:1] for tensor in tensors_in(tree)} != {(examples,)} or examples > 3
+
+
+def select_examples(tree: Any, examples: int, index: Any, fields: bool = False) -> Any:
+    """Index what has an entry for each example. With `fields`, the outermost container is known not to."""
+    if isinstance(tree, Tensor):
+        return take(tree, index) if tree.shape[:1] == (examples,) else tree
+    if not fields and _is_ragged(tree, examples):
+        return type(tree)(tree[number] for number in torch.arange(examples, device="cpu")[index].tolist())
+    return map_branches(lambda branch: select_examples(branch, examples, index), tree)
+
+
+def lengths_in(tree: Any, path: Path = ()) -> dict[Path, int]:
+    """What could be the number of examples, the likeliest first, by its place in the batch."""
+    if isinstance(tree, Tensor):
+        return {path: len(tree)} if tree.ndim else {}
+    if hasattr(tree, "num_graphs"):
+        return {path: int(tree.num_graphs)}
+    inner = {at: n for key, branch in branches(tree).items() for at, n in lengths_in(branch, (*path, key)).items()}
+    own = {path: len(tree)} if path and type(tree) in (list, tuple) and tree else {}
+    return inner | own if len(set(inner.values())) == 1 and len(tree if own else ()) <= 3 else own | inner
 
 
 def is_batch(data: Any) -> bool:
-    return isinstance(data, tuple | Mapping) or (isinstance(data, list) and bool(data) and isinstance(data[-1], Tensor))
+    return isinstance(data, tuple | Mapping) or (isinstance(data, list) and any(isinstance(x, Tensor) for x in data))
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Under a training step, `inputs` is the loader's batch as it came, and there are no `targets`."""
+
     inputs: Any
     targets: Any
     size: int
 
+    def __post_init__(self) -> None:
+        if self.size == 0:
+            raise InputError("The batch is empty: it has no examples.")
+
     @classmethod
     def parse(cls, batch: Any) -> "Batch":
+        """A batch for a `loss`. Its targets have the say where the inputs are packed or have time first."""
         if isinstance(batch, Batch):
             return batch
         if isinstance(batch, Mapping):
@@ -46,29 +77,59 @@ class Batch:
             inputs, targets = (dict(part) if isinstance(part, Mapping) else part for part in batch)
         else:
             length = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
-            raise InputError(f"{_FORMS}, not a {type(batch).__name__}{length}. Put several inputs in a tuple.")
-        lengths, labelled = ([len(t) for t in tensors_in(part) if t.ndim] for part in (inputs, targets))
-        if not lengths:
-            raise InputError(f"The inputs hold no tensor with a batch axis. {_FORMS}.")
-        size = labelled[0] if labelled else lengths[0]
-        if size not in lengths:
+            raise InputError(f"{_FORMS}, not a {type(batch).__name__}{length}. {USE_STEP}")
+        if not any(tensor.ndim for tensor in tensors_in(inputs)):
+            raise InputError(f"The inputs hold no tensor with a batch axis. {_FORMS}. {USE_STEP}")
+        given, labelled = list(lengths_in(inputs).values()), list(lengths_in(targets, ("targets",)).values())
+        common = [length for length in labelled if length in given]
+        return cls(inputs, targets, (common or [len(t) for t in tensors_in(targets) if t.ndim] or given)[0])
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether `select` would leave the main input whole, as it does the nodes of packed graphs."""
+        tensors = tensors_in(self.inputs)
+        if not tensors or all(tensor.shape[:1] in ((), (self.size,)) for tensor in tensors):
+            return False
+        first, last = (set(map(id, tensors_in(self.select(end).inputs))) for end in (slice(1), slice(-1, None)))
+        main = tensors[0] if self.targets is not None else max(tensors, key=Tensor.numel)
+        return id(main) in first & last
+
+    def require_same_length(self, outputs: list[Tensor]) -> None:
+        """Inputs that are longer than the targets are packed, unless the outputs are just as long."""
+        lengths = [len(tensor) for tensor in tensors_in(self.inputs) if tensor.ndim]
+        if (
+            lengths
+            and self.size not in lengths
+            and all(
+                output.shape[:1] == (lengths[0],)
+                and (self.size == 1 or output.shape[1:2] != (self.size,) or output.ndim == 2)
+                for output in outputs
+            )
+        ):
             raise InputError(
-                f"The inputs and targets have different lengths: {lengths[0]} and {size}. "
+                f"The inputs and targets have different lengths: {lengths[0]} and {self.size}. "
                 "Both need one entry for each example along their first axis."
             )
-        if size == 0:
-            raise InputError("The batch is empty: it has no examples.")
-        return cls(inputs, targets, size)
 
     def select(self, index: slice | Tensor) -> "Batch":
-        inputs, targets = select_examples((self.inputs, self.targets), self.size, index)
-        return Batch(inputs, targets, len(range(self.size)[index] if isinstance(index, slice) else index))
+        inputs = select_examples(self.inputs, self.size, index, fields=True)
+        size = len(range(self.size)[index] if isinstance(index, slice) else index)
+        return Batch(inputs, select_examples(self.targets, self.size, index), size)
 
     def copied_to(self, device: torch.device) -> "Batch":
-        """A copy, because models may overwrite their input."""
+        """A copy, because models may overwrite their input.
+
+        A batch that is partly on an accelerator is placed already: lengths, for one, must stay on the CPU.
+        """
+        copies: dict[int, Tensor] = {}
+        placed = device.type != "cpu" and any(t.device == device for t in tensors_in((self.inputs, self.targets)))
 
         def copied(tensor: Tensor) -> Tensor:
-            return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+            # A loss may differentiate in the very tensor that the model got.
+            if id(tensor) not in copies or not tensor.requires_grad:
+                twin = tensor.detach().to(tensor.device if placed else device, copy=True)
+                copies[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
+            return copies[id(tensor)]
 
         inputs, targets = map_tensors(copied, (self.inputs, self.targets))
         return replace(self, inputs=inputs, targets=targets)
@@ -84,28 +145,30 @@ class Batch:
         else:
             args, kwargs = (self.inputs,), labels
         if labels or not isinstance(self.inputs, Tensor):
-            if not _accepts(model, args, kwargs) and _accepts(model, (self.inputs,), labels):
+            if not accepts(model.forward, *args, **kwargs) and accepts(model.forward, self.inputs, **labels):
                 return model(self.inputs, **labels)
-            if labels and not _accepts(model, args, kwargs):
-                raise InputError("Pass `loss`: it can be left out only for a model that takes `labels`.")
+            if labels and not accepts(model.forward, *args, **kwargs):
+                raise InputError(f"Pass `loss`: it can be left out only for a model that takes `labels`. {USE_STEP}")
         return model(*args, **kwargs)
 
 
-def _accepts(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    """Whether the signature allows this call. torch's own functions have none, and pass."""
     try:
-        inspect.signature(model.forward).bind(*args, **kwargs)
+        inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
         return False
+    except ValueError:
+        pass
     return True
 
 
-def batches_in(data: Any) -> Iterator[Batch]:
-    """`data` is one batch, or any other iterable of batches."""
-    if is_batch(data) or isinstance(data, Batch):
-        yield Batch.parse(data)
-    elif isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
+def batches_in(data: Any) -> Iterator[Any]:
+    """The entries of what is not itself one batch."""
+    if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
         raise InputError("`data` is a Dataset of single examples. Wrap it in a DataLoader.")
-    elif isinstance(data, Iterable) and not isinstance(data, Tensor | str):
-        yield from map(Batch.parse, data)
-    else:
-        raise InputError(f"`data` must be a batch or an iterable of batches, not a {type(data).__name__}. {_FORMS}.")
+    if not isinstance(data, Iterable) or isinstance(data, Tensor | str):
+        raise InputError(
+            f"`data` must be a batch or an iterable of batches, not a {type(data).__name__}. {_FORMS}. {USE_STEP}"
+        )
+    return iter(data)

@@ -1,6 +1,6 @@
 """Walking the autograd graph."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -8,13 +8,16 @@ from torch import Tensor
 Node = Any
 Edge = tuple[Node, int]
 
+
+def kinds(*operations: str) -> frozenset[str]:
+    """The names of these operations' nodes, in all their variants."""
+    return frozenset(f"{name}Backward{variant}" for name in operations for variant in range(4))
+
+
 # Nodes that keep the elements and their order.
-ORDER_PRESERVING = frozenset(
-    f"{name}Backward{variant}"
-    for name in ("View", "UnsafeView", "ReshapeAlias", "Unsqueeze", "Squeeze", "ToCopy", "Clone", "Alias")
-    for variant in range(3)
-)
-REARRANGING = ORDER_PRESERVING | {"TransposeBackward0", "PermuteBackward0", "SliceBackward0"}
+ORDER_PRESERVING = kinds("View", "UnsafeView", "ReshapeAlias", "Unsqueeze", "Squeeze", "ToCopy", "Clone", "Alias")
+REARRANGING = ORDER_PRESERVING | kinds("Transpose", "Permute", "Slice")
+_PRODUCTS, _QUOTIENTS = kinds("Mul"), kinds("Div")
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -23,6 +26,12 @@ def edge_of(tensor: Tensor) -> Edge:
 
 def kind_of(node: Node) -> str:
     return type(node).__name__
+
+
+def is_scaling(node: Node) -> bool:
+    """Whether the node multiplies or divides by a constant."""
+    kind, variables = kind_of(node), [source is not None for source, _ in node.next_functions]
+    return sum(variables) == 1 and (kind in _PRODUCTS or (kind in _QUOTIENTS and variables[0]))
 
 
 def walk(
@@ -46,5 +55,33 @@ def reaches(start: Edge, goals: Collection[Edge], stop: Collection[Edge] = ()) -
     return met.intersection(goals)
 
 
+class Ancestry:
+    """Tells whether a node, or any that it leads to, passes `test`. Each node is visited once over all calls."""
+
+    def __init__(self, test: Callable[[Node], bool]) -> None:
+        self._test = test
+        self._known: dict[Node, bool] = {None: False}
+
+    def __call__(self, node: Node) -> bool:
+        known, pending = self._known, [node]
+        while pending:
+            last = pending[-1]
+            if last in known:
+                pending.pop()
+            elif self._test(last):
+                known[last] = True
+            elif unknown := [source for source, _ in last.next_functions if source not in known]:
+                pending += unknown
+            else:
+                known[last] = any(known[source] for source, _ in last.next_functions)
+        return known[node]
+
+
 def leaves(nodes: Iterable[Node]) -> list[Tensor]:
     return [node.variable for node in nodes if kind_of(node) == "AccumulateGrad"]
+
+
+def names_in(nodes: Iterable[Node], parameters: Mapping[str, Tensor]) -> list[str]:
+    """Those of `parameters` that are among the nodes."""
+    reached = set(map(id, leaves(nodes)))
+    return [name for name, parameter in parameters.items() if id(parameter) in reached] if reached else []

@@ -1,4 +1,4 @@
-"""Applying the user's loss to the model's output, in whatever form either comes."""
+"""Computing the user's loss, in whatever form it comes, as an objective."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,23 +8,27 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from curv._errors import CurvError, InputError
-from curv._torch import sequence_number
-from curv._workload import graph
-from curv._workload.batch import Batch, select_examples
+from curv._errors import CurvError, InputError, attempt
+from curv._workload import graph, reduction
+from curv._workload.batch import USE_STEP, Batch, accepts, select_examples
+from curv._workload.gates import Gates
+from curv._workload.grouping import GUESSES
+from curv._workload.lineage import Lineage
 from curv._workload.loss_watcher import LossWatcher
 from curv._workload.objective import Objective
 from curv._workload.rollback import RandomState
-from curv._workload.tree import map_tensors, tensors_in
+from curv._workload.step_objective import StepObjective
+from curv._workload.tree import map_tensors
 
 LossFunction = Callable[[Any, Any], Tensor]
+Forward = Callable[[Batch], Any]
 
 
 def _map_outputs(function: Callable[[Tensor], Tensor], output: Any) -> Any:
     return map_tensors(lambda tensor: function(tensor) if tensor.is_floating_point() else tensor, output)
 
 
-def _checked(value: Any, size: int) -> Tensor:
+def checked(value: Any, size: int) -> Tensor:
     if not isinstance(value, Tensor):
         raise InputError(f"The loss must return a tensor, not a {type(value).__name__}.")
     if value.ndim and len(value) == value.numel() == size:
@@ -37,56 +41,53 @@ def _checked(value: Any, size: int) -> Tensor:
     return value.squeeze() if value.ndim else value
 
 
-def _before_cast(logits: Tensor) -> GradientEdge:
-    """Under mixed precision, accelerate returns a float32 copy of the logits that the loss has used."""
-    node, _ = graph.edge_of(logits)
-    is_cast = graph.kind_of(node) == "ToCopyBackward0"
-    return GradientEdge(*node.next_functions[0]) if is_cast else get_gradient_edge(logits)
+def _no_gradient() -> CurvError:
+    return CurvError(
+        "The loss does not depend on a differentiable output of the model. Look for a `detach`, an `argmax` or "
+        "a `no_grad`."
+    )
 
 
-def _used(value: Tensor, pairs: list[tuple[Tensor, GradientEdge]]) -> tuple[list[Tensor], list[GradientEdge]]:
-    met = graph.reaches(graph.edge_of(value), [point[:2] for _, point in pairs])
-    if not met:
-        raise CurvError(
-            "The loss does not depend on a differentiable output of the model. Look for a `detach`, an `argmax` or "
-            "a `no_grad`; a model that computes its own loss must also return its `logits`."
-        )
-    pairs = [pair for pair in pairs if pair[1][:2] in met]
-    return [output for output, _ in pairs], [point for _, point in pairs]
+class OutputLoss:
+    """`function(output, targets)`, computed in `dtype`."""
 
-
-class Loss:
-    """A user's loss, computed in `dtype`. `None` stands for the model's own, as in Hugging Face models."""
-
-    def __init__(self, function: LossFunction | None, dtype: torch.dtype) -> None:
-        if isinstance(function, type) or not (function is None or callable(function)):
+    def __init__(self, function: LossFunction, dtype: torch.dtype) -> None:
+        if isinstance(function, type) or not callable(function):
             raise InputError(f"`loss` must be a callable such as `nn.CrossEntropyLoss()`, not {function!r}.")
         self._function, self._dtype = function, dtype
         self._reduction: str | None = None
         self._takes_whole_output = type(function).__module__ != nn.MSELoss.__module__
         if not self._takes_whole_output:
-            self._reduction = "sum" if function.reduction == "sum" else "mean"  # type: ignore[union-attr]
+            self._reduction = "sum" if function.reduction == "sum" else "mean"  # type: ignore[attr-defined]
 
-    def objective(self, forward: Callable[[Batch, bool], Any], batch: Batch) -> Objective:
-        """`forward(batch, with_labels)` runs the model."""
-        if self._function is None:
-            return self._inside_model(forward, batch)
-        output = forward(batch, False)
+    def plain(self, output: Any, batch: Batch) -> Tensor:
+        """The loss as the user's own loop computes it."""
+        return self._on_output_or_logits(lambda given: checked(self._call(given, batch.targets), batch.size), output)
+
+    def objective(self, output: Any, batch: Batch) -> Objective:
+        return self._on_output_or_logits(partial(self._applied, batch=batch), output)
+
+    def _call(self, output: Any, targets: Any) -> Tensor:
+        try:
+            return self._function(output, targets)
+        except TypeError as error:
+            if accepts(self._function, output, targets):
+                raise
+            raise InputError(f"`loss` is called as `loss(output, targets)`. {USE_STEP}") from error
+
+    def _on_output_or_logits(self, apply: Callable[[Any], Any], output: Any) -> Any:
         if isinstance(output, Tensor) or not isinstance(getattr(output, "logits", None), Tensor):
-            return self._applied(output, batch)
+            return apply(output)
         if self._takes_whole_output:
             # First the whole, because a loss that means the logits by `output[0]` would also run on them.
-            try:
-                return self._applied(output, batch)
-            except Exception:
-                objective = self._applied(output.logits, batch)
-                self._takes_whole_output = False
-                return objective
-        return self._applied(output.logits, batch)
+            with attempt():
+                return apply(output)
+        result = apply(output.logits)
+        self._takes_whole_output = False
+        return result
 
     def _applied(self, output: Any, batch: Batch) -> Objective:
-        assert self._function is not None
-        pairs = []
+        pairs: list[tuple[Tensor, GradientEdge]] = []
 
         def enter(tensor: Tensor) -> Tensor:
             # A node of its own for each output, even if one is computed from another or the loss overwrites it.
@@ -95,77 +96,82 @@ class Loss:
                 pairs.append((tensor, get_gradient_edge(entered)))
             return entered
 
-        first_node = sequence_number()
         entered = _map_outputs(enter, output)
+        if pairs:
+            batch.require_same_length([tensor for tensor, _ in pairs])
         with LossWatcher(self._dtype, widen=any(tensor.dtype != self._dtype for tensor, _ in pairs)) as watcher:
-            value = _checked(self._function(entered, batch.targets), batch.size)
-        return Objective(
-            batch.size,
-            value,
-            *_used(value, pairs),
-            watcher.terms,
-            partial(self._find_reduction, partial(self._compare_with_duplicate, output, batch)),
-            lambda: self._applied(_map_outputs(lambda tensor: tensor.detach().requires_grad_(), output), batch),
-            first_node,
-        )
+            value = checked(self._call(entered, batch.targets), batch.size)
+        if not value.requires_grad:
+            raise _no_gradient()
+        met = graph.reaches(graph.edge_of(value), [point[:2] for _, point in pairs])
+        used = [pair for pair in pairs if pair[1][:2] in met]
+        is_data = graph.Ancestry({node for node, _ in met}.__contains__)
+        outputs, points = [tensor for tensor, _ in used], [point for _, point in used]
+        find = partial(self._find_reduction, output, batch)
+        return Objective(batch.size, value, outputs, points, watcher.terms, find, is_data)
 
-    def _inside_model(self, forward: Callable[[Batch, bool], Any], batch: Batch) -> Objective:
-        with LossWatcher(self._dtype, widen=False) as watcher:
-            output = forward(batch, True)
-        if isinstance(output, tuple):  # as with `return_dict=False`
-            value, logits = output[0], output[1:2]
-        else:
-            fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
-            value, logits = (
-                fields.get("loss"),
-                tuple(field for key, field in fields.items() if key.endswith("logits")),
-            )
-        if not isinstance(value, Tensor) or value.numel() not in (1, batch.size):
-            raise InputError("The model returned no `loss`. Pass `loss`, or put `labels` in the batch.")
-        value = _checked(value, batch.size)
-        pairs = [(tensor, _before_cast(tensor)) for tensor in tensors_in(logits) if tensor.requires_grad]
-
-        def compare(objective: Objective) -> str | None:
-            if watcher.terms and all(term.reduction == "mean" for term in watcher.terms):
-                return "mean"
-            with torch.no_grad(), RandomState(value.device).replayed():
-                twice = forward(batch.select(torch.arange(batch.size).repeat(2)), True)
-            twice = (
-                twice[0] if isinstance(twice, tuple) else twice["loss"] if isinstance(twice, Mapping) else twice.loss
-            )
-            # Dropout draws other masks for the duplicate, so take the nearer of the two.
-            return None if not value else "sum" if twice / value > 2**0.5 else "mean"
-
-        reduction = partial(self._find_reduction, compare)
-        return Objective(batch.size, value, *_used(value, pairs), watcher.terms, reduction, None)
-
-    def _find_reduction(self, compare: Callable[[Objective], str | None], objective: Objective) -> str:
-        for term in objective.softmax_terms:
-            if term.result is objective.value and objective.steps_to(term) <= graph.REARRANGING:
-                return term.reduction
-        self._reduction = self._reduction or compare(objective)
-        return self._reduction or "mean"
-
-    def _compare_with_duplicate(self, output: Any, batch: Batch, objective: Objective) -> str | None:
-        """A duplicated batch leaves a mean as it is, and doubles a sum. `None` if the loss is zero either way."""
-        assert self._function is not None
-        size, index = batch.size, torch.arange(batch.size).repeat(2)
-
-        def value(copies: int, shrink: float) -> float:
+    def _find_reduction(self, output: Any, batch: Batch, objective: Objective) -> str:
+        def copied(copies: int, shrink: float = 0.0) -> tuple[Any, Batch]:
             def repeated(tensor: Tensor) -> Tensor:
                 tensor = tensor.detach().to(self._dtype).lerp(tensor.new_tensor(0.5, dtype=self._dtype), shrink)
-                return torch.cat([tensor] * copies) if tensor.ndim and len(tensor) % size == 0 else tensor
+                tensor = torch.cat([tensor] * copies) if tensor.ndim and len(tensor) % batch.size == 0 else tensor
+                return tensor.requires_grad_()
 
-            targets = select_examples(batch.targets, size, index[: copies * size])
+            index = torch.arange(batch.size, device="cpu").repeat(copies)
+            targets = select_examples(batch.targets, batch.size, index)
+            return _map_outputs(repeated, output), Batch(None, targets, len(index))
+
+        def value_of(copies: int, shrink: float) -> float:
+            outputs, twin = copied(copies, shrink)
             with torch.no_grad(), LossWatcher(self._dtype, widen=True):
-                return float(self._function(_map_outputs(repeated, output), targets))  # type: ignore[misc]
+                return float(self._function(outputs, twin.targets))
 
-        try:
-            shrink = 0.0 if objective.value else 0.5  # move away from a perfect fit
-            once = value(1, shrink) if shrink else float(objective.value.detach())
-            twice = value(2, shrink)
-        except (RuntimeError, ValueError, IndexError):  # the loss holds something of the batch's length
-            return objective.reduction_in_graph()
-        if not once:
-            return None
-        return {1.0: "mean", 2.0: "sum"}.get(round(twice / once, 3), "neither")
+        if named := reduction.named_by_call(objective):
+            return named
+        if not self._reduction:
+            with RandomState(objective.value.device).replayed():
+                self._reduction = reduction.by_values(objective, value_of)
+                if self._reduction == "neither":
+                    self._reduction = reduction.by_graphs(lambda copies: self._applied(*copied(copies)))
+        return self._reduction or "mean"
+
+
+class StepLoss:
+    """A loss of which only the code is known: `step(batch)` runs the model too. Cross-entropy is computed in `dtype`."""
+
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        self._model, self._parameters, self._dtype = model, parameters, dtype
+        self._reduction: str | None = None
+        self.guesses = GUESSES
+
+    def objective(self, step: Forward, batch: Batch) -> StepObjective:
+        lineage = Lineage(self._model, (batch.inputs, batch.targets))
+        gates = Gates(lineage.is_data)
+        with gates.on(self._model), lineage, LossWatcher(self._dtype, False, gates) as watcher:
+            value = checked(step(batch), batch.size)
+        if not value.requires_grad:
+            raise _no_gradient()
+        met = graph.reaches(graph.edge_of(value), gates.outputs)
+        edges = [edge for edge in gates.outputs if edge in met]
+        outputs, points = [gates.outputs[edge] for edge in edges], [GradientEdge(*edge) for edge in edges]
+        gates.keep_only(edges)
+        find = partial(self._find_reduction, step, batch)
+        rest = gates, self._parameters, self.guesses
+        return StepObjective(batch.size, value, outputs, points, watcher.terms, find, lineage.is_data, *rest)
+
+    def _find_reduction(self, step: Forward, batch: Batch, objective: Objective) -> str:
+        """Never `neither`: whether the examples have terms of their own is for the graph to say."""
+        if named := reduction.named_by_call(objective):
+            return named
+        if objective.softmax_terms and all(term.reduction == "mean" for term in objective.softmax_terms):
+            return "mean"
+        if not self._reduction:
+            few, device = torch.arange(min(batch.size, 2), device="cpu"), objective.value.device
+            with RandomState(device).replayed():
+                found = reduction.by_graphs(
+                    lambda n: self.objective(step, batch.select(few.repeat(n)).copied_to(device))
+                )
+            self._reduction = (
+                "sum" if (reduction.by_slopes(objective) if found == "neither" else found) == "sum" else "mean"
+            )
+        return self._reduction

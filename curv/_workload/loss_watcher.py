@@ -12,9 +12,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from curv._rows import tolerance
+from curv._workload.gates import Gates
 from curv._workload.tree import map_tensors, tensors_in
 
 _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type, Tensor.type_as}
+# Whether the outer loss begins at the first argument. The others take log-probabilities, in which they are flat.
+_LOSSES: dict[Any, bool] = dict.fromkeys([F.cross_entropy, F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss], True)
+_LOSSES |= dict.fromkeys([F.binary_cross_entropy_with_logits, F.binary_cross_entropy, F.poisson_nll_loss], True)
+_LOSSES |= dict.fromkeys([F.nll_loss, F.kl_div, F.ctc_loss], False)
 
 
 @dataclass
@@ -38,16 +43,21 @@ class LossWatcher(TorchFunctionMode):
     """Computes cross-entropy in `dtype`, position by position, and records it in `terms`.
 
     With `widen`, all other arithmetic is brought to `dtype` too, since the loss's own constants
-    (class weights, targets) are still in the model's type.
+    (class weights, targets) are still in the model's type. `gates` are told of each loss function.
     """
 
-    def __init__(self, dtype: torch.dtype, widen: bool) -> None:
+    def __init__(self, dtype: torch.dtype, widen: bool, gates: Gates | None = None) -> None:
         super().__init__()
-        self._dtype, self._widen = dtype, widen
+        self._dtype, self._widen, self._gates = dtype, widen, gates
         self.terms: list[SoftmaxTerm] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._gates and func in _LOSSES and args and args[0].grad_fn:
+            return self._gates.around_loss(lambda x: self._run(func, (x, *args[1:]), kwargs), args[0], _LOSSES[func])
+        return self._run(func, args, kwargs)
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in (F.cross_entropy, F.nll_loss) and kwargs.get("size_average") is kwargs.get("reduce") is None:
             return self._softmax(func, *args, **kwargs)
         if func is Tensor.float and args[0].dtype == torch.float64 and args[0].requires_grad:

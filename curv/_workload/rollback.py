@@ -1,8 +1,10 @@
 """Running a user's model and leaving it as found."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,21 +12,26 @@ from curv import _torch
 
 
 class RandomState:
-    """A snapshot of the generators that dropout draws from."""
+    """A snapshot of the generators that dropout and augmentation draw from: torch's, Python's and NumPy's global ones."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._states = [torch.get_rng_state()]
+        self._python, self._numpy = random.getstate(), np.random.get_state()
         if device.type != "cpu":
             self._states.append(torch.get_device_module(device).get_rng_state(device))
 
     def restore(self) -> None:
         torch.set_rng_state(self._states[0])
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._states[1], self._device)
 
     def is_current(self) -> bool:
-        return all(map(torch.equal, self._states, RandomState(self._device)._states))
+        now = RandomState(self._device)
+        numpy = all(map(np.array_equal, self._numpy, now._numpy))
+        return numpy and self._python == now._python and all(map(torch.equal, self._states, now._states))
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
@@ -49,12 +56,21 @@ class ModelState:
         self._modules = [
             (module, dict(vars(module)), dict(_torch.own_buffers(module).items())) for module in model.modules()
         ]
+        # Metrics add to their tensors in place, and a training step may append to a list.
+        self._mutable = [
+            (attributes, name, value)
+            for attributes in map(vars, model.modules())
+            for name, value in attributes.items()
+            if name[0] != "_" and (type(value) is list or (isinstance(value, Tensor) and not value.requires_grad))
+        ]
         self._weights = [(weight, weight.detach().clone()) for m in model.modules() for weight in _overwritten_by(m)]
 
     def lend(self) -> None:
         """Start a pass from this state, on copies of the buffers: an earlier graph may still need its own."""
         copies = {id(b): b.clone() for _, _, buffers in self._modules for b in buffers.values() if b is not None}
         self._reset(lambda buffer: copies.get(id(buffer)))
+        for attributes, name, value in self._mutable:
+            attributes[name] = value.clone() if isinstance(value, Tensor) else value.copy()
 
     def restore(self) -> None:
         self._reset(lambda buffer: buffer)

@@ -11,9 +11,16 @@ from torch.distributions import Distribution
 
 def _fields(value: Any) -> dict[str, Any]:
     """The attributes of an object that is a record of tensors; else nothing."""
-    fields = {} if callable(value) else getattr(value, "__dict__", {})
-    is_record = is_dataclass(value) or isinstance(value, Distribution)
+    fields = {} if callable(value) and not hasattr(value, "num_nodes") else getattr(value, "__dict__", {})
+    is_record = is_dataclass(value) or isinstance(value, Distribution) or hasattr(value, "num_nodes")  # or a graph
     return fields if is_record or any(isinstance(field, Tensor) for field in fields.values()) else {}
+
+
+def branches(tree: Any) -> dict[Any, Any]:
+    """A container's or record's entries, by index, key or name. Anything else has none."""
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
+    return dict(tree) if isinstance(tree, Mapping) else {} if isinstance(tree, Tensor) else _fields(tree)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -24,19 +31,25 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [tensor for branch in tree for tensor in tensors_in(branch)]
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+def map_branches(function: Callable[[Any], Any], tree: Any, records: bool = True) -> Any:
+    """A copy of a container, or with `records` of a record, with `function` applied to each entry."""
+    if isinstance(tree, tuple | list):
+        mapped = [function(branch) for branch in tree]
+        return type(tree)(*mapped) if hasattr(tree, "_fields") else type(tree)(mapped)
+    if isinstance(tree, Mapping):
+        # A copy of any other mapping could share its storage with the original.
+        twin = copy.copy(tree) if isinstance(tree, dict) or hasattr(tree, "__copy__") else {}
+        for key, branch in tree.items():
+            twin[key] = function(branch)  # type: ignore[index]
+        return twin
+    if records and (fields := _fields(tree)):
+        tree = copy.copy(tree)
+        vars(tree).update(map_branches(function, fields))
+    return tree
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any, records: bool = True) -> Any:
     """A copy of `tree` with `function` applied to each tensor."""
     if isinstance(tree, Tensor):
         return function(tree)
-    if isinstance(tree, tuple | list):
-        branches = [map_tensors(function, branch) for branch in tree]
-        return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
-    if isinstance(tree, Mapping):
-        twin = copy.copy(tree) if isinstance(tree, dict) else {}
-        for key, branch in tree.items():
-            twin[key] = map_tensors(function, branch)
-        return twin
-    if fields := _fields(tree):
-        tree = copy.copy(tree)
-        vars(tree).update(map_tensors(function, fields))
-    return tree
+    return map_branches(lambda branch: map_tensors(function, branch, records), tree, records)

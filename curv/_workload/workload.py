@@ -1,24 +1,27 @@
 """What the user trains, in a form that can be run any number of times."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from curv import _torch
-from curv._errors import InputError
+from curv._errors import InputError, attempt
 from curv._rows import working_dtype
-from curv._workload.batch import Batch, batches_in
-from curv._workload.loss import Loss, LossFunction
+from curv._workload.batch import Batch, Path, batches_in, is_batch, lengths_in
+from curv._workload.grouping import GUESSES
+from curv._workload.loss import LossFunction, OutputLoss, StepLoss
 from curv._workload.objective import Objective
 from curv._workload.parameters import Patterns, select_parameters
 from curv._workload.rollback import ModelState, RandomState, differentiable
-
-TrainingStep = Callable[[Any], Any]
+from curv._workload.step_objective import StepObjective
+from curv._workload.training_step import TrainingStep, loss_in_output, loss_in_result, shadowed, step_of
+from curv._workload.tree import branches
 
 # Not a ContextVar, which autograd's device threads would not see when they rerun a checkpointed block.
 open_workloads: list["Workload"] = []
@@ -65,15 +68,22 @@ class Workload:
             if parameter.is_complex() or parameter.device != first.device or _torch.is_sharded(parameter):
                 raise InputError(f"Parameters must be real, unsharded and on one device, and `{name}` is not.")
         self.device = first.device
-        self._loss_function, self._training_step = loss, training_step
+        self.loss_function, self.training_step = loss, step_of(self.model, loss, training_step)
+        self.given_step = training_step
+        self._wrappers = [
+            module for module in (model, _torch.compiled_inner(model)) if isinstance(module, DistributedDataParallel)
+        ]
+        self._size_at: Path | None = None  # where in a step's batches the number of examples is read
         kind = self.device.type
-        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self._start(precise)
 
     def _start(self, precise: bool) -> None:
         self.precise = precise
         dtype = torch.float64 if precise else working_dtype(next(iter(self.parameters.values())).dtype)
-        self._loss = Loss(self._loss_function, dtype)
+        self._output_loss = None if self.loss_function is None else OutputLoss(self.loss_function, dtype)
+        self._step_loss = StepLoss(self.model, self.parameters, dtype)
+        self.by_outputs = self._output_loss is not None  # until the loss turns out to need more
         self._entries: list[tuple[ModelState, ExitStack]] = []
 
     def fresh(self, precise: bool | None = None) -> "Workload":
@@ -103,24 +113,103 @@ class Workload:
 
     def batch(self, batch: Any) -> Batch:
         """One batch as the user's loader yields it."""
-        return Batch.parse(batch)
+        if self.training_step is None or isinstance(batch, Batch):
+            return Batch.parse(batch)
+        lengths = lengths_in(batch)
+        if not lengths:
+            raise InputError(
+                f"The batch, a {type(batch).__name__}, holds no tensor or list with an entry for each example."
+            )
+        if len(set(lengths.values())) == 1:
+            return Batch(batch, None, next(iter(lengths.values())))
+        if self._size_at not in lengths:
+            self._size_at = self._find_size(batch, lengths)
+        return Batch(batch, None, lengths[self._size_at])
+
+    def _find_size(self, batch: Any, lengths: dict[Path, int]) -> Path:
+        """The length that every field has, or else the one that the loss's summands have."""
+        fields = [{length for at, length in lengths.items() if at[:1] == (key,)} for key in branches(batch)]
+        wanted = set.intersection(*filter(None, fields))
+        if len(wanted) != 1:
+            with self.fresh() as trial:
+                objective = trial.evaluate(Batch(batch, None, next(iter(lengths.values())))).objective
+                summands = [part for reduction in objective.reductions for _, part in reduction.summands]
+            wanted = {len(part) for part in summands if part.ndim}
+        return next((at for at, length in lengths.items() if length in wanted), next(iter(lengths)))
+
+    def is_batch(self, data: Any) -> bool:
+        """Whether `data` is one batch, not an iterable of them."""
+        if isinstance(data, Batch) or self.training_step is None:
+            return isinstance(data, Batch) or is_batch(data)
+        parts = data if isinstance(data, tuple | list) and all(isinstance(part, Tensor) for part in data) else ()
+        if len({(part.shape[1:], part.dtype) for part in parts}) == 1:  # fields, or bare batches: the step knows
+            for candidate in (data, data[0]):
+                with attempt(), self.fresh() as trial:
+                    trial.evaluate(trial.batch(candidate))
+                    return candidate is data
+        is_record = bool(branches(data)) and (hasattr(data, "num_nodes") or not isinstance(data, Iterable))
+        return (
+            isinstance(data, Tensor) or is_batch(data) or (is_record and not isinstance(data, torch.utils.data.Dataset))
+        )
 
     def batches(self, data: Any) -> Iterator[Batch]:
         """`data` is one batch, or an iterable of batches."""
-        return batches_in(data)
+        yield from map(self.batch, [data] if self.is_batch(data) else batches_in(data))
 
-    def forward(self, batch: Batch, with_labels: bool = False) -> Any:
-        self._entries[-1][0].lend()
+    def training_loss(self, batch: Batch) -> Tensor:
+        """The scalar that the user's own loop descends, on the live model, with no rollback."""
+        batch = batch.copied_to(self.device)
+        if self._output_loss is None:
+            return self._run(batch).mean()
+        return self._output_loss.plain(self._run(batch), batch).mean()
+
+    def _run(self, batch: Batch) -> Any:
+        """The model's output if there is a loss function, and else the loss."""
         with ExitStack() as stack:
-            stack.enter_context(_torch.without_reentrant_checkpoints)
-            if self._autocast:  # a cached cast made under the caller's `no_grad` would have no gradient
-                stack.enter_context(torch.autocast(self.device.type, self._autocast, cache_enabled=False))
-            return batch.feed(self.model, with_labels)
+            if self.autocast:  # a cached cast made under the caller's `no_grad` would have no gradient
+                stack.enter_context(torch.autocast(self.device.type, self.autocast, cache_enabled=False))
+            if self.training_step is None:
+                output = batch.feed(self.model, with_labels=self._output_loss is None)
+                return output if self._output_loss else loss_in_output(output, batch.size)
+            for wrapper in self._wrappers:  # the step may call DDP, which would wait for the other ranks
+                stack.enter_context(shadowed(wrapper, "forward", wrapper.module.__call__))
+            return loss_in_result(self.training_step(batch.inputs))
+
+    def _step(self, batch: Batch) -> Tensor:
+        with _torch.without_reentrant_checkpoints:
+            result = self._run(batch)
+        return self._output_loss.objective(result, batch).value if self._output_loss else result
+
+    def step_objective(self, batch: Batch) -> StepObjective:
+        """The loss of any form, taken as a training step."""
+        self._entries[-1][0].lend()
+        return self._step_loss.objective(self._step, batch.copied_to(self.device))
 
     def evaluate(self, batch: Batch) -> Evaluation:
         """The model and the loss. The random state moves on, as in the user's own loop."""
         random_state = RandomState(self.device)
-        return Evaluation(batch, self._loss.objective(self.forward, batch.copied_to(self.device)), random_state)
+        if self._output_loss and self.by_outputs:
+            self._entries[-1][0].lend()
+            placed = batch.copied_to(self.device)
+            with _torch.without_reentrant_checkpoints:
+                objective = self._output_loss.objective(self._run(placed), placed)
+            if objective.has_examples_first and not objective.reached_directly(self.parameters):
+                return Evaluation(batch, objective, random_state)
+            del objective
+            self.by_outputs = False
+            random_state.restore()
+        return Evaluation(batch, self.step_objective(batch), random_state)
+
+    @contextmanager
+    def time_first(self) -> Iterator[None]:
+        """Look for the examples on the outputs' second axis: from now on, unless the block fails."""
+        before = self.by_outputs, self._step_loss.guesses
+        self.by_outputs, self._step_loss.guesses = False, tuple(guess for guess in GUESSES if guess[0])
+        try:
+            yield
+        except BaseException:
+            self.by_outputs, self._step_loss.guesses = before
+            raise
 
     def replay(self, evaluation: Evaluation, batch: Batch) -> Objective:
         """Another batch, with the dropout masks of `evaluation`."""

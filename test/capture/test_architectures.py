@@ -117,6 +117,27 @@ def encoder(dropout):
     return Net(lambda m, x: m.layer(x.transpose(0, 1)).transpose(0, 1), layer=layer)
 
 
+def pairs(m, x):
+    first, second = m.a(torch.cat([x, x.cos()])[:, None]).chunk(2)
+    return (first * second)[:, 0]
+
+
+def windows(m, x):
+    return m.a(m.norm(x.view(-1, 2, 3, N).transpose(1, 2).reshape(-1, 2, N))).view_as(x)
+
+
+# The layer's first axis is not the examples.
+FAST |= {
+    "time-first": lambda: Net(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), a=linear()),
+    "flattened": lambda: Net(lambda m, x: m.a(x.flatten(0, 1)).view_as(x), a=linear()),
+    "reordered": lambda: Net(sorted_inside, a=linear()),
+    "example by example": lambda: Net(lambda m, x: torch.stack([m.a(one) for one in x]), a=linear()),
+    "experts": lambda: Net(experts, router=nn.Linear(N, 2), a=linear(), b=linear()),
+    "joined pairs of images": lambda: Net(pairs, a=nn.Conv2d(1, 2, 3, padding=1)),
+    "windows": lambda: Net(windows, a=linear(), norm=nn.LayerNorm(N)),
+    "time-first table": lambda: Net(lambda m, x: m.table(tokens(x).T).transpose(0, 1), table=table()),
+}
+
 GENERAL = {
     "attention": lambda: Net(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(N, 2, batch_first=True)),
     "time-first encoder": lambda: encoder(0),
@@ -126,10 +147,6 @@ GENERAL = {
     "bare parameters": lambda: Net(lambda m, x: (x * m.gain).sin() * m.scalar, gain=normal(N), scalar=normal()),
     "weight reused": lambda: Net(lambda m, x: F.linear(m.a(x).tanh(), m.a.weight.T), a=linear()),
     "table reused": lambda: Net(lambda m, x: m.table(tokens(x)) @ m.table.weight.T, table=table()),
-    "time-first": lambda: Net(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), a=linear()),
-    "flattened": lambda: Net(lambda m, x: m.a(x.flatten(0, 1)).view_as(x), a=linear()),
-    "reordered": lambda: Net(sorted_inside, a=linear()),
-    "example by example": lambda: Net(lambda m, x: torch.stack([m.a(one) for one in x]), a=linear()),
     "layer on a parameter": lambda: Net(lambda m, x: x @ m.a(m.queries), a=linear(), queries=normal(N, N)),
     "layer on its own weight": lambda: Net(lambda m, x: x * m.a(m.a.weight), a=linear()),
     "scaled positions": lambda: Net(lambda m, x: (x + 2 * positions(m, x)).tanh(), table=table()),
@@ -137,7 +154,6 @@ GENERAL = {
     "weight norm": lambda: Net(lambda m, x: m.a(x), a=parametrizations.weight_norm(linear())),
     "spectral norm": lambda: Net(lambda m, x: m.a(x), a=parametrizations.spectral_norm(linear())).eval(),
     "custom function": lambda: Net(lambda m, x: Cube.apply(x, m.weight), weight=normal(N)),
-    "experts": lambda: Net(experts, router=nn.Linear(N, 2), a=linear(), b=linear()),
     "sparse bag": lambda: Net(lambda m, x: m.bag(tokens(x)), bag=nn.EmbeddingBag(N, 3, sparse=True)),
     "prelu and bilinear": lambda: Net(lambda m, x: m.b(m.a(x), x), a=nn.PReLU(), b=nn.Bilinear(N, N, 2)),
 }
@@ -155,7 +171,7 @@ def test_general_route(name):
     assert_matches(GENERAL[name](), normal(1, N, N))
 
 
-@pytest.mark.parametrize("name", ["weight reused", "flattened", "attention", "weight norm", "overridden forward"])
+@pytest.mark.parametrize("name", ["weight reused", "attention", "weight norm", "overridden forward"])
 def test_what_the_graph_shows_is_right_without_the_check(name):
     assert assert_matches(GENERAL[name](), normal(5, N, N), check=False)
 
@@ -171,13 +187,20 @@ def test_curvature_over_uneven_batches(name):
     assert total["H_fro"] == pytest.approx(float(expected.norm()), rel=1e-10)
 
 
+@pytest.mark.parametrize("name", ["flattened", "time-first", "experts"])
+def test_other_layouts_keep_the_fast_route_without_the_check(name):
+    assert not assert_matches(FAST[name](), normal(5, N, N), check=False)
+
+
 def test_a_layer_that_first_runs_in_a_later_batch_is_checked():
     def forward(m, x):
         return m.a(x) if x.sum() > 0 else m.b(x.transpose(0, 1)).transpose(0, 1)
 
     model, positive = Net(forward, a=linear(), b=linear()), normal(N, N, N).abs()
     report = curv.analyze(model, [(positive, positive), (-positive, positive)], squared_error)
-    assert (report["a.weight"].route, report["b.weight"].route) == ("fast", "general")
+    rows = torch.cat([oracle.gradient_matrix(model, (x, positive), squared_error) for x in (positive, -positive)])
+    top = torch.linalg.eigvalsh(rows.T.cov(correction=0))[-1]
+    assert (report.total.route, report.total["sigma_l2"]) == ("fast", pytest.approx(float(top), rel=1e-10))
 
 
 def test_a_mask_that_all_examples_share_is_no_interaction():
@@ -191,7 +214,7 @@ def test_a_state_with_the_batch_on_its_second_axis():
 
 
 def test_a_model_that_sorts_its_batch_is_checked_on_each():
-    model, inputs = GENERAL["reordered"](), normal(2 * N, N, N)
+    model, inputs = FAST["reordered"](), normal(2 * N, N, N)
     inputs[:N] = inputs[inputs[:N, 0, 0].argsort()]
     expected = oracle.gradient_matrix(model, (inputs, inputs), squared_error).T.cov(correction=0)
     report = curv.analyze(model, [(part, part) for part in inputs.split(N)], squared_error)

@@ -31,6 +31,7 @@ class Hidden(torch.autograd.Function):
         return None, gradient
 
 
+OWN_GENERATOR = random.Random(0)
 MIXING = {
     "batch norm": lambda: nn.BatchNorm1d(4),
     "batch norm without parameters": lambda: nn.BatchNorm1d(4, affine=False),
@@ -58,7 +59,7 @@ def test_batch_norm_in_training_is_refused_without_the_check_too():
 @pytest.mark.parametrize(
     ("middle", "message"),
     [
-        (lambda: function(lambda x: x * random.random()), "`middle`.*from one run to the next"),
+        (lambda: function(lambda x: x * OWN_GENERATOR.random()), "`middle`.*from one run to the next"),
         (lambda: function(lambda x: x.log()), "NaN or infinite values first appear in the output of `middle`"),
         (lambda: function(lambda x: (x * 0).sqrt()), "backward pass, at `first"),
         (lambda: Net(lambda m, x: Hidden.apply(m.inner, x), inner=nn.Linear(4, 4)), "`middle.inner`.*custom autograd"),
@@ -125,16 +126,6 @@ def test_a_broken_parameter_is_named():
         curv.analyze(model, (normal(8, 4), normal(8, 4)), squared_error)
 
 
-def test_a_loss_that_the_model_keeps_aside():
-    def forward(m, x):
-        m.aside = m.a(x).square().mean()
-        return m.b(x)
-
-    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4))
-    with pytest.raises(curv.CurvError, match="not among the model's outputs"):
-        curv.per_example_grads(model, (normal(8, 4), normal(8, 4)), lambda o, y: F.mse_loss(o, y) + model.aside)
-
-
 def test_what_cannot_fit_is_refused_before_it_runs():
     model, batch = nn.Linear(1000, 1000), (torch.zeros(1, 1000).expand(10**6, -1), torch.zeros(10**6).long())
     with pytest.raises(curv.CurvError, match=r"4,004.0 GB.*per_example_sq_norms"):
@@ -157,9 +148,3 @@ def test_interaction_behind_a_weight_of_zero():
     nn.init.zeros_(model.last.weight)
     with pytest.raises(curv.CurvError, match=r"examples interact.*`middle"):
         curv.per_example_grads(model, (normal(8, 4), normal(8, 4)), squared_error)
-
-
-def test_a_shared_output_that_is_as_long_as_the_batch():
-    model = Net(lambda m, x: (m.a(x), m.gain * 1), a=nn.Linear(4, 4), gain=normal(8))
-    with pytest.raises(curv.CurvError, match=r"shape \(8,\), whose first axis is not the batch"):
-        curv.per_example_grads(model, (normal(8, 4), normal(8, 4)), lambda o, y: F.mse_loss(o[0], y) + o[1].mean())

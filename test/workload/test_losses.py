@@ -4,7 +4,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from loop import assert_close, gradients, normal
+from loop import Net, assert_close, gradients, normal
 from torch import nn
 
 import curv
@@ -164,3 +164,21 @@ def test_a_loss_with_float32_constants_and_scratch_tensors():
 
     expected = oracle.gauss_newton(model, batch, loss).norm()
     assert curv.analyze(model, batch, loss).total["H_fro"] == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_a_loss_that_the_model_keeps_aside():
+    def forward(m, x):
+        m.aside = m.a(x).square().mean()
+        return m.b(x)
+
+    model, x, y = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), normal(8, 4), normal(8, 4)
+    expected = gradients(model, (model.b(x) - y).square().mean(1) + model.a(x).square().mean(1))
+    assert_close(curv.per_example_grads(model, (x, y), lambda o, y: F.mse_loss(o, y) + model.aside), expected)
+
+
+@pytest.mark.parametrize("length", [3, 8])
+def test_an_output_that_all_examples_share(length):
+    model = Net(lambda m, x: (m.a(x), m.gain * 1), a=nn.Linear(4, 4), gain=normal(length))
+    x, y = normal(8, 4), normal(8, 4)
+    expected = gradients(model, (model.a(x) - y).square().mean(1) + model.gain.mean())
+    assert_close(curv.per_example_grads(model, (x, y), lambda o, y: F.mse_loss(o[0], y) + o[1].mean()), expected)

@@ -1,0 +1,58 @@
+"""What all roots share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from curv._errors import CurvError
+from curv._workload.cut import Cotangent
+from curv._workload.objective import USE_HESSIAN, Objective
+
+
+class Root(ABC):
+    count: int  # exact rows for each example, judging by shapes
+    per_position: bool  # whether the loss has a term for each position of a sequence or image
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+
+    @abstractmethod
+    def exact(self) -> Iterator[Cotangent]:
+        """Every row of the root."""
+
+    @abstractmethod
+    def _draw(self, uniforms: Tensor) -> Cotangent:
+        """One random row, whose expected outer product is the Hessian, from (n, `_draws`) uniform numbers."""
+
+    @property
+    def _draws(self) -> int:
+        return self.count
+
+    def sampled(self, samples: int, seed: int, first_example: int = 0) -> Iterator[Cotangent]:
+        """`samples` random rows. Each example has its own stream, so batch cuts do not change them."""
+        indices = range(first_example, first_example + self._objective.size)
+        for sample in range(samples):
+            streams = (np.random.default_rng([seed % 2**64, index, sample]) for index in indices)
+            uniforms = torch.from_numpy(np.stack([stream.random(self._draws) for stream in streams]))
+            yield [part / samples**0.5 for part in self._draw(uniforms.to(self._objective.value.device))]
+
+
+def not_convex() -> CurvError:
+    return CurvError(
+        "The loss is not convex in the model's output, so it has no Gauss-Newton root (focal loss is one such). "
+        + USE_HESSIAN
+    )
+
+
+def pull_back(
+    objective: Objective, inner: Tensor | GradientEdge, seed: Tensor, create_graph: bool = False
+) -> list[Tensor]:
+    """From a tensor inside the loss to the outputs."""
+    with objective.outputs_apart():
+        found = torch.autograd.grad(inner, objective.points, seed, True, create_graph, allow_unused=True)  # type: ignore[arg-type]
+    pairs = zip(found, objective.outputs, strict=True)
+    return [torch.zeros_like(output, dtype=seed.dtype) if part is None else part for part, output in pairs]

@@ -1,0 +1,113 @@
+"""The root of one cross-entropy, in closed form."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from curv._capture.roots.base import Root, not_convex, pull_back
+from curv._workload import graph
+from curv._workload.cut import Cotangent
+from curv._workload.loss_watcher import SoftmaxTerm
+from curv._workload.objective import Objective
+
+
+class SoftmaxRoot(Root):
+    """Cross-entropy: s·(diag p − ppᵀ) at each position, in closed form with c − 1 rows."""
+
+    def __init__(self, objective: Objective, term: SoftmaxTerm, slopes: Tensor, in_order: bool) -> None:
+        super().__init__(objective)
+        self._logits, self._in_order = term.logits, in_order
+        self._scales = (slopes * term.target_mass()).flatten()
+        if (self._scales < 0).any():
+            raise not_convex()
+        positions = -(-len(self._scales) // objective.size)
+        self.count = positions * (term.logits.shape[1] - 1)
+        self.per_position = positions > 1
+
+    @cached_property
+    def _probabilities(self) -> Tensor:
+        return self._logits.detach().movedim(1, -1).softmax(-1, self._scales.dtype).flatten(0, -2)
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        """The example that each position belongs to."""
+        objective, positions = self._objective, len(self._scales)
+        if self._in_order:
+            return torch.arange(positions, device=self._scales.device) // (positions // objective.size)
+        # The loss has sliced or permuted the output. Push the bits of the example's index through that map.
+        seed = torch.zeros_like(self._logits, requires_grad=True)
+        pulled = pull_back(objective, self._logits, seed, create_graph=True)
+        owners = torch.zeros_like(self._scales, dtype=torch.long)
+        generator = torch.Generator().manual_seed(0)
+        noise = [(torch.rand(part.shape, generator=generator, device="cpu") + 1).to(part) for part in pulled]
+        for bit in range((objective.size - 1).bit_length()):
+            chosen = torch.arange(objective.size, device=owners.device) >> bit & 1
+            tangents = objective.cut.weighted(noise, chosen)
+            (pushed,) = torch.autograd.grad(pulled, seed, tangents, retain_graph=True)
+            owners += (pushed != 0).any(1).flatten().long() << bit
+        return owners
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        """Each position's rank among those of its example that count; -1 for the others."""
+        active = self._scales.nonzero()[:, 0]
+        owners, order = self._owners[active].sort(stable=True)
+        slots = torch.full_like(self._owners, -1)
+        slots[active[order]] = torch.arange(len(active), device=slots.device) - torch.searchsorted(owners, owners)
+        return slots
+
+    @property
+    def _draws(self) -> int:
+        return max(1, int(self._slots.max()) + 1)
+
+    def _to_outputs(self, rows: Tensor) -> Cotangent:
+        shape = self._logits.movedim(1, -1).shape
+        return pull_back(self._objective, self._logits, rows.view(shape).movedim(-1, 1).to(self._logits.dtype))
+
+    def exact(self) -> Iterator[Cotangent]:
+        # diag p − ppᵀ = √p (I − uuᵀ) √p with u = √p. The reflection that takes u to the last axis has
+        # a basis of u's complement in its other rows.
+        roots = self._probabilities.sqrt()
+        mirror = roots.clone()
+        mirror[:, -1] += 1
+        mirror = mirror * roots / mirror[:, -1:]
+        for slot in range(self._draws):
+            scales = (self._scales * (self._slots == slot)).sqrt()
+            for index in range(roots.shape[1] - 1):
+                lengths = scales * roots[:, index]
+                rows = mirror * -lengths[:, None]
+                rows[:, index] += lengths
+                yield self._to_outputs(rows)
+
+    def _draw(self, uniforms: Tensor) -> Cotangent:
+        probabilities = self._probabilities
+        drawn = uniforms[self._owners, self._slots].to(probabilities)[:, None]
+        labels = torch.searchsorted(probabilities.cumsum(1), drawn, right=True).clamp_max(probabilities.shape[1] - 1)
+        lengths = self._scales.sqrt()[:, None]
+        return self._to_outputs((probabilities * lengths).scatter_add_(1, labels, -lengths))
+
+
+def softmax_root(objective: Objective) -> Root | None:
+    """The closed form, if the loss is linear in one cross-entropy whose logits are linear in the outputs."""
+    if len(objective.softmax_terms) != 1:
+        return None
+    (term,) = objective.softmax_terms
+    total, edges = graph.edge_of(objective.total), objective.edges
+    if term.logits.ndim < 2 or term.logits.shape[1] < 2 or graph.reaches(total, edges, stop=[term.losses[:2]]):
+        return None
+    precision = objective.outputs[0].dtype
+    (slopes,) = torch.autograd.grad(objective.total, term.losses, create_graph=True)
+    if slopes.requires_grad or not (term.applies_softmax or term.is_normalised(precision)):
+        return None
+    kinds = objective.steps_to(term)
+    # log_softmax only shifts the logits, which changes neither the loss nor its root.
+    shifted = "LogSoftmaxBackward0" in kinds and term.is_normalised(precision)
+    if not kinds - ({"LogSoftmaxBackward0"} if shifted else set()) <= graph.REARRANGING:
+        pulled = pull_back(objective, term.logits, torch.zeros_like(term.logits, requires_grad=True), True)
+        if any(graph.reaches(graph.edge_of(part), edges) for part in pulled):
+            return None
+    in_order = kinds <= graph.ORDER_PRESERVING and len(term.logits) % objective.size == 0
+    in_order = in_order and all(owners.first for owners in objective.output_owners)
+    return SoftmaxRoot(objective, term, slopes, in_order)

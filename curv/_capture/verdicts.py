@@ -1,0 +1,116 @@
+"""What the self-check has found, kept from one call to the next for as long as nothing that it depends on changes."""
+
+import inspect
+import weakref
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from curv._capture.rules import rule_for
+from curv._capture.tapped_pass import TappedPass
+from curv._torch import hooks_on
+from curv._workload import Workload
+from curv._workload.owners import Owners
+from curv._workload.tree import tensors_in
+
+_MOST = 64  # verdicts for one model
+_DEPTH = 3
+_PLAIN = bool, int, float, str, type(None), torch.dtype
+
+
+class Verdict(NamedTuple):
+    general: frozenset[str]
+    layouts: tuple[Owners | None, ...] | None  # one for each call; None if they must be found for each batch
+
+
+# Weak throughout, so that it keeps no model alive, and a new object is never taken for a dead one.
+_verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]]" = weakref.WeakKeyDictionary()
+
+
+class Verdicts:
+    """Made while the model is as the user left it, without curv's hooks."""
+
+    def __init__(self, workload: Workload, check: bool) -> None:
+        self._known = _verdicts.setdefault(workload.model, {})
+        modules = [
+            (_module(module, _DEPTH), rule_for(module) and weakref.ref(rule_for(module)))
+            for module in workload.model.modules()
+        ]
+        parameters = [(name, id(value), value.shape, value.dtype) for name, value in workload.parameters.items()]
+        code = _described(workload.loss_function or workload.given_step, _DEPTH + 1)
+        self._setting = (
+            tuple(modules),
+            tuple(parameters),
+            code,
+            workload.autocast,
+            workload.device,
+            workload.precise,
+            check,
+        )
+
+    def _key(self, tapped: TappedPass) -> Hashable:
+        batch = tapped.evaluation.batch
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in((batch.inputs, batch.targets)))
+        calls = tuple((call.layer_name, call.output_shape) for call in tapped.survey.calls)
+        return self._setting, shapes, calls, tapped.survey.kinds, tapped.objective.kinds, tapped.deterministic
+
+    def get(self, tapped: TappedPass) -> Verdict | None:
+        return self._known.get(self._key(tapped))
+
+    def add(self, tapped: TappedPass, verdict: Verdict) -> None:
+        if len(self._known) >= _MOST:
+            del self._known[next(iter(self._known))]
+        self._known[self._key(tapped)] = verdict
+
+
+def _module(module: nn.Module, depth: int) -> Hashable:
+    public = [(name, _described(value, depth - 1)) for name, value in vars(module).items() if name[0] != "_"]
+    hooks = [_described(hook, depth - 1) for hook in hooks_on(module)]
+    # A loss of torch's own is no more than its options, and is often made anew for each call.
+    identity = type(module) if type(module).__module__ == nn.MSELoss.__module__ else weakref.ref(module)
+    code = _described(inspect.getattr_static(type(module), "forward"), 0)
+    return identity, code, *public, *hooks
+
+
+def _described(value: Any, depth: int) -> Hashable:
+    """Equal for two values that are the same code with the same settings. A tensor is data, and counts by its shape."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, Tensor):
+        return value.shape
+    if depth:
+        if isinstance(value, nn.Module):
+            return _module(value, depth)
+        if (parts := _parts(value)) is not None:
+            return getattr(value, "__code__", type(value)), *(_described(part, depth - 1) for part in parts)
+    with suppress(TypeError):
+        hash(reference := weakref.ref(value))
+        return reference, *(
+            _described(part, depth - 1)
+            for part in (
+                getattr(value, "__dict__", {}).values() if depth and not isinstance(value, type(torch) | type) else ()
+            )
+        )
+    return type(value), id(value)
+
+
+def _parts(value: Any) -> list[Any] | None:
+    if isinstance(value, FunctionType):
+        cells = []
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # it is not bound yet
+                cells.append(cell.cell_contents)
+        named = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
+        return [*cells, *named, *(value.__defaults__ or ())]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, tuple | list | Mapping) and len(value) <= _MOST:
+        return list(value.values() if isinstance(value, Mapping) else value)
+    return None

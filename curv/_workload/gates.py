@@ -1,0 +1,101 @@
+"""Gates on the outputs of a training step's modules: the places at which its loss can begin."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from curv._workload import graph
+from curv._workload.parameters import describe
+from curv._workload.tree import map_tensors
+
+_SELECTING = graph.REARRANGING | graph.kinds("Index", "Select", "Expand")
+
+
+@dataclass
+class _Switch:
+    closed: bool = False
+
+
+class _Gate(torch.autograd.Function):
+    """The identity, as a node of its own, which can hold back the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, switch: _Switch) -> Tensor:
+        ctx.switch = switch
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if ctx.switch.closed else gradient, None
+
+
+class Gates:
+    """`names` says what each gate's edge comes from, in the order of the forward pass; `outputs` has its tensor."""
+
+    def __init__(self, is_data: Callable[[graph.Node], bool]) -> None:
+        self.outputs: dict[graph.Edge, Tensor] = {}
+        self.names: dict[graph.Edge, str] = {}
+        self._is_data, self._switch, self._depth = is_data, _Switch(), 0
+        self._losses: set[graph.Node] = set()
+        self._follows_loss = graph.Ancestry(self._losses.__contains__)
+
+    @contextmanager
+    def on(self, model: nn.Module) -> Iterator[None]:
+        """Gate the outputs of the modules that have parameters."""
+        with ExitStack() as hooks:
+            for name, module in model.named_modules():
+                if next(module.parameters(), None) is not None and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                    hooks.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
+            yield
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """To differentiate in one output with the others held fixed, although they may be computed from it."""
+        before, self._switch.closed = self._switch.closed, True
+        try:
+            yield
+        finally:
+            self._switch.closed = before
+
+    def gate(self, name: str, tensor: Tensor) -> Tensor:
+        node = tensor.grad_fn
+        if node is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
+            return tensor
+        if graph.edge_of(tensor) in self.outputs or not self._is_data(node) or self._follows_loss(node):
+            return tensor
+        gated = _Gate.apply(tensor, self._switch)
+        self.outputs[graph.edge_of(gated)], self.names[graph.edge_of(gated)] = tensor, name
+        return gated
+
+    def around_loss(self, function: Callable[[Tensor], Tensor], prediction: Tensor, gated: bool) -> Tensor:
+        """A loss function's result. If `gated`, the loss begins here, or at the output that this only rearranges."""
+        nodes = graph.walk([graph.edge_of(prediction)], stop=self.outputs)
+        if gated and not all(graph.kind_of(node) in _SELECTING or graph.is_scaling(node) for node in nodes):
+            prediction = self.gate("the loss function", prediction)
+        result = function(prediction)
+        self._losses.add(result.grad_fn)
+        return result
+
+    def keep_only(self, edges: list[graph.Edge]) -> None:
+        """Let go of the other tensors, which the graph may not need."""
+        self.outputs = {edge: self.outputs[edge] for edge in edges}
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self._depth += 1
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
+        self._depth -= 1
+
+        def gate(tensor: Tensor) -> Tensor:
+            return self.gate(describe(name, module), tensor) if tensor.ndim else tensor
+
+        # Inside the model, a copy of a container could part it from a cache that it is meant to share.
+        plain = isinstance(output, Tensor) or type(output) is tuple
+        return map_tensors(gate, output, records=not self._depth) if plain or not self._depth else None

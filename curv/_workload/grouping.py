@@ -1,0 +1,92 @@
+"""Giving each summand of a loss to the example that it comes from."""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from curv._errors import attempt
+from curv._rows import working_dtype
+from curv._torch import dtype_of, shape_of
+from curv._workload import graph
+from curv._workload.cut import Cut
+from curv._workload.owners import NOBODY, Owners
+
+# Where the examples are taken to lie, in the summands and in the last layer outputs before them.
+GUESSES = tuple(product((0, 1), ("in order", "by reach")))
+Guess = tuple[int, str]
+
+
+def anchors_of(summands: Collection[graph.Edge], outputs: Collection[graph.Edge], examples: int) -> set[graph.Edge]:
+    """The last of the modules' `outputs` that have an axis as long as the batch."""
+    fitting = {edge for edge in outputs if examples in shape_of(*edge)[:2]}
+    return set().union(*(graph.reaches(edge, fitting) for edge in summands))
+
+
+def groupings(
+    summands: list[graph.Edge],
+    anchors: Collection[graph.Edge],
+    examples: int,
+    device: torch.device,
+    guesses: Collection[Guess] = GUESSES,
+) -> Iterator[tuple[Guess, Cut]]:
+    """The cuts at `summands` that the shapes allow, the likeliest first. The caller tests each on the graph."""
+    for axis, method in guesses:
+        chosen = [edge for edge in anchors if shape_of(*edge)[axis : axis + 1] == (examples,)]
+        if anchors and not chosen:
+            continue
+        owners = [_in_order(shape_of(*edge), axis, examples) for edge in summands]
+        wanted = [edge for edge, known in zip(summands, owners, strict=True) if not known or method == "by reach"]
+        reached = _by_reach(wanted, chosen, axis, examples, device) if wanted and chosen else {}
+        owners = [reached.get(edge, known) for edge, known in zip(summands, owners, strict=True)]
+        if all(owners) and (method == "in order" or reached):
+            yield (axis, method), Cut(summands, [each for each in owners if each], examples, device)
+
+
+def agrees_with(anchors: Collection[graph.Edge], owners: Mapping[graph.Edge, Owners]) -> bool:
+    """A wrong grouping can leave no position shared, but then it scatters the examples over the anchors."""
+    return not anchors or any(edge in owners and owners[edge].axis_in(shape_of(*edge)) is not None for edge in anchors)
+
+
+def _in_order(shape: tuple[int, ...], axis: int, examples: int) -> Owners | None:
+    if examples == 1:
+        return Owners(1)
+    if axis and shape[1:2] == (examples,):
+        return Owners(examples, shape[0])
+    if not shape or not shape[0] or shape[0] % examples:
+        return None
+    return Owners(examples, shape[0] // examples if axis else 1)
+
+
+def _by_reach(
+    summands: list[graph.Edge], anchors: list[graph.Edge], axis: int, examples: int, device: torch.device
+) -> dict[graph.Edge, Owners | None]:
+    """Push the bits of each example's number from the anchors to the summands, through the derivative of the
+    backward pass between them. A summand that two examples reach gets None; one that no anchor reaches is left out.
+    """
+    summands = [edge for edge in summands if graph.reaches(edge, anchors)]
+    seeds = [torch.zeros(shape_of(*e), dtype=dtype_of(*e), device=device, requires_grad=True) for e in summands]
+    index = [torch.zeros_like(seed, dtype=torch.long) for seed in seeds]
+    alone = [True] * len(seeds)
+    with attempt(), torch.enable_grad():  # the loss may have no second derivative
+        roots, targets = ([GradientEdge(*edge) for edge in edges] for edges in (summands, anchors))
+        pulled = torch.autograd.grad(roots, targets, seeds, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
+        pulled = tuple(part for part in pulled if part is not None)
+        generator = torch.Generator().manual_seed(0)
+        noise = [(torch.rand(part.shape, generator=generator, device="cpu") + 1).to(part) for part in pulled]
+
+        def touched(chosen: Tensor) -> list[Tensor]:
+            tangents = [(part.movedim(axis, -1) * chosen).movedim(-1, axis) for part in noise]
+            pushed = torch.autograd.grad(pulled, seeds, tangents, retain_graph=True, materialize_grads=True)
+            return [part.to(working_dtype(part.dtype)).nan_to_num() != 0 for part in pushed]
+
+        order = torch.arange(examples, device=device)
+        for bit in range((examples - 1).bit_length()):
+            for k, (zero, one) in enumerate(zip(*(touched(order >> bit & 1 == side) for side in (0, 1)), strict=True)):
+                index[k] = (index[k] + (one.long() << bit)).masked_fill(~(zero | one) | (index[k] < 0), NOBODY)
+                alone[k] = alone[k] and not (zero & one).any()
+        owners = (Owners.matching(each, examples) if ok else None for each, ok in zip(index, alone, strict=True))
+        return dict(zip(summands, owners, strict=True))
+    return {}

@@ -1,0 +1,67 @@
+"""Which parts of a graph depend on the batch. Autograd cannot tell, since data takes no gradient."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from curv._torch import own_buffers
+from curv._workload import graph
+from curv._workload.tree import tensors_in
+
+_CONSTANTS = {"arange", "linspace", "eye", "tril_indices", "triu_indices"} | {
+    form.format(name) for name in ("zeros", "ones", "empty", "full") for form in ("{}", "{}_like", "new_{}")
+}
+_FIRST_ARGUMENT_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+
+
+class Lineage(TorchFunctionMode):
+    """Follows the operations inside `with`. It tells an L2 penalty from a loss, and a table of relative positions,
+    which all examples share, from a layer through which they interact.
+
+    A tensor of unknown origin counts as data, unless it meets a parameter of its own shape, as a mask does.
+    """
+
+    def __init__(self, model: nn.Module, batch: Any) -> None:
+        super().__init__()
+        self._known: Any = WeakIdKeyDictionary()  # whether a tensor outside the graph is data
+        for module in model.modules():
+            for value in (*own_buffers(module).values(), *vars(module).values()):
+                if isinstance(value, Tensor):
+                    self._known[value] = False
+        self._entrances: set[graph.Node] = set()  # where data enters the graph
+        self.is_data = graph.Ancestry(self._entrances.__contains__)
+        for tensor in tensors_in(batch):
+            self._mark(tensor, True)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        result = func(*args, **(kwargs or {}))
+        changed = args[0] if name == "__setitem__" else result
+        if isinstance(changed, Tensor | tuple | list) and (outputs := tensors_in(changed)):
+            sources = args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs)
+            origin = False if name in _CONSTANTS else self._origin(tensors_in(sources), outputs)
+            for output in outputs:
+                self._mark(output, origin)
+        return result
+
+    def _origin(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool | None:
+        """Whether what is made of `inputs` is data; None if that is unknown."""
+        origins = [self._of(tensor) for tensor in inputs]
+        if any(origins):
+            return True
+        shapes = {(), *(tensor.shape for tensor in inputs if tensor.requires_grad)}
+        unknown = [tensor for tensor, origin in zip(inputs, origins, strict=True) if origin is None]
+        return None if any(tensor.shape not in shapes for tensor in (unknown if inputs else outputs)) else False
+
+    def _of(self, tensor: Tensor) -> bool | None:
+        if tensor.grad_fn is not None:
+            return self.is_data(tensor.grad_fn)
+        return False if isinstance(tensor, nn.Parameter) else self._known.get(tensor)
+
+    def _mark(self, tensor: Tensor, origin: bool | None) -> None:
+        if tensor.grad_fn is None:
+            self._known[tensor] = origin
+        elif origin is not False:
+            self._entrances.add(tensor.grad_fn)

@@ -1,0 +1,119 @@
+"""The loss of a training step, whose outputs and examples are found from its graph."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from curv._errors import CurvError, InteractionError
+from curv._rows import working_dtype
+from curv._workload import graph
+from curv._workload.cut import Cotangent, Cut, Site, find_owners
+from curv._workload.gates import Gates
+from curv._workload.grouping import Guess, agrees_with, anchors_of, groupings
+from curv._workload.objective import USE_HESSIAN, Objective
+from curv._workload.owners import Owners
+
+
+@dataclass(eq=False)
+class StepObjective(Objective):
+    """Its outputs are the last `gates` before the loss. `guesses` are the layouts of the examples to try."""
+
+    gates: Gates
+    parameters: Mapping[str, Tensor]
+    guesses: Sequence[Guess]
+
+    @cached_property
+    def _summands(self) -> dict[graph.Edge, Tensor]:
+        """With the gradient of `value` in each."""
+        summands: dict[graph.Edge, Tensor] = {}
+        for reduction in self.reductions:
+            for edge, gradient in reduction.summands:
+                summands[edge] = summands[edge] + gradient if edge in summands else gradient
+        return summands
+
+    @cached_property
+    def _grouping(self) -> tuple[Cut, list[Owners]]:
+        """The cut at the summands, and the owners of the outputs."""
+        summands, size = list(self._summands), self.size
+        if not summands:
+            raise CurvError(f"The loss does not depend on the batch, so no example has a part in it. {USE_HESSIAN}")
+        anchors = anchors_of(summands, self.gates.names, size)
+        sites = {edge: Site.of_vectors(edge, size) for edge in (*self.edges, *anchors)}
+        for _, cut in groupings(summands, anchors, size, self.value.device, self.guesses):
+            if size == 1 or not sites:
+                return cut, [Owners(size)] * len(self.edges)
+            found = find_owners(cut, cut.random(), sites, dict.fromkeys(sites, Owners(size)))
+            owners = {edge: each.owners for edge, each in found.items() if each.owners}
+            if len(owners) == len(sites) and agrees_with(anchors, owners):
+                return cut, [owners[edge] for edge in self.edges]
+        raise InteractionError(
+            f"The loss couples the examples, or is no sum of terms that each come from one of the {size}, as in "
+            "contrastive, Dice and root-mean-square losses. Compute it for each example apart, apply learned weights "
+            f"there, and take the mean last. {USE_HESSIAN}"
+        )
+
+    @cached_property
+    def passes_outputs(self) -> bool:
+        return bool(self.edges) and not graph.names_in(graph.walk(self._summands, stop=self.edges), self.parameters)
+
+    @cached_property
+    def cut(self) -> Cut:
+        at_summands, owners = self._grouping
+        edges = [node.next_functions[0] for node, _ in self.edges]
+        return Cut(edges, owners, self.size, self.value.device) if self.passes_outputs else at_summands
+
+    @property
+    def output_owners(self) -> list[Owners]:
+        return self._grouping[1]
+
+    def outputs_apart(self) -> AbstractContextManager[None]:
+        return self.gates.closed()
+
+    def cotangent(self) -> Cotangent:
+        if not self.passes_outputs:
+            return [part * (self.size if self.reduction == "mean" else 1) for part in self._summands.values()]
+        # The outputs keep their type, and a tiny loss's gradient would underflow in float16.
+        half = any(output.dtype == torch.float16 for output in self.outputs)
+        scale = 2.0 ** -min(0, math.frexp(float(self.total.detach()))[1]) if half else 1
+        with self.outputs_apart():
+            parts = torch.autograd.grad(self.total * scale, self.points, retain_graph=True)
+        return [part.to(working_dtype(part.dtype)) / scale for part in parts] if half else parts
+
+    def penalty_gradients(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        penalties = [reduction for reduction in self._reductions if reduction.is_penalty]
+        names = graph.names_in(graph.walk(penalty.edge for penalty in penalties), parameters)
+        if not names:
+            return {}
+        share = 1 if self.reduction == "mean" else 1 / self.size
+        roots, slopes = [GradientEdge(*p.edge) for p in penalties], [p.slope * share for p in penalties]
+        found = torch.autograd.grad(roots, [parameters[name] for name in names], slopes, retain_graph=True)  # type: ignore[arg-type]
+        return {name: gradient.flatten() for name, gradient in zip(names, found, strict=True)}
+
+    def require_separable(self) -> None:
+        super().require_separable()
+        _ = self.cut
+
+    def require_outer_loss(self, parameters: Mapping[str, Tensor]) -> None:
+        super().require_outer_loss(parameters)
+        if all(graph.kind_of(node) in graph.REARRANGING for node in graph.walk(self._summands, stop=self.edges)):
+            raise CurvError(
+                "The step only averages what the model returns, so no convex outer loss shows, and there is no "
+                f"Gauss-Newton Hessian. Compute it with `F.mse_loss` or its kin, or outside the model. {USE_HESSIAN}"
+            )
+
+    def require_no_shared_output(self) -> None:
+        """Refuse a module's output that depends on one example's data and reaches another's loss."""
+        cut, used = self._grouping[0], set(graph.walk(self._summands))
+        sites = {edge: Site.of_vectors(edge, self.size) for edge in self.gates.names if edge[0] in used}
+        found = find_owners(cut, cut.random(), sites, dict.fromkeys(sites, Owners(self.size))) if sites else {}
+        if shared := [edge for edge, each in found.items() if each.owners is None]:
+            raise InteractionError(
+                f"The examples interact after {self.gates.names[shared[-1]]}: a part of its output reaches the "
+                f"losses of several, so per-example gradients are undefined. {USE_HESSIAN}"
+            )

@@ -1,0 +1,95 @@
+"""A scalar loss taken apart: back through its sums and constant factors, to the elements that each reduction adds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import torch
+from torch import Tensor
+
+from curv._torch import backward_of, saved_axes, saved_by, shape_of
+from curv._workload import graph
+
+_ADDING = graph.ORDER_PRESERVING | graph.kinds("Add", "Sub", "Rsub", "Neg")
+_SUMS = graph.kinds("Sum", "Nansum", "Dot")
+_MEANS = graph.kinds("Mean")
+_FUSED = graph.kinds(
+    *("NllLoss", "NllLoss2D", "MseLoss", "HuberLoss", "SmoothL1Loss", "SoftMarginLoss"),
+    *("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "MultiMarginLoss", "MultilabelMarginLoss"),
+)
+_FUSED_KINDS = {1: "mean", 2: "sum"}  # as those nodes record their `reduction`
+
+
+@dataclass(eq=False)
+class Reduction:
+    """One of the scalars that the loss adds up, times `slope`. Its kind is `mean`, `sum`, or `` for any other."""
+
+    edge: graph.Edge
+    slope: Tensor
+    kind: str
+    is_penalty: bool  # whether it depends on the parameters alone
+
+    @property
+    def count(self) -> int:
+        """How many elements go in."""
+        sources = [edge for edge in self.edge[0].next_functions if edge[0]] if self.kind else [self.edge]
+        return prod(shape_of(*sources[0]))
+
+    @cached_property
+    def summands(self) -> list[tuple[graph.Edge, Tensor]]:
+        """The tensors whose elements it adds, each with the loss's gradient in it."""
+        if not self.kind:
+            return [(self.edge, self.slope)]
+        found, pending = [], _inputs(self.edge[0], self.slope)
+        while pending:
+            edge, gradient = pending.pop()
+            if graph.kind_of(edge[0]) in _SUMS | _MEANS and 0 in saved_axes(edge[0]):  # as in `.mean(0).sum()`
+                pending += _inputs(edge[0], gradient)
+            else:
+                found.append((edge, gradient))
+        return found
+
+
+def reductions_in(
+    roots: Sequence[tuple[graph.Edge, Tensor]], examples: int, is_data: Callable[[graph.Node], bool]
+) -> list[Reduction]:
+    """`roots` holds the loss's edge with its gradient. `is_data` tells whether a node depends on the batch."""
+    found: dict[graph.Edge, Reduction] = {}
+    pending = list(roots)
+    while pending:
+        edge, slope = pending.pop()
+        node, data = edge[0], is_data(edge[0])
+        if data and graph.kind_of(node) == "_DDPSinkBackward":
+            pending.append((node.next_functions[edge[1]], slope))
+        elif data and slope.numel() == 1 and (graph.kind_of(node) in _ADDING or graph.is_scaling(node)):
+            pending += _inputs(node, slope)
+        elif data and slope.numel() == 1 and _adds_scalars(node, examples):
+            ((stack, _), slopes), *_ = _inputs(node, slope)
+            pending += _inputs(stack, slopes)
+        elif edge in found:
+            found[edge].slope = found[edge].slope + slope
+        else:
+            found[edge] = Reduction(edge, slope, _kind(node) if slope.numel() == 1 else "", not data)
+    return list(found.values())
+
+
+def _adds_scalars(node: graph.Node, examples: int) -> bool:
+    """As `torch.stack([loss, other_loss]).sum()` does, unless there is one for each example."""
+    if graph.kind_of(node) not in graph.kinds("Sum", "Mean"):
+        return False
+    stack, _ = edge = node.next_functions[0]
+    return graph.kind_of(stack) == "StackBackward0" and prod(shape_of(*edge)) == len(stack.next_functions) != examples
+
+
+def _kind(node: graph.Node) -> str:
+    name = graph.kind_of(node)
+    if name in _FUSED:
+        return _FUSED_KINDS.get(saved_by(node, "reduction"), "")
+    return "sum" if name in _SUMS else "mean" if name in _MEANS else ""
+
+
+@torch.no_grad()
+def _inputs(node: graph.Node, gradient: Tensor) -> list[tuple[graph.Edge, Tensor]]:
+    pairs = zip(node.next_functions, backward_of(node, gradient), strict=True)
+    return [(edge, part.reshape(shape_of(*edge))) for edge, part in pairs if edge[0] and part is not None]
