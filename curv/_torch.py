@@ -185,6 +185,11 @@ def shape_of(node: Any, output: int = 0) -> tuple[int, ...]:
     return tuple(node._input_metadata[output].shape)
 
 
+def function_of(node: Any) -> type:
+    """The `torch.autograd.Function` that a custom node belongs to."""
+    return node._forward_cls
+
+
 def dtype_of(node: Any, output: int = 0) -> torch.dtype:
     return node._input_metadata[output].dtype
 

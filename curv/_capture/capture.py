@@ -88,7 +88,7 @@ class Capture:
         return tapped
 
     def _independent(self, tapped: TappedPass) -> TappedPass:
-        """The pass, once its examples are known not to interact; or another, if they lie on the outputs' second axis."""
+        """The pass, once its examples are known not to interact; or another, if the outputs' shapes misled."""
         check.require_visible(tapped)
         if tapped.size > 1 and interaction.has_shared_output(tapped):
             tapped = self._again(tapped)

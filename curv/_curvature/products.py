@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from curv._errors import CurvError
@@ -107,6 +106,7 @@ class GraphProduct(ABC):
     def add(self, vectors: Tensor, totals: Tensor, factor: float) -> None:
         for vector, total in zip(vectors, totals, strict=True):
             parts = [v.view(p.shape) for v, p in zip(vector.split(self._sizes), self._parameters, strict=True)]
+            parts = [part.clone() if part.storage_offset() % 2 else part for part in parts]  # for `view_as_complex`
             for target, product in zip(total.split(self._sizes), self._in_range(self._apply, parts), strict=True):
                 if product is not None:
                     target.view(product.shape).add_(product, alpha=factor / self._loss_scale)
@@ -114,7 +114,7 @@ class GraphProduct(ABC):
     def require_twice_differentiable(self, dtype: torch.dtype) -> None:
         """A custom Function can cut the graph in its backward, unseen. That leaves the matrix asymmetric or zero."""
         nodes = self._nodes()
-        if custom := sorted({graph.kind_of(node) for node in nodes if isinstance(node, BackwardCFunction)}):
+        if custom := sorted({graph.kind_of(node) for node in nodes if graph.is_foreign(node)}):
             cut = any(graph.kind_of(node) == "Error" for node in nodes)  # left by `once_differentiable`
             if cut or not self._is_symmetric(dtype, may_be_zero=False):
                 raise NoSecondDerivative(f"the backward of {', '.join(custom)} is not differentiable")

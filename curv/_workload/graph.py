@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from curv._torch import function_of
 
 Node = Any
 Edge = tuple[Node, int]
@@ -26,6 +29,11 @@ def edge_of(tensor: Tensor) -> Edge:
 
 def kind_of(node: Node) -> str:
     return type(node).__name__
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether the node is of a custom Function, other than curv's taps and gates."""
+    return isinstance(node, BackwardCFunction) and not function_of(node).__module__.startswith("curv.")
 
 
 def is_scaling(node: Node) -> bool:

@@ -137,7 +137,7 @@ class OutputLoss:
 
 
 class StepLoss:
-    """A loss of which only the code is known: `step(batch)` runs the model too. Cross-entropy is computed in `dtype`."""
+    """A loss of which only the code is known: `step(batch)` runs the model too. `dtype` is for cross-entropy."""
 
     def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         self._model, self._parameters, self._dtype = model, parameters, dtype

@@ -62,7 +62,11 @@ class LossWatcher(TorchFunctionMode):
             return self._softmax(func, *args, **kwargs)
         if func is Tensor.float and args[0].dtype == torch.float64 and args[0].requires_grad:
             return args[0]  # Hugging Face's losses mean this as an upcast
-        if not self._widen or all(tensor.dtype != self._dtype for tensor in tensors_in((args, kwargs))):
+        if (
+            func is torch.autograd.grad
+            or not self._widen
+            or all(tensor.dtype != self._dtype for tensor in tensors_in((args, kwargs)))
+        ):
             return func(*args, **kwargs)
         if func in _CASTS:
             return self._widened(func(*args, **kwargs))

@@ -12,7 +12,7 @@ from curv import _torch
 
 
 class RandomState:
-    """A snapshot of the generators that dropout and augmentation draw from: torch's, Python's and NumPy's global ones."""
+    """The generators that dropout and augmentation draw from: torch's, Python's and NumPy's global ones."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

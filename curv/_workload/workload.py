@@ -65,8 +65,15 @@ class Workload:
         for name, parameter in self.parameters.items():
             if nn.parameter.is_lazy(parameter):
                 raise InputError(f"`{name}` has no shape yet. Run the model once first.")
-            if parameter.is_complex() or parameter.device != first.device or _torch.is_sharded(parameter):
-                raise InputError(f"Parameters must be real, unsharded and on one device, and `{name}` is not.")
+            if parameter.is_complex():
+                raise InputError(
+                    f"Parameters must be real, and `{name}` is complex. Leave it out with `params`, or keep it as real "
+                    "pairs and call `torch.view_as_complex` in `forward`."
+                )
+            if parameter.device != first.device or _torch.is_sharded(parameter):
+                raise InputError(
+                    f"Parameters must be unsharded and on one device, and `{name}` is not. Choose `params`."
+                )
         self.device = first.device
         self.loss_function, self.training_step = loss, step_of(self.model, loss, training_step)
         self.given_step = training_step

@@ -24,9 +24,7 @@ class AutogradRoot(Root):
         super().__init__(objective)
         slopes = objective.gradient(create_graph=True)
         self._gradient = self._flat(slopes)
-        self._sizes = [
-            owners.flat(part.detach()).shape[1] for owners, part in zip(objective.output_owners, slopes, strict=True)
-        ]
+        self._sizes = [rows.shape[1] for rows in objective.outputs_by_example()]
         self._slack = torch.finfo(coarsest(part.dtype for part in slopes)).eps ** 0.5
         self._parts: list[SoftmaxPart] = []
         self._bases = None
@@ -37,7 +35,7 @@ class AutogradRoot(Root):
             self._parts = softmax_parts(objective, self._slack)
             if (curvatures := self._diagonal()) is None:
                 raise CurvError(
-                    f"The loss has {self.count} outputs for each example, and above {_MAX_DENSE_OUTPUTS} it must add up "
+                    f"The loss has {self.count} outputs an example, and above {_MAX_DENSE_OUTPUTS} it must add up "
                     f"from cross-entropy, KL divergence from a teacher, z-loss and elementwise terms. {USE_HESSIAN}"
                 )
             self._width *= bool(curvatures.any())

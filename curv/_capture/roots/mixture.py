@@ -19,7 +19,7 @@ from curv._workload import Objective, graph
 
 @dataclass
 class SoftmaxPart:
-    """It takes and returns (examples, the output's numbers). `classes_first` says that those are (classes, positions)."""
+    """It takes and returns (examples, the output's numbers). With `classes_first`, the positions run fastest."""
 
     output: int
     classes_first: bool
