@@ -32,7 +32,9 @@ class ModelCall:
         self._can_probe = bool(self._per_example(output))
         reasons = ((name, layer, mixes_examples(layer)) for name, layer in model.named_modules())
         self._mixing = [f"{describe(name, layer)}: {reason}" for name, layer, reason in reasons if reason]
-        survey = Survey(taps, [edge_of(tensor) for tensor in tensors_in(output) if tensor.grad_fn], self.examples)
+        survey = Survey(taps, [edge_of(tensor) for tensor in tensors_in(output) if tensor.grad_fn]).counting(
+            self.examples
+        )
         self.calls = set(survey.calls).difference(survey.unplaced)
         self._strays = survey.strays.union(*(call.names.values() for call in survey.unplaced))
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import FrameType
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import CheckpointFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from curv import _plain_forms
@@ -232,10 +233,46 @@ def is_vmapped(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Queued twice, so that it runs after DDP's and FSDP's own callbacks have averaged `.grad`."""
-    engine = torch.autograd.Variable._execution_engine
-    engine.queue_callback(partial(engine.queue_callback, callback))
+@contextmanager
+def repeatable(node: Any) -> Iterator[None]:
+    """Within this, a custom node's backward leaves its state alone. Fused kernels reuse what they saved as scratch."""
+    attributes, copies = dict(vars(node)), []
+
+    def keep(gradients: Any) -> None:
+        held = (saved for saved in node._raw_saved_tensors if getattr(saved, "unpack_hook", True) is None)
+        tensors = [*(saved.data for saved in held), *attributes.values()]
+        copies.extend(
+            (t, t.detach().clone()) for t in tensors if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)
+        )
+
+    def restore(*gradients: Any) -> None:
+        vars(node).update(attributes)
+        while copies:
+            tensor, values = copies.pop()
+            if not torch.equal(tensor, values):
+                tensor.data.copy_(values)
+
+    with node.register_prehook(keep), node.register_hook(restore):
+        yield
+
+
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    """Take the mode off the stack, wherever it lies. False if it is not on it, as while its own handler runs."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch.overrides._push_mode(other)
+    return any(other is mode for other in stack)
+
+
+def norms_of(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """In one call, and on an accelerator in few kernels."""
+    return torch._foreach_norm(tensors)
+
+
+def awaits_static_graph(ddp: DistributedDataParallel) -> bool:
+    """Whether DDP would take the next backward pass, of any kind, for the one that it records."""
+    return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
 
 
 # Patches
@@ -285,19 +322,35 @@ def in_compiled_call() -> bool:
     return frame is not None
 
 
-@SharedPatch
 @contextmanager
-def without_reentrant_checkpoints() -> Iterator[None]:
-    """Run reentrant checkpoints as plain calls: they hide their graph, and refuse `autograd.grad`."""
-
-    def call(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-        return function(*args)
-
-    CheckpointFunction.apply = call  # type: ignore[method-assign]
+def _reentrant_checkpoints_run_by(apply: Callable[..., Any]) -> Iterator[None]:
+    """They hide their graph, and refuse `autograd.grad`."""
+    before = vars(CheckpointFunction).get("apply")
+    CheckpointFunction.apply = apply  # type: ignore[method-assign]
     try:
         yield
     finally:
         del CheckpointFunction.apply
+        if before:
+            CheckpointFunction.apply = before  # type: ignore[method-assign]
+
+
+def _plain_call(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+    return function(*args)
+
+
+def _visible_checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+    trained = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
+    if not (any(trained) and torch.is_grad_enabled()):  # then the block's parameters get no gradient
+        return super(CheckpointFunction, CheckpointFunction).apply(function, preserve_rng_state, *args)
+    # Through a view, the block's gradients for an input are added up first, as they are in a reentrant one.
+    args = tuple(arg.view_as(arg) if flag else arg for arg, flag in zip(args, trained, strict=True))
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+
+without_reentrant_checkpoints = SharedPatch(partial(_reentrant_checkpoints_run_by, _plain_call))
+# This one saves the same memory, for the user's own passes.
+with_visible_checkpoints = SharedPatch(partial(_reentrant_checkpoints_run_by, _visible_checkpoint))
 
 
 @SharedPatch
@@ -319,7 +372,7 @@ def plain_forms() -> Iterator[None]:
         yield
 
 
-BackwardListener = Callable[[tuple[Any, ...], tuple[Any, ...]], None]
+BackwardListener = Callable[[tuple[Any, ...], tuple[Any, ...]], AbstractContextManager[Any] | None]
 _backward_listeners: list[BackwardListener] = []
 
 
@@ -329,10 +382,13 @@ def _announced_backward() -> Iterator[None]:
     run = torch.autograd._engine_run_backward
 
     def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
-        if options.get("accumulate_grad") and not in_backward():
-            for listen in _backward_listeners.copy():
-                listen(tuple(roots), tuple(gradients))
-        return run(roots, gradients, *args, **options)
+        if not options.get("accumulate_grad") or in_backward():
+            return run(roots, gradients, *args, **options)
+        contexts = [listen(tuple(roots), tuple(gradients)) for listen in _backward_listeners.copy()]
+        with ExitStack() as stack:
+            for context in filter(None, contexts):
+                stack.enter_context(context)
+            return run(roots, gradients, *args, **options)
 
     torch.autograd._engine_run_backward = announced
     try:
@@ -343,7 +399,10 @@ def _announced_backward() -> Iterator[None]:
 
 @contextmanager
 def before_backward(listen: BackwardListener) -> Iterator[None]:
-    """Call `listen(roots, their gradients)` before each `backward()`, with its graph whole. Not `autograd.grad`."""
+    """Call `listen(roots, their gradients)` before each `backward()`, with its graph whole. Not `autograd.grad`.
+
+    If it returns a context manager, the pass runs inside that.
+    """
     _backward_listeners.append(listen)
     try:
         with _announced_backward:

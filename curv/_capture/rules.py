@@ -78,6 +78,15 @@ def position_axes(rule: Rule, layer: nn.Module, rank: int) -> int:
     return rank - 1 if rule in (_linear, _transposed_linear, _embedding, _scaled_norm) else min(rank, 1)
 
 
+def is_linear(rule: Rule) -> bool:
+    return rule is _linear or rule is _transposed_linear
+
+
+def may_mix_examples(layer: nn.Module) -> bool:
+    """In some mode."""
+    return isinstance(layer, _torch.BatchNorm | nn.Embedding | nn.EmbeddingBag)
+
+
 def mixes_examples(layer: nn.Module) -> str | None:
     """Why this layer makes the examples of a batch depend on each other, and the remedy, if it does."""
     if isinstance(layer, _torch.BatchNorm) and layer.running_mean is None:

@@ -1,12 +1,13 @@
 """What a forward pass did with the chosen parameters, from a walk of its graph."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from torch import Tensor
 
 from curv._capture.taps import Call, Taps
+from curv._errors import attempt
 from curv._torch import saved_axes, saved_by, shape_of
 from curv._workload import graph
 from curv._workload.cut import Cotangent, Cut, Found, Site, find_owners
@@ -18,13 +19,12 @@ _PICKING = ("Select", "Unbind")
 
 
 class Survey:
-    """The graph behind `edges`. From then on, its calls that are broadcast over the batch (position embeddings)
-    get backprops for each example too."""
+    """The graph behind `edges`."""
 
-    def __init__(self, taps: Taps, edges: Iterable[graph.Edge], examples: int) -> None:
-        self._taps, self._examples = taps, examples
-        users: dict[graph.Node, list[graph.Node]] = defaultdict(list)
-        tapped = []
+    def __init__(self, taps: Taps, edges: Iterable[graph.Edge]) -> None:
+        self._taps, self._examples = taps, 0
+        self._users: dict[graph.Node, list[graph.Node]] = defaultdict(list)
+        users, tapped = self._users, []
 
         def around_layers(node: graph.Node) -> Iterable[graph.Edge]:
             sources = node.next_functions
@@ -41,24 +41,38 @@ class Survey:
         self.nodes = list(graph.walk(starts, follow=around_layers))
         self.kinds = tuple(map(type, self.nodes))
         """Tells this graph from one of other code."""
-        self.strays = self._names_in(self.nodes)
+        self.leaves = self._leaves_in(self.nodes)
+        """The node that writes `.grad`, for each parameter that is used."""
+        self.strays = set(self.leaves)
         """The parameters that are also used where no call sees it."""
+        self.taps: dict[Call, graph.Node] = {tap.call: tap for tap in tapped}
         self.sites: dict[Call, list[Site]] = {}
         """Where each call's backprops are read."""
-        for tap in tapped:
-            call, (inside, entrance, *_) = tap.call, tap.next_functions
-            used = self._names_in(graph.walk([inside], stop=[entrance]))
-            self.strays |= used.symmetric_difference(call.names.values())
-            spreaders = self._follow_broadcasts(tap, users)
-            self.sites[call] = [Site((node, 0), 1) for node in spreaders] or [Site((tap, 0), call.axes)]
+        for call, tap in self.taps.items():
+            inside, entrance, *_ = tap.next_functions
+            used = self._leaves_in(graph.walk([inside], stop=[entrance]))
+            self.strays |= used.keys() ^ call.names.values()
+            self.leaves |= used
+
+    def counting(self, examples: int, of_call: Callable[[Call], int] | None = None) -> "Survey":
+        """From now on, the calls that are broadcast over this many (position embeddings) get backprops for each.
+
+        `of_call` gives the count for a call that sees only some of the examples.
+        """
+        self._examples = examples
+        for call, tap in self.taps.items():
+            self.sites[call] = [
+                Site((node, 0), 1) for node in self._follow_broadcasts(tap, of_call(call) if of_call else examples)
+            ] or [Site((tap, 0), call.axes)]
+        return self
 
     @property
     def calls(self) -> list[Call]:
-        return list(self.sites)
+        return list(self.taps)
 
     @property
     def used(self) -> set[str]:
-        return self.strays.union(*(call.names.values() for call in self.sites))
+        return self.strays.union(*(call.names.values() for call in self.taps))
 
     @property
     def unplaced(self) -> list[Call]:
@@ -73,9 +87,9 @@ class Survey:
     def reorders(self) -> bool:
         """Whether the graph indexes by data after a call, and so may shuffle one batch's examples and not another's."""
         kinds = {kind for kind in set(self.kinds) if kind.__name__.startswith(_INDEXING + _ALONG_AN_AXIS + _PICKING)}
-        suspects = [node for node in self.nodes if type(node) in kinds and self._moves_positions(node)] if kinds else []
         follows_call = graph.Ancestry(lambda node: getattr(node, "taps", None) is self._taps)
-        return any(map(follows_call, suspects))
+        suspects = (node for node in self.nodes if type(node) in kinds) if kinds else ()
+        return any(follows_call(node) and self._moves_positions(node) for node in suspects)
 
     def find(
         self, cut: Cut, cotangent: Cotangent, calls: Iterable[Call], others: Mapping[object, Site] = {}
@@ -87,17 +101,25 @@ class Survey:
         result = {key: found[key] for key in others}
         for call, k in sites:
             owners, reached = found[call, k]
-            if call.broadcast and not (owners and owners.first and result.get(call, found[call, k]).owners):
+            if k and not all(each and each.first for each in (owners, result[call].owners)):  # they are added up
                 owners = None
             result[call] = Found(owners, reached)
         return result
 
+    def users_of(self, call: Call) -> list[graph.Node]:
+        return self._users[self.taps[call]]
+
     def place(self, call: Call, owners: Owners) -> None:
-        as_assumed = call.broadcast or (owners.first and call.axes and call.output_shape[0] == self._examples)
+        as_assumed = owners.first and (call.broadcast or (call.axes and call.output_shape[0] == self._examples))
         call.owners = None if as_assumed else owners
 
     def _moves_positions(self, node: graph.Node) -> bool:
         kind = graph.kind_of(node)
+        if kind == "IndexBackward0":  # `logits[:, last]` and `logits[arange(n), last]` leave each example in its place
+            with attempt(), self._taps.active():
+                first = saved_by(node, "indices")[0]
+                in_order = first is None or first.flatten().tolist() == list(range(self._examples))
+                return not (in_order and shape_of(node)[0] == shape_of(*node.next_functions[0])[0] == self._examples)
         if kind.startswith(_INDEXING):
             return True
         shape, axes = (
@@ -108,17 +130,17 @@ class Survey:
             return axes == [0] and shape[0] == self._examples
         return len(shape) < 2 or axes != [len(shape) - 1]
 
-    def _names_in(self, nodes: Iterable[graph.Node]) -> set[str]:
-        names = self._taps.names
-        return {names[id(leaf)] for leaf in graph.leaves(nodes) if id(leaf) in names}
+    def _leaves_in(self, nodes: Iterable[graph.Node]) -> dict[str, graph.Node]:
+        names, leaves = self._taps.names, (node for node in nodes if graph.kind_of(node) == "AccumulateGrad")
+        return {name: node for node in leaves if (name := names.get(id(node.variable))) is not None}
 
-    def _follow_broadcasts(self, tap: graph.Node, users: Mapping[graph.Node, list[graph.Node]]) -> list[graph.Node]:
+    def _follow_broadcasts(self, tap: graph.Node, examples: int) -> list[graph.Node]:
         """If the tap's output is only ever spread over the batch: the nodes that do it, which then hand over the
         backprops before they are summed."""
         call, found, pending = tap.call, [], [tap]
         while pending:
             source = pending.pop()
-            for user in users[source]:
+            for user in self._users[source]:
                 kind = graph.kind_of(user)
                 if kind in graph.ORDER_PRESERVING:
                     pending.append(user)
@@ -128,7 +150,7 @@ class Survey:
                 before, after = shape_of(source), shape_of(user)
                 first, *rest = (1,) * (len(after) - len(before)) + before or (0,)
                 tiled = kind == "RepeatBackward0" and tuple(rest) != after[1:]
-                if first != 1 or after[0] != self._examples or tiled or saved_by(user, "alpha", 1) != 1:
+                if first != 1 or after[0] != examples or tiled or saved_by(user, "alpha", 1) != 1:
                     return []
                 found.append((user, rest))
         for user, rest in () if call.broadcast else found:

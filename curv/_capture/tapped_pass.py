@@ -39,7 +39,7 @@ class TappedPass:
                 raise not_finite(workload, evaluation)
             self.objective.require_separable()
         self.cut = self.objective.cut
-        self.survey = Survey(taps, self.cut.edges, self.size)
+        self.survey = Survey(taps, self.cut.edges).counting(self.size)
         self.used = self.survey.used
         general |= self.survey.strays
         dtypes = [tensor.dtype for tensor in (*self.outputs, *workload.parameters.values())]

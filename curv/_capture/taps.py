@@ -42,7 +42,7 @@ class Call:
 
     def terms(self, inputs: Tensor | None, backprops: Tensor) -> dict[str, Term]:
         """The terms, by parameter name. Those that the rule cannot give for this call are missing."""
-        axes = 1 if self.owners is None else self.axes
+        axes = 1 if self.owners is None or self.broadcast else self.axes
         if inputs is None or inputs.layout != torch.strided or inputs.shape[:axes] != backprops.shape[:axes]:
             return {}
         if self.owners is None:
@@ -125,7 +125,8 @@ class Taps:
         for layer_name, layer in model.named_modules():
             own = own_parameters(layer).items()
             names = {local: self.names[id(value)] for local, value in own if id(value) in self.names}
-            if names and (rule := rule_for(layer)):
+            is_real = not any(value.is_complex() for _, value in own if value is not None)
+            if names and is_real and (rule := rule_for(layer)):
                 hook = partial(self._tap, layer_name, rule, names)
                 # First in line, because a user's hook may change the output.
                 handle = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)

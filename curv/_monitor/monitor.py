@@ -18,9 +18,9 @@ from curv._monitor.log import MonitorLog, estimate_tags, parameter_tags
 from curv._monitor.probe import MonitorProbe
 from curv._monitor.sharpness_log import SharpnessLog
 from curv._monitor.step import NOT_FINITE, Unusable, measure
-from curv._monitor.tally import Reading, Trust
 from curv._monitor.time_share import DEFAULT_SHARE, PLANNED, Overhead, Period, Schedule
 from curv._monitor.waiting_room import WaitingRoom
+from curv._monitor.trust import Trust
 from curv._monitor.watch import Watch
 from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
@@ -100,10 +100,11 @@ class Monitor:
         self._sharpness = SharpnessLog(unwrap(model), optimizer, scaler, self._ranks)
         self._overhead = Overhead() if "auto" in kinds.values() else None
         self._state = MonitorState(list(self._parameters), not plain, Window(int(window)))
-        self._trust, self._trouble = Trust(), "no step has been measured yet"
+        self._trust, self._trouble = Trust(self._ranks.count), "no step has been measured yet"
         self._label = "total" if params is None else "subset"
         self._compiled: bool | None = None  # unknown until the model has run
-        self._watch: Watch | None = None
+        self._watch: Watch | None = None  # while a step is measured
+        self._hooked: Watch | None = None  # from one measured step to the next
         self._hooks, self._closed = ExitStack(), False
         self._unlogged: list[int] = []  # steps since the parameters' estimates were written
         self._log = MonitorLog(logdir, wandb_project, self._ranks.index == 0)
@@ -185,6 +186,7 @@ class Monitor:
         if not self._closed:
             self._closed = True
             self._end_step()
+            self._unhook()
             if self._unlogged:
                 self._log.write(lambda run: run.scalars(self._unlogged[-1], parameter_tags(self.per_parameter)))
             self._log.write(lambda run: run.close())
@@ -227,6 +229,8 @@ class Monitor:
     def _start_step(self) -> None:
         noise = self._schedule.is_due("every", self._state.steps)
         sharpness = self._schedule.is_due("sharpness_every", self._state.steps)
+        if not noise:
+            self._unhook()
         if (noise or sharpness) and not self._closed:
             with self._schedule.timing():
                 self._follow_parameters()
@@ -245,22 +249,28 @@ class Monitor:
     def _start_watch(self) -> None:
         if self._compiled is not False:  # compiled code passes over new hooks
             self._hooks.enter_context(eager)
-        self._watch = self._watch_type(
+        if self._hooked and list(map(id, self._hooked.parameters.values())) != list(map(id, self._parameters.values())):
+            self._unhook()
+        self._watch = self._hooked = self._hooked or self._watch_type(
             unwrap(self._model),
             self._parameters,
             self._trust,
             self._conditions,
-            ranks=self._ranks.count,
             by_hand=self._by_hand,
             compiled=self._compiled,
         )
-        self._hooks.callback(self._watch.close)
+        self._hooks.enter_context(self._watch.step())
+
+    def _unhook(self) -> None:
+        if self._hooked:
+            self._hooked.close()
+        self._hooked = None
 
     def _finish_step(self, step: int) -> None:
         watch, sharpness = self._watch, self._sharpness.watch
         self._end_step()
         if watch:
-            self._measure(step, watch.reading())
+            self._measure(step, watch)
         if sharpness and not self._sharpness.finish(sharpness, step, self._log):
             self._schedule.cancel("sharpness_every")
         if overhead := self._overhead:
@@ -272,7 +282,7 @@ class Monitor:
         self._watch = None
         self._hooks.close()
 
-    def _measure(self, step: int, reading: Reading) -> None:
+    def _measure(self, step: int, watch: Watch) -> None:
         if self._probe and not self._probe.checked:
             with self._ranks.together():
                 self._probe.check(list(self._parameters), self._trust)
@@ -280,7 +290,7 @@ class Monitor:
             self._log.warn_once("runs a compiled model eagerly in the steps that it measures. Try every=20")
         state, sharded = self._state, {name: is_sharded(value) for name, value in self._parameters.items()}
         try:
-            measurement = measure(self._ranks.gather(self._trust.completed(reading)), sharded)
+            measurement = measure(self._ranks.gather(watch.reading()), sharded)
         except Unusable as reason:
             state.skipped += 1
             self._trouble = str(reason)

@@ -14,7 +14,7 @@ from curv._curvature.entry import curvature
 from curv._curvature.operator import Operator
 from curv._errors import CurvError, InputError
 from curv._monitor.log import MonitorLog
-from curv._monitor.tally import Trust
+from curv._monitor.trust import Trust
 from curv._optimizers import NoStepYet
 from curv._workload import Workload
 from curv._workload.batch import Batch
@@ -39,8 +39,8 @@ class MonitorProbe:
                 capture.run(self._batch)
             except CurvError as error:
                 trust.interaction = f"the probe failed the self-check ({error})"
-            for name in sorted(capture.general | capture.relaid):
-                trust.left_out.setdefault(name, "its layer's rule fails the self-check")
+            for name in sorted(capture.general):
+                trust.suspects.setdefault(name, "its layer's rule fails the self-check")
         self.checked = True
 
     def analyze(self, step: int, log: MonitorLog, names: list[str], optimizer: Any) -> None:

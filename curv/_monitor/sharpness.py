@@ -1,7 +1,7 @@
 """The sharpness of the user's own loss, from the graph that is about to be backpropagated."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,11 +16,11 @@ from curv._curvature.stability import UpdateRule, flat_scale, rate_from
 from curv._errors import CurvError, InputError, MemoryLimitError
 from curv._linalg.lanczos import Eigenpairs, lanczos
 from curv._linalg.matrix import Matrix, norm
+from curv._monitor.reruns import undisturbed
 from curv._optimizers import NoStepYet, divisors
 from curv._rows import working_dtype
 from curv._rows.norms import sq_norm
 from curv._workload import graph
-from curv._workload.rollback import RandomState, differentiable
 
 _TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
 _MAX_PRODUCTS = 24
@@ -92,7 +92,7 @@ class SharpnessWatch:
         if self.passes == 1 and self._tries < _MAX_TRIES:
             self._witness, self._tries = reached[-1], self._tries + 1
             _require_repeatable(nodes, self._ranks)
-            with _undisturbed(self._model, reached[0].device):
+            with undisturbed(self._model, reached[0].device):
                 self._found = self._measure(roots, gradients)
 
     def forget(self) -> None:
@@ -201,16 +201,3 @@ def _require_repeatable(nodes: list[Any], ranks: int) -> None:
         raise CurvError("reentrant checkpoints hide their graph. Pass use_reentrant=False")
     if ranks > 1 and (talking := sorted(custom - {_torch.DDP_OUTPUT_NODE})):
         raise CurvError(f"{talking[0]} may wait for the other ranks")
-
-
-@contextmanager
-def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A checkpointed block runs again in each pass, and so would move BatchNorm's running statistics."""
-    layers = [layer for layer in model.modules() if isinstance(layer, _torch.BatchNorm)]
-    kept = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
-    try:
-        with differentiable(device), RandomState(device).replayed():
-            yield
-    finally:
-        for buffer, values in kept:
-            buffer.data.copy_(values)  # unseen by the graph, which has saved the buffer

@@ -28,7 +28,7 @@ class Measurement(NamedTuple):
 def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measurement:
     """`sharded` tells, for each parameter in order, whether a rank holds only a part of its gradient."""
     sizes = [size for reading in readings for size in reading.sizes]
-    if not sizes:
+    if not sizes and not any(reading.flaw for reading in readings):
         raise Unusable("no backward pass went through a call of the model. Call it as model(x), before step()")
     of_examples, of_passes, held = norms = np.array([reading[:3] for reading in readings]).swapaxes(0, 1)
     if not np.isfinite(norms).all():
@@ -46,6 +46,8 @@ def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measure
     in_parts = {name: _IN_PARTS for reading in readings for name in sorted(reading.in_parts)}
     left_out = {name: reason for reading in readings for name, reason in reading.left_out.items()} | in_parts
     coarse = max(reading.interaction for reading in readings)
+    if len(sizes) < 2 and all(reading.by_signs for reading in readings):
+        coarse = ""
     if _covers_nothing(left_out, sharded, of_sum):
         coarse = coarse or "no parameter has per-example norms ({}: {})".format(*next(iter(left_out.items())))
     if coarse:
@@ -54,6 +56,8 @@ def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measure
             raise Unusable("one batch had several backward passes. Add up the losses and run one")
         if len(sizes) < 2:
             raise Unusable(f"{coarse}, so the noise scale needs two micro-batches or two ranks in each step")
+        if not all(reading.has_passes for reading in readings):
+            raise Unusable(f"{coarse}, but only in some of the step's micro-batches")
         units, size, of_units = len(sizes), harmonic_mean(sizes), of_passes.sum(0)
     elif sum(sizes) < 2:
         raise Unusable("the noise scale needs at least two examples in each step")

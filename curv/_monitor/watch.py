@@ -1,37 +1,42 @@
 """Hooks that follow the user's own forward and backward passes, and change no gradient."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from curv import _torch
-from curv._capture.rules import mixes_examples
+from curv._capture.rules import may_mix_examples, mixes_examples
 from curv._capture.survey import Survey
-from curv._capture.taps import Call, Taps
-from curv._monitor.tally import MicroBatch, Reading, Tally, Trust, Use
+from curv._capture.taps import Taps
+from curv._monitor.backward_pass import BackwardPass, held_norms
+from curv._monitor.live_check import LiveGraph
+from curv._monitor.micro_batch import MicroBatch, outputs_among
+from curv._monitor.tally import Reading, Tally
+from curv._monitor.trust import Plan, Trust
 from curv._monitor.wrappers import is_fsdp, local_sq_norm
 from curv._optimizers import Divisor
-from curv._torch import in_compiled_call, is_sharded
 from curv._workload.graph import edge_of
+from curv._workload.lineage import Lineage
 from curv._workload.parameters import describe
 from curv._workload.tree import tensors_in
 from curv._workload.workload import is_borrowed
 
+_HIDDEN = "a custom Function hides its use from the graph"
+
 
 class Watch:
-    """Tallies one optimizer step.
+    """Tallies one optimizer step after another, each inside `step()`. Its hooks stay until `close`.
 
     A forward pass is a call of the model or, with `by_hand`, whatever runs between `begin` and `end`.
-    `conditions` gives a step's loss scale and each parameter's divisor, when its first gradient arrives.
+    `conditions` gives a step's loss scale and each parameter's divisor, before its first backward pass.
     `compiled` says whether the model is compiled; None has it found out.
     """
-
-    _open = False
 
     def __init__(
         self,
@@ -40,79 +45,87 @@ class Watch:
         trust: Trust,
         conditions: Callable[[], tuple[float, Mapping[str, Divisor]]],
         *,
-        ranks: int,
         by_hand: bool,
         compiled: bool | None,
     ) -> None:
-        self._parameters, self._trust, self._conditions, self._ranks = parameters, trust, conditions, ranks
-        self.compiled, self._finding_out = compiled, compiled is None
-        self._layers = dict(model.named_modules())
+        self.parameters, self.compiled = parameters, compiled
+        self._model, self._trust, self._conditions = model, trust, conditions
+        self._is_sharded = any(map(_torch.is_sharded, parameters.values()))
         self._running: list[MicroBatch] = []
-        self._latest: MicroBatch | None = None
-        self._nodes: dict[str, Any] = {}  # a node that nothing holds is dropped with its hooks
-        self._forget_backward()
+        self._lineages: list[Lineage] = []
+        self._following = ExitStack()
+        self._finding_out = False
         self._start_tally()
-
-        names = {id(value): name for name, value in parameters.items() if is_sharded(value)}
-        self._sharded = {
-            names[id(value)]: (layer, local)
-            for layer in self._layers.values()
-            for local, value in _torch.own_parameters(layer).items()
-            if id(value) in names
-        }
-        self._hooks = hooks = ExitStack()
         self._taps = Taps(model, parameters, observe=self._observe, passive=True)
-        self._taps.receive = self._receive
-        hooks.callback(self._taps.remove)
+        self._taps.enabled = False
+        layers = dict(model.named_modules())
+        self._mixers = {name: layer for name, layer in layers.items() if may_mix_examples(layer)}
+        self._swapped = [
+            (name, layer, local)
+            for layer in layers.values()
+            for local, value in _torch.own_parameters(layer).items()
+            if (name := self._taps.names.get(id(value))) and _torch.is_sharded(value)
+        ]
         if not by_hand:
-            hooks.enter_context(_torch.uncopied(model.register_forward_pre_hook(self._enter, with_kwargs=True)))
-            hooks.enter_context(_torch.uncopied(model.register_forward_hook(self._leave, always_call=True)))
-        for name, layer in self._layers.items():
+            self._keep(model.register_forward_pre_hook(self._enter, with_kwargs=True))
+            self._keep(model.register_forward_hook(self._leave, always_call=True))
+        for name, layer in layers.items():
             if vars(layer).get("batch_first") is False:
-                hooks.enter_context(
-                    _torch.uncopied(layer.register_forward_pre_hook(partial(self._check_axes, name), with_kwargs=True))
-                )
-            if is_fsdp(layer):  # FSDP2 swaps whole parameters in just before this hook
-                hooks.enter_context(_torch.uncopied(layer.register_forward_pre_hook(self._hook_gradients)))
-        self._open = True
+                self._keep(layer.register_forward_pre_hook(partial(self._check_axes, name), with_kwargs=True))
+            if is_fsdp(layer):
+                self._keep(layer.register_forward_pre_hook(self._name_whole_parameters))
 
-    def begin(self, *inputs: Any) -> None:
-        if self._in_backward and not _torch.in_backward():
-            self._interrupted()
-        reasons = ((name, layer, mixes_examples(layer)) for name, layer in self._layers.items())
-        mixing = next((describe(name, layer) for name, layer, reason in reasons if reason), "")
-        interaction = f"{mixing} mixes the examples of a batch" if mixing else self._trust.interaction
-        self._running.append(MicroBatch(inputs, interaction))
-        ddp = _torch.running_ddp()
-        if ddp is not None and ddp.process_group.size() != self._ranks:
-            self._tally.flaw = "DDP averages over other ranks than the monitor combines"
-        self._look_for_compiler()
-        self._hook_gradients()
-
-    def end(self, outputs: Any) -> None:
-        if not self._running:
-            return
-        forward, tensors = self._running.pop(), tensors_in(outputs)
-        forward.count(tensors)
-        self._latest = forward
-        if tensors := [tensor for tensor in tensors if tensor.grad_fn]:
-            for node in {tensor.grad_fn for tensor in tensors}:
-                node.register_prehook(partial(self._reach, forward))  # type: ignore[union-attr]
-            if forward.examples and not forward.interaction:
-                Survey(
-                    self._taps, map(edge_of, tensors), forward.examples
-                )  # gives position embeddings their batch axis
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._start_tally()
+        self._finding_out = self.compiled is None
+        try:
+            with self._taps.active(), _torch.with_visible_checkpoints, _torch.before_backward(self._before_backward):
+                yield
+        finally:
+            self._running.clear()
+            self._stop_following()
+            self._divisors = {}  # as large as the model
 
     def close(self) -> None:
-        self._open = False
-        self._hooks.close()
-        if self._in_backward:
-            self._interrupted()
-        self._nodes.clear()
-        self._divisors.clear()  # as large as the model: they must not wait for the cycle collector
+        self._taps.remove()
+
+    def begin(self, *inputs: Any) -> None:
+        mixing = next((describe(name, layer) for name, layer in self._mixers.items() if mixes_examples(layer)), "")
+        ddp = _torch.running_ddp()
+        if ddp is not None and ddp.process_group.size() != self._trust.ranks:
+            self._tally.flaw = "DDP averages over other ranks than the monitor combines"
+        may_rerun = not (self._is_sharded or (ddp is not None and _torch.awaits_static_graph(ddp)))
+        self._look_for_compiler()
+        follows = self._trust.wants_lineage and may_rerun and not self._running and not _torch.in_backward()
+        self._running.append(MicroBatch(inputs, mixing, follows, may_rerun))
+        if follows:
+            if _torch.compiler_is_loaded():  # it would trace the lineage's mode into any compiled part
+                self._following.enter_context(_torch.eager)
+            self._lineages.append(Lineage(self._model, inputs).__enter__())
+
+    def end(self, outputs: Any) -> None:
+        if self._running:
+            batch = self._running.pop()
+            if batch.has_lineage:
+                self._stop_following()
+            batch.end(tensors_in(outputs))
 
     def reading(self) -> Reading:
-        return self._tally.read(list(self._parameters), self._scale)
+        reading = self._tally.read(list(self.parameters), self._scale, self._trust.suspects)
+        self._trust.end_step(len(reading.sizes), bool(np.isfinite(reading[:3]).all()))
+        if self._trust.interaction and not reading.interaction:  # a probe has found it since the step began
+            return reading._replace(interaction=self._trust.interaction, by_signs=False)
+        return reading
+
+    def _keep(self, handle: RemovableHandle) -> None:
+        self._taps.hooks.enter_context(_torch.uncopied(handle))
+
+    def _stop_following(self) -> None:
+        for lineage in self._lineages:
+            lineage.following = False
+        self._lineages = [lineage for lineage in self._lineages if not _torch.remove_mode(lineage)]
+        self._following.close()
 
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if self._is_watching():
@@ -124,15 +137,15 @@ class Watch:
 
     def _check_axes(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         if self._is_watching() and self._running:
-            forward = self._running[0]
-            if any(map(forward.runs_along_first_axis, tensors_in((args, kwargs))[:1])):
-                forward.flaw = (
+            batch = self._running[0]
+            if any(map(batch.runs_along_first_axis, tensors_in((args, kwargs))[:1])):
+                batch.flaw = (
                     f"{describe(name, layer)} takes the first axis of the model's input for time. "
                     "Put the batch first, and set batch_first=True"
                 )
 
     def _is_watching(self) -> bool:
-        return self._open and torch.is_grad_enabled() and not is_borrowed(self._layers[""])
+        return self._taps.enabled and torch.is_grad_enabled() and not is_borrowed(self._model)
 
     def _observe(self, output: Tensor) -> MicroBatch | None:
         self._look_for_compiler()
@@ -140,95 +153,108 @@ class Watch:
 
     def _look_for_compiler(self) -> None:
         if self._finding_out:
-            self.compiled = self.compiled or in_compiled_call()
+            self.compiled = self.compiled or _torch.in_compiled_call()
 
-    def _hook_gradients(self, *_: Any) -> None:
-        """Hook the nodes that write `.grad`, which `autograd.grad` does not run."""
-        if not self._is_watching():
-            return
-        for name, parameter in self._parameters.items():
-            if name in self._sharded:
-                parameter = getattr(*self._sharded[name])
-            if name not in self._nodes and parameter.requires_grad and not is_sharded(parameter):
-                node = self._nodes[name] = torch.autograd.graph.get_gradient_edge(parameter).node
-                self._hooks.enter_context(node.register_prehook(partial(self._accumulate, name)))
+    def _name_whole_parameters(self, *_: Any) -> None:
+        """FSDP2 swaps them in just before this hook, and it is they that the graph holds."""
+        self._taps.names |= {id(getattr(layer, local)): name for name, layer, local in self._swapped}
 
     def _start_tally(self) -> None:
-        self._divisors: dict[str, Divisor] = {}
-        self._tally, self._scale = Tally(self._trust), 1.0
-        self._foreign_gradient = False
+        self._divisors: Mapping[str, Divisor] = {}
+        self._tally, self._scale = Tally(), 1.0
+        self._foreign_gradient = self._interrupted = False
 
-    def _forget_backward(self) -> None:
-        self._in_backward = False
-        self._reached: dict[MicroBatch, None] = {}
-        self._uses: dict[str, list[Use]] = defaultdict(list)
-        self._norms: dict[str, Tensor] = {}
+    def _before_backward(
+        self, roots: tuple[Any, ...], gradients: tuple[Any, ...]
+    ) -> AbstractContextManager[None] | None:
+        edges = [edge_of(root) if isinstance(root, Tensor) else root[:2] for root in roots]
+        survey = Survey(self._taps, edges)
+        if not survey.leaves or is_borrowed(self._model):
+            return None
+        self._compare_with_earlier_passes(next(iter(survey.leaves)))
+        batches = list(dict.fromkeys(call.note for call in survey.taps if call.note))
+        batches = batches or list(dict.fromkeys(outputs_among(survey.nodes).values()))
+        if not batches:
+            self._tally.flaw = (
+                "no backward pass may go around the model. Call it as model(x), not its `forward` or its parts"
+            )
+            return None
+        if not all(batch.examples for batch in batches):
+            self._tally.flaw = "the model's inputs hold no tensor with a batch axis"
+            return None
+        if not self._tally.sizes:
+            self._scale, self._divisors = self._conditions()
+        live = LiveGraph(survey, list(zip(edges, gradients, strict=True)), batches)
+        try:
+            plan = self._trust.plan(live, self._model, self.parameters)
+        except Exception as error:  # out of memory too: the user's own pass needs less, and must go on
+            self._tally.flaw = (
+                f"its check of the graph failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+            )
+            return None
+        return self._measuring(survey, plan, batches)
 
-    def _interrupted(self) -> None:
-        if self._norms:
-            self._tally.flaw = "a backward pass failed half-way"
-        self._forget_backward()
-
-    def _reach(self, forward: MicroBatch | None, *_: Any) -> None:
-        if forward:
-            self._reached[forward] = None
-        if self._open and not self._in_backward:
-            self._in_backward = True
-            _torch.after_backward(self._finish_backward)
-
-    def _receive(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
-        self._reach(call.note)
-        forward = call.note or self._latest
-        wanted = forward and not forward.interaction
-        if self._open and wanted and not _torch.is_vmapped(backprops):
-            terms = call.terms(inputs, backprops)
-            for name in call.names.values():
-                self._uses[name].append(Use(call, len(backprops), terms.get(name)))
-
-    @torch.no_grad()
-    def _accumulate(self, name: str, gradients: tuple[Tensor | None, ...]) -> None:
-        self._reach(None if self._reached else self._latest)
-        uses = self._uses.pop(name, [])
-        if (gradient := gradients[0]) is None:
-            return
-        device = gradient.device.type
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-            if not self._norms:
-                self._first_gradient(name)
-            weights = None
-            if divisor := self._divisors.get(name):  # ranks average, so the optimizer gets this share of the gradient
-                weights = divisor.gathered().on(gradient / (self._scale * self._ranks)).rsqrt_()
-            self._norms[name] = self._tally.add(name, gradient, weights, uses, list(self._reached))
-
-    def _first_gradient(self, name: str) -> None:
+    def _compare_with_earlier_passes(self, name: str) -> None:
         """See, on this one parameter, whether `.grad` is still what the step's earlier passes left."""
-        if name not in self._sharded:
-            held, left = float(self._held(name)), float(self._tally.of_gradient.get(name, 0))
-            if left and not held:  # the user has thrown those passes away
-                self._start_tally()
-            elif abs(held - left) > 1e-3 * left:
-                self._foreign_gradient = True
-        if not self._tally.passes:
-            self._scale, divisors = self._conditions()
-            self._divisors.update(divisors)
-
-    def _held(self, name: str) -> Any:
-        """This rank's share of the squared norm of `.grad`."""
-        if (gradient := self._parameters[name].grad) is None:
-            return 0
-        if divisor := self._divisors.get(name):
-            gradient = gradient * divisor.on(gradient / self._scale).rsqrt_()
-        return local_sq_norm(gradient)
-
-    @torch.no_grad()
-    def _finish_backward(self) -> None:
-        tally, norms, reached = self._tally, self._norms, frozenset(self._reached)
-        self._forget_backward()
-        if not norms:
+        if self._is_sharded:
             return
-        alone = not tally.passes and self._ranks == 1
-        tally.passes.add(reached)
-        held = norms if alone else {name: self._held(name) for name in self._parameters}
-        tally.of_gradient = {name: value for name, value in held.items() if isinstance(value, Tensor)}
-        if self._foreign_gradient and not alone:
+        gradient = self._held(name)
+        if not (self._tally.sizes or self._interrupted):
+            self._foreign_gradient = gradient is not None and bool(local_sq_norm(gradient))
+            return
+        held, left = 0 if gradient is None else float(local_sq_norm(gradient)), float(self._tally.of_gradient.of(name))
+        if not held and (left or self._interrupted):  # the user has thrown those passes away
+            self._start_tally()
+        elif abs(held - left) > 1e-3 * left:
+            self._foreign_gradient = True
+
+    def _held(self, name: str) -> Tensor | None:
+        """`.grad`, in the optimizer's coordinates."""
+        gradient, divisor = self.parameters[name].grad, self._divisors.get(name)
+        return gradient if gradient is None or not divisor else gradient * divisor.on(gradient / self._scale).rsqrt_()
+
+    def _weights(self, name: str, gradient: Tensor) -> Tensor:
+        # Ranks average, so the optimizer gets this share of the gradient.
+        return self._divisors[name].gathered().on(gradient / (self._scale * self._trust.ranks)).rsqrt_()
+
+    @contextmanager
+    def _measuring(self, survey: Survey, plan: Plan, batches: list[MicroBatch]) -> Iterator[None]:
+        """Around the user's backward pass, and so also around DDP's and FSDP's averaging of `.grad`."""
+        tally, by_signs = self._tally, bool(plan.by_signs)
+        is_alone = not tally.sizes and self._trust.ranks == 1
+        absent = [name for name, value in self.parameters.items() if value.grad is None]
+        # `.grad` tells a lone pass's gradient only if it starts from nothing.
+        needs_gradients = (is_alone and len(absent) < len(self.parameters)) or bool(plan.left_out or tally.interaction)
+        norms = BackwardPass(
+            survey, plan, self._weights if self._divisors else None, needs_gradients, self._trust.suspects
+        )
+        try:
+            with ExitStack() as hooks, self._taps.active(norms.receive):
+                for name, node in survey.leaves.items() if norms.needs_gradients else ():
+                    hooks.enter_context(node.register_prehook(partial(norms.accumulate, name)))
+                yield
+        except BaseException:
+            tally.flaw, self._interrupted = "a backward pass failed half-way", True
+            raise
+        norms.finish()
+        tally.add_pass(batches, plan.examples, set(survey.leaves))
+        tally.of_examples.extend(norms.of_examples)
+        tally.of_passes.extend(norms.of_pass)
+        tally.by_rules |= norms.by_rules
+        tally.left_out |= plan.left_out
+        tally.left_out |= {
+            n: _HIDDEN
+            for n in absent
+            if n not in survey.leaves and self.parameters[n].grad is not None and self._trust.ranks == 1
+        }
+        tally.interaction = tally.interaction or plan.interaction
+        tally.by_signs &= by_signs or not plan.interaction
+        tally.has_passes &= norms.needs_gradients
+        if is_alone and norms.needs_gradients:
+            tally.of_gradient = norms.of_pass
+        else:
+            with torch.no_grad():
+                held = {name: gradient for name in self.parameters if (gradient := self._held(name)) is not None}
+                tally.of_gradient = held_norms(held)
+        if self._foreign_gradient and not is_alone:
             tally.flaw = "`.grad` held other gradients than this step's. Call step() once for each zero_grad()"

@@ -51,5 +51,5 @@ def require_watchable(model: nn.Module, parameters: Mapping[str, Any], ranks: in
             "It must span the default process group, with distributed=True."
         )
     for name, value in parameters.items():
-        if nn.parameter.is_lazy(value) or value.is_complex():
-            raise InputError(f"`{name}` is complex, or has no shape until the model has run once.")
+        if nn.parameter.is_lazy(value):
+            raise InputError(f"`{name}` has no shape until the model has run once.")

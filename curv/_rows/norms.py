@@ -11,6 +11,7 @@ _CHUNK = 512
 def sq_norm(tensor: Tensor) -> Tensor:
     """‖tensor‖² in at least float32, for a dense or sparse tensor."""
     flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
+    flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
     dtype = working_dtype(flat.dtype)
     if (size := flat.numel()) > 8 * _CHUNK:  # one sum over millions of float32 values would drift
         spare = size % _CHUNK

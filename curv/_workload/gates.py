@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from curv._workload import graph
+from curv._workload.lineage import is_data
 from curv._workload.parameters import describe
 from curv._workload.tree import map_tensors
 
@@ -38,10 +39,10 @@ class _Gate(torch.autograd.Function):
 class Gates:
     """`names` says what each gate's edge comes from, in the order of the forward pass; `outputs` has its tensor."""
 
-    def __init__(self, is_data: Callable[[graph.Node], bool]) -> None:
+    def __init__(self) -> None:
         self.outputs: dict[graph.Edge, Tensor] = {}
         self.names: dict[graph.Edge, str] = {}
-        self._is_data, self._switch, self._depth = is_data, _Switch(), 0
+        self._switch, self._depth = _Switch(), 0
         self._losses: set[graph.Node] = set()
         self._follows_loss = graph.Ancestry(self._losses.__contains__)
 
@@ -68,7 +69,7 @@ class Gates:
         node = tensor.grad_fn
         if node is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
             return tensor
-        if graph.edge_of(tensor) in self.outputs or not self._is_data(node) or self._follows_loss(node):
+        if graph.edge_of(tensor) in self.outputs or not is_data(node) or self._follows_loss(node):
             return tensor
         gated = _Gate.apply(tensor, self._switch)
         self.outputs[graph.edge_of(gated)], self.names[graph.edge_of(gated)] = tensor, name

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import product
+from math import prod
 
 import torch
 from torch import Tensor
@@ -34,12 +35,17 @@ def groupings(
 ) -> Iterator[tuple[Guess, Cut]]:
     """The cuts at `summands` that the shapes allow, the likeliest first. The caller tests each on the graph."""
     for axis, method in guesses:
-        chosen = [edge for edge in anchors if shape_of(*edge)[axis : axis + 1] == (examples,)]
+        shapes = {edge: shape_of(*edge) for edge in anchors}
+        chosen = {
+            edge: Owners(examples, prod(shape[:axis]))
+            for edge, shape in shapes.items()
+            if shape[axis : axis + 1] == (examples,)
+        }
         if anchors and not chosen:
             continue
         owners = [_in_order(shape_of(*edge), axis, examples) for edge in summands]
         wanted = [edge for edge, known in zip(summands, owners, strict=True) if not known or method == "by reach"]
-        reached = _by_reach(wanted, chosen, axis, examples, device) if wanted and chosen else {}
+        reached = by_reach(wanted, chosen, examples, device) if wanted and chosen else {}
         owners = [reached.get(edge, known) for edge, known in zip(summands, owners, strict=True)]
         if all(owners) and (method == "in order" or reached):
             yield (axis, method), Cut(summands, [each for each in owners if each], examples, device)
@@ -60,8 +66,8 @@ def _in_order(shape: tuple[int, ...], axis: int, examples: int) -> Owners | None
     return Owners(examples, shape[0] // examples if axis else 1)
 
 
-def _by_reach(
-    summands: list[graph.Edge], anchors: list[graph.Edge], axis: int, examples: int, device: torch.device
+def by_reach(
+    summands: list[graph.Edge], anchors: Mapping[graph.Edge, Owners], examples: int, device: torch.device
 ) -> dict[graph.Edge, Owners | None]:
     """Push the bits of each example's number from the anchors to the summands, through the derivative of the
     backward pass between them. A summand that two examples reach gets None; one that no anchor reaches is left out.
@@ -73,12 +79,13 @@ def _by_reach(
     with attempt(), torch.enable_grad():  # the loss may have no second derivative
         roots, targets = ([GradientEdge(*edge) for edge in edges] for edges in (summands, anchors))
         pulled = torch.autograd.grad(roots, targets, seeds, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
+        layouts = [owners for owners, part in zip(anchors.values(), pulled, strict=True) if part is not None]
         pulled = tuple(part for part in pulled if part is not None)
         generator = torch.Generator().manual_seed(0)
         noise = [(torch.rand(part.shape, generator=generator, device="cpu") + 1).to(part) for part in pulled]
 
         def touched(chosen: Tensor) -> list[Tensor]:
-            tangents = [(part.movedim(axis, -1) * chosen).movedim(-1, axis) for part in noise]
+            tangents = [owners.weighted(part, chosen) for owners, part in zip(layouts, noise, strict=True)]
             pushed = torch.autograd.grad(pulled, seeds, tangents, retain_graph=True, materialize_grads=True)
             return [part.to(working_dtype(part.dtype)).nan_to_num() != 0 for part in pushed]
 

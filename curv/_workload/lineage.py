@@ -14,6 +14,17 @@ _CONSTANTS = {"arange", "linspace", "eye", "tril_indices", "triu_indices"} | {
     form.format(name) for name in ("zeros", "ones", "empty", "full") for form in ("{}", "{}_like", "new_{}")
 }
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_MARK = "curv.is_data"  # in a node's metadata, which goes with the graph
+
+
+def mark_as_data(node: graph.Node) -> None:
+    node.metadata[_MARK] = True
+
+
+def is_data(node: graph.Node) -> bool:
+    """Whether the node was made from data, as far as a `Lineage` or `mark_as_data` has seen."""
+    nodes = graph.walk([(node, 0)], follow=lambda node: () if _MARK in node.metadata else node.next_functions)
+    return any(node.metadata.get(_MARK) for node in nodes)
 
 
 class Lineage(TorchFunctionMode):
@@ -30,14 +41,15 @@ class Lineage(TorchFunctionMode):
             for value in (*own_buffers(module).values(), *vars(module).values()):
                 if isinstance(value, Tensor):
                     self._known[value] = False
-        self._entrances: set[graph.Node] = set()  # where data enters the graph
-        self.is_data = graph.Ancestry(self._entrances.__contains__)
+        self.following = True
         for tensor in tensors_in(batch):
             self._mark(tensor, True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         result = func(*args, **(kwargs or {}))
+        if not self.following:
+            return result
         changed = args[0] if name == "__setitem__" else result
         if isinstance(changed, Tensor | tuple | list) and (outputs := tensors_in(changed)):
             sources = args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs)
@@ -57,11 +69,11 @@ class Lineage(TorchFunctionMode):
 
     def _of(self, tensor: Tensor) -> bool | None:
         if tensor.grad_fn is not None:
-            return self.is_data(tensor.grad_fn)
+            return is_data(tensor.grad_fn)
         return False if isinstance(tensor, nn.Parameter) else self._known.get(tensor)
 
     def _mark(self, tensor: Tensor, origin: bool | None) -> None:
         if tensor.grad_fn is None:
             self._known[tensor] = origin
-        elif origin is not False:
-            self._entrances.add(tensor.grad_fn)
+        else:
+            tensor.grad_fn.metadata[_MARK] = origin is not False or tensor.grad_fn.metadata.get(_MARK, False)

@@ -13,7 +13,7 @@ from curv._workload import graph, reduction
 from curv._workload.batch import USE_STEP, Batch, accepts, select_examples
 from curv._workload.gates import Gates
 from curv._workload.grouping import GUESSES
-from curv._workload.lineage import Lineage
+from curv._workload.lineage import Lineage, is_data
 from curv._workload.loss_watcher import LossWatcher
 from curv._workload.objective import Objective
 from curv._workload.rollback import RandomState
@@ -105,10 +105,10 @@ class OutputLoss:
             raise _no_gradient()
         met = graph.reaches(graph.edge_of(value), [point[:2] for _, point in pairs])
         used = [pair for pair in pairs if pair[1][:2] in met]
-        is_data = graph.Ancestry({node for node, _ in met}.__contains__)
+        follows_outputs = graph.Ancestry({node for node, _ in met}.__contains__)
         outputs, points = [tensor for tensor, _ in used], [point for _, point in used]
         find = partial(self._find_reduction, output, batch)
-        return Objective(batch.size, value, outputs, points, watcher.terms, find, is_data)
+        return Objective(batch.size, value, outputs, points, watcher.terms, find, follows_outputs)
 
     def _find_reduction(self, output: Any, batch: Batch, objective: Objective) -> str:
         def copied(copies: int, shrink: float = 0.0) -> tuple[Any, Batch]:
@@ -146,7 +146,7 @@ class StepLoss:
 
     def objective(self, step: Forward, batch: Batch) -> StepObjective:
         lineage = Lineage(self._model, (batch.inputs, batch.targets))
-        gates = Gates(lineage.is_data)
+        gates = Gates()
         with gates.on(self._model), lineage, LossWatcher(self._dtype, False, gates) as watcher:
             value = checked(step(batch), batch.size)
         if not value.requires_grad:
@@ -157,7 +157,7 @@ class StepLoss:
         gates.keep_only(edges)
         find = partial(self._find_reduction, step, batch)
         rest = gates, self._parameters, self.guesses
-        return StepObjective(batch.size, value, outputs, points, watcher.terms, find, lineage.is_data, *rest)
+        return StepObjective(batch.size, value, outputs, points, watcher.terms, find, is_data, *rest)
 
     def _find_reduction(self, step: Forward, batch: Batch, objective: Objective) -> str:
         """Never `neither`: whether the examples have terms of their own is for the graph to say."""

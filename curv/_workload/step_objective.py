@@ -18,6 +18,9 @@ from curv._workload.gates import Gates
 from curv._workload.grouping import Guess, agrees_with, anchors_of, groupings
 from curv._workload.objective import USE_HESSIAN, Objective
 from curv._workload.owners import Owners
+from curv._workload.summands import learned_weights, summands_of
+
+_AVERAGING = graph.REARRANGING | graph.kinds("Sum", "Mean", "Add")
 
 
 @dataclass(eq=False)
@@ -30,12 +33,7 @@ class StepObjective(Objective):
 
     @cached_property
     def _summands(self) -> dict[graph.Edge, Tensor]:
-        """With the gradient of `value` in each."""
-        summands: dict[graph.Edge, Tensor] = {}
-        for reduction in self.reductions:
-            for edge, gradient in reduction.summands:
-                summands[edge] = summands[edge] + gradient if edge in summands else gradient
-        return summands
+        return summands_of(self.reductions)
 
     @cached_property
     def _grouping(self) -> tuple[Cut, list[Owners]]:
@@ -54,8 +52,8 @@ class StepObjective(Objective):
                 return cut, [owners[edge] for edge in self.edges]
         raise InteractionError(
             f"The loss couples the examples, or is no sum of terms that each come from one of the {size}, as in "
-            "contrastive, Dice and root-mean-square losses. Compute it for each example apart, apply learned weights "
-            f"there, and take the mean last. {USE_HESSIAN}"
+            "contrastive, Dice and root-mean-square losses. Compute it for each example apart, and take "
+            f"the mean last. {USE_HESSIAN}"
         )
 
     @cached_property
@@ -97,11 +95,17 @@ class StepObjective(Objective):
 
     def require_separable(self) -> None:
         super().require_separable()
+        if weights := learned_weights(self._reductions, self.parameters):
+            raise CurvError(
+                f"`{weights[0]}` scales a loss that is already averaged, which hides each example's part in its "
+                "gradient. Apply it to each example's loss before the mean, or leave it out with `params`."
+            )
         _ = self.cut
 
     def require_outer_loss(self, parameters: Mapping[str, Tensor]) -> None:
         super().require_outer_loss(parameters)
-        if all(graph.kind_of(node) in graph.REARRANGING for node in graph.walk(self._summands, stop=self.edges)):
+        nodes = graph.walk([graph.edge_of(self.value)], stop=self.edges)
+        if all(graph.kind_of(node) in _AVERAGING or graph.is_scaling(node) for node in nodes):
             raise CurvError(
                 "The step only averages what the model returns, so no convex outer loss shows, and there is no "
                 f"Gauss-Newton Hessian. Compute it with `F.mse_loss` or its kin, or outside the model. {USE_HESSIAN}"

@@ -1,6 +1,6 @@
 """A scalar loss taken apart: back through its sums and constant factors, to the elements that each reduction adds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from curv._torch import backward_of, saved_axes, saved_by, shape_of
+from curv._torch import DDP_OUTPUT_NODE, backward_of, saved_axes, saved_by, shape_of
 from curv._workload import graph
 
 _ADDING = graph.ORDER_PRESERVING | graph.kinds("Add", "Sub", "Rsub", "Neg")
@@ -23,7 +23,10 @@ _FUSED_KINDS = {1: "mean", 2: "sum"}  # as those nodes record their `reduction`
 
 @dataclass(eq=False)
 class Reduction:
-    """One of the scalars that the loss adds up, times `slope`. Its kind is `mean`, `sum`, or `` for any other."""
+    """One of the scalars that the loss adds up, times `slope`. Its kind is `mean`, `sum`, or `` for any other.
+
+    The kind `weight` stands for a learned factor of such a scalar, in whose gradient the graph shows no example's part.
+    """
 
     edge: graph.Edge
     slope: Tensor
@@ -60,18 +63,28 @@ def reductions_in(
     while pending:
         edge, slope = pending.pop()
         node, data = edge[0], is_data(edge[0])
-        if data and graph.kind_of(node) == "_DDPSinkBackward":
+        if data and graph.kind_of(node) == DDP_OUTPUT_NODE:
             pending.append((node.next_functions[edge[1]], slope))
         elif data and slope.numel() == 1 and (graph.kind_of(node) in _ADDING or graph.is_scaling(node)):
             pending += _inputs(node, slope)
         elif data and slope.numel() == 1 and _adds_scalars(node, examples):
             ((stack, _), slopes), *_ = _inputs(node, slope)
             pending += _inputs(stack, slopes)
+        elif data and slope.numel() == 1 and (weight := _learned_weight(node, is_data)):
+            found[weight] = Reduction(weight, slope, "weight", True)
+            pending += [pair for pair in _inputs(node, slope) if pair[0] != weight]
         elif edge in found:
             found[edge].slope = found[edge].slope + slope
         else:
             found[edge] = Reduction(edge, slope, _kind(node) if slope.numel() == 1 else "", not data)
     return list(found.values())
+
+
+def _learned_weight(node: graph.Node, is_data: Callable[[graph.Node], bool]) -> graph.Edge | None:
+    """The factor or divisor, if it depends on the parameters alone."""
+    kind, sources = graph.kind_of(node), node.next_functions
+    candidates = sources if kind == "MulBackward0" else sources[1:] if kind == "DivBackward0" else ()
+    return next((edge for edge in candidates if edge[0] and not is_data(edge[0])), None)
 
 
 def _adds_scalars(node: graph.Node, examples: int) -> bool:
@@ -93,3 +106,16 @@ def _kind(node: graph.Node) -> str:
 def _inputs(node: graph.Node, gradient: Tensor) -> list[tuple[graph.Edge, Tensor]]:
     pairs = zip(node.next_functions, backward_of(node, gradient), strict=True)
     return [(edge, part.reshape(shape_of(*edge))) for edge, part in pairs if edge[0] and part is not None]
+
+
+def summands_of(reductions: Sequence[Reduction]) -> dict[graph.Edge, Tensor]:
+    """The examples' summands, with the loss's gradient in each."""
+    summands: dict[graph.Edge, Tensor] = {}
+    for edge, gradient in (pair for reduction in reductions if not reduction.is_penalty for pair in reduction.summands):
+        summands[edge] = summands[edge] + gradient if edge in summands else gradient
+    return summands
+
+
+def learned_weights(reductions: Sequence[Reduction], parameters: Mapping[str, Tensor]) -> list[str]:
+    """The parameters that scale a mean or sum over the examples."""
+    return graph.names_in(graph.walk(each.edge for each in reductions if each.kind == "weight"), parameters)

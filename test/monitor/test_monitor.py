@@ -215,26 +215,21 @@ class Siamese(nn.Sequential):
         return self[0](x) - self[0](1 - x)
 
 
-def test_siamese_training_is_flagged_and_the_advised_wrapper_is_right():
+def test_siamese_calls_are_found_to_share_their_examples():
     pair, (x, y) = Siamese(mlp()), examples()
-    with pytest.warns(UserWarning, match="siamese") as caught, curv.Monitor(pair[0]) as monitor:
-        for _ in range(2):
-            pair.zero_grad()
-            F.cross_entropy(pair(x), y).backward()
-            monitor.step()
-    assert len(caught) == 1 and "had new examples" in str(monitor.noise_scale)
-    pair.zero_grad()
-    assert one_step(pair, (x, y)).noise_scale.value == near(noise_scale(gradients(pair, (x, y))))
+    with curv.Monitor(pair[0]) as monitor:
+        F.cross_entropy(pair(x), y).backward()
+        monitor.step()
+    expected = near(noise_scale(gradients(pair, (x, y))))
+    assert monitor.noise_scale.value == expected
+    assert one_step(pair, (x, y)).noise_scale.value == expected
 
 
-def test_batch_norm_in_training_uses_micro_batches_or_asks_for_two():
+def test_batch_norm_in_training_uses_micro_batches_where_there_are_several():
     model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4, affine=False), nn.Linear(4, 3))
     expected = noise_scale(gradients(model, examples(24), size=8), size=8)
     with pytest.warns(UserWarning, match=r"micro-batches.*`1` \(BatchNorm1d\)"):
         assert one_step(model, examples(24), 8).noise_scale.value == near(expected)
-    with pytest.warns(UserWarning, match="needs two micro-batches"):
-        size = one_step(model, examples(24)).noise_scale
-    assert math.isnan(size.value) and "BatchNorm1d" in size.reason
 
 
 class Awkward(nn.Module):
@@ -248,36 +243,10 @@ class Awkward(nn.Module):
         return self.last(self.flat(x.reshape(-1, 1)).view_as(x))
 
 
-def test_what_cannot_be_covered_is_named_once_with_its_share():
-    model = Awkward().double()
-    rows = gradients(model, examples())
-    with pytest.warns(UserWarning, match="`reused.weight`") as caught, curv.Monitor(model) as monitor:
-        for _ in range(2):
-            model.zero_grad()
-            F.cross_entropy(model(examples()[0].double()), examples()[1]).backward()
-            monitor.step()
-    covered = {name: rows[name] for name in ("last.weight", "last.bias")}
-    sq_norms = [sum(each.mean(0).square().sum() for each in part.values()) for part in (covered, rows)]
-    assert len(caught) == 1 and "leaving out 4 of 6 parameters" in str(monitor.noise_scale)
-    assert set(monitor.left_out) == set(rows) - set(covered)
-    assert monitor.noise_scale.value == near(noise_scale(covered))
-    assert monitor.covered_share == near(float(sq_norms[0] / sq_norms[1]))
-
-
 def test_micro_batches_of_one_example_cover_everything():
     model, (x, y) = Awkward().double(), examples()
     expected = noise_scale(gradients(model, (x, y)))
     assert one_step(model, (x.double(), y), 1).noise_scale.value == near(expected)
-
-
-def test_a_penalty_in_the_loss_falls_back_to_micro_batches():
-    model = mlp()
-
-    def loss(output, targets):
-        return F.cross_entropy(output, targets) + sum((1 + value).square().sum() for value in model.parameters())
-
-    with pytest.warns(UserWarning, match="outside its layer.*needs two"):
-        assert math.isnan(one_step(model, examples(), loss=loss).noise_scale.value)
 
 
 class TimeFirst(nn.Module):
@@ -289,10 +258,12 @@ class TimeFirst(nn.Module):
         return self.last(self.inner(x.T[..., None])[..., 0].T)
 
 
-def test_a_probe_finds_a_wrong_axis_that_the_shapes_hide():
-    with pytest.warns(UserWarning, match="self-check"):
-        monitor = one_step(TimeFirst(), examples(5), probe=(examples(5), F.cross_entropy))
-    assert set(monitor.left_out) == {"inner.weight", "inner.bias"}
+@pytest.mark.parametrize("probe", [None, (examples(5), F.cross_entropy)])
+def test_a_wrong_axis_that_the_shapes_hide_is_found(probe):
+    model = TimeFirst()
+    expected = {name: near(noise_scale(rows)) for name, rows in gradients(model, examples(5)).items()}
+    monitor = one_step(model, examples(5), probe=probe)
+    assert {name: each.value for name, each in monitor.per_parameter.items()} == expected
 
 
 class Recurrent(nn.Module):
@@ -316,8 +287,8 @@ def test_time_steps_do_not_pass_for_examples(build):
 def test_a_model_may_put_time_first_inside(length):
     model, batch = Recurrent(True), (1 + 0.3 * torch.randn(8, length, 5), examples()[1])
     expected = noise_scale(gradients(model, batch)["first.weight"])
-    with pytest.warns(UserWarning, match="leaves out `cell"):
-        assert one_step(model, batch).per_parameter["first.weight"].value == near(expected)
+    monitor = one_step(model, batch)
+    assert (monitor.per_parameter["first.weight"].value, monitor.left_out) == (near(expected), {})
 
 
 def test_a_probe_finds_examples_that_interact():

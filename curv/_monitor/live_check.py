@@ -1,0 +1,207 @@
+"""The Monitor's self-check, on the graph that is about to be backpropagated: who owns each position."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+
+import torch
+from torch import Tensor
+
+from curv._capture.survey import Survey
+from curv._capture.taps import Call
+from curv._monitor.micro_batch import MicroBatch, outputs_among
+from curv._torch import saved_by, shape_of
+from curv._workload import graph
+from curv._workload.cut import Cut, Found, Site
+from curv._workload.grouping import GUESSES, Guess, agrees_with, anchors_of, by_reach, groupings
+from curv._workload.lineage import is_data, mark_as_data
+from curv._workload.owners import Owners
+from curv._workload.parameters import describe
+from curv._workload.summands import Reduction, learned_weights, reductions_in, summands_of
+
+_BATCH_NORMS = graph.kinds("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit")
+_SHARED = -1  # beside the axes in `Layout.axes`
+_IN_BLOCKS, _IN_TURN = -2, -3  # flattened, from the examples first and from time first
+
+
+@dataclass
+class Layout:
+    """What a check has found. It serves graphs of the same structure, whatever their lengths."""
+
+    axes: list[int] = field(default_factory=list)  # of the examples, for each call
+    guess: Guess = GUESSES[0]
+    interaction: str = ""  # why the examples have no gradients of their own, beyond BatchNorm
+    normalised: bool = False  # whether a batch norm couples them
+    lasting: bool = True  # whether it holds for other data
+
+    def owners(self, calls: Sequence[Call], examples: int) -> list[Owners | None] | None:
+        """Each call's in another batch, with None for a shared call; or None if the shapes do not allow it."""
+        found: list[Owners | None] = []
+        for call, axis in zip(calls, self.axes, strict=True):
+            shape = call.output_shape
+            if axis == _SHARED or call.broadcast:
+                found.append(Owners(examples) if axis == 0 else None)
+            elif axis >= 0 and shape[axis : axis + 1] == (examples,):
+                found.append(Owners(examples, prod(shape[:axis])))
+            elif axis < 0 and shape[0] % examples == 0:
+                found.append(Owners(examples, 1 if axis == _IN_BLOCKS else shape[0] // examples))
+            else:
+                return None
+        return found
+
+
+class LiveGraph:
+    """The graph behind one `backward()`. `owners` and `examples` hold once it has been checked, or given a layout."""
+
+    def __init__(self, survey: Survey, roots: Sequence[tuple[graph.Edge, Tensor]], batches: list[MicroBatch]) -> None:
+        self.survey, self.batches, self._roots = survey, batches, roots
+        self.examples = sum(batch.examples for batch in batches)
+        self.owners: list[Owners | None] = []
+        self.device = roots[0][1].device
+        self._cut: Cut | None = None
+
+    @cached_property
+    def nodes(self) -> list[graph.Node]:
+        return list(graph.walk(edge for edge, _ in self._roots))
+
+    @cached_property
+    def _reductions(self) -> list[Reduction]:
+        for call, tap in self.survey.taps.items():
+            if not (call.note and call.note.has_lineage):
+                mark_as_data(tap)
+        return reductions_in(self._roots, self.examples, is_data)
+
+    @cached_property
+    def _summands(self) -> dict[graph.Edge, Tensor]:
+        return summands_of(self._reductions)
+
+    @cached_property
+    def _outputs(self) -> dict[graph.Edge, MicroBatch]:
+        return {edge: batch for edge, batch in outputs_among(self.nodes).items() if prod(shape_of(*edge)) > 1}
+
+    def count(self, examples: int) -> None:
+        self.examples = examples
+        self.survey.counting(examples, lambda call: call.note.examples if call.note and self.batches[1:] else examples)
+
+    def learned_weights(self, parameters: Mapping[str, Tensor]) -> list[str]:
+        return learned_weights(self._reductions, parameters)
+
+    def signed_gradients(self, layout: Layout, signs: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """The gradient of the examples' losses, each times its sign."""
+        edges = list(self._summands)
+        cut = self._cut or next(groupings(edges, (), self.examples, self.device, [layout.guess]))[1]
+        return cut.pull(cut.weighted(list(self._summands.values()), signs), leaves)
+
+    def check(self) -> Layout:
+        """Try each way to count and group the examples, until one leaves no position shared that depends on them."""
+        layout, first_count = Layout(interaction="the loss is no sum of one term for each example"), self.examples
+        couplers = [node for node in self.nodes if graph.kind_of(node) in _BATCH_NORMS and _couples(node)]
+        outputs = {edge: Site.of_vectors(edge, self.examples) for edge in self._outputs if is_data(edge[0])}
+        with _uncoupled(couplers):
+            for tried, (guess, cut, anchors) in enumerate(self._candidates()):
+                self.count(cut.examples)
+                cotangent = list(self._summands.values())
+                found = (
+                    self.survey.find(cut, cotangent, self.survey.calls, outputs) if outputs or self.survey.calls else {}
+                )
+                by_edge = {
+                    (self.survey.taps[key], 0) if isinstance(key, Call) else key: each for key, each in found.items()
+                }
+                shared = [key for key, each in found.items() if each.owners is None and self._is_data(key)]
+                owned = {edge: each.owners for edge, each in by_edge.items() if each.owners}
+                if not shared and agrees_with(anchors, owned):  # type: ignore[arg-type]
+                    self._cut, self.owners = cut, [found[call].owners for call in self.survey.calls]
+                    is_plain = guess in GUESSES and guess[1] == "in order" and cut.examples == first_count
+                    return self._layout(found, guess, is_plain, bool(couplers))
+                if shared and not tried:
+                    layout.interaction = _interaction(shared)
+        self.examples = first_count
+        return layout
+
+    def _is_data(self, key: object) -> bool:
+        """A broadcast call's input has no batch axis; if it is shared after all, it is not the examples that meet."""
+        return not isinstance(key, Call) or (not key.broadcast and is_data(self.survey.taps[key]))
+
+    def _candidates(self) -> Iterator[tuple[Guess, Cut, set[graph.Edge]]]:
+        summands, counts = list(self._summands), [self.examples]
+        if not summands:
+            return
+        if len(self.batches) > 1:  # each call's examples are new, or else all calls have the same
+            if cut := self._one_after_the_other(summands):
+                yield (0, "joined"), cut, set()
+            counts = [min(batch.examples for batch in self.batches)]
+        else:  # packed graphs and joined pairs have fewer examples than their input is long
+            lengths = {shape[0] for edge in summands if (shape := shape_of(*edge))}
+            counts += sorted(length for length in lengths if 1 < length < self.examples or length % self.examples)
+        outputs = [*self._outputs, *((tap, 0) for tap in self.survey.taps.values())]
+        for count in counts[:2]:
+            anchors = anchors_of(summands, [edge for edge in outputs if is_data(edge[0])], count)
+            for guess, cut in groupings(summands, anchors, count, self.device) if count > 1 else ():
+                yield guess, cut, anchors
+
+    def _one_after_the_other(self, summands: list[graph.Edge]) -> Cut | None:
+        starts = dict(
+            zip(self.batches, accumulate((batch.examples for batch in self.batches), initial=0), strict=False)
+        )
+        outputs = [*self._outputs.items(), *(((tap, 0), call.note) for call, tap in self.survey.taps.items())]
+        fitting = {
+            edge: batch for edge, batch in outputs if batch in starts and shape_of(*edge)[:1] == (batch.examples,)
+        }
+        anchors = {
+            edge: Owners(self.examples, index=starts[batch] + torch.arange(batch.examples, device=self.device))
+            for edge, batch in fitting.items()
+            if any(edge in graph.reaches(summand, fitting) for summand in summands)
+        }
+        reached = by_reach(summands, anchors, self.examples, self.device) if anchors else {}
+        owners = [each for edge in summands if (each := reached.get(edge))]
+        return Cut(summands, owners, self.examples, self.device) if len(owners) == len(summands) else None
+
+    def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool, normalised: bool) -> Layout:
+        layout = Layout([], guess, "", normalised, is_plain and not self.survey.reorders)
+        for call in self.survey.calls:
+            (owners, reached), shape = found[call], call.output_shape
+            axis = 0 if call.broadcast else owners and owners.axis_in(shape[: call.axes])
+            if owners is None:
+                axis = _SHARED
+            elif axis is None:
+                axis = _IN_BLOCKS if owners.outer == 1 else _IN_TURN
+                layout.lasting &= owners.index is None and (
+                    owners.outer == 1 or owners.outer * self.examples == shape[0]
+                )
+            # Without backprops, as LoRA's first factor is at first, only an unmistakable shape can be trusted.
+            layout.lasting &= reached or (axis == 0 and self.examples not in shape[1 : call.axes])
+            layout.axes.append(axis)  # type: ignore[arg-type]
+        assert self._cut is not None
+        layout.lasting &= all(owners.index is None for owners in self._cut.owners)
+        return layout
+
+
+def _interaction(shared: list[object]) -> str:
+    calls = [key for key in shared if isinstance(key, Call)]
+    if len(calls) < len(shared):
+        return "the examples interact in the loss, as they do in a contrastive one"
+    layer = describe(calls[0].layer_name, calls[0].layer)
+    return f"the examples interact after {layer}, or do not lie along the input's first axis"
+
+
+def _couples(batch_norm: graph.Node) -> bool:
+    """InstanceNorm runs the same operation on a batch of one."""
+    return bool(saved_by(batch_norm, "training", True)) and shape_of(batch_norm)[0] > 1
+
+
+@contextmanager
+def _uncoupled(batch_norms: list[graph.Node]) -> Iterator[None]:
+    """Let the gradient pass through them unchanged, so that any other interaction shows."""
+
+    def pass_through(
+        inputs: tuple[Tensor | None, ...], outputs: tuple[Tensor | None, ...]
+    ) -> tuple[Tensor | None, ...]:
+        return None if inputs[0] is None else outputs[0], *inputs[1:]
+
+    with ExitStack() as hooks:
+        for node in batch_norms:
+            hooks.enter_context(node.register_hook(pass_through))
+        yield
