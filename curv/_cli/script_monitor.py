@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from curv import _torch
 from curv._cli.discovery import Trainee
-from curv._cli.guarded_watch import GuardedWatch
 from curv._monitor.log import MonitorLog, layer_shares
 from curv._monitor.monitor import Monitor
 from curv._monitor.wrappers import reshard
@@ -21,7 +20,7 @@ class ScriptMonitor(Monitor):
     """A forward pass is a call of a module that holds all the parameters. Where the script calls their modules one by
     one, it lasts from the first call to the backward pass."""
 
-    _by_hand, _watch_type, _advance = True, GuardedWatch, ADVANCE_SECONDS
+    _by_hand, _advance = True, ADVANCE_SECONDS
 
     def __init__(self, trainee: Trainee, log: MonitorLog) -> None:
         self._trainee = trainee
@@ -46,7 +45,7 @@ class ScriptMonitor(Monitor):
         super()._start_watch()
 
     def _finish_step(self, step: int) -> None:
-        if isinstance(self._watch, GuardedWatch) and (failure := max(self._ranks.gather(self._watch.failure))):
+        if self._watch and (failure := max(self._ranks.gather(self._watch.failure))):
             self._end_step()
             self._schedule.cancel("every")
             self._log.warn_once(f"stops measuring the noise scale: {failure}")

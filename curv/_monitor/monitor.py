@@ -19,8 +19,8 @@ from curv._monitor.probe import MonitorProbe
 from curv._monitor.sharpness_log import SharpnessLog
 from curv._monitor.step import NOT_FINITE, Unusable, measure
 from curv._monitor.time_share import DEFAULT_SHARE, PLANNED, Overhead, Period, Schedule
-from curv._monitor.waiting_room import WaitingRoom
 from curv._monitor.trust import Trust
+from curv._monitor.waiting_room import WaitingRoom
 from curv._monitor.watch import Watch
 from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
@@ -52,7 +52,7 @@ class Monitor:
     0.667
     """
 
-    _by_hand, _watch_type = False, Watch
+    _by_hand = False
     _share, _advance = DEFAULT_SHARE * PLANNED, 0.0
 
     def __init__(
@@ -251,7 +251,7 @@ class Monitor:
             self._hooks.enter_context(eager)
         if self._hooked and list(map(id, self._hooked.parameters.values())) != list(map(id, self._parameters.values())):
             self._unhook()
-        self._watch = self._hooked = self._hooked or self._watch_type(
+        self._watch = self._hooked = self._hooked or Watch(
             unwrap(self._model),
             self._parameters,
             self._trust,

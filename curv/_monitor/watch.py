@@ -27,6 +27,8 @@ from curv._workload.parameters import describe
 from curv._workload.tree import tensors_in
 from curv._workload.workload import is_borrowed
 
+_NO_CALL = "no backward pass may go around the model. Call it as model(x), not its `forward` or its parts"
+_NO_BATCH_AXIS = "the model's inputs hold no tensor with a batch axis"
 _HIDDEN = "a custom Function hides its use from the graph"
 
 
@@ -55,6 +57,7 @@ class Watch:
         self._lineages: list[Lineage] = []
         self._following = ExitStack()
         self._finding_out = False
+        self.failure = ""
         self._start_tally()
         self._taps = Taps(model, parameters, observe=self._observe, passive=True)
         self._taps.enabled = False
@@ -78,9 +81,14 @@ class Watch:
     @contextmanager
     def step(self) -> Iterator[None]:
         self._start_tally()
+        self.failure = ""
         self._finding_out = self.compiled is None
         try:
-            with self._taps.active(), _torch.with_visible_checkpoints, _torch.before_backward(self._before_backward):
+            with (
+                self._taps.active(),
+                _torch.with_visible_checkpoints,
+                _torch.before_backward(partial(self._guarded, self._before_backward)),
+            ):
                 yield
         finally:
             self._running.clear()
@@ -112,11 +120,20 @@ class Watch:
             batch.end(tensors_in(outputs))
 
     def reading(self) -> Reading:
+        self._tally.flaw = f"measuring it failed with {self.failure}" if self.failure else self._tally.flaw
         reading = self._tally.read(list(self.parameters), self._scale, self._trust.suspects)
         self._trust.end_step(len(reading.sizes), bool(np.isfinite(reading[:3]).all()))
         if self._trust.interaction and not reading.interaction:  # a probe has found it since the step began
             return reading._replace(interaction=self._trust.interaction, by_signs=False)
         return reading
+
+    def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        """What fails in a backward pass, for want of memory too, costs the measurement and not the training."""
+        try:
+            return None if self.failure else work(*args)
+        except Exception as error:  # only its text is kept: its traceback would hold the graph
+            self.failure = f"{type(error).__name__}: {error}".splitlines()[0]
+            return None
 
     def _keep(self, handle: RemovableHandle) -> None:
         self._taps.hooks.enter_context(_torch.uncopied(handle))
@@ -162,7 +179,7 @@ class Watch:
     def _start_tally(self) -> None:
         self._divisors: Mapping[str, Divisor] = {}
         self._tally, self._scale = Tally(), 1.0
-        self._foreign_gradient = self._interrupted = False
+        self._foreign_gradient = self._uncounted = False
 
     def _before_backward(
         self, roots: tuple[Any, ...], gradients: tuple[Any, ...]
@@ -174,36 +191,29 @@ class Watch:
         self._compare_with_earlier_passes(next(iter(survey.leaves)))
         batches = list(dict.fromkeys(call.note for call in survey.taps if call.note))
         batches = batches or list(dict.fromkeys(outputs_among(survey.nodes).values()))
-        if not batches:
-            self._tally.flaw = (
-                "no backward pass may go around the model. Call it as model(x), not its `forward` or its parts"
-            )
-            return None
-        if not all(batch.examples for batch in batches):
-            self._tally.flaw = "the model's inputs hold no tensor with a batch axis"
+        if not (batches and all(batch.examples for batch in batches)):
+            self._tally.flaw, self._uncounted = _NO_BATCH_AXIS if batches else _NO_CALL, True
             return None
         if not self._tally.sizes:
             self._scale, self._divisors = self._conditions()
         live = LiveGraph(survey, list(zip(edges, gradients, strict=True)), batches)
-        try:
-            plan = self._trust.plan(live, self._model, self.parameters)
-        except Exception as error:  # out of memory too: the user's own pass needs less, and must go on
-            self._tally.flaw = (
-                f"its check of the graph failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-            )
-            return None
-        return self._measuring(survey, plan, batches)
+        return self._measuring(survey, self._trust.plan(live, self._model, self.parameters), batches)
+
+    @property
+    def _is_alone(self) -> bool:
+        """Whether the coming pass is the step's first, on the only rank."""
+        return not self._tally.sizes and self._trust.ranks == 1
 
     def _compare_with_earlier_passes(self, name: str) -> None:
         """See, on this one parameter, whether `.grad` is still what the step's earlier passes left."""
         if self._is_sharded:
             return
         gradient = self._held(name)
-        if not (self._tally.sizes or self._interrupted):
+        if not (self._tally.sizes or self._uncounted):
             self._foreign_gradient = gradient is not None and bool(local_sq_norm(gradient))
             return
         held, left = 0 if gradient is None else float(local_sq_norm(gradient)), float(self._tally.of_gradient.of(name))
-        if not held and (left or self._interrupted):  # the user has thrown those passes away
+        if not held and (left or self._uncounted):  # the user has thrown those passes away
             self._start_tally()
         elif abs(held - left) > 1e-3 * left:
             self._foreign_gradient = True
@@ -221,40 +231,46 @@ class Watch:
     def _measuring(self, survey: Survey, plan: Plan, batches: list[MicroBatch]) -> Iterator[None]:
         """Around the user's backward pass, and so also around DDP's and FSDP's averaging of `.grad`."""
         tally, by_signs = self._tally, bool(plan.by_signs)
-        is_alone = not tally.sizes and self._trust.ranks == 1
         absent = [name for name, value in self.parameters.items() if value.grad is None]
         # `.grad` tells a lone pass's gradient only if it starts from nothing.
-        needs_gradients = (is_alone and len(absent) < len(self.parameters)) or bool(plan.left_out or tally.interaction)
+        needs_gradients = (self._is_alone and len(absent) < len(self.parameters)) or bool(
+            plan.left_out or tally.interaction
+        )
         norms = BackwardPass(
             survey, plan, self._weights if self._divisors else None, needs_gradients, self._trust.suspects
         )
         try:
-            with ExitStack() as hooks, self._taps.active(norms.receive):
+            with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
                 for name, node in survey.leaves.items() if norms.needs_gradients else ():
-                    hooks.enter_context(node.register_prehook(partial(norms.accumulate, name)))
+                    hooks.enter_context(node.register_prehook(partial(self._guarded, norms.accumulate, name)))
                 yield
         except BaseException:
-            tally.flaw, self._interrupted = "a backward pass failed half-way", True
+            tally.flaw, self._uncounted = "a backward pass failed half-way", True
             raise
+        tally.by_signs &= by_signs or not plan.interaction
+        self._guarded(self._count, norms, plan, batches, set(survey.leaves), absent)
+
+    @torch.no_grad()
+    def _count(
+        self, norms: BackwardPass, plan: Plan, batches: list[MicroBatch], used: set[str], absent: list[str]
+    ) -> None:
+        """`absent` had no `.grad` before the pass."""
+        tally, is_alone = self._tally, self._is_alone
         norms.finish()
-        tally.add_pass(batches, plan.examples, set(survey.leaves))
+        tally.add_pass(batches, plan.examples, used)
         tally.of_examples.extend(norms.of_examples)
         tally.of_passes.extend(norms.of_pass)
         tally.by_rules |= norms.by_rules
         tally.left_out |= plan.left_out
-        tally.left_out |= {
-            n: _HIDDEN
-            for n in absent
-            if n not in survey.leaves and self.parameters[n].grad is not None and self._trust.ranks == 1
-        }
         tally.interaction = tally.interaction or plan.interaction
-        tally.by_signs &= by_signs or not plan.interaction
         tally.has_passes &= norms.needs_gradients
         if is_alone and norms.needs_gradients:
             tally.of_gradient = norms.of_pass
         else:
-            with torch.no_grad():
-                held = {name: gradient for name in self.parameters if (gradient := self._held(name)) is not None}
-                tally.of_gradient = held_norms(held)
+            held = {name: gradient for name in self.parameters if (gradient := self._held(name)) is not None}
+            tally.of_gradient = held_norms(held)
+        if self._trust.ranks == 1:  # else another rank may have used them
+            hidden = [name for name in absent if name not in used and self.parameters[name].grad is not None]
+            tally.left_out |= dict.fromkeys(hidden, _HIDDEN)
         if self._foreign_gradient and not is_alone:
             tally.flaw = "`.grad` held other gradients than this step's. Call step() once for each zero_grad()"

@@ -222,7 +222,7 @@ def test_lightning(tmp_path):
         "curv._cli.follower.find_trainee",
         "curv._cli.norms._sq_norms",
         "curv._monitor.monitor.measure",
-        "curv._monitor.tally.Tally.add",
+        "curv._monitor.backward_pass.BackwardPass.receive",
         "curv._monitor.sharpness.lanczos",
         "curv._logs.run_log.RunLog.scalars",
     ],

@@ -258,11 +258,11 @@ class TimeFirst(nn.Module):
         return self.last(self.inner(x.T[..., None])[..., 0].T)
 
 
-@pytest.mark.parametrize("probe", [None, (examples(5), F.cross_entropy)])
+@pytest.mark.parametrize("probe", [False, True])
 def test_a_wrong_axis_that_the_shapes_hide_is_found(probe):
-    model = TimeFirst()
-    expected = {name: near(noise_scale(rows)) for name, rows in gradients(model, examples(5)).items()}
-    monitor = one_step(model, examples(5), probe=probe)
+    model, batch = TimeFirst().double(), (examples(5)[0].double(), examples(5)[1])
+    expected = {name: near(noise_scale(rows)) for name, rows in gradients(model, batch).items()}
+    monitor = one_step(model, batch, probe=(batch, F.cross_entropy) if probe else None)
     assert {name: each.value for name, each in monitor.per_parameter.items()} == expected
 
 

@@ -1,0 +1,231 @@
+"""With no probe, the Monitor is right on the graph as it finds it, or says why it cannot measure."""
+
+import copy
+import math
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from loop import Net, gradients, normal
+from monitored import examples, hooks_in, mlp, noise_scale
+from torch import nn
+
+import curv
+
+pytestmark = pytest.mark.filterwarnings("error:curv.Monitor")
+
+
+def repeated(model, loss, steps):
+    """A monitor that has seen the same step so many times, over which its random signs average out."""
+    with curv.Monitor(model, window=steps) as monitor:
+        for _ in range(steps):
+            model.zero_grad()
+            loss().backward()
+            monitor.step()
+    return monitor
+
+
+def assert_covers(monitor, rows):
+    """What a rule serves is exact, and the rest has the truth in an interval that is not wide."""
+    assert (monitor.left_out, monitor.skipped_steps) == ({}, 0)
+    rows = {name: each.flatten(1).double() if each.ndim > 1 else each[:, None] for name, each in rows.items()}
+    found, expected = monitor.noise_scale, noise_scale(rows)
+    assert found.low / 1.02 <= expected <= 1.02 * found.high < 1.8 * found.low
+
+
+SMALL = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+LANGUAGE_MODELS = {
+    "opt": lambda: transformers.OPTForCausalLM(transformers.OPTConfig(**SMALL, ffn_dim=8, word_embed_proj_dim=8)),
+    "mixtral": lambda: transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**SMALL, intermediate_size=4, num_key_value_heads=2, num_local_experts=3)
+    ),
+    "t5": lambda: transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=8, d_model=8, d_kv=2, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_language_models_whose_length_is_the_batch_size(name):
+    model, ids = LANGUAGE_MODELS[name]().eval(), torch.randint(3, 8, (6, 6))
+    batch = {"input_ids": ids, "labels": torch.full_like(ids, 2)}
+    logits, shift = model(**batch).logits, name != "t5"
+    losses = F.cross_entropy(logits[:, : 6 - shift].mT, batch["labels"][:, shift:], reduction="none").mean(1)
+    assert_covers(repeated(model, lambda: model(**batch).loss, 25), gradients(model, losses))
+
+
+def test_identical_examples_have_no_noise_in_a_table_of_relative_positions():
+    model, ids = LANGUAGE_MODELS["t5"]().double().eval(), torch.randint(3, 8, (1, 4)).repeat(4, 1)
+    monitor = repeated(model, lambda: model(input_ids=ids, labels=ids).loss, 1)
+    assert len(monitor.per_parameter) == len(list(model.parameters()))
+    assert max(abs(size.value) for size in monitor.per_parameter.values()) < 1e-4
+
+
+def vit():
+    config = transformers.ViTConfig(**SMALL, intermediate_size=8, image_size=4, patch_size=2, num_labels=3)
+    return transformers.ViTForImageClassification(config).double(), normal(7, 3, 4, 4)
+
+
+def attention():
+    parts = {"a": nn.MultiheadAttention(4, 2, batch_first=True), "rnn": nn.LSTM(4, 3, batch_first=True)}
+    return Net(lambda m, x: m.rnn(m.a(x, x, x)[0])[0][:, -1], **parts), normal(7, 5, 4)
+
+
+def awkward():
+    def forward(m, x):
+        x = F.linear(m.reused(x).tanh(), m.reused.weight) * m.bare
+        return m.flat(x.reshape(-1, 1)).view_as(x)
+
+    return Net(forward, reused=nn.Linear(3, 3), flat=nn.Linear(1, 1), bare=normal(3)), 1 + normal(7, 3) / 2
+
+
+@pytest.mark.parametrize("problem", [vit, attention, awkward])
+@pytest.mark.parametrize("penalty", [0, 0.01])
+def test_parameters_without_a_rule_and_a_penalty(problem, penalty):
+    model, x = problem()
+
+    def loss(reduction="mean"):
+        output = model(x)
+        value = F.cross_entropy(getattr(output, "logits", output), torch.zeros(7).long(), reduction=reduction)
+        return value + penalty * sum(p.square().sum() for p in model.parameters()) if penalty else value
+
+    assert_covers(repeated(model, loss, 100), gradients(model, loss("none")))
+
+
+@pytest.mark.parametrize("sizes", [[3, 2, 4, 3], [3, 3, 3, 3]])
+def test_packed_graphs_whose_sizes_change(sizes):
+    def forward(m, x, graph_of):
+        return m.head(x.new_zeros(4, 5).index_add(0, graph_of, m.a(x).tanh()))
+
+    model, x, steps = Net(forward, a=nn.Linear(3, 5), head=nn.Linear(5, 2)), 2 + normal(12, 3), []
+    with curv.Monitor(model) as monitor:
+        for each in (sizes, [1, 5, 2, 4]):
+            graph_of = torch.arange(4).repeat_interleave(torch.tensor(each))
+            losses = F.cross_entropy(model(x, graph_of), torch.zeros(4).long(), reduction="none")
+            steps.append({name: rows.flatten(1) for name, rows in gradients(model, losses).items()})
+            losses.mean().backward()
+            monitor.step()
+            model.zero_grad()
+    assert monitor.noise_scale.value == pytest.approx(noise_scale(*steps), rel=1e-9)
+
+
+def test_a_layout_is_checked_once_and_then_serves_other_lengths():
+    model, passes = Net(lambda m, x: m.a(x.transpose(0, 1)).tanh().sum(0), a=nn.Linear(2, 3)), []
+    batches = [1 + normal(4, length, 2) / 3 for length in (4, 2, 4, 7)]
+    steps = [{"a": gradients(model, model(x).square().sum(1))["a.weight"].flatten(1)} for x in batches]
+    with curv.Monitor(model) as monitor:
+        for x in batches:
+            output = model(x)
+            output.register_hook(lambda gradient: passes.append(len(x[0])))  # noqa: B023
+            output.square().sum(1).mean().backward()
+            monitor.step()
+            model.zero_grad()
+    assert monitor.per_parameter["a.weight"].value == pytest.approx(noise_scale(*steps), rel=1e-9)
+    assert passes == [4, 4, 4, 2, 4, 7]
+
+
+def contrastive(z):
+    return F.cross_entropy(z @ z.flip(1).T, torch.arange(len(z)))
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+@pytest.mark.parametrize("loss", [contrastive, lambda z: z.square().mean().sqrt()])
+def test_a_loss_that_couples_the_examples_is_skipped_with_its_reason(norm, loss):
+    model = nn.Sequential(nn.Linear(5, 4), norm(4), nn.Linear(4, 3))
+    with pytest.warns(UserWarning, match="loss.*needs two micro-batches"):
+        monitor = repeated(model, lambda: loss(model(examples()[0])), 2)
+    assert math.isnan(monitor.noise_scale.value) and monitor.skipped_steps == 2
+
+
+def test_a_loss_that_turns_contrastive_in_the_middle_of_a_run():
+    model, (x, y) = mlp(), examples()
+    losses = iter([lambda z: F.cross_entropy(z, y), contrastive])
+    with pytest.warns(UserWarning, match="contrastive"):
+        assert repeated(model, lambda: next(losses)(model(x)), 2).skipped_steps == 1
+
+
+def test_nodes_that_exchange_messages_are_no_examples():
+    model, x = Net(lambda m, x, edges: m.b(edges @ m.a(x)), a=nn.Linear(3, 4), b=nn.Linear(4, 2)), normal(8, 3)
+    with pytest.warns(UserWarning, match=r"interact after `a`"):
+        assert repeated(model, lambda: model(x, normal(8, 8)).square().mean(), 1).skipped_steps == 1
+
+
+def test_a_learned_weight_of_a_mean_is_left_out_and_the_rest_is_right():
+    model, (x, y) = Net(lambda m, x: m.net(x), net=mlp(), log_weight=normal()), examples()
+    losses = F.cross_entropy(model(x.double()), y, reduction="none")
+    rows = {name: each.flatten(1) for name, each in gradients(model.net, losses).items()}
+    with pytest.warns(UserWarning, match="leaves out `log_weight`") as caught:
+        monitor = repeated(model, lambda: F.cross_entropy(model(x.double()), y) * model.log_weight.exp(), 2)
+    assert monitor.noise_scale.value == pytest.approx(noise_scale(rows), rel=1e-9)
+    assert len(caught) == 1 and "leaving out 1 of 7" in str(monitor.noise_scale) and 0 < monitor.covered_share < 1
+
+
+@pytest.mark.parametrize("size", [15, 32])
+def test_batch_norm_in_an_unchanged_loop_gives_the_variance_over_many_batches(size):
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(36, 3)
+    model = nn.Sequential(*layers)
+    twin, labels = copy.deepcopy(model), torch.randint(3, (200, size))
+    images = torch.randn(200, size, 1, 5, 5) + labels[..., None, None, None] / 3
+    rows = []
+    for x, y in zip(images, labels, strict=True):
+        found = torch.autograd.grad(F.cross_entropy(twin(x), y), list(twin.parameters()))
+        rows.append(torch.cat([part.flatten() for part in found]))
+    batches = zip(images, labels, strict=True)
+    monitor = repeated(model, lambda: F.cross_entropy(model((batch := next(batches))[0]), batch[1]), 200)
+    assert 1 / 1.3 < monitor.noise_scale.value / noise_scale(torch.stack(rows).double(), size=size) < 1.3
+    assert torch.equal(model[1].running_var, twin[1].running_var)
+    assert torch.equal(torch.cat([p.grad.flatten() for p in model.parameters()]), rows[-1])
+
+
+class Scratch(torch.autograd.Function):
+    """Like a fused kernel, its backward pass overwrites what it saved."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(2 * x)
+        return x.square()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0].data.mul_(gradient).clone()
+
+
+def test_the_check_leaves_the_gradients_of_a_function_that_runs_only_once():
+    model, x = Net(lambda m, x: Scratch.apply(m.a(x)), a=nn.Linear(3, 2)), 1 + normal(6, 3) / 3
+    rows = gradients(model, model.a(x).square().mean(1))
+    assert_covers(repeated(model, lambda: model(x).mean(), 2), rows)
+    torch.testing.assert_close(model.a.weight.grad, rows["a.weight"].mean(0))
+
+
+def test_a_failure_of_the_monitor_costs_one_measurement_and_no_gradient(monkeypatch):
+    model, (x, y) = mlp(), examples()
+    expected = torch.autograd.grad(F.cross_entropy(model(x), y), model[0].weight)[0]
+    monkeypatch.setattr("curv._monitor.backward_pass.BackwardPass.receive", lambda *_: torch.empty(2**60))
+    with pytest.warns(UserWarning, match="measuring it failed with RuntimeError"):
+        assert repeated(model, lambda: F.cross_entropy(model(x), y), 1).skipped_steps == 1
+    assert torch.equal(model[0].weight.grad, expected)
+
+
+def test_interleaved_monitors_leave_the_compiler_on():
+    runs, first, second = [], curv.Monitor(mlp()), curv.Monitor(mlp())
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: lambda *args: runs.append(1) or graph(*args))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for monitor in (first, second, first, second):
+            monitor.step()
+    first.close(), second.close()
+    double(torch.ones(2))
+    assert runs
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_copy_or_pickle_of_a_monitored_model_holds_nothing_of_curv(tmp_path):
+    model = mlp()
+    with curv.Monitor(model):
+        twin = copy.deepcopy(model)
+        torch.save(model, tmp_path / "model.pt")
+        assert hooks_in(model) and not hooks_in(twin)
+    assert b"curv" not in (tmp_path / "model.pt").read_bytes()
+    assert torch.equal(torch.jit.script(twin)(examples()[0]), model(examples()[0]))
