@@ -3,7 +3,8 @@
 Each takes the arguments of the torch function that it stands in for. `_torch.plain_forms` puts them in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,15 @@ _MEAN, _SUM = 1, 2  # torch's codes for a loss's reduction
 def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel treats the norm as a constant in its second derivative."""
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
+def without_cudnn(recurrent: Callable[..., Any], *args: Any) -> Any:
+    """cuDNN's recurrent layers have no second derivative. Torch's own have."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        return recurrent(*args)
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:

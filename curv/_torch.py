@@ -357,13 +357,15 @@ with_visible_checkpoints = SharedPatch(partial(_reentrant_checkpoints_run_by, _v
 @contextmanager
 def plain_forms() -> Iterator[None]:
     """Build graphs that can be differentiated twice: fused operations that cannot, or do so wrongly, run plainly."""
-    replacements = [
+    replacements: list[tuple[Any, str, Any]] = [
         (torch, "_weight_norm", _plain_forms.weight_norm),
         (sys.modules["torch.nn.utils.weight_norm"], "_weight_norm", _plain_forms.weight_norm),
         (torch, "ctc_loss", _plain_forms.ctc_loss),
         (torch, "embedding_bag", _plain_forms.embedding_bag),
         (nn.functional, "hardsigmoid", _plain_forms.hardsigmoid),
     ]
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        replacements.append((torch._VF, name, partial(_plain_forms.without_cudnn, getattr(torch._VF, name))))
     with ExitStack() as undo:
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))
         for owner, name, plain in replacements:

@@ -14,8 +14,7 @@ _LEAST_SQUARE = 1e-20  # well above float32's underflow
 
 def gram_of(rows: Rows, settings: Settings) -> Tensor:
     """In float64, for rows whose first stack is the gradients."""
-    may_round = settings.precision != torch.float64 and torch.get_float32_matmul_precision() == "highest"
-    if may_round and rows.size >= _WIDE * len(rows):
+    if settings.precision != torch.float64 and rows.size >= _WIDE * len(rows) and _has_true_float32(rows.device):
         gram = rows.gram(chunk_dtype=torch.float32)
         if _survives_rounding(gram, rows.examples, settings.rcond):
             return gram
@@ -26,6 +25,12 @@ def mean_sq_norm(gradients: Rows, gram: Tensor) -> float:
     """‖g‖², from GGᵀ unless its entries cancel."""
     total, trace = torch.stack([gram.sum(), gram.trace()]).tolist()
     return total / len(gram) ** 2 if total > _LEAST_LEFT * trace else float(gradients.mean().square().sum())
+
+
+def _has_true_float32(device: torch.device) -> bool:
+    """Torch can be set to round the operands of a product, as to TF32."""
+    fine = torch.full((128, 128), 1 + 2**-15, dtype=torch.float32, device=device)
+    return torch.equal(fine @ torch.eye(128, dtype=torch.float32, device=device), fine)
 
 
 def _survives_rounding(gram: Tensor, examples: int, rcond: float) -> bool:

@@ -15,12 +15,13 @@ from torch.autograd.graph import get_gradient_edge
 
 from curv._errors import CurvError
 from curv._linalg.matrix import inner, norm
-from curv._rows import Rows, tolerance, working_dtype
+from curv._rows import Rows, coarsest, tolerance, working_dtype
+from curv._torch import dtype_of
 from curv._workload import graph
 from curv._workload.objective import Objective
 
 Parts = Sequence[Tensor | None]  # None stands for zeros
-_WORST_ROUNDING = 0.1  # relative; no floating-point type explains more
+_SMALL_LOSS = 2**-4
 
 
 class NoSecondDerivative(CurvError):
@@ -58,28 +59,47 @@ def _pull(outputs: Parts, inputs: Sequence[Any], cotangents: Parts, create_graph
     return [part.to_dense() if part is not None and part.is_sparse else part for part in found]
 
 
-def _first_loss_scale(objective: Objective, parameters: Sequence[Tensor]) -> float:
+def _dtypes_in(nodes: Iterable[graph.Node]) -> set[torch.dtype]:
+    """The types that these operations compute in. Autocast shows nowhere else."""
+    return {dtype_of(*edge) for node in nodes for edge in node.next_functions if edge[0] is not None}
+
+
+def _first_loss_scale(objective: Objective) -> float:
     """In float16, the power of two that brings a small loss near 1: its derivatives would underflow."""
-    dtypes, device = {tensor.dtype for tensor in (*parameters, *objective.outputs)}, parameters[0].device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        dtypes.add(torch.get_autocast_dtype(device))
-    if torch.float16 not in dtypes:
-        return 1.0
     loss = abs(float(objective.total.detach())) / objective.size or torch.finfo(torch.float16).tiny
-    return 2.0 ** max(0, -math.frexp(loss)[1])
+    nodes = graph.walk([graph.edge_of(objective.total)])
+    if loss < _SMALL_LOSS and torch.float16 in _dtypes_in(nodes):
+        return 2.0 ** -math.frexp(loss)[1]
+    return 1.0
+
+
+def _custom_functions(nodes: list[graph.Node]) -> list[str]:
+    return sorted({graph.kind_of(node) for node in nodes if graph.is_foreign(node)})
+
+
+def _cause_of_asymmetry(nodes: list[graph.Node]) -> str:
+    if custom := _custom_functions(nodes):
+        return f"the backward of {', '.join(custom)} is not differentiable"
+    if any(graph.kind_of(node).startswith("WeightNorm") for node in nodes):
+        return "torch's fused weight norm has a wrong second derivative, and curv cannot replace it in scripted code"
+    return (
+        "its Hessian is not symmetric, so a hook changes the gradient on its way (`register_hook`), or torch has an "
+        "operation's second derivative wrong"
+    )
 
 
 class GraphProduct(ABC):
     """Backward passes through a graph that is built once."""
 
     _derivatives: Parts
+    _needs_second_derivatives = False  # of the model's operations, beyond a backward that is linear
 
     def __init__(self, objective: Objective, parameters: Mapping[str, Tensor]) -> None:
         self._objective, self._parameters = objective, list(parameters.values())
         # Edges stay valid when the user later converts the model, which gives each parameter a new node.
         self._edges = [get_gradient_edge(parameter) for parameter in self._parameters]
         self._sizes = [parameter.numel() for parameter in self._parameters]
-        self._loss_scale = _first_loss_scale(objective, self._parameters)
+        self._loss_scale = _first_loss_scale(objective)
         self._differentiate()
 
     @abstractmethod
@@ -112,23 +132,17 @@ class GraphProduct(ABC):
                     target.view(product.shape).add_(product, alpha=factor / self._loss_scale)
 
     def require_twice_differentiable(self, dtype: torch.dtype) -> None:
-        """A custom Function can cut the graph in its backward, unseen. That leaves the matrix asymmetric or zero."""
-        nodes = self._nodes()
-        if custom := sorted({graph.kind_of(node) for node in nodes if graph.is_foreign(node)}):
-            cut = any(graph.kind_of(node) == "Error" for node in nodes)  # left by `once_differentiable`
-            if cut or not self._is_symmetric(dtype, may_be_zero=False):
-                raise NoSecondDerivative(f"the backward of {', '.join(custom)} is not differentiable")
-        else:
-            self._require_symmetry(dtype, nodes)
-
-    def _require_symmetry(self, dtype: torch.dtype, nodes: list[graph.Node]) -> None:  # noqa: B027
-        """For a graph of torch's own operations."""
-
-    def _nodes(self) -> list[graph.Node]:
+        """A second derivative can be wrong unseen, as where a custom Function cuts the graph in its backward.
+        That leaves the matrix asymmetric, or zero."""
         roots = (part for part in (self._objective.value, *self._derivatives) if part is not None)
-        return list(graph.walk(map(graph.edge_of, roots)))
+        nodes = list(graph.walk(map(graph.edge_of, roots)))
+        custom = _custom_functions(nodes)
+        if custom or self._needs_second_derivatives:
+            cut = any(graph.kind_of(node) == "Error" for node in nodes)  # left by `once_differentiable`
+            if (custom and cut) or not self._is_symmetric(dtype, nodes, may_be_zero=not custom):
+                raise NoSecondDerivative(_cause_of_asymmetry(nodes))
 
-    def _is_symmetric(self, dtype: torch.dtype, may_be_zero: bool = True) -> bool:
+    def _is_symmetric(self, dtype: torch.dtype, nodes: list[graph.Node], may_be_zero: bool) -> bool:
         """Whether uᵀAv = vᵀAu for random u and v, as far as rounding can tell."""
         generator, size = torch.Generator().manual_seed(0), sum(self._sizes)
         vectors = torch.randn(2, size, generator=generator, dtype=torch.float32, device="cpu")
@@ -139,34 +153,26 @@ class GraphProduct(ABC):
             return may_be_zero
         # In units where the gap is about ‖A − Aᵀ‖ / ‖A‖ times the products' norm.
         gap = abs(float(inner(vectors[0], products[1]) - inner(vectors[1], products[0]))) * size**0.5
-        slack = max(tolerance(tensor.dtype) for tensor in (*self._parameters, *self._objective.outputs))
         length = norm(products.flatten())
-        if not gap > slack * length:  # NaN has an error of its own
+        dtypes = _dtypes_in(nodes)
+        if not gap > tolerance(coarsest([dtype, *dtypes])) * length:  # NaN has an error of its own
             return True
-        # Rounding can be coarser than the types show (autocast, TF32, cancellation). Then it also spoils linearity.
+        # Rounding can be coarser than the types show, by cancellation or TF32. Then it also spoils linearity.
         excess = products.sum(0, keepdim=True)
         self.add(vectors.sum(0, keepdim=True), excess, -1.0)
-        return gap <= min(20 * norm(excess[0]), _WORST_ROUNDING * length)
+        return gap <= min(20 * norm(excess[0]), 10 * tolerance(coarsest([torch.float16, *dtypes])) * length)
 
 
 class HessianProduct(GraphProduct):
     """Hv = ∂(gᵀv)/∂θ (Pearlmutter 1994)."""
+
+    _needs_second_derivatives = True
 
     def _differentiate(self) -> None:
         self._derivatives = self._scaled_gradient(self._edges)
 
     def _apply(self, parts: Parts) -> Parts:
         return _pull(self._derivatives, self._edges, parts)
-
-    def _require_symmetry(self, dtype: torch.dtype, nodes: list[graph.Node]) -> None:
-        if self._is_symmetric(dtype):
-            return
-        if any(graph.kind_of(node).startswith("WeightNorm") for node in nodes):
-            raise NoSecondDerivative("torch's fused weight norm has a wrong second derivative, and is scripted here")
-        raise NoSecondDerivative(
-            "its Hessian is not symmetric, so a hook changes the gradient on its way (`register_hook`), or torch has "
-            "an operation's second derivative wrong"
-        )
 
 
 class GaussNewtonProduct(GraphProduct):

@@ -74,4 +74,5 @@ def _read_block(archive: Any, index: int, described: dict[str, Any]) -> Block:
     values = dict(zip(described["statistics"], archive[f"{index}/values"], strict=True))
     spectra = {kind: torch.from_numpy(archive[f"{index}/{kind}"]) for kind in described["spectra"]}
     measured = values.keys() - described.get("rough", values)  # early files leave it to the method
-    return Block(values, spectra, *(described[field] for field in ("method", "reasons", "size", "route")), measured)
+    fields = {field: described[field] for field in ("method", "reasons", "size", "route")}
+    return Block(values, spectra, measured=measured, **fields)

@@ -49,3 +49,18 @@ def test_the_statistics_are_those_of_float64(kind, scale, in_float32, monkeypatc
     assert verdicts == [in_float32]
     keys = "H_l2", "H_rank", "sigma_l2", "grad_fro", "grad_curv", "batch_openai", "regret_newton"
     assert [found[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "kron"}, {"samples": 2}])
+def test_a_tiny_loss_in_float16_does_not_underflow(options):
+    model, x, y = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 3)).half(), torch.randn(8, 3), torch.arange(8)
+
+    def total(model, dtype):
+        def loss(output, targets):
+            return 1e-9 * nn.functional.cross_entropy(output, targets)
+
+        block = curv.analyze(model, (x.half().to(dtype), y % 3), loss, **options).total
+        return [block[key] for key in ("H_l2", "grad_fro", "grad_curv", "sigma_l2")]
+
+    expected = total(copy.deepcopy(model).double(), torch.float64)
+    assert total(model, torch.float16) == pytest.approx(expected, rel=0.02, abs=0)

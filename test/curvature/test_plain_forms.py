@@ -74,6 +74,22 @@ def test_plain_bags_have_the_fused_value_and_gradient(sizes, mode, padding_idx, 
         assert_close(evaluate(), expected)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_run_without_cudnn(kind):
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in (torch.lstm, torch.gru, torch.rnn_tanh):
+                settings.append(torch.backends.cudnn.enabled)
+            return function(*args, **(kwargs or {}))
+
+    layer, x, settings = kind(3, 2), torch.randn(4, 2, 3), []
+    with Watcher():
+        with plain_forms:
+            plain = layer(x)
+        assert_close(layer(x), plain)
+    assert settings == [False, True]
+
+
 def test_ctc():
     def loss(output, targets):
         return nn.CTCLoss()(output.log_softmax(2).transpose(0, 1), *targets)

@@ -53,7 +53,7 @@ class Coarse(nn.Sequential):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_rounding_that_the_types_hide_is_not_taken_for_asymmetry(seed):
+def test_rounding_inside_the_model_is_not_taken_for_asymmetry(seed):
     torch.manual_seed(seed)
     model, batch, loss = classifier()
     expected = torch.linalg.eigvalsh(oracle.hessian(model, batch, loss))[-1]
@@ -83,3 +83,37 @@ def test_a_tiny_loss_in_float16(kind, cause):
     expected = torch.linalg.eigvalsh(exact(copy.deepcopy(model).double(), (x.double(), y), loss))[-1]
     top = curv.curvature(model, (x, y), loss, kind=kind).top_eigenvalues(1)
     assert float(top) == pytest.approx(float(expected), rel=0.02, abs=0)
+
+
+def test_a_tiny_loss_under_float16_autocast():
+    model, batch, loss = classifier()
+    expected = 1e-9 * torch.linalg.eigvalsh(oracle.hessian(model, batch, loss))[-1]
+    with torch.autocast("cpu", torch.float16):
+        op = curv.curvature(model, batch, lambda output, y: 1e-9 * loss(output.float(), y), kind="hessian")
+    assert float(op.top_eigenvalues(1)) == pytest.approx(float(expected), rel=0.02, abs=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cancellation_is_not_taken_for_asymmetry(seed):
+    class Offset(nn.Sequential):
+        def forward(self, x):
+            hidden = self[1](self[0](x))
+            return self[2](hidden + 3e3 * hidden.sum(1, keepdim=True) - 3e3 * hidden.sum(1, keepdim=True))
+
+    torch.manual_seed(seed)
+    model, batch, loss = classifier()
+    found = curv.curvature(Offset(*model), batch, loss, kind="hessian") @ torch.eye(38)
+    expected = oracle.hessian(model, batch, loss)
+    assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["fisher", "kron", "ekfac", "diag"])
+def test_a_tiny_loss_in_float16_by_rows(kind):
+    model, (x, y), loss = classifier()
+
+    def top(model, dtype):
+        op = curv.curvature(model, (x.half().to(dtype), y), lambda output, y: 1e-9 * loss(output, y), kind=kind)
+        return float(op.top_eigenvalues(1))
+
+    expected = top(copy.deepcopy(model.half()).double(), torch.float64)
+    assert top(model, torch.float16) == pytest.approx(expected, rel=0.02, abs=0)
