@@ -130,3 +130,9 @@ def test_the_step_sizes_of_a_cnn_hold_in_training():
     assert max(above) > 2 * above[0]
     before, after = descend(copy.deepcopy(model), total["step_openai"], 2)
     assert before - after == pytest.approx(total["regret_gradient"], rel=0.25)
+
+
+def test_the_exact_product_under_a_training_step():
+    model, batch, loss = problem = tagger()
+    report = curv.analyze(model, cut(batch, 4), training_step=lambda b: loss(model(b[0]), b[1]), samples=1)
+    assert report.total["grad_curv"] == pytest.approx(oracle.analyze(*problem)["total"]["grad_curv"])
