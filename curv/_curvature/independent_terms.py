@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from curv._errors import attempt
+from curv._rows import working_dtype
+from curv._rows.norms import sq_norm
 from curv._workload import Objective
 
 
@@ -18,17 +21,24 @@ def independent_terms(objective: Objective) -> float:
     """
     if not objective.weight:
         return 0
-    slopes = objective.gradient(create_graph=True)
+    terms = 0.0
+    if objective.points:
+        slopes = [slope.to(working_dtype(slope.dtype)) for slope in objective.gradient(create_graph=True)]
+        if squares := sum(float(sq_norm(slope.detach())) for slope in slopes):
+            terms = 2 * float(objective.total.detach()) * _curvature_trace(objective, slopes) / squares
+    return terms if 0 < terms < math.inf else objective.size
+
+
+def _curvature_trace(objective: Objective, slopes: list[Tensor]) -> float:
+    """tr C from one vector of random signs: exact for an elementwise loss, and else a mean over many positions."""
     generator = torch.Generator("cpu").manual_seed(0)
     signs = [_signs(slope, generator) for slope in slopes]
-    along = torch.stack([(slope * sign).sum().cpu() for slope, sign in zip(slopes, signs, strict=True)]).sum()
-    if not along.requires_grad:
-        return objective.size
-    products = torch.autograd.grad(along, objective.points, allow_unused=True)
-    trace = sum(float((part * sign).sum()) for part, sign in zip(products, signs, strict=True) if part is not None)
-    squares = sum(float(slope.detach().square().sum()) for slope in slopes)
-    terms = 2 * float(objective.total.detach()) * trace / squares if squares else 0
-    return terms if 0 < terms < math.inf else objective.size
+    along = torch.stack([(slope * sign).sum() for slope, sign in zip(slopes, signs, strict=True)]).sum()
+    with attempt(), objective.outputs_apart():  # a loss that is linear, or has no second derivative, raises
+        products = torch.autograd.grad(along, objective.points, allow_unused=True)
+        pairs = [(part, sign) for part, sign in zip(products, signs, strict=True) if part is not None]
+        return sum(float((part * sign).sum(dtype=along.dtype)) for part, sign in pairs)
+    return 0.0
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:

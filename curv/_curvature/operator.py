@@ -114,7 +114,7 @@ class Operator:
 
         Args:
             batch_size: The examples in one step, over all ranks and micro-batches. With it, the gradient noise of
-                such batches counts too, which at small sizes lowers the rate tenfold. Give `curvature` a large batch.
+                such batches counts too, which matters most at small sizes. Give `curvature` a large batch.
         """
         if batch_size is not None:
             batch_size = integer("batch_size", batch_size)

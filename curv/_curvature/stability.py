@@ -122,7 +122,7 @@ def _caveat(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) 
         return ""
     return (
         f"{type(optimizer).__name__}'s state is too young to trust, after {steps} step{'s' * (steps != 1)}: its second "
-        "moments and the curvature still move fast, and the largest stable rate can be off tenfold. "
+        "moments and the curvature still move fast, and the largest stable rate can be far too high. "
         f"Measure again after {SETTLED_STEPS} steps, or use `curv.tune`"
     )
 

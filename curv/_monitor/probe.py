@@ -17,23 +17,30 @@ from curv._monitor.log import MonitorLog
 from curv._monitor.trust import Trust
 from curv._optimizers import NoStepYet
 from curv._workload import Workload
-from curv._workload.batch import Batch
+from curv._workload.batch import Batch, accepts
+from curv._workload.training_step import step_of
 
 
 class MonitorProbe:
+    """`probe` is a batch and a function: a loss takes two arguments, and a training step only the batch."""
+
     def __init__(self, model: nn.Module, probe: Any) -> None:
         if not (isinstance(probe, tuple | list) and len(probe) == 2 and (probe[1] is None or callable(probe[1]))):
             raise InputError(
-                "`probe` is `(batch, loss)`, such as `((x, y), F.cross_entropy)`, or `(batch, None)` for a "
-                "model that computes its own loss from `labels`."
+                "`probe` is `(batch, loss)`, such as `((x, y), F.cross_entropy)`, or `(batch, training_step)`, or "
+                "`(batch, None)` for a LightningModule or a model that computes its own loss from `labels`."
             )
-        self._model, self._batch, self._loss = model, Batch.parse(probe[0]), probe[1]
+        batch, function = probe
+        is_step = function is not None and not accepts(getattr(function, "forward", function), None, None)
+        self._loss, self._step = (None, function) if is_step else (function, None)
+        self._model, self._batch = model, batch if step_of(model, self._loss, self._step) else Batch.parse(batch)
         self.checked = False
 
     def check(self, names: list[str], trust: Trust) -> None:
         """In the mode that the model trains in. What fails here can still be measured by micro-batches."""
-        workload = Workload(self._model, self._loss, _literally(names), precise=False)
+        workload = Workload(self._model, self._loss, _literally(names), self._step, precise=False)
         with _full_precision(self._model), Capture(workload, Budget(None, workload.device)) as capture:
+            self._batch = workload.batch(self._batch)
             workload.evaluate(self._batch)  # a probe that cannot run at all is the caller's to mend
             try:
                 capture.run(self._batch)
@@ -47,7 +54,7 @@ class MonitorProbe:
         if (run := log.run) is None:
             return
         problem = self._model, self._batch, self._loss
-        options: dict[str, Any] = {"params": _literally(names), "distributed": False}
+        options: dict[str, Any] = {"training_step": self._step, "params": _literally(names), "distributed": False}
         with _full_precision(self._model):
             with log.failure_warns("log a report"), _evaluating(self._model):
                 run.report(step, analyze(*problem, **options))

@@ -109,6 +109,39 @@ def test_a_loss_that_cannot_double_counts_its_examples():
     assert operator.max_learning_rate(batch_size=7) == pytest.approx(limit(values[-1], values.sum() / 7))
 
 
+@pytest.mark.parametrize("kind", ["hessian", "ggn"])
+def test_a_training_step_gives_the_rate_of_its_loss(kind):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Tanh(), nn.Linear(4, 9)).double()
+    ids = torch.randint(9, (30, 5))
+
+    def step(batch):
+        return F.cross_entropy(model(batch["ids"][:, :-1]).mT, batch["ids"][:, 1:])
+
+    adam = optim.AdamW(model.parameters())
+    step({"ids": ids % 6}).backward()  # three tokens stay unseen
+    adam.step()
+    options = {"kind": kind, "optimizer": adam}
+    by_step = curv.curvature(model, [{"ids": part} for part in ids.split(20)], training_step=step, **options)
+    by_loss = curv.curvature(
+        model, cut((ids[:, :-1], ids[:, 1:]), 20), lambda z, y: F.cross_entropy(z.mT, y), **options
+    )
+    for size in (None, 2):
+        assert by_step.max_learning_rate(batch_size=size) == pytest.approx(by_loss.max_learning_rate(batch_size=size))
+
+
+@pytest.mark.parametrize("through_module", [False, True])
+def test_a_step_that_shows_no_outer_loss_counts_its_examples(through_module):
+    class Errors(nn.Linear):
+        def forward(self, x, y):
+            return (super().forward(x) - y).square()
+
+    _, batch, values = regression(outputs=1)
+    model = Errors(4, 1, bias=False).double()
+    errors = model if through_module else model.forward
+    operator = curv.curvature(model, batch, training_step=lambda batch: errors(*batch).mean(), kind="hessian")
+    assert operator.max_learning_rate(batch_size=7) == pytest.approx(limit(values[-1], values.sum() / 7))
+
+
 def test_refusals():
     model, batch, _ = regression()
     for kind, size, message in [("ggn", 0, "at least 1"), ("ggn", 2.5, "integer"), ("kron", 8, "keeps no data")]:
