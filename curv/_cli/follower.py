@@ -66,7 +66,8 @@ class Follower:
     def open(self, folder: Path, every_rank_runs_curv: bool) -> None:
         """At the end of the first step. An optimizer that only wraps another never gets here."""
         self.folder, self._every_rank_runs_curv = folder, every_rank_runs_curv
-        self.log = QuietLog(folder, self._settings.wandb_project, self._leading)
+        first = folder == self._settings.folder  # in the script's own wandb run, two optimizers' tags would collide
+        self.log = QuietLog(folder, self._settings.wandb_project if first else None, self._leading)
 
     def set_share(self, share: float) -> None:
         self._share = share * PLANNED

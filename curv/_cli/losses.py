@@ -13,7 +13,6 @@ class Losses:
     def __init__(self) -> None:
         self.values: list[Tensor | float] = []
         self.used = False
-        self.gradients_stay = True  # FSDP2 takes them away from the graph's leaves
         self._first: Tensor | None = None
 
     def add(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
@@ -30,8 +29,9 @@ class Losses:
 
     def _thrown_away(self) -> bool:
         """Whether `zero_grad()` came without a step, as after an overflow or in a line search."""
-        if self._first is None or not self.gradients_stay:
+        if self._first is None:
             return False
         leaves = (leaf for node in graph.walk([graph.edge_of(self._first)]) for leaf in graph.leaves([node]))
         witness = next((leaf for leaf in leaves if isinstance(leaf, nn.Parameter)), None)
-        return witness is not None and witness.grad is None
+        # FSDP2 moves the gradient to the shards, and frees the whole parameter.
+        return witness is not None and witness.grad is None and witness.untyped_storage().nbytes() > 0

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from curv import _torch
-from curv._cli.follower import Follower, Settings, is_leading
+from curv._cli.follower import PLANNED, Follower, Settings, is_leading
 from curv._cli.losses import Losses
 from curv._cli.verdict import verdict
 from curv._distributed import Ranks
 from curv._monitor.time_share import Allowance, Overhead
 
 MAX_OPTIMIZERS = 8
+_REVIEW_STEPS = 500
 _IDLE_STEPS = 50  # of other optimizers, after which one's measurement is called off
 
 
@@ -37,6 +38,7 @@ class Session:
         self._entered: Follower | None = None
         self._found = self._steps = 0
         self._notes: dict[str, str] = {}
+        self._share, self._reviewed = settings.share, (0.0, 0.0)
         self._guarded_after_backward = self._guarded(self._after_backward)
 
     def __enter__(self) -> None:
@@ -103,6 +105,8 @@ class Session:
             self._open(follower)
         follower.after_update(losses)
         self._steps = self._last_steps[follower] = self._steps + 1
+        if self._steps % _REVIEW_STEPS == 0:
+            self._review_upkeep()
         for other, step in self._last_steps.items():
             if self._steps - step == _IDLE_STEPS and other.monitor:
                 other.monitor._end_step()
@@ -113,7 +117,6 @@ class Session:
             return None
         self._found += 1
         self._leading = is_leading()
-        self._losses.gradients_stay &= not any(map(_torch.is_sharded, optimizer.param_groups[0]["params"]))
         follower = self._followers[id(optimizer)] = Follower(optimizer, self._settings, self._overhead)
         weakref.finalize(optimizer, self._guarded(self._release), id(optimizer))
         return follower
@@ -131,7 +134,15 @@ class Session:
             follower.close()
             self._divide_time()
 
+    def _review_upkeep(self) -> None:
+        """What every step costs comes out of the measurements' time. It only matters when steps are very short."""
+        (spent, trained), self._reviewed = self._reviewed, (self._upkeep.spent, self._overhead.training_seconds)
+        if trained:  # the first stretch holds the cost of starting
+            upkeep = (self._upkeep.spent - spent) / max(self._overhead.training_seconds - trained, 1e-9)
+            self._share = max(self._settings.share - upkeep / PLANNED, self._settings.share / 4)
+            self._divide_time()
+
     def _divide_time(self) -> None:
         active = [follower for follower in self._followers.values() if follower.log]
         for follower in active:
-            follower.set_share(self._settings.share / len(active))
+            follower.set_share(self._share / len(active))

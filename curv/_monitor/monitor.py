@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from importlib import import_module
 from numbers import Integral
 from typing import Any
 
@@ -108,6 +109,8 @@ class Monitor:
         self._hooks, self._closed = ExitStack(), False
         self._unlogged: list[int] = []  # steps since the parameters' estimates were written
         self._log = MonitorLog(logdir, wandb_project, self._ranks.index == 0)
+        if every == "auto":  # the first interval needs it, and its price would pass for that of every measurement
+            import_module("scipy.special")
         self._schedule = Schedule(kinds, self._ranks, self._share, self._advance)
         self._start_step()
 

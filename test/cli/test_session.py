@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning
@@ -14,9 +15,10 @@ import ranks
 import torch
 import torch.nn.functional as F
 import transformers
-from followed import by_step, followed
+from followed import by_step, followed, following
 from monitored import LanguageModel, examples, gradients, hooks_in, mlp, moments, noise_scale, sequences
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parameters_to_vector
 
 import curv
@@ -265,20 +267,31 @@ def test_the_update_of_a_large_tensor_is_estimated_from_every_column(tmp_path):
 
 def on_each_rank(rank, world_size, folder):
     batch = [part[4 * rank : 4 * rank + 4] for part in examples()]
+    sharded(rank, folder)
     for name in ("torchrun", "alone"):
-        (logdir := Path(folder, name)).mkdir(exist_ok=True)
-        (logdir / "log.jsonl").touch()
         model = nn.parallel.DistributedDataParallel(mlp())
-        if name == "torchrun" or rank == 0:
-            followed(logdir, lambda model=model: sgd(model, 12, 0, batch), share=1)
-        else:  # as when the script starts the other ranks itself
+        # "alone" is as when the script starts the other ranks itself.
+        with following(Path(folder, name), share=1) if name == "torchrun" or rank == 0 else nullcontext():
             sgd(model, 12, 0, batch)
         os.environ.pop("RANK", None)
 
 
+def sharded(rank, folder):
+    model, (x, y) = fully_shard(mlp()), (part[4 * rank : 4 * rank + 4] for part in examples())
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with following(Path(folder, "sharded")):
+        for _ in range(3):
+            for half in (slice(2), slice(2, 4)):
+                (F.cross_entropy(model(x[half]), y[half]) / 2).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def test_ranks(tmp_path):
     ranks.run(on_each_rank, str(tmp_path))
-    history = read_history(tmp_path / "torchrun")
-    assert history["total/noise_scale"].values == approx(noise_scale(gradients(mlp(), examples())), rel=1e-3)
+    for name in ("sharded", "torchrun"):
+        history = read_history(tmp_path / name)
+        assert history["total/noise_scale"].values == approx(noise_scale(gradients(mlp(), examples())), rel=1e-3)
+        assert history["train/loss"].values == approx(F.cross_entropy(mlp()(examples()[0][:4]), examples(4)[1]).item())
     assert set(history) >= MEASURED and not history.restarts
     assert set(read_history(tmp_path / "alone")) & MEASURED == {"train/loss", "train/learning_rate", "train/grad_norm"}
