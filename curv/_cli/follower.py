@@ -146,7 +146,7 @@ class Follower:
     def _stop_monitor(self) -> None:
         if monitor := self.monitor:
             self.monitor, self.caveat = None, monitor._sharpness.caveat
-            monitor._end_step()
+            monitor.stand_down()
 
     def _loss_scale(self) -> float:
         return 1.0 if self._scaler is None else float(self._scaler.get_scale())

@@ -29,6 +29,11 @@ class ScriptMonitor(Monitor):
         self._log, self._overhead = log, None
         self._label = "total" if trainee.is_whole else "subset"
 
+    def stand_down(self) -> None:
+        """Call off the measurement that is under way, and leave no hook behind."""
+        self._end_step()
+        self._unhook()
+
     def _choose(self) -> dict[str, Tensor]:
         reshard(self._model)
         trained = {name: value for name, value in self._trainee.parameters.items() if value.requires_grad}
@@ -58,12 +63,12 @@ class ScriptMonitor(Monitor):
         training = torch.is_grad_enabled() and not _torch.in_backward() and not is_borrowed(layer)
         if self._watch and self._opener is None and training:
             self._opener = layer
-            self._watch.begin(*args, kwargs)
+            self._watch._guarded(self._watch.begin, *args, kwargs)
 
     def _leave(self, layer: nn.Module, args: Any, outputs: Any) -> None:
         if self._watch and self._opener is layer:
             self._opener = None
-            self._watch.end(outputs)
+            self._watch._guarded(self._watch.end, outputs)
 
     def _before_backward(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
         if self._opener is not None:

@@ -3,11 +3,10 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
-from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from curv import _torch
@@ -63,18 +62,21 @@ class Session:
             with suppress(OSError, ValueError):
                 print(text, file=sys.stderr)
 
-    def _guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
-        def guarded(*arguments: Any) -> None:
+    def _guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*arguments: Any) -> Any:
             if os.getpid() == self._process:
                 try:
                     with self._upkeep:
-                        hook(*arguments)
+                        return hook(*arguments)
                 except Exception as error:
                     self._notes.setdefault("failure", f"failed at step {self._steps}: {type(error).__name__}: {error}")
+            return None
 
         return _torch.never_compiled(guarded)
 
-    def _before_backward(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
+    def _before_backward(
+        self, roots: tuple[Any, ...], gradients: tuple[Any, ...]
+    ) -> AbstractContextManager[None] | None:
         if self._losses.used and len(self._followers) > 1:  # the passes so far were for the optimizer that has stepped
             for follower in self._followers.values():
                 if follower.monitor and follower.monitor._sharpness.watch:
@@ -82,9 +84,12 @@ class Session:
         self._losses.add(roots, gradients)
         if self._entered and not self._entered.wants_gradients:  # in a closure, as Lightning's, the loss comes late
             self._entered.before_update(self._losses.values)
-        wanted = any(follower.wants_gradients for follower in self._followers.values())
-        if wanted and isinstance(root := roots[0], Tensor) and root.grad_fn:
-            root.grad_fn.register_prehook(lambda _: _torch.after_backward(self._guarded_after_backward))
+        return self._taking_gradients() if any(each.wants_gradients for each in self._followers.values()) else None
+
+    @contextmanager
+    def _taking_gradients(self) -> Iterator[None]:
+        yield
+        self._guarded_after_backward()
 
     def _after_backward(self) -> None:
         for follower in list(self._followers.values()):
@@ -109,7 +114,7 @@ class Session:
             self._review_upkeep()
         for other, step in self._last_steps.items():
             if self._steps - step == _IDLE_STEPS and other.monitor:
-                other.monitor._end_step()
+                other.monitor.stand_down()
 
     def _follow(self, optimizer: Optimizer) -> Follower | None:
         if self._found == MAX_OPTIMIZERS:

@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
-from curv import _torch
 from curv._budget import Budget
 from curv._curvature.products import HessianProduct
 from curv._curvature.stability import UpdateRule, flat_scale, rate_from
 from curv._errors import CurvError, InputError, MemoryLimitError
 from curv._linalg.lanczos import Eigenpairs, lanczos
 from curv._linalg.matrix import Matrix, norm
-from curv._monitor.reruns import undisturbed
+from curv._monitor.reruns import collective_in, repeatable, undisturbed
 from curv._optimizers import NoStepYet, divisors
 from curv._rows import working_dtype
 from curv._rows.norms import sq_norm
@@ -91,8 +89,9 @@ class SharpnessWatch:
         self.passes += 1
         if self.passes == 1 and self._tries < _MAX_TRIES:
             self._witness, self._tries = reached[-1], self._tries + 1
-            _require_repeatable(nodes, self._ranks)
-            with undisturbed(self._model, reached[0].device):
+            if self._ranks > 1 and (function := collective_in(nodes)):
+                raise CurvError(f"{function} would wait for the other ranks")
+            with undisturbed(self._model, reached[0].device), repeatable(nodes):
                 self._found = self._measure(roots, gradients)
 
     def forget(self) -> None:
@@ -192,12 +191,3 @@ def _top(matrix: Matrix, gradient: Tensor) -> Eigenpairs:
     matrix = replace(_Guided(**vars(matrix)), guide=gradient, capacity=matrix.capacity - 1)
     generator = torch.Generator("cpu").manual_seed(0)
     return lanczos(matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator)
-
-
-def _require_repeatable(nodes: list[Any], ranks: int) -> None:
-    """Refuse a graph that cannot be run backward again and again, by one rank alone."""
-    custom = {graph.kind_of(node) for node in nodes if isinstance(node, BackwardCFunction)}
-    if "CheckpointFunctionBackward" in custom:
-        raise CurvError("reentrant checkpoints hide their graph. Pass use_reentrant=False")
-    if ranks > 1 and (talking := sorted(custom - {_torch.DDP_OUTPUT_NODE})):
-        raise CurvError(f"{talking[0]} may wait for the other ranks")

@@ -43,6 +43,7 @@ class SharpnessLog:
             hooks.enter_context(_torch.eager)
         if self._ranks.index == 0:
             hooks.enter_context(_torch.plain_forms)
+            hooks.enter_context(_torch.with_visible_checkpoints)
             hooks.enter_context(_torch.before_backward(watch.listen))
 
     def finish(self, watch: SharpnessWatch, step: int, log: MonitorLog) -> bool:

@@ -123,14 +123,25 @@ def test_a_pass_whose_gradients_were_thrown_away_does_not_count():
     assert monitor.sharpness == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize("cause", ["use_reentrant=False", "out of memory"])
-def test_a_failure_warns_once_and_training_goes_on(monkeypatch, cause):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_blocks(reentrant):
+    model, (ids, targets) = LanguageModel(reentrant), sequences()
+    expected = top(dense_hessian(LanguageModel(), lambda twin: F.cross_entropy(twin(ids), targets)))
+    with curv.Monitor(model, every=1000, sharpness_every=1) as monitor:
+        for _ in range(2):
+            model.zero_grad()
+            F.cross_entropy(model(ids), targets).backward()
+            monitor.step()
+    assert monitor.sharpness == pytest.approx(expected, rel=0.01)
+
+
+def test_a_failure_warns_once_and_training_goes_on(monkeypatch):
     def exhausted(*args, **options):
         raise torch.OutOfMemoryError("out of memory")
 
     monkeypatch.setattr("curv._monitor.sharpness.lanczos", exhausted)
-    model, (ids, targets) = LanguageModel(reentrant=cause != "out of memory"), sequences()
-    with pytest.warns(UserWarning, match=cause) as caught, curv.Monitor(model, sharpness_every=1) as monitor:
+    model, (ids, targets) = LanguageModel(), sequences()
+    with pytest.warns(UserWarning, match="out of memory") as caught, curv.Monitor(model, sharpness_every=1) as monitor:
         for _ in range(2):
             model.zero_grad()
             F.cross_entropy(model(ids), targets).backward()
