@@ -84,9 +84,8 @@ class _Job:
                 tapped = self._capture.run(piece)
                 each = tapped.objective.weight / piece.size  # such as the tokens of an example
                 unit = unit or each
-                if not (each and math.isclose(each, unit)) and tapped.objective.reached_directly(
-                    self._capture.parameters
-                ):
+                is_uneven = not (each and math.isclose(each, unit))
+                if is_uneven and tapped.objective.penalty_gradients(self._capture.parameters):
                     raise MemoryLimitError(
                         "The batch does not fit in memory, and a penalty beside a mean over tokens does not let us "
                         "split it. Pass smaller batches, leave the penalty out, or raise `memory_limit`."

@@ -1,5 +1,6 @@
 """What every entry point owes its caller, whichever room it lives in."""
 
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -56,7 +57,7 @@ class Squeezing(nn.Sequential):
 
     def __init__(self):
         super().__init__(nn.Linear(1, 16), nn.Tanh(), nn.AvgPool2d((500, 1)), nn.Linear(16, 3))
-        self.sizes, self.autocasts = [], []
+        self.sizes, self.autocasts = deque(), deque()  # a list would be rolled back
 
     def forward(self, x):
         self.sizes.append(len(x))
@@ -97,6 +98,16 @@ def test_a_loss_that_normalises_over_the_batch_is_never_split(name):
     model, batch, _ = problem()
     with pytest.raises(curv.CurvError, match="does not let us split"):
         CALLS[name](model, batch, loss, memory_limit=LIMIT)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "rollout_snr"])
+def test_a_training_step_is_split_too_and_gives_what_its_loss_gives(name):
+    model, (x, y), loss = problem()
+    expected = CALLS[name](model, (x, y), loss)
+    model.sizes.clear()
+    options = {"training_step": lambda batch: loss(model(batch["x"]), batch["y"]), "memory_limit": LIMIT}
+    assert_close(CALLS[name](model, {"x": x, "y": y}, **options), expected, rtol=1e-6, atol=1e-12)
+    assert 2 <= min(model.sizes) <= max(model.sizes) < EXAMPLES / 2
 
 
 def test_no_mini_batch_has_one_example():

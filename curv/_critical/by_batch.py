@@ -66,7 +66,7 @@ def _cut(job: Job, batch: Batch) -> list[Batch]:
     with attempt(), job.capture.workload.fresh() as spare:
         pieces = even_pieces(batch, max(4, batch.size // size))
         spare.evaluate(pieces[0])
-        if len(pieces) > 1:
+        if len(pieces) > 1 and not batch.is_packed:
             return pieces
     raise InputError(
         f"The examples interact, so whole batches are compared, and a batch of {batch.size} of this data cannot be "

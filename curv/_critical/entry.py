@@ -70,14 +70,16 @@ def critical_batch(
         "`params`, `curvature_examples` and `seed`, and `seconds` on all or on none",
     )
     with Capture(workload, Budget(min(ranks.gather(limit)), workload.device), check) as capture:
-        job = Job(capture, Data(workload, data, capture.budget), ranks, progress, found, dataset_size, seed)
+        with ranks.together():
+            batches = Data(workload, data, capture.budget)
+            batches.hold(2 * max(curvature_examples, 1))
+        job = Job(capture, batches, ranks, progress, found, dataset_size, seed)
         sizes = _measure(job, curvature_examples)
+    cut_short = any(ranks.gather(job.cut_short))
     notes = {
         "The sizes are in the optimizer's preconditioned coordinates.": found,
         "The sizes describe the parameters chosen with `params`, not the whole model.": params is not None,
-        "The time ran out before the data did. More `seconds` would narrow the intervals.": any(
-            ranks.gather(job.cut_short)
-        ),
+        "The time ran out before the data did. More `seconds` would narrow the intervals.": cut_short,
     }
     if SORTED in sizes.notes:
         warnings.warn(SORTED, stacklevel=2)
@@ -87,8 +89,6 @@ def critical_batch(
 def _measure(job: Job, curvature_examples: int) -> BatchSizes:
     """By examples if that is possible on every rank, and else by batches."""
     ranks = job.ranks
-    with ranks.together():
-        job.data.hold(2 * max(curvature_examples, 1))
     counts = ranks.gather(job.data.examples)
     if sum(counts) < 2:
         raise InputError(f"A variance needs at least two examples, and `data` has {sum(counts)}.")

@@ -20,6 +20,8 @@ _FINEST = torch.float16  # batches of different sizes take different kernels, wh
 
 def is_additive(workload: Workload, budget: Budget, batch: Batch) -> bool:
     """Tried on the first four examples. A batch on which anything but memory fails is not."""
+    if batch.is_packed:
+        return False
     with attempt():
         few = batch.select(slice(4))
         verdict = _pieces_add_up(workload, few)

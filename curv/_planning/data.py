@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, zip_longest
 from typing import Any
@@ -27,10 +27,11 @@ class Data:
     The workload must be open while it reads."""
 
     def __init__(self, workload: Workload, data: Any, budget: Budget) -> None:
-        self._workload, self._data, self._budget = workload, data, budget
+        self._workload, self._budget = workload, budget
+        self._data: Any = [workload.batch(data)] if workload.is_batch(data) else data
         self._unread = self._read()
         self.held: list[Batch] = []
-        self._lent: Batch | None = None  # the last of them, while it is the loader's own
+        self._last_is_lent = False  # whether the last of them is still the loader's own
         self.nbytes = 0  # of the copies in `held`
         self.count = self.examples = self.largest_batch = 0  # of all that was read ahead
         self.widest: Batch | None = None  # the batch with the longest examples, to run the trial on
@@ -41,10 +42,11 @@ class Data:
     def read_ahead(self, examples: float = math.inf) -> Iterator[Batch]:
         """Holds and yields each batch, until there are that many examples or no more."""
         while self.examples < examples:
-            if self._lent and self._may_change:
+            if self._last_is_lent and self._may_change():
                 self._copy_last()
-            self._lent = next(self._unread, None)
-            if (batch := self._lent) is None:
+            batch = next(self._unread, None)
+            self._last_is_lent = batch is not None
+            if batch is None:
                 return
             self.count, self.examples = self.count + 1, self.examples + batch.size
             self.largest_batch = max(self.largest_batch, batch.size)
@@ -57,22 +59,17 @@ class Data:
         for _ in self.read_ahead(examples):
             pass
 
-    @property
     def _may_change(self) -> bool:
         """Whether a held batch needs a copy: a loader may refill its tensors when it is asked for more."""
-        return not self._is_in_memory
-
-    @property
-    def _is_in_memory(self) -> bool:
-        """One batch, or a plain container of them."""
-        return isinstance(self._data, tuple | list | Mapping) or any(b.inputs is self._data for b in self.held[:1])
+        return not isinstance(self._data, list)
 
     def _copy_last(self) -> None:
         batch = self.held[-1]
         self.nbytes += sum(tensor.nbytes for tensor in _tensors(batch))
         self._make_room()
         copy = batch.copied_to(next((tensor.device for tensor in _tensors(batch)), _CPU))
-        self.held[-1:] = [copy] if self.held else []
+        if self.held:  # unless they were dropped to make room
+            self.held[-1] = copy
         if self.widest is batch:
             self.widest = copy
 
@@ -82,8 +79,6 @@ class Data:
     @property
     def foreseen_examples(self) -> int | None:
         """About how many there are in all, if the data has a length."""
-        if self.count <= 1 and self._is_in_memory:
-            return None if isinstance(self._data, list) else self.examples
         with suppress(TypeError):  # a stream has no length, nor has a DataLoader over one
             return len(self._data) * self.examples // max(1, self.count)
         return None
@@ -114,7 +109,6 @@ class RepeatedData(Data):
         else:
             self._data = None
 
-    @property
     def _may_change(self) -> bool:
         return True  # the user may overwrite it while the passes go on
 

@@ -55,12 +55,13 @@ class Trial:
     ) -> "Trial":
         """`capture` must be open. `rows` measures per-example rows too, and `roots` the loss's root."""
         measure = partial(cls._measure, width=width_of(batch), rows=rows, roots=roots, may_lack_root=may_lack_root)
-        spare = Capture(capture.workload.fresh(), capture.budget, False)  # two examples may teach wrong things
-        with spare, attempt():
-            return measure(spare, batch.select(slice(2)))
-        if batch.size > FEW and rows and (error := interaction_in(capture, batch)):
-            raise error
-        # The model or loss is tied to the batch's size, or has a fault, which the self-check names best.
+        if not batch.is_packed:
+            # On a copy without the self-check, since so few examples may teach wrong things.
+            with Capture(capture.workload.fresh(), capture.budget, False) as spare, attempt():
+                return measure(spare, batch.select(slice(2)))
+            if batch.size > FEW and rows and (error := interaction_in(capture, batch)):
+                raise error
+        # The batch cannot be cut, or the model or loss is tied to its size or has a fault, which the self-check names.
         with RandomState(capture.device).replayed():
             if rows:
                 capture.run(batch)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import problems
 import pytest
 import ranks
@@ -113,6 +114,20 @@ def test_adam_and_sketches():
     sizes = curv.critical_batch(model, batches, loss, optimizer=adam, memory_limit=1.2e7)
     assert sizes.simple.value == pytest.approx(expected(model, loss, batches, scale), rel=1e-6)
     assert "sketches" in str(sizes)
+
+
+def test_mixup_in_a_training_step():
+    model, batches = problems.mlp([12, 24, 2], nn.Tanh).double(), problems.cut(draw(32 * 60), 32)
+
+    def step(batch):
+        (x, y), share, others = batch, np.random.beta(1, 1), torch.randperm(len(batch[1]))
+        logits = model(share * x + (1 - share) * x[others])
+        return share * F.cross_entropy(logits, y) + (1 - share) * F.cross_entropy(logits, y[others])
+
+    np.random.seed(0)
+    sizes = curv.critical_batch(model, batches, training_step=step)
+    assert "60 whole batches of 32" in sizes.notes[0]
+    assert sizes.simple.value == pytest.approx(noise_scale(gradients(model, map(step, batches)), 32), rel=1e-8)
 
 
 def sharded():
