@@ -79,11 +79,10 @@ class Capture:
             for call, owners in zip(tapped.survey.calls, verdict.layouts, strict=True):
                 call.owners = owners
         else:
-            lasting = self._route(tapped, is_new)
+            found = self._route(tapped, is_new)
             # With one example, or behind a weight of zero, the check has seen too little to be kept.
-            if (is_new or not self.check) and batch.size > 1 and not interaction.hiding_parameters(tapped):
-                layouts = tuple(call.owners for call in tapped.survey.calls) if lasting else None
-                self._verdicts.add(tapped, Verdict(frozenset(self.general), layouts))
+            if found and (is_new or not self.check) and batch.size > 1 and not interaction.hiding_parameters(tapped):
+                self._verdicts.add(tapped, found)
         self.relaid.update(name for call in tapped.survey.calls if call.owners for name in call.names.values())
         return tapped
 
@@ -106,8 +105,8 @@ class Capture:
             raise
         return tapped
 
-    def _route(self, tapped: TappedPass, is_new: bool) -> bool:
-        """Give each call its owners, or its parameters the general route. Returns whether that holds for any data."""
+    def _route(self, tapped: TappedPass, is_new: bool) -> Verdict | None:
+        """Give each call its owners, or its parameters the general route. None if some rows were all zero."""
         survey = tapped.survey
         doubtful = {*survey.unplaced, *(call for call in survey.calls if self.relaid & set(call.names.values()))}
         lasting = self._place(tapped, doubtful)
@@ -120,8 +119,10 @@ class Capture:
                 lasting &= self._place(tapped, again)
                 verdicts |= check.row_verdicts(tapped, failed - self.general, distinct=varies)
             self.general.update(name for name, passed in verdicts.items() if passed is False)
-            lasting &= None not in verdicts.values()
-        return lasting and not varies
+            if None in verdicts.values():
+                return None
+        layouts = tuple(call.owners for call in survey.calls)
+        return Verdict(frozenset(self.general), layouts if lasting and not varies else None)
 
     def _place(self, tapped: TappedPass, calls: set[Call]) -> bool:
         """Returns whether each call had backprops to judge by, and a regular layout."""

@@ -1,8 +1,8 @@
 """What a forward pass did with the chosen parameters, from a walk of its graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -39,8 +39,7 @@ class Survey:
         for node, _ in starts:
             users[node].append(None)
         self.nodes = list(graph.walk(starts, follow=around_layers))
-        self.kinds = tuple(map(type, self.nodes))
-        """Tells this graph from one of other code."""
+        self._kinds = tuple(map(type, self.nodes))
         self.leaves = self._leaves_in(self.nodes)
         """The node that writes `.grad`, for each parameter that is used."""
         self.strays = set(self.leaves)
@@ -84,9 +83,14 @@ class Survey:
         ]
 
     @property
+    def structure(self) -> Hashable:
+        """Tells this graph from one of other code."""
+        return self._kinds, tuple(call.layer_name for call in self.taps), frozenset(self.strays), self.reorders
+
+    @cached_property
     def reorders(self) -> bool:
         """Whether the graph indexes by data after a call, and so may shuffle one batch's examples and not another's."""
-        kinds = {kind for kind in set(self.kinds) if kind.__name__.startswith(_INDEXING + _ALONG_AN_AXIS + _PICKING)}
+        kinds = {kind for kind in set(self._kinds) if kind.__name__.startswith(_INDEXING + _ALONG_AN_AXIS + _PICKING)}
         follows_call = graph.Ancestry(lambda node: getattr(node, "taps", None) is self._taps)
         suspects = (node for node in self.nodes if type(node) in kinds) if kinds else ()
         return any(follows_call(node) and self._moves_positions(node) for node in suspects)

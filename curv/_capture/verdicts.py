@@ -56,8 +56,8 @@ class Verdicts:
     def _key(self, tapped: TappedPass) -> Hashable:
         batch = tapped.evaluation.batch
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in((batch.inputs, batch.targets)))
-        calls = tuple((call.layer_name, call.output_shape) for call in tapped.survey.calls)
-        return self._setting, shapes, calls, tapped.survey.kinds, tapped.objective.kinds, tapped.deterministic
+        calls = tuple(call.output_shape for call in tapped.survey.calls)
+        return self._setting, shapes, calls, tapped.survey.structure, tapped.objective.kinds, tapped.deterministic
 
     def get(self, tapped: TappedPass) -> Verdict | None:
         return self._known.get(self._key(tapped))

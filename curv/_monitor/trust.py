@@ -77,13 +77,7 @@ class Trust:
         live.count(live.examples)
         if not all(batch.may_rerun for batch in batches):
             return self._by_shapes(live, reason)
-        key = (
-            survey.kinds,
-            tuple(call.layer_name for call in survey.taps),
-            len(batches),
-            mixing,
-            frozenset(survey.strays),
-        )
+        key = survey.structure, len(batches), mixing
         layout = self._layouts.get(key)
         owners = layout.owners(survey.calls, live.examples) if layout and not layout.interaction else None
         is_known = layout is not None and bool(layout.interaction or owners is not None)

@@ -37,7 +37,7 @@ class _Gate(torch.autograd.Function):
 
 
 class Gates:
-    """`names` says what each gate's edge comes from, in the order of the forward pass; `outputs` has its tensor."""
+    """`outputs` has each gate's tensor by its edge, in the order of the forward pass; `names` has its module."""
 
     def __init__(self) -> None:
         self.outputs: dict[graph.Edge, Tensor] = {}
@@ -65,21 +65,23 @@ class Gates:
         finally:
             self._switch.closed = before
 
-    def gate(self, name: str, tensor: Tensor) -> Tensor:
+    def gate(self, name: str | None, tensor: Tensor) -> Tensor:
         node = tensor.grad_fn
         if node is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
             return tensor
         if graph.edge_of(tensor) in self.outputs or not is_data(node) or self._follows_loss(node):
             return tensor
         gated = _Gate.apply(tensor, self._switch)
-        self.outputs[graph.edge_of(gated)], self.names[graph.edge_of(gated)] = tensor, name
+        self.outputs[graph.edge_of(gated)] = tensor
+        if name:
+            self.names[graph.edge_of(gated)] = name
         return gated
 
     def around_loss(self, function: Callable[[Tensor], Tensor], prediction: Tensor, gated: bool) -> Tensor:
         """A loss function's result. If `gated`, the loss begins here, or at the output that this only rearranges."""
         nodes = graph.walk([graph.edge_of(prediction)], stop=self.outputs)
         if gated and not all(graph.kind_of(node) in _SELECTING or graph.is_scaling(node) for node in nodes):
-            prediction = self.gate("the loss function", prediction)
+            prediction = self.gate(None, prediction)
         result = function(prediction)
         self._losses.add(result.grad_fn)
         return result

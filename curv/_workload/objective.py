@@ -70,7 +70,7 @@ class Objective:
             return self.size
         (only,) = self.reductions
         if only.kind == "sum":
-            return 1 / slope if (slope := abs(float(only.slope))) else 0
+            return 1 / only.factor if only.factor else 0
         return only.count if only.kind else self.size
 
     @property

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from math import prod
 
-import torch
-
 from curv._errors import attempt
 from curv._torch import shape_of
 from curv._workload import graph
@@ -41,7 +39,7 @@ def by_graphs(objective_of: Callable[[int], Objective]) -> str:
         pairs_examples = _widest(double) > 2 * _widest(single)  # as the logits of a contrastive loss do
         if not pairs_examples and [2 * part.count for part in once if part.kind] == [part.count for part in twice]:
             masses = [
-                sum(abs(float(part.slope)) * (part.count if part.kind == "sum" else 1) for part in parts)
+                sum(part.factor * (part.count if part.kind == "sum" else 1) for part in parts)
                 for parts in (once, twice)
             ]
             return _GROWTH.get(round(masses[1] / masses[0], 3), "neither")
@@ -57,7 +55,7 @@ def by_slopes(objective: Objective) -> str:
     """What the loss's last steps say, for one that cannot be tried on a duplicated batch."""
     kinds = set()
     for part in objective.reductions:
-        divisor = float(torch.round(1 / part.slope.abs(), decimals=3)) if part.kind == "sum" else None
+        divisor = round(1 / part.factor, 3) if part.kind == "sum" and part.factor else None
         is_mean = part.kind == "mean" or (divisor is not None and divisor >= objective.size > 1)
         kinds.add("mean" if is_mean else "sum" if divisor == 1 else "neither")
     return kinds.pop() if len(kinds) == 1 else "neither"

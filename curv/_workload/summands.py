@@ -42,16 +42,12 @@ class Reduction:
     @cached_property
     def summands(self) -> list[tuple[graph.Edge, Tensor]]:
         """The tensors whose elements it adds, each with the loss's gradient in it."""
-        if not self.kind:
-            return [(self.edge, self.slope)]
-        found, pending = [], _inputs(self.edge[0], self.slope)
-        while pending:
-            edge, gradient = pending.pop()
-            if graph.kind_of(edge[0]) in _SUMS | _MEANS and 0 in saved_axes(edge[0]):  # as in `.mean(0).sum()`
-                pending += _inputs(edge[0], gradient)
-            else:
-                found.append((edge, gradient))
-        return found
+        return _inputs(self.edge[0], self.slope) if self.kind else [(self.edge, self.slope)]
+
+    @property
+    def factor(self) -> float:
+        """What the loss multiplies the plain mean or sum of those elements by."""
+        return float(self.slope.abs().sum() if self.kind == "mean" else self.slope.abs().max())
 
 
 def reductions_in(
@@ -59,25 +55,43 @@ def reductions_in(
 ) -> list[Reduction]:
     """`roots` holds the loss's edge with its gradient. `is_data` tells whether a node depends on the batch."""
     found: dict[graph.Edge, Reduction] = {}
-    pending = list(roots)
+    pending, starts = list(roots), {edge for edge, _ in roots}
     while pending:
         edge, slope = pending.pop()
         node, data = edge[0], is_data(edge[0])
+        may_pass = data and slope.numel() == 1
         if data and graph.kind_of(node) == DDP_OUTPUT_NODE:
             pending.append((node.next_functions[edge[1]], slope))
-        elif data and slope.numel() == 1 and (graph.kind_of(node) in _ADDING or graph.is_scaling(node)):
+        elif may_pass and (graph.kind_of(node) in _ADDING or graph.is_scaling(node) or _reduces_again(node, examples)):
             pending += _inputs(node, slope)
-        elif data and slope.numel() == 1 and _adds_scalars(node, examples):
+        elif may_pass and _adds_scalars(node, examples):
             ((stack, _), slopes), *_ = _inputs(node, slope)
             pending += _inputs(stack, slopes)
-        elif data and slope.numel() == 1 and (weight := _learned_weight(node, is_data)):
+        elif may_pass and (weight := _learned_weight(node, is_data)):
             found[weight] = Reduction(weight, slope, "weight", True)
             pending += [pair for pair in _inputs(node, slope) if pair[0] != weight]
         elif edge in found:
             found[edge].slope = found[edge].slope + slope
         else:
-            found[edge] = Reduction(edge, slope, _kind(node) if slope.numel() == 1 else "", not data)
+            reduces = slope.numel() == 1 or (edge not in starts and _reduces_examples(node, examples))
+            found[edge] = Reduction(edge, slope, _kind(node) if reduces else "", not data)
     return list(found.values())
+
+
+def _reduces_examples(node: graph.Node, examples: int) -> bool:
+    """Whether it sums or averages along a first axis of the batch's length, and leaves other axes."""
+    is_reduction = graph.kind_of(node) in _SUMS | _MEANS
+    return is_reduction and 0 in saved_axes(node) and shape_of(*node.next_functions[0])[0] == examples
+
+
+def _reduces_again(node: graph.Node, examples: int) -> bool:
+    """Whether it sums or averages what has lost its examples already, as in `loss.mean()` or `.mean(0).sum()`."""
+    if graph.kind_of(node) not in graph.kinds("Sum", "Mean"):
+        return False
+    edge = node.next_functions[0]
+    while graph.kind_of(edge[0]) in graph.ORDER_PRESERVING and prod(shape_of(*edge)) == 1:
+        edge = edge[0].next_functions[0]
+    return not shape_of(*edge) or (edge == node.next_functions[0] and _reduces_examples(edge[0], examples))
 
 
 def _learned_weight(node: graph.Node, is_data: Callable[[graph.Node], bool]) -> graph.Edge | None:

@@ -195,7 +195,7 @@ class Scratch(torch.autograd.Function):
 def test_the_check_leaves_the_gradients_of_a_function_that_runs_only_once():
     model, x = Net(lambda m, x: Scratch.apply(m.a(x)), a=nn.Linear(3, 2)), 1 + normal(6, 3) / 3
     rows = gradients(model, model.a(x).square().mean(1))
-    assert_covers(repeated(model, lambda: model(x).mean(), 2), rows)
+    assert_covers(repeated(model, lambda: model(x).mean().mean(), 2), rows)
     torch.testing.assert_close(model.a.weight.grad, rows["a.weight"].mean(0))
 
 
