@@ -34,12 +34,22 @@ def statistics(*arguments):
     return [[dict(block) for block in report.values()] for report in reports]
 
 
+def noisy_rate(cut_of):
+    """Under an Adam that has never had a gradient for the weights of the last input."""
+    model, (x, y), _ = problem()
+    targets, adam = nn.functional.one_hot(y).double(), torch.optim.Adam(model.parameters())
+    nn.functional.mse_loss(model(x * (torch.arange(5) < 4)), targets).backward()
+    adam.step()
+    return curv.curvature(model, cut_of(x, targets), nn.MSELoss(), optimizer=adam).max_learning_rate(batch_size=4)
+
+
 def cases(rank, world_size):
     model, (x, y), loss = problem()
     shard = [cut((x[:8], y[:8]), 5), [], (x[8:], y[8:])][rank]
     wrapped = nn.parallel.DistributedDataParallel(model)
     found = {"results": [results(curv.curvature(wrapped, shard, loss, **options)) for options in OPTIONS]}
     found["statistics"] = statistics(wrapped, shard, loss)
+    found["rate"] = noisy_rate(lambda x, y: [cut((x[:8], y[:8]), 5), [], (x[8:], y[8:])][rank])
 
     def fails_later(output, targets):
         if broken and rank == 2:
@@ -79,6 +89,11 @@ def test_every_rank_gets_the_single_process_report(launched):
     expected = statistics(*problem())
     for found in launched:
         assert_close(found["statistics"], expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*too young")
+def test_every_rank_gets_the_single_process_learning_rate(launched):
+    assert [found["rate"] for found in launched] == pytest.approx([noisy_rate(lambda x, y: (x, y))] * 3)
 
 
 def test_one_rank_can_work_alone(launched):
