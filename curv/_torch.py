@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import FrameType
@@ -98,16 +98,6 @@ def unwrap(model: nn.Module) -> nn.Module:
 def averages_over_all_ranks(ddp: DistributedDataParallel) -> bool:
     """False once `join` was told to average over only the ranks that still have data."""
     return getattr(ddp, "_divide_by_initial_world_size", True)
-
-
-def uses_tf32(device: torch.device) -> bool:
-    """Whether float32 products or convolutions on this device may round to TF32."""
-    if device.type != "cuda":
-        return False
-    if hasattr(torch.backends.cudnn, "conv"):  # from torch 2.9 on, the old flags raise once the new ones are set
-        backends: Any = torch.backends
-        return "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
-    return torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
 
 
 def hooks_on(module: nn.Module) -> list[Callable[..., Any]]:
@@ -364,14 +354,34 @@ def plain_forms() -> Iterator[None]:
         (torch, "embedding_bag", _plain_forms.embedding_bag),
         (nn.functional, "hardsigmoid", _plain_forms.hardsigmoid),
     ]
-    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        replacements.append((torch._VF, name, partial(_plain_forms.without_cudnn, getattr(torch._VF, name))))
-    with ExitStack() as undo:
-        undo.enter_context(sdpa_kernel(SDPBackend.MATH))
-        for owner, name, plain in replacements:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, plain)
+    with sdpa_kernel(SDPBackend.MATH), plain_rnns, _replaced(replacements):
         yield
+
+
+@contextmanager
+def _replaced(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Each entry is an owner, the name of its attribute, and that one's value for the block."""
+    with ExitStack() as undo:
+        for owner, name, value in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+@SharedPatch
+def plain_rnns() -> AbstractContextManager[None]:
+    """cuDNN's have no backward pass in eval mode, and no second derivative."""
+    names = "lstm", "gru", "rnn_tanh", "rnn_relu"
+    return _replaced((torch._VF, n, partial(_plain_forms.without_cudnn, getattr(torch._VF, n))) for n in names)
+
+
+@SharedPatch
+def without_tf32() -> AbstractContextManager[None]:
+    """TF32 has the mantissa of float16, and CUDA's convolutions use it by default."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # from torch 2.9 on, where reading the old flags raises once the new ones are set
+        return _replaced((owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv))
+    return _replaced((owner, "allow_tf32", False) for owner in (matmul, cudnn))
 
 
 BackwardListener = Callable[[tuple[Any, ...], tuple[Any, ...]], AbstractContextManager[Any] | None]

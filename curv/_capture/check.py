@@ -47,7 +47,7 @@ def row_verdicts(tapped: TappedPass, names: Collection[str], distinct: bool) -> 
     expected = dict(zip(chosen, gradients, strict=True))
     del gradients
     return tapped.fast_rows(
-        cotangent, lambda name, rows: add_up([(rows, weights)], expected.pop(name), tapped.resolution), chosen
+        cotangent, lambda name, rows: add_up([(rows, weights)], expected.pop(name), tapped.precision), chosen
     )
 
 

@@ -90,7 +90,7 @@ def _same_in_pieces(tapped: TappedPass) -> bool:
                 tapped.evaluation, tapped.evaluation.batch.select(slice(start, None, _PIECES))
             )
             pairs = zip(described(piece), whole, strict=True)
-            if not all(agree(found, rows[start::_PIECES], tapped.resolution) for found, rows in pairs):
+            if not all(agree(found, rows[start::_PIECES], tapped.precision) for found, rows in pairs):
                 return False
             del piece, pairs  # one spare graph at a time
         return bool(whole)
@@ -120,7 +120,7 @@ def _unchanged(after: Tensor, before: Tensor, owners: tuple[Owners, Owners], kep
         owners = (min(owners, key=lambda each: each.outer),) * 2
     after, before = (each.flat(tensor.detach())[kept] for each, tensor in zip(owners, (after, before), strict=True))
     width = min(after.shape[1], before.shape[1])
-    return agree(after[:, :width], before[:, :width], tapped.resolution)
+    return agree(after[:, :width], before[:, :width], tapped.precision)
 
 
 def _same_gradients(tapped: TappedPass, objective: Objective, kept: Tensor) -> bool:
@@ -133,7 +133,7 @@ def _same_gradients(tapped: TappedPass, objective: Objective, kept: Tensor) -> b
     with tapped.taps.active():
         before = flat_gradients(cut, seeds, hiding)
     # As one vector, since a single parameter's gradient can be all rounding.
-    return agree(torch.cat(after), torch.cat(before), tapped.resolution)
+    return agree(torch.cat(after), torch.cat(before), tapped.precision)
 
 
 def _interaction(tapped: TappedPass, assume_shared: bool) -> CurvError | None:
@@ -174,18 +174,18 @@ def _blame_model(tapped: TappedPass, changed: Batch, kept: Tensor) -> CurvError:
 
     def separate(after: Tensor, before: Tensor) -> bool:
         """Inside the model the examples can lie along any axis, also merged with another."""
-        if after.shape != before.shape or not before.ndim or agree(after, before, tapped.resolution):
+        if after.shape != before.shape or not before.ndim or agree(after, before, tapped.precision):
             return True
         for axis in (axis for axis, size in enumerate(before.shape) if size % tapped.size == 0):
             for sizes, position in (((tapped.size, -1), axis), ((-1, tapped.size), axis + 1)):
                 a, b = (tensor.unflatten(axis, sizes).movedim(position, 0) for tensor in (after, before))
-                if agree(a[kept], b[kept], tapped.resolution):
+                if agree(a[kept], b[kept], tapped.precision):
                     return True
         return all(size % tapped.size for size in before.shape)
 
     original = record(tapped.evaluation.batch)
     for (name, first), (_, second) in zip(original, record(tapped.evaluation.batch), strict=False):
-        if not all(agree(a, b, tapped.resolution) for a, b in zip(first, second, strict=True)):
+        if not all(agree(a, b, tapped.precision) for a, b in zip(first, second, strict=True)):
             return CurvError(
                 f"The output of {name} changes from one run to the next with the same input and seed, so it cannot "
                 "be checked. Draw from torch's global generator and keep state in buffers, or pass `check=False`."

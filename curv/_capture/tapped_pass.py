@@ -14,7 +14,6 @@ from curv._capture.general import GeneralRoute
 from curv._capture.survey import Survey
 from curv._capture.taps import Call, Receiver, Taps
 from curv._rows import DenseTerm, Rows, Term, coarsest, working_dtype
-from curv._torch import uses_tf32
 from curv._workload import Batch, Cotangent
 from curv._workload.workload import Workload
 
@@ -44,11 +43,7 @@ class TappedPass:
         general |= self.survey.strays
         dtypes = [tensor.dtype for tensor in (*self.outputs, *workload.parameters.values())]
         self.precision = coarsest(dtypes + [call.output_dtype for call in self.survey.calls])
-        # For comparisons: TF32 has the mantissa of float16.
-        self.resolution = (
-            torch.float16 if self.precision == torch.float32 and uses_tf32(workload.device) else self.precision
-        )
-        self._general_route = GeneralRoute(workload, evaluation, self.resolution, self.deterministic)
+        self._general_route = GeneralRoute(workload, evaluation, self.precision, self.deterministic)
 
     def rows(
         self,

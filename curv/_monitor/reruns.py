@@ -10,7 +10,7 @@ from torch import nn
 
 from curv import _torch
 from curv._workload import graph
-from curv._workload.rollback import RandomState, differentiable
+from curv._workload.rollback import RandomState
 
 _COLLECTIVES = "dist", "gather", "reduce", "all_to_all", "alltoall", "parallel", "sync"
 
@@ -21,7 +21,7 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     layers = [layer for layer in model.modules() if isinstance(layer, _torch.BatchNorm)]
     kept = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
     try:
-        with differentiable(device), RandomState(device).replayed():
+        with torch.enable_grad(), torch.autocast(device.type, enabled=False), RandomState(device).replayed():
             yield
     finally:
         for buffer, values in kept:

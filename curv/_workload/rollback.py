@@ -90,13 +90,15 @@ class ModelState:
 
 @contextmanager
 def differentiable(device: torch.device) -> Iterator[None]:
-    """Eager, with gradients and without autocast, whatever context the caller is in."""
+    """Eager, with gradients, and without autocast or TF32, whatever context the caller is in."""
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(_torch.without_tf32)
         if _torch.compiler_is_loaded():
             stack.enter_context(_torch.eager)
         yield

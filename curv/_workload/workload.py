@@ -183,22 +183,27 @@ class Workload:
             return loss_in_result(self.training_step(batch.inputs))
 
     def _step(self, batch: Batch) -> Tensor:
-        with _torch.without_reentrant_checkpoints:
-            result = self._run(batch)
+        result = self._run(batch)
         return self._output_loss.objective(result, batch).value if self._output_loss else result
+
+    @contextmanager
+    def _from_the_start(self) -> Iterator[None]:
+        """A pass on the model as it was found, whose graph can be backpropagated any number of times."""
+        self._entries[-1][0].lend()
+        with _torch.without_reentrant_checkpoints, _torch.plain_rnns:
+            yield
 
     def step_objective(self, batch: Batch) -> StepObjective:
         """The loss of any form, taken as a training step."""
-        self._entries[-1][0].lend()
-        return self._step_loss.objective(self._step, batch.copied_to(self.device))
+        with self._from_the_start():
+            return self._step_loss.objective(self._step, batch.copied_to(self.device))
 
     def evaluate(self, batch: Batch) -> Evaluation:
         """The model and the loss. The random state moves on, as in the user's own loop."""
         random_state = RandomState(self.device)
         if self._output_loss and self.by_outputs:
-            self._entries[-1][0].lend()
             placed = batch.copied_to(self.device)
-            with _torch.without_reentrant_checkpoints:
+            with self._from_the_start():
                 objective = self._output_loss.objective(self._run(placed), placed)
             if objective.has_examples_first and not objective.reached_directly(self.parameters):
                 return Evaluation(batch, objective, random_state)

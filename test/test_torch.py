@@ -1,0 +1,46 @@
+"""torch's private parts stay in one module, and its patches leave no trace."""
+
+import ast
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import curv
+from curv import _torch
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_only_one_module_touches_private_attributes_that_are_not_curvs_own():
+    files = [path for package in ("curv", "autograd_lib") for path in (ROOT / package).rglob("*.py")]
+    others = [path for path in files if path.name != "_torch.py"]
+    nodes = [(path, node) for path in others for node in ast.walk(ast.parse(path.read_bytes()))]
+    own = {path.stem for path in files} | {"_fields", "_replace", "_asdict"}  # the last are public in a named tuple
+    for _, node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            own.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            is_own = not isinstance(node, ast.Attribute) or getattr(node.value, "id", "") == "self"
+            own.add(getattr(node, "attr", getattr(node, "id", "")) if is_own else "")
+    private = {
+        (path.name, node.attr) for path, node in nodes if isinstance(node, ast.Attribute) and node.attr[0] == "_"
+    }
+    assert {(name, attr) for name, attr in private if attr not in own and not attr.endswith("__")} == set()
+
+
+def test_recurrent_layers_run_without_cudnn_which_stays_on_for_the_rest(monkeypatch):
+    model, seen, gru = nn.GRU(2, 2, batch_first=True).eval(), [], torch._VF.gru
+    monkeypatch.setattr(torch._VF, "gru", lambda *args: seen.append(torch.backends.cudnn.enabled) or gru(*args))
+    curv.per_example_grads(model, torch.randn(3, 4, 2), training_step=lambda x: model(x)[0].square().mean())
+    assert set(seen) == {False} and torch.backends.cudnn.enabled
+
+
+def test_tf32_is_switched_off_and_on_again():
+    def is_on():
+        cudnn = torch.backends.cudnn
+        return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+
+    with _torch.without_tf32:
+        assert not is_on()
+    assert is_on() and torch.backends.cudnn.allow_tf32
