@@ -12,12 +12,12 @@ class Losses:
 
     def __init__(self) -> None:
         self.values: list[Tensor | float] = []
-        self.used = False
+        self.used = self._gradients_move = False
         self._first: Tensor | None = None
 
     def add(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
         if self.used or self._thrown_away():
-            self.values, self.used, self._first = [], False, None
+            self.values, self.used, self._first, self._gradients_move = [], False, None, False
         for root, gradient in zip(roots, gradients, strict=True):
             if isinstance(root, Tensor) and root.numel() == 1:
                 self._first = root if self._first is None else self._first
@@ -27,11 +27,15 @@ class Losses:
         self.used, self._first = True, None
         return self.values
 
+    def after_backward(self) -> None:
+        """FSDP2 has now moved the gradients to the shards, so that their absence will say nothing."""
+        if self._thrown_away():
+            self._gradients_move = True
+
     def _thrown_away(self) -> bool:
         """Whether `zero_grad()` came without a step, as after an overflow or in a line search."""
-        if self._first is None:
+        if self._first is None or self._gradients_move:
             return False
         leaves = (leaf for node in graph.walk([graph.edge_of(self._first)]) for leaf in graph.leaves([node]))
         witness = next((leaf for leaf in leaves if isinstance(leaf, nn.Parameter)), None)
-        # FSDP2 moves the gradient to the shards, and frees the whole parameter.
-        return witness is not None and witness.grad is None and witness.untyped_storage().nbytes() > 0
+        return witness is not None and witness.grad is None

@@ -84,7 +84,8 @@ class Session:
         self._losses.add(roots, gradients)
         if self._entered and not self._entered.wants_gradients:  # in a closure, as Lightning's, the loss comes late
             self._entered.before_update(self._losses.values)
-        return self._taking_gradients() if any(each.wants_gradients for each in self._followers.values()) else None
+        wanted = Ranks().count > 1 or any(each.wants_gradients for each in self._followers.values())
+        return self._taking_gradients() if wanted else None
 
     @contextmanager
     def _taking_gradients(self) -> Iterator[None]:
@@ -92,6 +93,7 @@ class Session:
         self._guarded_after_backward()
 
     def _after_backward(self) -> None:
+        self._losses.after_backward()
         for follower in list(self._followers.values()):
             if follower.wants_gradients:
                 follower.after_backward()
