@@ -1,4 +1,4 @@
-"""What `curv.Monitor` adds to a training step: `python benchmarks/monitor.py [mlp lm] [--rounds N]`."""
+"""What `curv.Monitor` adds to a training step: `python benchmarks/monitor.py [WORKLOAD ...] [--rounds N]`."""
 
 import argparse
 import tempfile
@@ -8,28 +8,36 @@ from typing import Any
 
 import torch
 from paired import paired
-from workloads import WORKLOADS
+from workloads import OTHER_WORKLOADS, WORKLOADS
 
 import curv
 
 # A timing spans this many steps, so that the median does not hide the work that only some steps do.
-STEPS = {"mlp": 10, "lm": 1}
+STEPS = {"mlp": 10, "narrow": 10}
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
-    "mlp": {"every step": {}},
-    "lm": {"every step": {}, "norm layers": {"params": "*norm*"}},
+    "mlp": {"default": {}},
+    "lm": {"default": {}, "norm layers": {"params": "*norm*"}},
+    "narrow": {"default": {}},
+    "batch_norm": {"default": {}},
+    "attention": {"default": {}},
+    "denoiser": {"default": {}, "optimizer=": {"optimizer": True}},
 }
 
 
 def training(workload: str, options: dict[str, Any] | None, cleanup: ExitStack) -> Callable[[], None]:
-    model, (inputs, targets), loss = WORKLOADS[workload]()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    model, (inputs, targets), loss = (WORKLOADS | OTHER_WORKLOADS)[workload]()
+    optimizer = (torch.optim.Adam if workload == "denoiser" else torch.optim.SGD)(model.parameters(), lr=1e-3)
+    loss(model(inputs), targets).backward()
+    optimizer.step()  # Adam has no divisor before its first
+    optimizer.zero_grad()
     monitor = None
     if options is not None:
+        options = options | {"optimizer": optimizer} if "optimizer" in options else options
         logdir = cleanup.enter_context(tempfile.TemporaryDirectory())
         monitor = cleanup.enter_context(curv.Monitor(model, logdir=logdir, **options))
 
     def steps() -> None:
-        for _ in range(STEPS[workload]):
+        for _ in range(STEPS.get(workload, 1)):
             loss(model(inputs), targets).backward()
             if monitor:
                 monitor.step()
@@ -45,13 +53,13 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(VARIANTS))
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    print(f"Time over that of a plain SGD step, on {torch.get_num_threads()} threads: median (quartiles; time)")
+    print(f"Time over that of a plain step, on {torch.get_num_threads()} threads: median (quartiles; time)")
     for workload in args.workloads:
         with ExitStack() as cleanup:
             variants = {"plain": None, **VARIANTS[workload]}
             contenders = {name: training(workload, options, cleanup) for name, options in variants.items()}
             for name, timing in paired(contenders, args.rounds).items():
-                print(f"{workload:4}{name:12}{timing} for {STEPS[workload]} steps", flush=True)
+                print(f"{workload:12}{name:12}{timing} for {STEPS.get(workload, 1)} steps", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,8 +28,14 @@ def plain(workload: Workload) -> Job:
     return job
 
 
-def ours(function: Callable[..., object], workload: Workload, check: bool = False) -> Job:
-    return partial(function, *workload, check=check)
+def ours(function: Callable[..., object], workload: Workload, **options: bool) -> Job:
+    return partial(function, *workload, **options)
+
+
+def first_call(workload: Workload) -> Job:
+    """A new container is a model that curv has not yet tried or checked."""
+    model, batch, loss = workload
+    return lambda: curv.per_example_sq_norms(nn.Sequential(model), batch, loss)
 
 
 def total(norms: list[Tensor]) -> Tensor:
@@ -95,7 +101,8 @@ TASKS: dict[str, dict[str, Callable[[Workload], Job]]] = {
     "norms": {
         "plain": plain,
         "curv": partial(ours, curv.per_example_sq_norms),
-        "curv-checked": partial(ours, curv.per_example_sq_norms, check=True),
+        "curv-first-call": first_call,
+        "curv-unchecked": partial(ours, curv.per_example_sq_norms, check=False),
         "opacus-ghost": partial(opacus, ghost=True),
         "opacus-hooks": partial(opacus, ghost=False),
         "backpack": backpack,
@@ -127,7 +134,7 @@ def main() -> None:
             print(f"{task}, {workload}")
             reference = total(list(curv.per_example_sq_norms(*WORKLOADS[workload](), check=False).values()))
             for name, timing in paired(jobs, args.rounds).items():
-                line = f"  {name:13} {timing}"
+                line = f"  {name:16} {timing}"
                 if args.memory:
                     line += f"  peak {peak_bytes(jobs[name]) / 1e6:.0f} MB"
                 if task == "norms" and not name.startswith(("plain", "curv")):

@@ -1,4 +1,4 @@
-"""The three models that the benchmarks share. Each function gives `(model, (inputs, targets), loss)`."""
+"""The models that the benchmarks share. Each function gives `(model, (inputs, targets), loss)`."""
 
 from collections.abc import Callable
 
@@ -60,4 +60,34 @@ def lm(batch: int = 32) -> Workload:
     return _LanguageModel(), (torch.randint(2048, (batch, 64)), torch.randint(2048, (batch, 64))), _token_loss
 
 
+def narrow(batch: int = 128, width: int = 256) -> Workload:
+    torch.manual_seed(0)
+    layers = [layer for _ in range(20) for layer in (nn.Linear(width, width), nn.Tanh())]
+    data = torch.randn(batch, width), torch.randint(10, (batch,))
+    return nn.Sequential(*layers, nn.Linear(width, 10)), data, nn.CrossEntropyLoss()
+
+
+def batch_norm(batch: int = 64) -> Workload:
+    """The cnn, with BatchNorm after each convolution."""
+    model, data, loss = cnn(batch)
+    layers = ([m, nn.BatchNorm2d(m.out_channels)] if isinstance(m, nn.Conv2d) else [m] for m in model.children())
+    return nn.Sequential(*(layer for group in layers for layer in group)), data, loss
+
+
+def attention(batch: int = 32) -> Workload:
+    """`nn.MultiheadAttention` has no rule."""
+    torch.manual_seed(0)
+    blocks = (nn.TransformerEncoderLayer(128, 4, 512, 0, batch_first=True) for _ in range(2))
+    model = nn.Sequential(nn.Embedding(256, 128), *blocks, nn.Linear(128, 256))
+    return model, (torch.randint(256, (batch, 64)), torch.randint(256, (batch, 64))), _token_loss
+
+
+def denoiser(batch: int = 32) -> Workload:
+    torch.manual_seed(0)
+    layers = [layer for _ in range(4) for layer in (nn.GroupNorm(8, 32), nn.SiLU(), nn.Conv2d(32, 32, 3, padding=1))]
+    model = nn.Sequential(nn.Conv2d(1, 32, 3, padding=1), *layers, nn.Conv2d(32, 1, 3, padding=1))
+    return model, (torch.randn(batch, 1, 28, 28), torch.randn(batch, 1, 28, 28)), nn.MSELoss()
+
+
 WORKLOADS: dict[str, Callable[..., Workload]] = {"mlp": mlp, "cnn": cnn, "lm": lm}
+OTHER_WORKLOADS = {function.__name__: function for function in (narrow, batch_norm, attention, denoiser)}

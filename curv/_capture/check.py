@@ -1,6 +1,6 @@
 """The self-check: that the layer rules agree with autograd."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -9,24 +9,42 @@ from curv._capture.diagnosis import watch_modules
 from curv._capture.general import flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError
-from curv._rows import Rows, tolerance
+from curv._rows import OuterTerm, Rows, tolerance
 from curv._rows.norms import sq_norm
 from curv._torch import in_custom_function
 from curv._workload.parameters import describe
 
 # Distinct for up to eight examples, and exact in floating point, so that both passes round alike.
 _WEIGHTS = 1, -0.5, 2, -1, 0.5, -2, 0.25, -0.25
+_SKETCHED_ABOVE, _DIRECTIONS = 2**14, 4
 
 
-def add_up(parts: Sequence[tuple[Rows, Tensor]], gradient: Tensor, precision: torch.dtype) -> bool | None:
-    """Whether these rows, each times its weight, add up to `gradient`. None if all is zero, or not finite."""
-    total = sum(rows.rmatvec(weights) for rows, weights in parts)
+def add_up(rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype) -> bool | None:
+    """Whether the rows, each times its weight, add up to `gradient`. None if all is zero, or not finite."""
+    term, weights = rows.factored, weights.to(rows.dtype)
+    if type(term) is OuterTerm and term.layout[0] == 1 and rows.size > _SKETCHED_ABOVE:
+        error = _sketched_error(rows, weights, gradient)
+    else:
+        error = sq_norm(gradient.flatten() - rows.rmatvec(weights))
     # A true gradient can be zero, as that of attention's key bias is; the mass cannot.
-    mass = sum(rows.mass @ weights.square().to(rows.dtype) for rows, weights in parts)
-    error, scale = torch.stack(
-        [sq_norm(gradient.flatten() - total).sqrt(), mass**0.5 + sq_norm(gradient).sqrt()]
-    ).tolist()
+    scale = (rows.mass @ weights.square()).sqrt() + sq_norm(gradient).sqrt()
+    error, scale = torch.stack([error.sqrt(), scale]).tolist()
     return error <= tolerance(precision) * scale if 0 < scale < torch.inf else None
+
+
+def _sketched_error(rows: Rows, weights: Tensor, gradient: Tensor) -> Tensor:
+    """‖EV‖² for a few random directions V estimates ‖E‖², and spares forming the rows' sum."""
+    assert rows.factored is not None
+    _, height, width = rows.factored.layout
+    directions = torch.randn(width, _DIRECTIONS, generator=torch.Generator().manual_seed(0), device="cpu")
+    directions = directions.to(rows.device, rows.dtype) / _DIRECTIONS**0.5
+    error = gradient.reshape(height, width).to(rows.dtype) @ directions
+    for chunk in rows.chunks():
+        assert chunk.factored is not None
+        left, right = (side.matrices(rows.dtype)[0, :, 0] for side in chunk.factored.sides)
+        each, weights = weights.split([len(chunk), len(weights) - len(chunk)])
+        error -= torch.einsum("nlt,ntk->lk", left, right.mT @ directions * each[:, None, None])
+    return sq_norm(error)
 
 
 def row_verdicts(tapped: TappedPass, names: Collection[str], distinct: bool) -> dict[str, bool | None]:
@@ -47,7 +65,7 @@ def row_verdicts(tapped: TappedPass, names: Collection[str], distinct: bool) -> 
     expected = dict(zip(chosen, gradients, strict=True))
     del gradients
     return tapped.fast_rows(
-        cotangent, lambda name, rows: add_up([(rows, weights)], expected.pop(name), tapped.precision), chosen
+        cotangent, lambda name, rows: add_up(rows, weights, expected.pop(name), tapped.precision), chosen
     )
 
 

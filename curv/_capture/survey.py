@@ -135,8 +135,11 @@ class Survey:
         return len(shape) < 2 or axes != [len(shape) - 1]
 
     def _leaves_in(self, nodes: Iterable[graph.Node]) -> dict[str, graph.Node]:
-        names, leaves = self._taps.names, (node for node in nodes if graph.kind_of(node) == "AccumulateGrad")
-        return {name: node for node in leaves if (name := names.get(id(node.variable))) is not None}
+        names, found = self._taps.names, {}
+        for node in nodes:
+            if graph.kind_of(node) == "AccumulateGrad" and (name := names.get(id(node.variable))) is not None:
+                found[name] = node
+        return found
 
     def _follow_broadcasts(self, tap: graph.Node, examples: int) -> list[graph.Node]:
         """If the tap's output is only ever spread over the batch: the nodes that do it, which then hand over the

@@ -106,7 +106,7 @@ class BackwardPass:
     def _verify(self, name: str, rows: Rows, gradient: Tensor) -> None:
         ones = torch.ones(len(rows), device=rows.device)
         precision = coarsest([gradient.dtype, *self._dtypes, torch.float16])  # TF32 products have float16's precision
-        if add_up([(rows, ones)], gradient.to_dense(), precision) is False:
+        if add_up(rows, ones, gradient.to_dense(), precision) is False:
             self._suspects[name] = "its rule's rows do not add up to its gradient"
 
 

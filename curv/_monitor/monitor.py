@@ -27,7 +27,7 @@ from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
 from curv._optimizers import Divisor, NoStepYet, divisors, unwrapped
 from curv._stats.estimate import Estimate, undefined
-from curv._torch import eager, is_sharded, unwrap
+from curv._torch import eager, is_sharded, own_parameters, unwrap
 from curv._workload.parameters import reusable, select_parameters
 
 _PARAMETER_LOG_STEPS = 10
@@ -90,6 +90,8 @@ class Monitor:
             raise InputError(f"`scaler` must be a GradScaler, not a {type(scaler).__name__}.")
         self._params = reusable(params)
         self._model, self._ranks = model, Ranks(distributed)
+        self._chosen_from: list[tuple[int, bool]] | None = None
+        self._parameters: dict[str, Tensor] = {}
         self._parameters = self._choose()
         require_watchable(model, self._parameters, self._ranks.count, probed=probe is not None)
         plain = optimizer is None or isinstance(unwrapped(optimizer), torch.optim.SGD)
@@ -205,9 +207,12 @@ class Monitor:
         return f"<Monitor after {self._state.steps} steps: noise scale {self.noise_scale}>"
 
     def _choose(self) -> dict[str, Tensor]:
-        reshard(self._model)
-        chosen = set(select_parameters(self._model, self._params).values())
-        return {name: value for name, value in unwrap(self._model).named_parameters() if value in chosen}
+        if self._chosen_from != _identities(self._model):
+            reshard(self._model)
+            chosen = set(select_parameters(self._model, self._params).values())
+            self._parameters = {name: p for name, p in unwrap(self._model).named_parameters() if p in chosen}
+            self._chosen_from = _identities(self._model)
+        return self._parameters
 
     def _conditions(self) -> tuple[float, dict[str, Divisor]]:
         scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())
@@ -319,3 +324,9 @@ class Monitor:
             return {}
         self._unlogged.clear()
         return parameter_tags(self.per_parameter)
+
+
+def _identities(model: nn.Module) -> list[tuple[int, bool]]:
+    """What the choice of parameters depends on, and much quicker to find."""
+    tables = (own_parameters(module).values() for module in model.modules())
+    return [(id(value), value.requires_grad) for table in tables for value in table if value is not None]

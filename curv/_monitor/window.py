@@ -47,4 +47,4 @@ def _ratio(moments: np.ndarray) -> Estimate:
     """Jackknifed over steps. Both sums have the same number of terms, so they need not be means."""
     sums = moments.sum(0)
     replicates = (sums - moments) * len(moments) / max(len(moments) - 1, 1)
-    return ratio_estimate(float(sums[1]), float(sums[0]), replicates[:, 1].tolist(), replicates[:, 0].tolist())
+    return ratio_estimate(float(sums[1]), float(sums[0]), replicates[:, 1], replicates[:, 0])

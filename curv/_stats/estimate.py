@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import SupportsFloat
 
 import numpy as np
@@ -115,9 +116,10 @@ def rounded(number: float) -> str:
 
 
 def _floats(values: Iterable[SupportsFloat]) -> np.ndarray:
-    return np.array([float(value) for value in values])
+    return values if isinstance(values, np.ndarray) else np.array([float(value) for value in values])
 
 
+@cache
 def _student(samples: int) -> float:
     from scipy.special import stdtrit
 

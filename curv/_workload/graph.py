@@ -1,6 +1,7 @@
 """Walking the autograd graph."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -45,7 +46,7 @@ def is_scaling(node: Node) -> bool:
 def walk(
     edges: Iterable[Edge],
     stop: Collection[Edge] = (),
-    follow: Callable[[Node], Iterable[Edge]] = lambda node: node.next_functions,
+    follow: Callable[[Node], Iterable[Edge]] = attrgetter("next_functions"),
 ) -> Iterator[Node]:
     """Each node that `edges` lead to without crossing an edge in `stop`, once."""
     seen, pending = set(), list(edges)

@@ -144,7 +144,8 @@ class StepLoss:
         self._reduction: str | None = None
         self.guesses = GUESSES
 
-    def objective(self, step: Forward, batch: Batch) -> StepObjective:
+    def objective(self, step: Forward, batch: Batch, again: Callable[[Batch], Objective]) -> StepObjective:
+        """`again` evaluates another batch from the same start."""
         lineage = Lineage(self._model, (batch.inputs, batch.targets))
         gates = Gates()
         with gates.on(self._model), lineage, LossWatcher(self._dtype, False, gates) as watcher:
@@ -155,23 +156,20 @@ class StepLoss:
         edges = [edge for edge in gates.outputs if edge in met]
         outputs, points = [gates.outputs[edge] for edge in edges], [GradientEdge(*edge) for edge in edges]
         gates.keep_only(edges)
-        find = partial(self._find_reduction, step, batch)
+        find = partial(self._find_reduction, again, batch)
         rest = gates, self._parameters, self.guesses
         return StepObjective(batch.size, value, outputs, points, watcher.terms, find, is_data, *rest)
 
-    def _find_reduction(self, step: Forward, batch: Batch, objective: Objective) -> str:
+    def _find_reduction(self, again: Callable[[Batch], Objective], batch: Batch, objective: Objective) -> str:
         """Never `neither`: whether the examples have terms of their own is for the graph to say."""
         if named := reduction.named_by_call(objective):
             return named
         if objective.softmax_terms and all(term.reduction == "mean" for term in objective.softmax_terms):
             return "mean"
         if not self._reduction:
-            few, device = torch.arange(min(batch.size, 2), device="cpu"), objective.value.device
-            with RandomState(device).replayed():
-                found = reduction.by_graphs(
-                    lambda n: self.objective(step, batch.select(few.repeat(n)).copied_to(device))
-                )
-            self._reduction = (
-                "sum" if (reduction.by_slopes(objective) if found == "neither" else found) == "sum" else "mean"
-            )
+            few = torch.arange(min(batch.size, 2), device="cpu")
+            with RandomState(objective.value.device).replayed():
+                found = reduction.by_graphs(lambda copies: again(batch.select(few.repeat(copies))))
+            found = reduction.by_slopes(objective) if found == "neither" else found
+            self._reduction = "sum" if found == "sum" else "mean"
         return self._reduction

@@ -196,7 +196,7 @@ class Workload:
     def step_objective(self, batch: Batch) -> StepObjective:
         """The loss of any form, taken as a training step."""
         with self._from_the_start():
-            return self._step_loss.objective(self._step, batch.copied_to(self.device))
+            return self._step_loss.objective(self._step, batch.copied_to(self.device), self.step_objective)
 
     def evaluate(self, batch: Batch) -> Evaluation:
         """The model and the loss. The random state moves on, as in the user's own loop."""

@@ -107,6 +107,21 @@ def _own_registry(monkeypatch):
 
 
 @pytest.mark.usefixtures("_own_registry")
+def test_a_wrong_rule_for_a_large_matrix_is_caught_by_the_sketch():
+    class Wide(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flip(-1))
+
+    model, inputs = Wide(200, 100, bias=False).double(), normal(3, 2, 200)
+    curv.register_rule(Wide)(lambda layer, x, b: {"weight": (b, x.flip(-1))})
+    assert not assert_matches(model, inputs)
+    curv.register_rule(Wide)(
+        lambda layer, x, b: {"weight": (b, x.flip(-1) * (1 + 1e-9 * (torch.arange(200) == 7).double()))}
+    )
+    assert assert_matches(model, inputs) == {"weight"}
+
+
+@pytest.mark.usefixtures("_own_registry")
 def test_a_users_rule_gives_the_fast_route_and_a_wrong_one_is_caught():
     model, inputs = Net(lambda m, x: m.gate(x).tanh(), gate=Gate()), normal(3, 2, 4)
     assert assert_matches(model, inputs) == {"gate.matrix", "gate.gain"}
