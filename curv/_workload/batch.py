@@ -26,7 +26,7 @@ def _is_ragged(tree: Any, examples: int) -> bool:
     """Whether it is a list with an entry for each example, not one of fields that each hold all examples."""
     if type(tree) not in (list, tuple) or len(tree) != examples:
         return False
-    return {tensor.shape[:1] for tensor in tensors_in(tree)} != {(examples,)} or examples > 3
+    return {tensor.shape[:1] for tensor in tensors_in(tree)} != {(examples,)}
 
 
 def select_examples(tree: Any, examples: int, index: Any, fields: bool = False) -> Any:
