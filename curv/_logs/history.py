@@ -29,7 +29,6 @@ class History(Mapping[str, Series]):
     Attributes:
         details: the latest value of each tag that is not a number, such as a spectrum or a method.
         details_step: the step of the last line that had any.
-        seconds: the time from the first line to the last.
         restarts: the steps to which the run went back, as when it resumed from a checkpoint.
         damaged_lines: the numbers, from 1, of whole lines that could not be read.
     """
@@ -38,7 +37,6 @@ class History(Mapping[str, Series]):
         self._series = dict(series)
         self.details: dict[str, Any] = {}
         self.details_step = 0
-        self.seconds = 0.0
         self.restarts: list[int] = []
         self.damaged_lines: list[int] = []
 
@@ -67,17 +65,16 @@ def read_history(folder: str | os.PathLike[str]) -> History:
     path = path / FILE_NAME if path.is_dir() else path
     damaged: list[int] = []
     details: dict[str, Any] = {}
-    details_step, times = 0, []
+    details_step = 0
     # A run repeats a few sets of tags, and each set becomes one table: its line number, its step, then its values.
     tables: dict[tuple[str, ...], list[np.ndarray]] = defaultdict(list)
     for number, record in _records(path, damaged):
-        _, step, time = (record.pop(key, None) for key in ("version", "step", "wall_time"))
+        _, step, _ = (record.pop(key, None) for key in ("version", "step", "wall_time"))
         if not NUMBERS.issuperset(map(type, record.values())):
             others = [tag for tag, value in record.items() if type(value) not in NUMBERS]
             details |= {tag: record.pop(tag) for tag in others}
             details_step = step
         tables[tuple(record)].append(np.array([number, step, *record.values()], dtype=np.float64))
-        times.append(time)
     if damaged and not tables:
         raise InputError(f"{path} is not a curv log: no line is a JSON object with {', '.join(sorted(RESERVED))}")
 
@@ -85,7 +82,6 @@ def read_history(folder: str | os.PathLike[str]) -> History:
     restart_lines, restart_steps = _restarts(columns)
     history = History({tag: s for tag, c in columns.items() if len((s := _series(c, restart_lines, restart_steps))[0])})
     history.details, history.details_step, history.damaged_lines = details, details_step, damaged
-    history.seconds = max(times, default=0.0) - min(times, default=0.0)
     history.restarts = [int(step) for step in restart_steps]
     return history
 

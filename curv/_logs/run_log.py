@@ -35,7 +35,7 @@ class RunLog:
     Args:
         wandb_project: also log to wandb: into the program's own run if it has one, or else a new run in this project.
         tags: globs such as `"total/*"`. TensorBoard and wandb then get only these tags and the few of the summary.
-            `log.jsonl` always gets all.
+            `log.jsonl` always gets all. The default is the comma-separated `CURV_TAGS` of the environment, or all.
 
     >>> import curv, tempfile
     >>> with tempfile.TemporaryDirectory() as folder, curv.RunLog(folder) as log:
@@ -49,6 +49,8 @@ class RunLog:
         wandb_project: str | None = None,
         tags: str | Iterable[str] | None = None,
     ) -> None:
+        if tags is None and (listed := os.environ.get("CURV_TAGS")):  # it also reaches the logs that curv opens
+            tags = [pattern.strip() for pattern in listed.split(",")]
         self._is_chosen = None if tags is None else _chooser(tags)
         self._loggers = _Loggers(Path(logdir).expanduser().absolute(), wandb_project)
         self._written_at = time.monotonic()

@@ -79,7 +79,7 @@ class TensorBoardLogger:
             value.metadata.plugin_data.plugin_name = plugin
             value.metadata.data_class = DATA_CLASSES[plugin]
             value.metadata.summary_description = description
-            value.metadata.display_name = title
+            value.metadata.display_name = title or value.tag
 
     def _guides(self, entry: Entry) -> Iterator[Event]:
         """The Custom Scalars page whenever it changes, and the glossary along with the first."""

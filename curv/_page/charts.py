@@ -63,7 +63,7 @@ def axis(title: str, scale: str = "linear") -> Json:
     return {"title": {"text": plain_text(title)}, "type": scale} | log_ticks
 
 
-def scale_for(values: np.ndarray, span: float = 10) -> str:
+def scale_for(values: np.ndarray, span: float) -> str:
     """`"log"` for values that span more than a factor of `span` and are not negative, or else `"linear"`."""
     finite = values[np.isfinite(values)]
     positive = finite[finite > 0]

@@ -7,7 +7,7 @@ import numpy as np
 from curv._logs.entry import tag_name
 from curv._logs.glossary import MEANINGS
 from curv._page.charts import Json, plain_text, thinned
-from curv._page.sources import Run, value_at
+from curv._page.sources import Run, latest
 
 # In the order of preference: the table takes the first few that the log has.
 STATISTICS = {
@@ -37,7 +37,7 @@ def layer_prefixes(run: Run) -> list[str]:
 def layer_table(run: Run) -> Json | None:
     """The columns and the ranked rows, or None for a log without layers.
 
-    Values are those at the first finding's step, since later ones show where the damage spread. Layers that
+    Values are the last up to the first finding's step, since later ones show where the damage spread. Layers that
     findings name come first, and the others by the first column.
     """
     prefixes = layer_prefixes(run)
@@ -52,6 +52,7 @@ def layer_table(run: Run) -> Json | None:
     return {
         "step": step,
         "charted": run.report is None,
+        "opening": _telling_column(rows),
         "columns": [
             {"title": STATISTICS[name], "meaning": MEANINGS[name], "share": name.endswith("_share")} for name in columns
         ],
@@ -64,12 +65,21 @@ def _row(run: Run, prefix: str, columns: list[str], step: int | None, points: in
     values, courses = [], []
     for column in columns:
         series = run.history.get(f"{prefix}/{column}")
-        values.append(value_at(series, step) if series else math.nan)
+        values.append(latest(series, step)[1] if series else math.nan)
         steps, course = thinned(series, points, run.marked_steps[:1]) if series else (np.empty(0), np.empty(0))
         with np.errstate(over="ignore"):  # single precision halves the page
             courses.append({"x": steps, "y": course.astype(np.float32)})
     named_by = [number for number, finding in enumerate(run.findings, 1) if finding.layer in (name, prefix)]
     return {"name": name, "label": plain_text(name), "findings": named_by, "values": values, "courses": courses}
+
+
+def _telling_column(rows: list[Json]) -> int:
+    """The column in which the layer that a finding names lies furthest from the median layer; else the first."""
+    if not rows[0]["findings"]:
+        return 0
+    logs = np.log(np.array([row["values"] for row in rows]).clip(1e-30))
+    medians = [np.median(known) if len(known := column[np.isfinite(column)]) else math.nan for column in logs.T]
+    return int(np.nan_to_num(abs(logs[0] - medians)).argmax())
 
 
 def _rank(row: Json) -> tuple[float, float]:

@@ -2,7 +2,10 @@
 
 import math
 
-from curv._page.sources import Run, value_at
+import numpy as np
+
+from curv._logs.history import Series
+from curv._page.sources import Run, latest
 from curv._page.timeline import not_finite_from
 
 # A label, the tags that can give it, and its format.
@@ -16,21 +19,32 @@ FIGURES = (
     ("noise scale", ("total/noise_scale", "noise_scale"), ".4g"),
     ("curv's cost", ("curv/overhead",), ".1%"),
 )
+RECENT = 0.9  # of the run
 COLUMNS = ("last step", *(label for label, _, _ in FIGURES))
 
 
-def latest_figures(run: Run) -> dict[str, str]:
-    """The last value of each figure that the log has, as text."""
+def latest_figures(run: Run) -> dict[str, tuple[str, str]]:
+    """The last value of each figure that the log has, as text, with its step if that is long past."""
     figures = {}
     if run.history and run.report is None:
-        figures["last step"] = f"{max(steps[-1] for steps, _ in run.history.values()):,}"
+        figures["last step"] = f"{run.last_step:,}", ""
     for label, tags, form in FIGURES:
         if tag := next((tag for tag in tags if tag in run.history), None):
-            series = run.history[tag]
+            series = _resolved(run, tag)
             # A loss that ended as NaN is news. Of a measurement, the last that succeeded says more.
-            value = series.values[-1] if label == "loss" else value_at(series)
-            figures[label] = "NaN" if math.isnan(value) else format(value, form)
+            step, value = (series.steps[-1], series.values[-1]) if label == "loss" else latest(series)
+            age = f"at step {step:,}" if step < RECENT * run.last_step else ""
+            missing = "not resolved" if f"{tag}_high" in run.history else "NaN"
+            figures[label] = missing if math.isnan(value) else format(value, form), age
     return figures
+
+
+def _resolved(run: Run, tag: str) -> Series:
+    """The tag's series, with NaN for each estimate whose interval has no upper end."""
+    steps, values = series = run.history[tag]
+    if (high := run.history.get(f"{tag}_high")) is None:
+        return series
+    return Series(steps, np.where(np.isin(steps, high.steps[np.isfinite(high.values)]), values, np.nan))
 
 
 def remarks(run: Run) -> list[str]:
@@ -39,8 +53,8 @@ def remarks(run: Run) -> list[str]:
     if not history:
         sentences.append("The log holds no values yet.")
     elif "train/loss" not in history and run.report is None:
-        sentences.append("This log has no train/loss, which the findings need. The command curv run logs it.")
-    if (step := not_finite_from(run)) is not None:
+        sentences.append("This log has no train/loss, which the findings need. `curv run` logs it.")
+    if (step := not_finite_from(run)) is not None and step not in run.marked_steps:
         sentences.append(f"The loss is not finite from step {step:,} on.")
     if history.restarts:
         sentences.append(f"The run went back to step {history.restarts[-1]:,}; what it abandoned is left out.")

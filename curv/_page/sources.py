@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,10 @@ class Run:
     findings: list[Finding] = field(default_factory=list)
     report: Report | None = None
 
+    @cached_property
+    def last_step(self) -> int:
+        return int(max((steps[-1] for steps, _ in self.history.values()), default=0))
+
     @property
     def marked_steps(self) -> list[int]:
         return [finding.step for finding in self.findings if finding.step is not None]
@@ -42,13 +47,14 @@ def read_sources(sources: Sequence[Path]) -> tuple[list[Run], dict[str, Tuning]]
     return runs, {name: each for name, each in read.items() if isinstance(each, Tuning)}
 
 
-def value_at(series: Series, step: int | None = None) -> float:
-    """The last finite value up to `step`, or failing that the first after it, or else NaN."""
-    finite = np.isfinite(series.values)
-    if not finite.any():
-        return math.nan
-    count = finite.sum() if step is None else np.searchsorted(series.steps[finite], step, side="right")
-    return float(series.values[finite][max(count - 1, 0)])
+def latest(series: Series, step: int | None = None) -> tuple[int, float]:
+    """The last finite value up to `step`, or failing that the first after it, or else NaN; with its step."""
+    finite = np.flatnonzero(np.isfinite(series.values))
+    if not len(finite):
+        return int(series.steps[-1]), math.nan
+    count = len(finite) if step is None else int(np.searchsorted(series.steps[finite], step, side="right"))
+    index = finite[max(count - 1, 0)]
+    return int(series.steps[index]), float(series.values[index])
 
 
 def _files(source: Path) -> list[Path]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from curv._logs.history import Series
 from curv._page.charts import ALARM, Json, axis, colour, curve, scale_for, thinned
-from curv._page.sources import Run
+from curv._page.sources import Run, latest
 
 POINTS = 2000
 GAP = 18  # pixels above each panel, where the findings are numbered
@@ -20,12 +20,17 @@ class Line(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """One y axis. With `may_collapse`, it leaves far too low values out of view, as it does far too high ones."""
+    """One y axis.
+
+    With `may_collapse`, it leaves far too low values out of view, as it does far too high ones.
+    It is logarithmic for values that span more than a factor of `log_from`.
+    """
 
     title: str
     height: int
     lines: tuple[Line, ...]
     may_collapse: bool = False
+    log_from: float = 10
 
 
 TRAINING = (
@@ -61,6 +66,7 @@ NOISE = (
             Line("noise_scale", "noise scale from the ranks"),
             Line("train/batch_size", "batch size", "dash"),
         ),
+        log_from=1,
     ),
 )
 
@@ -77,7 +83,9 @@ def timeline(runs: Sequence[Run], panels: Sequence[Panel]) -> Json | None:
     for number, panel in enumerate(shown, 1):
         suffix = str(number) if number > 1 else ""
         domain = [(top - panel.height) / height, (top - GAP) / height]
-        layout[f"yaxis{suffix}"] = _value_axis(panel, _series(runs, panel)) | {"domain": domain}
+        layout[f"yaxis{suffix}"] = _value_axis(panel, _series(runs, panel) + _last_intervals(runs, panel)) | {
+            "domain": domain
+        }
         layout["xaxis"] = axis("step") | {"anchor": f"y{suffix}"}
         traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(runs, panel)]
         top -= panel.height
@@ -98,6 +106,13 @@ def not_finite_from(run: Run) -> int | None:
 
 def _series(runs: Sequence[Run], panel: Panel) -> list[Series]:
     return [run.history[line.tag] for run in runs for line in panel.lines if line.tag in run.history]
+
+
+def _last_intervals(runs: Sequence[Run], panel: Panel) -> list[Series]:
+    """The latest ends of the intervals, which should be in view. Early ones can be very wide."""
+    tags = [f"{line.tag}_{end}" for line in panel.lines for end in ("low", "high")]
+    ends = [latest(run.history[tag]) for run in runs for tag in tags if tag in run.history]
+    return [Series(np.array([step]), np.array([value])) for step, value in ends if value > 0]
 
 
 def _traces(runs: Sequence[Run], panel: Panel) -> list[Json]:
@@ -144,7 +159,7 @@ def _band(run: Run, tag: str, ink: str) -> list[Json]:
 def _value_axis(panel: Panel, series: list[Series]) -> Json:
     """An axis on which a blow-up leaves the chart, instead of flattening all that came before."""
     values = np.concatenate([values for _, values in series])
-    scale = scale_for(values)
+    scale = scale_for(values, panel.log_from)
     usable = [v[np.isfinite(v) & (v > 0)] for _, v in series]
     if scale == "linear":
         return axis(panel.title)
@@ -169,11 +184,11 @@ def _marks(run: Run, index: int, alone: bool) -> list[Json]:
         | {"line": {"color": ink, "width": 1, "dash": "dash"}}
         | {
             "label": {
-                "text": f"finding {', '.join(listed)} ",
+                "text": f" finding {', '.join(listed)} ",
                 "font": {"color": ink, "size": 12},
                 "textposition": "end",
                 "textangle": 0,
-                "xanchor": "right",
+                "xanchor": "right" if step > run.last_step / 2 else "left",
                 "yanchor": "top",
             }
         }

@@ -33,7 +33,6 @@ def test_the_first_format_opens():
     assert list(history.by_prefix("H_l2")) == ["fc=weight", "fc=bias", "total"]
     assert history.details["fc=bias/sigma"] == {"rank": [1], "value": [2 / 3]}
     assert (history.details_step, history.damaged_lines) == (0, [])
-    assert history.seconds == pytest.approx(1.216, abs=1e-5)
 
 
 def test_half_a_last_line_is_normal_and_a_broken_middle_one_is_counted(tmp_path):

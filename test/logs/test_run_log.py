@@ -118,8 +118,12 @@ def test_the_summary_repeats_the_main_tags_and_every_card_is_described(tmp_path)
     assert described["fc_bias/hess"].display_name == "fc_bias/hess, log10 of the eigenvalues"
 
 
-def test_fewer_tags_can_be_chosen_and_the_jsonl_log_keeps_all(tmp_path):
-    with curv.RunLog(tmp_path, tags=["fc_bias/s*", "*=weight/rho"]) as log:
+@pytest.mark.parametrize(
+    ("tags", "variable"), [(["fc_bias/s*", "*=weight/rho"], "*"), (None, "fc_bias/s*, *=weight/rho")]
+)
+def test_fewer_tags_can_be_chosen_and_the_jsonl_log_keeps_all(tmp_path, monkeypatch, tags, variable):
+    monkeypatch.setenv("CURV_TAGS", variable)
+    with curv.RunLog(tmp_path, tags=tags) as log:
         log.scalars(0, {"train/loss": 1, "mine": 2})
         log.report(0, sample_reports.report())
     chosen = {"fc_bias/sigma_l2", "fc_bias/sigma", "fc_bias/spectra", "fc_weight/rho"}

@@ -60,7 +60,7 @@ def test_a_run_shows_its_series_and_its_ranked_layers(tmp_path):
 
 
 def test_a_finding_leads_and_the_layers_are_shown_where_it_began(tmp_path, monkeypatch):
-    finding = Finding("It <blew> up", "b moved most.", "Lower its rate.", 20, "b")
+    finding = Finding("It <blew> up", "`b` moved most.", "Lower its rate.", 20, "b")
     monkeypatch.setattr("curv._page.sources.findings", lambda history: [finding])
     late = [(21, {"train/loss": 1e30, "a/grad_share": 0.99}), (22, {"train/loss": None}), (23, {"train/loss": None})]
     page = Page(write_log(tmp_path, [*training_rows(21), *late]))
@@ -72,6 +72,24 @@ def test_a_finding_leads_and_the_layers_are_shown_where_it_began(tmp_path, monke
     assert [shape["x0"] for shape in layout["shapes"]] == [20]
     low, high = layout["yaxis"]["range"]
     assert 10**low < 980 and 1000 < 10**high < 1e6
+
+
+def test_a_figure_from_long_ago_says_so(tmp_path):
+    rows = [(2, {"hessian/sharpness": 7}), (50, {"hessian/sharpness": None}), (1000, {"train/loss": 3})]
+    assert Page(write_log(tmp_path, rows)).text("latest").endswith("1,000 3 7 at step 2")
+
+
+def test_an_unresolved_noise_scale_is_not_shown_as_the_latest(tmp_path):
+    resolved, unresolved = ({"total/noise_scale": v, "total/noise_scale_high": h} for v, h in [(50, 70), (1, math.inf)])
+    assert Page(write_log(tmp_path, [(1, resolved), (9, unresolved)])).text("latest").endswith("9 50 at step 1")
+    assert Page(write_log(tmp_path, [(9, unresolved)])).text("latest").endswith("9 not resolved")
+
+
+def test_the_layers_chart_opens_where_the_named_layer_stands_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("curv._page.sources.findings", lambda history: [Finding("", "", "", 1, "b")])
+    page = Page(write_log(tmp_path, [*training_rows(1), (1, {"b/update_ratio": 40, "b/weight_scale": None})]))
+    (table,) = page.widgets("layers")
+    assert table["columns"][table["opening"]]["title"] == "update / weights"
 
 
 def test_runs_are_compared_and_a_folder_stands_for_the_logs_under_it(tmp_path):

@@ -74,7 +74,7 @@ function layerFigure(rows, column, index, step) {
   return { data, layout: { ...axes, height: 350, showlegend: false, shapes: step === null ? [] : [mark] } };
 }
 
-function layers(parent, { step, charted, columns, rows: given }) {
+function layers(parent, { step, charted, opening, columns, rows: given }) {
   const largest = columns.map((_, index) => given.reduce((top, row) => Math.max(top, row.values[index] ?? 0), 0));
   const rows = given.map((row) => layerRow(row, columns, largest));
   const filter = element("input", { type: "search", placeholder: `Filter ${rows.length.toLocaleString("en")} names`, ariaLabel: "Filter by name" });
@@ -84,7 +84,7 @@ function layers(parent, { step, charted, columns, rows: given }) {
   const table = element("div", { className: "wide" }, element("table", {}, head, body));
   const target = element("div");
   parent.append(filter, element("div", { className: "layers" }, table, ...(charted ? [target] : [])));
-  let ranking = 0;
+  let ranking = opening;
 
   function show() {
     const shown = rows.filter((row) => row.name.toLowerCase().includes(filter.value.toLowerCase()));
