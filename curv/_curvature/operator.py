@@ -1,6 +1,5 @@
 """A curvature matrix that is never formed, and what can be asked of it."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from curv._linalg import hutchinson
 from curv._linalg.lanczos import Eigenpairs, lanczos
 from curv._linalg.matrix import Matrix
 from curv._linalg.minres import solve
-from curv._options import integer
+from curv._options import integer, number
 from curv._stats.estimate import Estimate, exact
 from curv._workload.rollback import differentiable
 
@@ -167,7 +166,7 @@ class Operator:
 
     def diagonal(self, *, products: int = 100) -> Diagonal:
         """diag A: exact where the rows or factors give it, else from `products` products, by Diag++."""
-        require_count("products", products, least=4)
+        products = integer("products", products, least=4)
         with self._matrix() as matrix:
             if (known := self._source.diagonal(self._scale)) is not None:
                 return Diagonal(known, known, known, True)
@@ -176,8 +175,8 @@ class Operator:
 
     def density(self, *, probes: int = 8, steps: int = 64) -> Density:
         """The distribution of the eigenvalues, by stochastic Lanczos quadrature, in probes·steps products."""
-        require_count("probes", probes)
-        require_count("steps", steps)
+        probes = integer("probes", probes)
+        steps = integer("steps", steps)
         with self._matrix() as matrix:
             return Density(*hutchinson.quadrature(matrix, probes, steps, self._generator()), matrix.size, self.kind)
 
@@ -187,9 +186,9 @@ class Operator:
         MINRES also solves indefinite systems. It raises unless the relative residual, measured by a last
         product, is at most `tol`: by default 1e-10 in float64, 1e-4 in float32, 1e-2 in half precision.
         """
-        damping = _number("damping", damping)
+        damping = number("damping", damping)
         goal = self._tolerance(tol, in_float64=1e-10)
-        require_count("max_products", max_products, least=2)
+        max_products = integer("max_products", max_products, least=2)
         with self._matrix() as matrix:
 
             def solutions(stack: Tensor) -> Tensor:
@@ -234,10 +233,10 @@ class Operator:
     def _tolerance(self, tol: float | None, in_float64: float) -> float:
         if tol is None:
             return {8: in_float64, 4: 1e-4}.get(self._source.precision.itemsize, 1e-2)
-        return _number("tol", tol)
+        return number("tol", tol)
 
     def _eigenpairs(self, matrix: Matrix, k: int, largest: bool, tol: float | None, limit: int | None) -> Eigenpairs:
-        require_count("k", k)
+        k = integer("k", k)
         if k > matrix.size:
             raise InputError(f"`k` is {k}, but the matrix has only {matrix.size} eigenvalues.")
         if (spectrum := self._source.spectrum(self._scale)) is not None:
@@ -246,28 +245,17 @@ class Operator:
 
     def _lanczos(self, matrix: Matrix, k: int, largest: bool, tol: float | None, limit: int | None) -> Eigenpairs:
         limit = 300 * k if limit is None else limit
-        require_count("max_products", limit, least=k)
+        limit = integer("max_products", limit, least=k)
         tol = self._tolerance(tol, in_float64=1e-8)
         return lanczos(matrix, k, largest=largest, tol=tol, max_products=limit, generator=self._generator())
 
     def _scalar(self, known: float | None, sampler: hutchinson.Sampler, products: int) -> Estimate:
-        require_count("products", products, least=4)
+        products = integer("products", products, least=4)
         if known is not None:
             return exact(known)
         with self._matrix() as matrix:
             value, margin = map(float, hutchinson.deflated_sum(matrix, sampler, products, self._generator()))
         return Estimate(value, value - margin, value + margin, True)
-
-
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise InputError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
-
-
-def _number(name: str, value: Any) -> float:
-    if not (hasattr(value, "__float__") and 0 <= value < math.inf):
-        raise InputError(f"`{name}` must be a finite number that is not negative, not {value!r}.")
-    return float(value)
 
 
 def _unconverged(pairs: Eigenpairs) -> str:

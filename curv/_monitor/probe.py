@@ -30,9 +30,11 @@ class MonitorProbe:
                 "`probe` is `(batch, loss)`, such as `((x, y), F.cross_entropy)`, or `(batch, training_step)`, or "
                 "`(batch, None)` for a LightningModule or a model that computes its own loss from `labels`."
             )
-        batch, function = probe
+        batch: Any = probe[0]
+        function: Any = probe[1]
         is_step = function is not None and not accepts(getattr(function, "forward", function), None, None)
-        self._loss, self._step = (None, function) if is_step else (function, None)
+        self._loss: Any = None if is_step else function
+        self._step: Any = function if is_step else None
         self._model, self._batch = model, batch if step_of(model, self._loss, self._step) else Batch.parse(batch)
         self.checked = False
 
