@@ -18,6 +18,7 @@ run: $(VENV)/installed
 
 test: $(VENV)/installed-for-development
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) test/devices --device standin
 
 # Needs micromamba. Python, torch and every other dependency are at their lower bounds in pyproject.toml.
 test-oldest: $(OLDEST)/installed

@@ -10,6 +10,7 @@ from autograd_lib._capture import KeptPasses
 from autograd_lib._hooks import TOKEN, Hooks
 from curv._capture import Root, root_of
 from curv._errors import CurvError, InputError
+from curv._torch import widest_float
 from curv._workload import Batch, Cotangent, graph
 from curv._workload.loss import OutputLoss
 from curv._workload.rollback import differentiable
@@ -40,7 +41,7 @@ def _root(output: Tensor, loss: str) -> Root:
     if Hooks.paused:
         raise CurvError("The hooks are paused. Call `enable_hooks()`, and then run the model again.")
     leaf = output.detach().requires_grad_()
-    objective = OutputLoss(_LOSSES[loss], torch.float64).objective(leaf, Batch(None, None, len(leaf)))
+    objective = OutputLoss(_LOSSES[loss], widest_float(leaf.device)).objective(leaf, Batch(None, None, len(leaf)))
     return root_of(objective, {})
 
 

@@ -74,6 +74,11 @@ def float64_device(device: torch.device) -> torch.device:
     return device
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """For work that must stay on the device: float64, or float32 if it has none."""
+    return torch.float64 if float64_device(device) == device else torch.float32
+
+
 def in_float64(tensor: Tensor) -> Tensor:
     """`tensor.double()`, on its `float64_device`."""
     return tensor.to(float64_device(tensor.device)).double()

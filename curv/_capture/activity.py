@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from curv._capture.taps import Call
+from curv._torch import widest_float
 
 
 def share_not_positive(output: Tensor) -> float:
@@ -20,14 +21,9 @@ class Activity:
         self._sums: dict[str, Tensor] = defaultdict(_no_sums)
 
     def watch(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
-        activations, count = (
-            (math.nan, 1) if inputs is None else (float(inputs.sum(dtype=torch.float64)), inputs.numel())
-        )
-        outputs = backprops.numel()
-        sums = (
-            [call.note * outputs, activations, float(backprops.sum(dtype=torch.float64))],
-            [outputs, count, outputs],
-        )
+        wide, outputs = widest_float(backprops.device), backprops.numel()
+        activations, count = (math.nan, 1) if inputs is None else (float(inputs.sum(dtype=wide)), inputs.numel())
+        sums = [call.note * outputs, activations, float(backprops.sum(dtype=wide))], [outputs, count, outputs]
         for name in call.names.values():
             self._sums[name] += torch.tensor(sums, dtype=torch.float64, device="cpu")
 

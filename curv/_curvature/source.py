@@ -14,6 +14,7 @@ from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
 from curv._linalg.spectrum import Spectrum
 from curv._rows import coarsest
+from curv._torch import in_float64
 from curv._workload.objective import Objective, require_targets
 
 
@@ -81,7 +82,9 @@ class Source(ABC):
     def require_common(self, *tensors: Tensor) -> None:
         if self.ranks.count == 1:
             return
-        marks = [float(part.double().abs().sum()) for tensor in tensors for part in tensor.detach().flatten().chunk(3)]
+        marks = [
+            float(in_float64(part).abs().sum()) for tensor in tensors for part in tensor.detach().flatten().chunk(3)
+        ]
         first, *others = self.ranks.gather(marks)
         for other in others:
             if len(other) != len(first) or not all(map(math.isclose, first, other)):

@@ -21,6 +21,7 @@ from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
 from curv._rows import Rows, Stacks, concatenate, tolerance
+from curv._torch import in_float64
 from curv._workload.objective import Objective
 
 _MAX_GRAM = 4096
@@ -184,7 +185,7 @@ class Streamed(Source):
             ).gram()
             for name in self.shapes
         )
-        return float(sum(grams, torch.zeros(())).double().square().sum())
+        return float(in_float64(sum(grams, torch.zeros((), device=self.device))).square().sum())
 
 
 def _joined(stacks: StackStream) -> dict[str, Rows]:

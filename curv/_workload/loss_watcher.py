@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from curv._rows import tolerance
+from curv._torch import widest_float
 from curv._workload.gates import Gates
 from curv._workload.tree import map_tensors, tensors_in
 
@@ -35,7 +36,7 @@ class SoftmaxTerm:
     empty: bool  # all targets are ignored
 
     def is_normalised(self, precision: torch.dtype) -> bool:
-        totals = self.logits.detach().double().logsumexp(1)
+        totals = self.logits.detach().to(widest_float(self.logits.device)).logsumexp(1)
         return bool(totals.abs().max() <= tolerance(precision))
 
 

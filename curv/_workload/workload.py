@@ -47,7 +47,7 @@ class Workload:
     """A model, its chosen parameters and its loss. It runs inside `with`, after which the model is as found.
 
     The autocast that is on when it is made applies to the model alone. With `precise`, the loss is computed in
-    float64. It may be entered while it is open.
+    float64, if the device has it. It may be entered while it is open.
     """
 
     def __init__(
@@ -87,7 +87,9 @@ class Workload:
 
     def _start(self, precise: bool) -> None:
         self.precise = precise
-        dtype = torch.float64 if precise else working_dtype(next(iter(self.parameters.values())).dtype)
+        dtype = (
+            _torch.widest_float(self.device) if precise else working_dtype(next(iter(self.parameters.values())).dtype)
+        )
         self._output_loss = None if self.loss_function is None else OutputLoss(self.loss_function, dtype)
         self._step_loss = StepLoss(self.model, self.parameters, dtype)
         self.by_outputs = self._output_loss is not None  # until the loss turns out to need more

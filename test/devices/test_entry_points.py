@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from followed import followed
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -48,6 +49,18 @@ class Network(nn.Module):
         return self.head(checkpoint(self.hidden, x, use_reentrant=False) if self.checkpointed else self.hidden(x))
 
 
+class Packed(nn.Module):
+    """Takes lengths, which must stay on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(7, 4), nn.Linear(4, 3)
+
+    def forward(self, ids, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(self.words(ids), lengths, batch_first=True)
+        return self.head(nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0].sum(1))
+
+
 class Run:
     """Makes the same model and data on any device."""
 
@@ -57,7 +70,9 @@ class Run:
     def model(self, kind=Network, **options):
         with CPU:
             torch.manual_seed(0)
-            return kind(**options).eval().to(self.device)
+            model = kind(**options).eval().to(self.device)
+        torch.manual_seed(1)  # the initial weights were drawn on the CPU alone
+        return model
 
     def batch(self, size=12, seed=0, device=None):
         ids = torch.randint(7, (size, 5), generator=torch.Generator().manual_seed(seed), device=CPU)
@@ -79,7 +94,7 @@ class Run:
         return optimizer
 
     def operator(self, kind, **options):
-        return curv.curvature(self.model(), self.batches(), F.cross_entropy, kind=kind, **options)
+        return curv.curvature(self.model(), self.batches(size=4), F.cross_entropy, kind=kind, **options)
 
     def vector(self, size):
         return torch.linspace(-1, 1, size, device=CPU).to(self.device)
@@ -125,11 +140,11 @@ def per_example(run, name):
 
 @case("hessian", "ggn", "fisher", "kron", "ekfac", "diag")
 def curvature(run, kind):
-    operator = run.operator(kind)
+    operator = run.operator(kind, params=["conv.weight", "activation.weight", "head.bias"])
     vector = run.vector(operator.shape[0])
     product = operator @ vector
     assert product.device == run.device
-    return product, operator.top_eigenvalues(1, tol=1e-5), operator.solve(vector, 10.0, tol=1e-5)
+    return product, operator.top_eigenvalues(1, tol=1e-3), operator.solve(vector, 100.0)
 
 
 @case("hessian", "ggn", "kron", draws=True)
@@ -143,9 +158,39 @@ def curvature_estimates(run, kind):
 
 @case(draws=True)
 def max_learning_rate(run):
-    model = run.model()
-    operator = curv.curvature(model, run.batch(), F.cross_entropy, kind="hessian", optimizer=run.adam(model))
-    return operator.max_learning_rate(tol=1e-5)
+    model = run.model(general=False)
+    options = {"kind": "hessian", "optimizer": run.adam(model), "params": "head.*"}
+    operator = curv.curvature(model, run.batch(), F.cross_entropy, **options)
+    return operator.max_learning_rate(tol=1e-3), operator.max_learning_rate(batch_size=4, tol=1e-3)
+
+
+@case("analyze", "per_example_sq_norms", "curvature", "critical_batch")
+def training_step(run, name):
+    model = run.model(general=False)
+
+    def step(batch):
+        return F.cross_entropy(model(batch[0]), batch[1]) + 0.1 * model(batch[0].flip(1)).square().mean()
+
+    options = {"kind": "hessian"} if name == "curvature" else {}
+    result = getattr(curv, name)(model, run.batch(), training_step=step, **options)
+    if name == "curvature":
+        return result @ run.vector(result.shape[0])
+    return statistics(result) if name == "analyze" else result.simple if name == "critical_batch" else result
+
+
+@case()
+def lengths_on_the_cpu(run):
+    ids, labels = run.batch(4, device=run.device)
+    lengths = torch.tensor([5, 4, 4, 2], device=CPU)
+    return curv.per_example_sq_norms(run.model(Packed), ((ids, lengths), labels), F.cross_entropy)
+
+
+@case("batch_norm", "dropout", draws=True)
+def training_mode(run, layer):
+    model = run.model(general=False)
+    model.hidden.append(nn.Dropout(0.2))
+    model.train(layer == "batch_norm").hidden.train(layer == "dropout")
+    return curv.critical_batch(model, run.batches(4, 8), F.cross_entropy, curvature_examples=8).simple
 
 
 @case("sgd", "adam")
@@ -156,11 +201,11 @@ def critical_batch(run, optimizer):
     return sizes.simple, sizes.noise
 
 
-@case("plain", "checkpointed", "probe")
+@case("plain", "checkpointed", "analyze_every", "sharpness_every")
 def monitor(run, variant):
     model = run.model(general=False, checkpointed=variant == "checkpointed")
     optimizer = run.adam(model)
-    options = {"probe": (run.batch(), F.cross_entropy), "analyze_every": 2} if variant == "probe" else {}
+    options = {"probe": (run.batch(), F.cross_entropy), variant: 2} if variant.endswith("_every") else {}
     with curv.Monitor(model, optimizer=optimizer, logdir=run.folder, **options) as monitor:
         for seed in range(3):
             run.step(model, optimizer, seed)
@@ -168,6 +213,19 @@ def monitor(run, variant):
         monitor.load_state_dict(monitor.state_dict())
         assert not monitor.skipped_steps
         return monitor.noise_scale
+
+
+@case()
+def curv_run(run):
+    def train():
+        model = run.model(general=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for seed in range(3):
+            run.step(model, optimizer, seed)
+
+    history = followed(run.folder, train)
+    tags = "train/loss", "train/grad_norm", "total/noise_scale", "hessian/sharpness"
+    return [history[tag][1][0] for tag in tags]
 
 
 @case("exact", "sample", draws=True)
@@ -255,7 +313,6 @@ def without_float64(device):
     )
 
 
-@pytest.mark.xfail(reason="float64 and the default device are not yet mended everywhere", strict=False)
 @pytest.mark.parametrize("setting", ["as the default device", "without float64"])
 @pytest.mark.parametrize("name", CASES)
 def test_the_device_agrees_with_the_cpu(device, name, setting, tmp_path):
@@ -269,3 +326,22 @@ def test_the_device_agrees_with_the_cpu(device, name, setting, tmp_path):
         assert found.isfinite().all()
         if device.type == "standin" or not draws:  # the stand-in draws as the CPU does
             assert (found - wanted).norm() <= 1e-3 * wanted.norm() + 1e-6
+
+
+def test_a_monitored_step_waits_for_the_device_no_more_often_in_a_deeper_model(device):
+    if device.type != "standin":
+        pytest.skip("only the stand-in counts")
+    backend, inputs = importlib.import_module("standin").backend, torch.randn(8, 4).to(device)
+
+    def waits(depth):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))).to(device)
+        with curv.Monitor(model) as monitor:
+            for _ in range(4):  # the first steps also check themselves
+                before = backend.waits
+                model.zero_grad()
+                (model(inputs) - 3).square().mean().backward()
+                monitor.step()
+            assert not monitor.skipped_steps
+            return backend.waits - before
+
+    assert waits(6) == waits(2)

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 
 NAME = "standin"
@@ -132,8 +131,11 @@ class DeviceTensor(torch.Tensor):
 def compute(operation, *args, **kwargs):
     """The result of one of torch's operations that reads from the device or writes to it."""
     family = operation.overloadpacket
+    if family is aten._pack_padded_sequence:
+        return packed(*args)
     to_cpu = kwargs.get("device") == CPU
-    operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    operands = []
+    each_tensor(operands.append, (args, tuple(kwargs.values())))
     from_cpu = [tensor for tensor in operands if not isinstance(tensor, DeviceTensor)]
     if family in TRANSFERS:
         backend.waits += to_cpu or bool(from_cpu)
@@ -143,12 +145,25 @@ def compute(operation, *args, **kwargs):
 
     # An operation in place returns its operand, which must stay the same object.
     owners = {id(on_host(tensor)): tensor for tensor in operands} if operation._schema.is_mutable else {}
-    args, kwargs = pytree.tree_map(on_host, (args, kwargs))
+    args, kwargs = each_tensor(on_host, args), {key: each_tensor(on_host, value) for key, value in kwargs.items()}
     if kwargs.get("device"):
         kwargs["device"] = CPU
     with torch._C.DisableTorchFunction(), random_state_for(operation, kwargs, to_cpu):
         result = operation(*args, **kwargs)
-    return result if to_cpu else pytree.tree_map_only(torch.Tensor, partial(on_device, owners), result)
+    if to_cpu:
+        return result
+    result = each_tensor(partial(on_device, owners), result)
+    if operation.is_view:  # torch's own code asks whether a view shares its base's storage
+        each_tensor(lambda view: torch._functionalize_unsafe_set(view, operands[0]), result)
+    return result
+
+
+def packed(sequences, lengths, batch_first):
+    """Here it is the other way round: lengths and batch sizes must be on the CPU."""
+    if isinstance(lengths, DeviceTensor):
+        raise RuntimeError(f"'lengths' argument should be a 1D CPU int64 tensor, but got a {NAME} tensor")
+    data, batch_sizes = aten._pack_padded_sequence(sequences.host, lengths, batch_first)
+    return DeviceTensor(data), batch_sizes
 
 
 def require_one_device(operation, args, kwargs, from_cpu):
@@ -172,6 +187,13 @@ def random_state_for(operation, kwargs, to_cpu):
         torch.set_rng_state(backend.get_rng_state())
         yield
         backend.set_rng_state(torch.get_rng_state())
+
+
+def each_tensor(function, value):
+    """`value` with `function` applied to its tensors. torch's pytree would take most of the tests' time."""
+    if type(value) in (list, tuple):
+        return type(value)([each_tensor(function, part) for part in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def on_host(value):

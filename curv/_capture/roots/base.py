@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curv._errors import CurvError
+from curv._torch import widest_float
 from curv._workload.cut import Cotangent
 from curv._workload.objective import USE_HESSIAN, Objective
 
@@ -35,10 +36,11 @@ class Root(ABC):
     def sampled(self, samples: int, seed: int, first_example: int = 0) -> Iterator[Cotangent]:
         """`samples` random rows. Each example has its own stream, so batch cuts do not change them."""
         indices = range(first_example, first_example + self._objective.size)
+        device = self._objective.value.device
         for sample in range(samples):
             streams = (np.random.default_rng([seed % 2**64, index, sample]) for index in indices)
             uniforms = torch.from_numpy(np.stack([stream.random(self._draws) for stream in streams]))
-            yield [part / samples**0.5 for part in self._draw(uniforms.to(self._objective.value.device))]
+            yield [part / samples**0.5 for part in self._draw(uniforms.to(widest_float(device)).to(device))]
 
 
 def not_convex() -> CurvError:
