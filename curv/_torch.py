@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from curv import _plain_forms
 
@@ -391,12 +392,13 @@ def without_tf32() -> AbstractContextManager[None]:
 
 BackwardListener = Callable[[tuple[Any, ...], tuple[Any, ...]], AbstractContextManager[Any] | None]
 _backward_listeners: list[BackwardListener] = []
+_retaining: Any = WeakIdKeyDictionary()
 
 
 @SharedPatch
 @contextmanager
 def _announced_backward() -> Iterator[None]:
-    run = torch.autograd._engine_run_backward
+    run, retain = torch.autograd._engine_run_backward, Tensor.retain_grad
 
     def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
         if not options.get("accumulate_grad") or in_backward():
@@ -407,11 +409,18 @@ def _announced_backward() -> Iterator[None]:
                 stack.enter_context(context)
             return run(roots, gradients, *args, **options)
 
-    torch.autograd._engine_run_backward = announced
-    try:
+    def retain_grad(tensor: Tensor) -> None:
+        retain(tensor)
+        if not tensor.is_leaf:
+            _retaining[tensor] = True
+
+    with _replaced([(torch.autograd, "_engine_run_backward", announced), (Tensor, "retain_grad", retain_grad)]):
         yield
-    finally:
-        torch.autograd._engine_run_backward = run
+
+
+def retaining_gradients() -> list[Tensor]:
+    """The living tensors on which `retain_grad` was called inside `before_backward`. Any pass adds to their `.grad`."""
+    return list(_retaining.keys())
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from curv._torch import saved_by, shape_of
 from curv._workload import graph
 from curv._workload.cut import Cut, Found, Site
 from curv._workload.grouping import GUESSES, Guess, agrees_with, anchors_of, by_reach, groupings
-from curv._workload.lineage import is_data, mark_as_data
+from curv._workload.lineage import is_data, mark_as_data, time_first_entrances
 from curv._workload.owners import Owners
 from curv._workload.parameters import describe
 from curv._workload.summands import Reduction, learned_weights, reductions_in, summands_of
@@ -86,6 +86,10 @@ class LiveGraph:
         self.examples = examples
         self.survey.counting(examples, lambda call: call.note.examples if call.note and self.batches[1:] else examples)
 
+    @cached_property
+    def _time_first(self) -> list[graph.Edge]:
+        return time_first_entrances(self.nodes)
+
     def learned_weights(self, parameters: Mapping[str, Tensor]) -> list[str]:
         return learned_weights(self._reductions, parameters)
 
@@ -100,6 +104,7 @@ class LiveGraph:
         layout, first_count = Layout(interaction="the loss is no sum of one term for each example"), self.examples
         couplers = [node for node in self.nodes if graph.kind_of(node) in _BATCH_NORMS and _couples(node)]
         outputs = {edge: Site.of_vectors(edge, self.examples) for edge in self._outputs if is_data(edge[0])}
+        outputs |= {edge: Site(edge, 2) for edge in self._time_first}
         with _uncoupled(couplers):
             for tried, (guess, cut, anchors) in enumerate(self._candidates()):
                 self.count(cut.examples)
@@ -112,7 +117,7 @@ class LiveGraph:
                 }
                 shared = [key for key, each in found.items() if each.owners is None and self._is_data(key)]
                 owned = {edge: each.owners for edge, each in by_edge.items() if each.owners}
-                if not shared and agrees_with(anchors, owned):  # type: ignore[arg-type]
+                if not shared and agrees_with(anchors, owned) and self._keeps_input_axis(by_edge):  # type: ignore[arg-type]
                     self._cut, self.owners = cut, [found[call].owners for call in self.survey.calls]
                     is_plain = guess in GUESSES and guess[1] == "in order" and cut.examples == first_count
                     return self._layout(found, guess, is_plain, bool(couplers))
@@ -120,6 +125,11 @@ class LiveGraph:
                     layout.interaction = _interaction(shared)
         self.examples = first_count
         return layout
+
+    def _keeps_input_axis(self, found: Mapping[object, Found]) -> bool:
+        """Where the model has swapped its input's first two axes, the examples must be on the second."""
+        each = ((found[edge], shape_of(*edge)) for edge in self._time_first if shape_of(*edge)[1] == self.examples)
+        return all(not reached or (owners and owners.axis_in(shape) == 1) for (owners, reached), shape in each)
 
     def _is_data(self, key: object) -> bool:
         """A broadcast call's input has no batch axis; if it is shared after all, it is not the examples that meet."""
@@ -129,17 +139,23 @@ class LiveGraph:
         summands, counts = list(self._summands), [self.examples]
         if not summands:
             return
+        lengths = {shape[0] for edge in summands if (shape := shape_of(*edge))}
         if len(self.batches) > 1:  # each call's examples are new, or else all calls have the same
             if cut := self._one_after_the_other(summands):
                 yield (0, "joined"), cut, set()
             counts = [min(batch.examples for batch in self.batches)]
         else:  # packed graphs and joined pairs have fewer examples than their input is long
-            lengths = {shape[0] for edge in summands if (shape := shape_of(*edge))}
-            counts += sorted(length for length in lengths if 1 < length < self.examples or length % self.examples)
-        outputs = [*self._outputs, *((tap, 0) for tap in self.survey.taps.values())]
+            counts += sorted(
+                length
+                for length in lengths - {1, self.examples}
+                if length < self.examples or length in self.batches[0].second_axes
+            )
+        outputs = [*self._outputs, *self._time_first, *((tap, 0) for tap in self.survey.taps.values())]
         for count in counts[:2]:
             anchors = anchors_of(summands, [edge for edge in outputs if is_data(edge[0])], count)
-            for guess, cut in groupings(summands, anchors, count, self.device) if count > 1 else ():
+            # With no layer to test it on, a flattened length must be one that an input can have.
+            is_plausible = anchors or len(self.batches) > 1 or lengths <= {count, *self.batches[0].flat_lengths}
+            for guess, cut in groupings(summands, anchors, count, self.device) if count > 1 and is_plausible else ():
                 yield guess, cut, anchors
 
     def _one_after_the_other(self, summands: list[graph.Edge]) -> Cut | None:

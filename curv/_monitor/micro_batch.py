@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import torch
@@ -23,6 +25,8 @@ class MicroBatch:
     may_rerun: bool  # whether its graph can take more backward passes than the user's
     examples: int = 0
     tokens: Tensor | int = 0
+    second_axes: frozenset[int] = frozenset()  # the lengths of its inputs' second axes
+    flat_lengths: frozenset[int] = frozenset()  # of its inputs, with any number of leading axes flattened
     flaw: str = ""  # why its examples cannot be counted
 
     def runs_along_first_axis(self, sequences: Tensor) -> bool:
@@ -41,6 +45,8 @@ class MicroBatch:
         tensors = [tensor for tensor in tensors_in(inputs) if tensor.ndim]
         if not tensors:
             return
+        self.second_axes = frozenset(tensor.shape[1] for tensor in tensors if tensor.ndim > 1)
+        self.flat_lengths = frozenset(length for tensor in tensors for length in accumulate(tensor.shape, mul))
         lengths = {len(output) for output in outputs if output.ndim}
         first = next((tensor for tensor in tensors if len(tensor) in lengths), tensors[0])
         named = next((part for part in inputs if isinstance(part, Mapping) and "input_ids" in part), {})

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from curv import _torch
 from curv._workload import graph
@@ -17,15 +17,26 @@ _COLLECTIVES = "dist", "gather", "reduce", "all_to_all", "alltoall", "parallel",
 
 @contextmanager
 def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A checkpointed block runs again in each pass, and so would move BatchNorm's running statistics."""
-    layers = [layer for layer in model.modules() if isinstance(layer, _torch.BatchNorm)]
-    kept = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
-    try:
+    """A checkpointed block runs again in each pass, and so would move running statistics and power iterations."""
+    kept: dict[nn.Module, list[tuple[str, Tensor, Tensor]]] = {}
+
+    def rewind(module: nn.Module, *_: Any) -> None:
+        buffers = _torch.own_buffers(module)
+        if module not in kept:
+            kept[module] = [(name, buffer, buffer.clone()) for name, buffer in buffers.items() if buffer is not None]
+        for name, buffer, values in kept[module]:
+            buffers[name] = buffer
+            buffer.data.copy_(values)  # unseen by the graph, which may have saved the buffer
+
+    with ExitStack() as stack:
+        stack.callback(lambda: [rewind(module) for module in kept])
+        for module in model.modules():
+            if _torch.own_buffers(module) and not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(rewind, prepend=True))
+        for tensor in _torch.retaining_gradients():
+            stack.callback(setattr, tensor, "grad", None if tensor.grad is None else tensor.grad.clone())
         with torch.enable_grad(), torch.autocast(device.type, enabled=False), RandomState(device).replayed():
             yield
-    finally:
-        for buffer, values in kept:
-            buffer.data.copy_(values)  # unseen by the graph, which has saved the buffer
 
 
 @contextmanager

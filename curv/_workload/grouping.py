@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 
 from curv._errors import attempt
 from curv._rows import working_dtype
-from curv._torch import dtype_of, shape_of
+from curv._torch import dtype_of, sequence_number, shape_of
 from curv._workload import graph
 from curv._workload.cut import Cut
 from curv._workload.owners import NOBODY, Owners
@@ -49,6 +49,19 @@ def groupings(
         owners = [reached.get(edge, known) for edge, known in zip(summands, owners, strict=True)]
         if all(owners) and (method == "in order" or reached):
             yield (axis, method), Cut(summands, [each for each in owners if each], examples, device)
+    if not anchors and (0, "by reach") in guesses and (cut := _call_after_call(summands, examples, device)):
+        yield (0, "by reach"), cut
+
+
+def _call_after_call(summands: list[graph.Edge], examples: int, device: torch.device) -> Cut | None:
+    """For a step that runs the model on one example or chunk at a time."""
+    ordered = sorted(summands, key=lambda edge: sequence_number(edge[0]))
+    lengths = [(shape_of(*edge) or (1,))[0] for edge in ordered]
+    if len(summands) < 2 or not sum(lengths) or sum(lengths) % examples:
+        return None
+    index = (torch.arange(sum(lengths), device=device) // (sum(lengths) // examples)).split(lengths)
+    owners = {edge: Owners(examples, index=part) for edge, part in zip(ordered, index, strict=True)}
+    return Cut(summands, [owners[edge] for edge in summands], examples, device)
 
 
 def agrees_with(anchors: Collection[graph.Edge], owners: Mapping[graph.Edge, Owners]) -> bool:

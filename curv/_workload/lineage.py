@@ -1,7 +1,9 @@
 """Which parts of a graph depend on the batch. Autograd cannot tell, since data takes no gradient."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,6 +17,7 @@ _CONSTANTS = {"arange", "linspace", "eye", "tril_indices", "triu_indices"} | {
 }
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _MARK = "curv.is_data"  # in a node's metadata, which goes with the graph
+_TIME_FIRST = "curv.time_first"
 
 
 def mark_as_data(node: graph.Node) -> None:
@@ -25,6 +28,19 @@ def is_data(node: graph.Node) -> bool:
     """Whether the node was made from data, as far as a `Lineage` or `mark_as_data` has seen."""
     nodes = graph.walk([(node, 0)], follow=lambda node: () if _MARK in node.metadata else node.next_functions)
     return any(node.metadata.get(_MARK) for node in nodes)
+
+
+def time_first_entrances(nodes: Iterable[graph.Node]) -> list[graph.Edge]:
+    """Where data whose first two axes had been swapped entered the graph."""
+    return [(node, output) for node in nodes for output in node.metadata.get(_TIME_FIRST, ())]
+
+
+def _is_swap(source: Tensor, result: Tensor) -> bool:
+    if not (source.layout == result.layout == torch.strided and source.ndim == result.ndim > 1):
+        return False
+    return (
+        source.stride()[:2] == result.stride()[1::-1] != result.stride()[:2] and result.shape[:2] == source.shape[1::-1]
+    )
 
 
 class Lineage(TorchFunctionMode):
@@ -41,6 +57,7 @@ class Lineage(TorchFunctionMode):
             for value in (*own_buffers(module).values(), *vars(module).values()):
                 if isinstance(value, Tensor):
                     self._known[value] = False
+        self._swapped: Any = WeakIdKeyDictionary()
         self.following = True
         for tensor in tensors_in(batch):
             self._mark(tensor, True)
@@ -53,10 +70,25 @@ class Lineage(TorchFunctionMode):
         changed = args[0] if name == "__setitem__" else result
         if isinstance(changed, Tensor | tuple | list) and (outputs := tensors_in(changed)):
             sources = args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs)
-            origin = False if name in _CONSTANTS else self._origin(tensors_in(sources), outputs)
+            inputs = tensors_in(sources)
+            origin = False if name in _CONSTANTS else self._origin(inputs, outputs)
             for output in outputs:
                 self._mark(output, origin)
+                if origin and inputs and inputs[0].grad_fn is None:
+                    self._follow_axes(inputs[0], output)
         return result
+
+    def _follow_axes(self, source: Tensor, result: Tensor) -> None:
+        """The graph cannot show a swap that comes before it."""
+        was_swapped = source in self._swapped
+        if result.grad_fn is None and _is_swap(source, result):
+            if not was_swapped:
+                self._swapped[result] = True
+        elif was_swapped and result.shape[:2] == source.shape[:2]:
+            if result.grad_fn is None:
+                self._swapped[result] = True
+            else:
+                result.grad_fn.metadata.setdefault(_TIME_FIRST, []).append(result.output_nr)
 
     def _origin(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool | None:
         """Whether what is made of `inputs` is data; None if that is unknown."""

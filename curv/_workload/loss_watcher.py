@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from curv._rows import tolerance
 from curv._torch import widest_float
 from curv._workload.gates import Gates
+from curv._workload.rollback import overwrites
 from curv._workload.tree import map_tensors, tensors_in
 
 _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type, Tensor.type_as}
@@ -71,9 +72,7 @@ class LossWatcher(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _CASTS:
             return self._widened(func(*args, **kwargs))
-        name = getattr(func, "__name__", "")
-        overwrites = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
-        dtype = args[0].dtype if overwrites and _is_float(args[0]) else self._dtype
+        dtype = args[0].dtype if overwrites(func) and _is_float(args[0]) else self._dtype
         args, kwargs = map_tensors(lambda tensor: tensor.to(dtype) if _is_float(tensor) else tensor, (args, kwargs))
         return func(*args, **kwargs)
 

@@ -71,7 +71,7 @@ class Objective:
         (only,) = self.reductions
         if only.kind == "sum":
             return 1 / only.factor if only.factor else 0
-        return only.count if only.kind else self.size
+        return only.count if only.kind == "mean" else self.size
 
     @property
     def splittable(self) -> bool:

@@ -12,6 +12,7 @@ from curv._torch import DDP_OUTPUT_NODE, backward_of, saved_axes, saved_by, shap
 from curv._workload import graph
 
 _ADDING = graph.ORDER_PRESERVING | graph.kinds("Add", "Sub", "Rsub", "Neg")
+_PIECEWISE_LINEAR = graph.kinds("Clamp", "ClampMin", "ClampMax", "NanToNum", "Abs", "Relu")  # clipping and flooding
 _SUMS = graph.kinds("Sum", "Nansum", "Dot")
 _MEANS = graph.kinds("Mean")
 _FUSED = graph.kinds(
@@ -23,7 +24,7 @@ _FUSED_KINDS = {1: "mean", 2: "sum"}  # as those nodes record their `reduction`
 
 @dataclass(eq=False)
 class Reduction:
-    """One of the scalars that the loss adds up, times `slope`. Its kind is `mean`, `sum`, or `` for any other.
+    """One of the scalars that the loss adds up, times `slope`. Its kind is `mean`, `sum`, `norm`, or empty.
 
     The kind `weight` stands for a learned factor of such a scalar, in whose gradient the graph shows no example's part.
     """
@@ -62,8 +63,11 @@ def reductions_in(
         may_pass = data and slope.numel() == 1
         if data and graph.kind_of(node) == DDP_OUTPUT_NODE:
             pending.append((node.next_functions[edge[1]], slope))
-        elif may_pass and (graph.kind_of(node) in _ADDING or graph.is_scaling(node) or _reduces_again(node, examples)):
+        elif (may_pass and _is_transparent(node, examples)) or (edge not in starts and _scales_means(node, examples)):
             pending += _inputs(node, slope)
+        elif may_pass and _is_squared_norm(node):
+            ((norm, slope),) = _inputs(node, slope)
+            found[norm] = Reduction(norm, slope, "norm", False)
         elif may_pass and _adds_scalars(node, examples):
             ((stack, _), slopes), *_ = _inputs(node, slope)
             pending += _inputs(stack, slopes)
@@ -76,6 +80,24 @@ def reductions_in(
             reduces = slope.numel() == 1 or (edge not in starts and _reduces_examples(node, examples))
             found[edge] = Reduction(edge, slope, _kind(node) if reduces else "", not data)
     return list(found.values())
+
+
+def _is_transparent(node: graph.Node, examples: int) -> bool:
+    """Whether a scalar's node only adds its inputs, each times a constant."""
+    is_linear = graph.kind_of(node) in _ADDING | _PIECEWISE_LINEAR or graph.is_scaling(node)
+    return is_linear or _reduces_again(node, examples)
+
+
+def _is_squared_norm(node: graph.Node) -> bool:
+    if graph.kind_of(node) != "PowBackward0" or saved_by(node, "exponent") != 2:
+        return False
+    source = node.next_functions[0][0]
+    return graph.kind_of(source) == "LinalgVectorNormBackward0" and saved_by(source, "ord") == 2
+
+
+def _scales_means(node: graph.Node, examples: int) -> bool:
+    """As class weights do in `losses.mean(0) * weights`."""
+    return graph.is_scaling(node) and any(_reduces_examples(source, examples) for source, _ in node.next_functions)
 
 
 def _reduces_examples(node: graph.Node, examples: int) -> bool:
@@ -91,7 +113,9 @@ def _reduces_again(node: graph.Node, examples: int) -> bool:
     edge = node.next_functions[0]
     while graph.kind_of(edge[0]) in graph.ORDER_PRESERVING and prod(shape_of(*edge)) == 1:
         edge = edge[0].next_functions[0]
-    return not shape_of(*edge) or (edge == node.next_functions[0] and _reduces_examples(edge[0], examples))
+    return not shape_of(*edge) or (
+        edge == node.next_functions[0] and (_reduces_examples(edge[0], examples) or _scales_means(edge[0], examples))
+    )
 
 
 def _learned_weight(node: graph.Node, is_data: Callable[[graph.Node], bool]) -> graph.Edge | None:
@@ -106,7 +130,11 @@ def _adds_scalars(node: graph.Node, examples: int) -> bool:
     if graph.kind_of(node) not in graph.kinds("Sum", "Mean"):
         return False
     stack, _ = edge = node.next_functions[0]
-    return graph.kind_of(stack) == "StackBackward0" and prod(shape_of(*edge)) == len(stack.next_functions) != examples
+    if graph.kind_of(stack) != "StackBackward0" or prod(shape_of(*edge)) != len(stack.next_functions):
+        return False
+    sources = (scalar.next_functions[0] for scalar, _ in stack.next_functions if scalar and scalar.next_functions)
+    lengths = [shape_of(*source)[:1] for source in sources if source[0]]
+    return len(stack.next_functions) != examples or any(length and length[0] % examples == 0 for length in lengths)
 
 
 def _kind(node: graph.Node) -> str:
@@ -116,10 +144,15 @@ def _kind(node: graph.Node) -> str:
     return "sum" if name in _SUMS else "mean" if name in _MEANS else ""
 
 
+def _shaped(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undoing a broadcast is the engine's work, not a node's."""
+    return gradient.reshape(shape) if gradient.numel() == prod(shape) else gradient.sum_to_size(shape)
+
+
 @torch.no_grad()
 def _inputs(node: graph.Node, gradient: Tensor) -> list[tuple[graph.Edge, Tensor]]:
     pairs = zip(node.next_functions, backward_of(node, gradient), strict=True)
-    return [(edge, part.reshape(shape_of(*edge))) for edge, part in pairs if edge[0] and part is not None]
+    return [(edge, _shaped(part, shape_of(*edge))) for edge, part in pairs if edge[0] and part is not None]
 
 
 def summands_of(reductions: Sequence[Reduction]) -> dict[graph.Edge, Tensor]:

@@ -28,7 +28,7 @@ def step_of(model: nn.Module, loss: object, step: Any) -> TrainingStep | None:
         raise InputError(f"This `training_step` steps its own optimizers. Pass one that only returns a loss, {_FORM}.")
     if hasattr(owner, "configure_optimizers"):
         index = (0,) if accepts(step, None, 0) else ()
-        return lambda batch: _without_logging(owner, step, batch, *index)
+        return lambda batch: _without_logging(owner, step, _transferred(owner, batch), *index)
     if not (callable(step) and accepts(step, None)):
         raise InputError(f"`training_step` must be a function of one argument, the loader's batch, {_FORM}.")
     return step
@@ -38,10 +38,14 @@ def _has_own_step(model: nn.Module) -> bool:
     """One whose `forward` takes `labels` computes its loss there."""
     if not (hasattr(model, "training_step") and hasattr(model, "configure_optimizers")):
         return False
-    if "lightning" in (getattr(model.forward, "__module__", None) or "").partition(".")[0]:  # it has none of its own
-        return True
-    parameters = inspect.signature(model.forward).parameters.values()
-    return not any(parameter.name == "labels" or parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    return "labels" not in inspect.signature(model.forward).parameters
+
+
+def _transferred(module: Any, batch: Any) -> Any:
+    """As Lightning's loop prepares a batch for the step."""
+    for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+        batch = getattr(module, hook, lambda batch, loader: batch)(batch, 0)
+    return batch
 
 
 def _without_logging(module: Any, step: Callable[..., Any], *arguments: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -197,7 +197,7 @@ class Workload:
 
     def step_objective(self, batch: Batch) -> StepObjective:
         """The loss of any form, taken as a training step."""
-        with self._from_the_start():
+        with self._from_the_start(), self._entries[-1][0].guarding_weights() if self.training_step else nullcontext():
             return self._step_loss.objective(self._step, batch.copied_to(self.device), self.step_objective)
 
     def evaluate(self, batch: Batch) -> Evaluation:

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 from loop import Net, gradients, normal
 from monitored import examples, hooks_in, mlp, noise_scale
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import curv
 
@@ -229,3 +231,59 @@ def test_a_copy_or_pickle_of_a_monitored_model_holds_nothing_of_curv(tmp_path):
         assert hooks_in(model) and not hooks_in(twin)
     assert b"curv" not in (tmp_path / "model.pt").read_bytes()
     assert torch.equal(torch.jit.script(twin)(examples()[0]), model(examples()[0]))
+
+
+@pytest.mark.parametrize("length", [3, 7])
+@pytest.mark.parametrize("flat", [False, True])
+def test_an_input_that_is_made_time_first_before_the_graph_begins(length, flat):
+    def forward(m, x):
+        states = m.rnn(x.transpose(0, 1))[0]
+        return m.head(states.flatten(0, 1) if flat else states)
+
+    model, x = Net(forward, rnn=nn.GRU(2, 3), head=nn.Linear(3, 2)), normal(7, 1, 2) + normal(7, length, 2) / 3
+    rows = gradients(model, (model(x) - 2).square().view(length, 7, 2).mean((0, 2)))
+    monitor = repeated(model, lambda: (model(x) - 2).square().mean(), 2)
+    assert monitor.per_parameter["head.weight"].value == pytest.approx(noise_scale(rows["head.weight"].flatten(1)))
+
+
+@pytest.mark.parametrize("kept", [11, 12])
+def test_tokens_that_are_picked_before_the_graph_begins_do_not_pass_for_examples(kept):
+    model, mask = Net(lambda m, x, mask: m.a(x[mask]), a=nn.Linear(3, 2)), torch.arange(20).view(4, 5) < kept
+    with pytest.warns(UserWarning, match="no sum of one term for each example"):
+        assert repeated(model, lambda: model(normal(4, 5, 3), mask).square().mean(), 1).skipped_steps == 1
+
+
+SCALAR_STEPS = {
+    "clipped": lambda r: r.square().mean().clamp(max=100).nan_to_num(),
+    "flooded": lambda r: (r.square().mean() - 99).abs() + 99,
+    "squared norm": lambda r: r.norm() ** 2 / len(r),
+    "class weights": lambda r: (r.square().mean(0) * torch.full((2,), 3.0)).sum(),
+    "as many losses as examples": lambda r: torch.stack([r.square().mean() for _ in range(3)]).sum(),
+}
+
+
+@pytest.mark.parametrize("name", SCALAR_STEPS)
+def test_what_is_done_to_the_loss_after_its_mean(name):
+    model, x = nn.Linear(3, 2).double(), 1 + normal(3, 3) / 9
+    rows = {key: each.flatten(1) for key, each in gradients(model, model(x).square().mean(1)).items()}
+    assert repeated(model, lambda: SCALAR_STEPS[name](model(x)), 2).noise_scale.value == pytest.approx(
+        noise_scale(rows)
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_reruns_move_no_buffer_of_a_checkpointed_block_and_no_retained_gradient(reentrant):
+    def run(watched):
+        torch.manual_seed(0)
+        parts = {"a": nn.Linear(3, 4), "b": nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))}
+        model = Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=reentrant), **parts)
+        with curv.Monitor(model) if watched else nullcontext() as monitor:
+            output = model(normal(6, 3))
+            output.retain_grad()
+            output.square().mean().backward()
+            if monitor:
+                monitor.step()
+                assert not monitor.skipped_steps
+        return [output.grad, *model.buffers(), *(p.grad for p in model.parameters())]
+
+    assert all(map(torch.equal, run(True), run(False)))

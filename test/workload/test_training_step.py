@@ -1,5 +1,6 @@
 """Training code as it is written: each job takes one line, with no wrapper and no copy of its loss."""
 
+import copy
 import math
 
 import lightning
@@ -369,3 +370,43 @@ def test_a_tiny_loss_does_not_underflow_in_float16(as_step):
     form = {"training_step": lambda batch: loss(model(batch[0]), batch[1])} if as_step else {"loss": loss}
     found = sum(curv.per_example_sq_norms(model.half(), (x.half(), y), **form).values())
     assert math.isclose(found.sum(), expected.sum(), rel_tol=0.01)
+
+
+class SelfDistilled(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(3, 2), nn.Linear(3, 2).requires_grad_(False)
+        self._outputs, self.history = [], {"loss": []}
+
+    def forward(self, **inputs):
+        return self.student(inputs["x"])
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return 2 * batch
+
+    def training_step(self, x):
+        self.teacher.weight.data.mul_(0.5).add_(self.student.weight.data)
+        self.teacher.bias.data = self.teacher.bias.data + 1
+        loss = F.mse_loss(self(x=x), self.teacher(x))
+        self._outputs.append(loss), self.history["loss"].append(1)
+        return loss
+
+
+def test_a_step_that_changes_weights_and_lists_starts_each_pass_afresh_and_leaves_no_trace():
+    model, x = SelfDistilled().double(), normal(N, 3)
+    before, (student, teacher) = copy.deepcopy(model.state_dict()), model.children()
+    targets = F.linear(2 * x, teacher.weight / 2 + student.weight.detach(), teacher.bias + 1)
+    assert_job(model, x, lambda: (student(2 * x) - targets).square().mean(1))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert (model._outputs, model.history) == ([], {"loss": []})
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_step_that_runs_the_model_on_one_chunk_at_a_time(size):
+    model, x, y = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).double(), normal(8, 3), normal(8, 2)
+
+    def step(batch):
+        chunks = zip(*(part.split(size) for part in batch), strict=True)
+        return sum(F.mse_loss(model(x), y, reduction="sum") for x, y in chunks) / len(batch[0])
+
+    assert_job(model, (x, y), lambda: (model(x) - y).square().sum(1), training_step=step)
