@@ -177,9 +177,16 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 # The autograd graph and its engine
 
 
+def _metadata(node: Any, output: int) -> Any:
+    # The Python side of a custom node can outlive the rest. Old versions then crash below, where this raises.
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        _ = node.next_functions
+    return node._input_metadata[output]
+
+
 def shape_of(node: Any, output: int = 0) -> tuple[int, ...]:
     """The shape of the tensor that the node's operation produced."""
-    return tuple(node._input_metadata[output].shape)
+    return tuple(_metadata(node, output).shape)
 
 
 def function_of(node: Any) -> type:
@@ -188,7 +195,7 @@ def function_of(node: Any) -> type:
 
 
 def dtype_of(node: Any, output: int = 0) -> torch.dtype:
-    return node._input_metadata[output].dtype
+    return _metadata(node, output).dtype
 
 
 def backward_of(node: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

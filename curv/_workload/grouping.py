@@ -22,7 +22,8 @@ Guess = tuple[int, str]
 
 def anchors_of(summands: Collection[graph.Edge], outputs: Collection[graph.Edge], examples: int) -> set[graph.Edge]:
     """The last of the modules' `outputs` that have an axis as long as the batch."""
-    fitting = {edge for edge in outputs if examples in shape_of(*edge)[:2]}
+    used = set(graph.walk(summands))  # older versions of torch free the other nodes
+    fitting = {edge for edge in outputs if edge[0] in used and examples in shape_of(*edge)[:2]}
     return set().union(*(graph.reaches(edge, fitting) for edge in summands))
 
 
