@@ -52,7 +52,7 @@ def _run_lines(follower: Follower, history: History, brief: bool) -> Iterator[st
     for finding in found[: 1 if brief else _FINDINGS]:
         yield f"  ! {finding.title}. {finding.evidence}"
         yield f"    {finding.advice}"
-    if not found:
+    if not found and history.by_prefix("grad_share"):
         yield "  No fault found: no blow-up, and no layer that is badly scaled, racing or without a gradient."
     figures = [_stability(history, follower.caveat), _noise(history), "" if brief else _leaders(history)]
     yield from (f"  {line}" for line in figures if line)

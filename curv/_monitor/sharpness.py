@@ -102,7 +102,8 @@ class SharpnessWatch:
         if any(root.numel() != 1 for root in roots):
             raise CurvError("backward() was called on a tensor that is not a scalar loss")
         scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())
-        loss = sum((root * gradient.detach()).sum() for root, gradient in zip(roots, gradients, strict=True)) / scale
+        terms = [(root * gradient.detach()).sum() for root, gradient in zip(roots, gradients, strict=True)]
+        loss = torch.stack(terms).sum() / scale
         if not torch.isfinite(loss):
             return None
         product = _LiveProduct(loss, self._parameters, scale)

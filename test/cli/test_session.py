@@ -111,6 +111,21 @@ def test_a_compiled_model_runs_compiled_between_measurements(tmp_path):
     assert list(history.by_prefix("grad_share")) == ["words", "places", "block.0", "block.1"]
 
 
+def test_a_step_that_is_compiled_whole(tmp_path):
+    model, (x, y) = mlp(), examples()
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+
+    @torch.compile(backend="eager")
+    def step():
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    history = followed(tmp_path, lambda: [step() for _ in range(5)])
+    assert history["train/loss"].values == approx([F.cross_entropy(model(x), y).item()] * 5)
+    assert history["total/noise_scale"].values == approx(noise_scale(gradients(model, examples())), rel=1e-3)
+
+
 def test_each_player_of_a_gan_gets_its_own_loss(tmp_path):
     generator, critic = nn.Linear(2, 5), nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 1))
     noise, real = torch.randn(8, 2), examples()[0]
