@@ -117,14 +117,15 @@ class _UsersRun:
         self.run = run
         self._prefix = f"curv_{folder.name}/" if "curv/" in self._prefixes else "curv/"
         run.define_metric(f"{self._prefix}*", step_metric=f"{self._prefix}step")
-        self._unseen: list[Entry] | None = None if run.settings.mode == "shared" else []  # that mode has no step
-        self._first_step = None if self._unseen is None else run.step
+        self._shared = run.settings.mode == "shared"  # such a run has no step to disturb
+        self._first_step: int = 0 if self._shared else run.step
+        self._unseen: list[Entry] | None = None if self._shared else []  # kept until the user logs a row
         self._asked_at = time.monotonic()
         self._prefixes.add(self._prefix)
 
     def log(self, entry: Entry) -> None:
         if self._is_open():
-            self.run.log(self._row(entry), commit=self._first_step is None)
+            self.run.log(self._row(entry), commit=self._shared)
             if self._unseen is not None:
                 self._unseen.append(entry)
                 if time.monotonic() - self._asked_at >= ASK_SECONDS:
