@@ -81,7 +81,7 @@ def test_a_later_init_starts_the_users_own_run_and_the_charts_follow(tmp_path, u
         assert wandb.run is run and (run.project, run.config["rate"]) == ("mine", 3)
         log.scalars(1, {"a": 1})
         wandb.log({"b": 1})
-        assert wandb.init() is run  # as without curv
+        assert wandb.init(dir=tmp_path) is run  # as without curv
         wandb.finish()
         log.scalars(2, {"a": 2})
     assert column(tmp_path / "log", "a", "step") == {0: 0}
