@@ -5,6 +5,7 @@ A batch of b examples has a gradient of variance tr Σ / b, which defines tr Σ 
 
 import re
 from collections.abc import Iterable, Iterator
+from statistics import median_high
 
 import torch
 
@@ -51,7 +52,7 @@ def sizes_by_batch(job: Job, interaction: str) -> BatchSizes:
     cause = re.split(r"[:.] |, as in ", interaction)[0]
     notes = {
         f"{cause}, so `simple` comes from the variance of {len(sizes):,} whole batches of "
-        f"{sum(sizes) / len(sizes):,.0f}. It describes training at that batch size.": True,
+        f"{median_high(sizes):,}. It describes training at that batch size.": True,
         "`data` had too few batches to compare, so it was cut. Pass a loader with your training's batches.": must_cut,
         SKETCHED: plan.sketched,
     }

@@ -76,7 +76,7 @@ class BatchSizes:
             missing.append(self._shortfall("noise", self.noise, self.examples - self.curvature_examples))
         if self.noise.resolved:
             return [self._recommendation(self.noise.value), _TUNE]
-        if self.simple.resolved:
+        if self.simple.resolved and not self.noise.low > self.simple.value:  # else that bound says more
             answer = f"{self._recommendation(self.simple.value)} Going by `simple`, this ignores curvature."
             return [answer, _TUNE, *missing]
         if math.isnan(self.noise.value) and not math.isnan(self.simple.value):

@@ -1,6 +1,7 @@
 import math
 import re
 from collections import OrderedDict
+from dataclasses import replace
 
 import oracle
 import problems
@@ -253,6 +254,13 @@ def test_advice_and_table():
         assert "batch size of about 32" in text and f"64 would take {saved:.0%} fewer steps" in text
         assert text.removeprefix("<p>").startswith("Use a batch size") and "lower guide" in text and "curv.tune" in text
     assert "<td>&lt;b&gt;.weight</td>" in sizes._repr_html_()
+
+
+def test_the_print_advises_no_size_below_what_noise_is_known_to_exceed():
+    sizes = curv.critical_batch(*classifier())
+    simple = curv.Estimate(300, 250, 400, True)
+    for low, start in ((1000, "Batches of up to 1,000"), (100, "Use a batch size of about 256")):
+        assert str(replace(sizes, simple=simple, noise=curv.Estimate(2000, low, math.inf, False))).startswith(start)
 
 
 def test_refusals():

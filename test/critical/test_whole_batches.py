@@ -60,7 +60,7 @@ def test_uneven_batches_match_plain_backward_passes(problem, curvature_examples)
     assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
     assert sizes.simple.value == pytest.approx(expected(model, loss, batches), rel=1e-8)
     assert sizes.simple.low < sizes.simple.value < sizes.simple.high
-    assert math.isnan(sizes.noise.value) and "19 whole batches of 26" in " ".join(str(sizes).split())
+    assert math.isnan(sizes.noise.value) and "19 whole batches of 25" in " ".join(str(sizes).split())
 
 
 @pytest.mark.parametrize("problem", [batch_norm, contrastive])
