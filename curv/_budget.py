@@ -58,7 +58,8 @@ class Budget:
     def __init__(self, limit: float | None, device: torch.device) -> None:
         if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
             raise InputError(f"memory_limit must be a positive number of bytes, not {limit!r}.")
-        self._limit, self._device = limit, device
+        self._limit: float | None = limit
+        self._device = device
 
     @property
     def limit(self) -> float:

@@ -37,7 +37,7 @@ class _Piece(NamedTuple):
         return self.stop - self.start == self.total
 
 
-def _setting(workload: Workload, batch: Batch, loss: Any) -> Hashable:
+def _setting(workload: Workload, batch: Batch, loss: Any) -> tuple[object, ...]:
     """What a trial depends on. Lengths count by their power of two, as they may differ in each batch."""
     tensors, device = tensors_in((batch.inputs, batch.targets)), workload.device
     return (
@@ -99,7 +99,7 @@ class _Job:
     def _pieces(self, batch: Batch, demand_of: Callable[[Trial, int], Demand]) -> list[Batch]:
         capture, budget = self._capture, self._capture.budget
         known, setting = _planned.setdefault(self._workload.model, {}), _setting(self._workload, batch, self._loss)
-        trial, default = known.pop(setting, None) or (Trial.run(capture, batch, roots=False), None)
+        trial, default = known.pop(setting) if setting in known else (Trial.run(capture, batch, roots=False), None)
         demand = demand_of(trial, batch.size)
         budget.require(demand.held, f"The result for {batch.size} examples", _FEWER)
         if not self._limited and demand.held <= _LARGE_CHUNKS:  # a larger result is worth a look at what is free now
