@@ -240,10 +240,14 @@ def is_vmapped(tensor: Tensor) -> bool:
 def repeatable(node: Any) -> Iterator[None]:
     """Within this, a custom node's backward leaves its state alone. Fused kernels reuse what they saved as scratch."""
     attributes, copies = dict(vars(node)), []
+    raw = node._raw_saved_tensors
+    if all(hasattr(saved, "unpack_hook") for saved in raw):
+        held = [saved.data for saved in raw if saved.unpack_hook is None]
+    else:  # older versions only unpack, which a checkpoint allows here but not twice within a pass
+        held = list(node.saved_tensors)
 
     def keep(gradients: Any) -> None:
-        held = (saved for saved in node._raw_saved_tensors if getattr(saved, "unpack_hook", True) is None)
-        tensors = [*(saved.data for saved in held), *attributes.values()]
+        tensors = [*held, *attributes.values()]
         copies.extend(
             (t, t.detach().clone()) for t in tensors if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)
         )
