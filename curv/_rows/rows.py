@@ -153,7 +153,7 @@ class Rows:
         prepared = replace(self, terms=tuple(term.prepared(captured) for term in self.terms), dtype=captured)
         groups, length, width = layout
         most = _BOUNDED // max(1, count * groups * width)
-        step = max(1, most // 4, min(most, 32))  # smaller chunks stay in the cache, but thin ones make slow products
+        step = max(1, most // 4, min(most, 128))  # smaller chunks stay in the cache, but thin ones make slow products
         buffer = prepared._empty(len(self) * groups * min(step, length) * width)
         for span in _spans(length, step):
             shape = len(self), groups, len(range(length)[span]), width
