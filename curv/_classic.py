@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from curv._errors import InputError
+from curv._options import number
 from curv._rows import coarsest, tolerance
 from curv._stats.moments import Curvature, Noise, descending_eigenvalues, lyapunov_spectrum
-from curv._stats.statistics import Quantities, Settings, require_rcond, summarise
+from curv._stats.statistics import Quantities, Settings, summarise
 from curv._torch import in_float64
 
 
@@ -37,7 +38,7 @@ def truncated_lyapunov_rho(H: Tensor, sigma: Tensor, *, rcond: float = 1e-6) -> 
     if H.ndim != 2 or not H.numel() or not H.shape == H.shape[::-1] == sigma.shape:
         shapes = f"{tuple(H.shape)} and {tuple(sigma.shape)}"
         raise InputError(f"H and sigma must be square matrices of one size, not {shapes}.")
-    require_rcond(rcond)
+    rcond = number("rcond", rcond, below=1)
     precision = coarsest(m.dtype if m.is_floating_point() else torch.float64 for m in (H, sigma))
     H, sigma = in_float64(H), in_float64(sigma)
     for name, matrix in (("H", H), ("sigma", sigma)):

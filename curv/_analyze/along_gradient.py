@@ -7,8 +7,9 @@ from functools import reduce
 from torch import Tensor
 
 from curv._analyze.collect import Collection
-from curv._curvature.products import GaussNewtonProduct, NoSecondDerivative
+from curv._curvature.products import GaussNewtonProduct
 from curv._distributed import Ranks
+from curv._errors import attempt
 from curv._linalg.matrix import norm
 from curv._rows import Rows
 from curv._torch import plain_forms
@@ -19,17 +20,15 @@ from curv._workload.rollback import RandomState
 def exact_grad_curv(
     workload: Workload, collection: Collection, pieces: Sequence[tuple[Batch, RandomState]], ranks: Ranks
 ) -> float | None:
-    """gᵀHg / ‖g‖², or None if the model has no second derivative.
+    """gᵀHg / ‖g‖², or None if the model cannot be differentiated twice.
 
     `pieces` are this rank's, each with the random state that gave its rows."""
     gradient = [_summed(collection.rows[name]).view(p.shape) for name, p in workload.parameters.items()]
     length = sum(norm(part.flatten()) ** 2 for part in gradient) ** 0.5
     direction = [part.div_(length or 1) for part in gradient]
-    with ranks.together(), plain_forms:
-        try:
-            local = sum(_weighted_form(workload, *piece, direction) for piece in pieces)
-        except NoSecondDerivative:
-            local = math.nan
+    local = math.nan
+    with ranks.together(), plain_forms, attempt():
+        local = sum(_weighted_form(workload, *piece, direction) for piece in pieces)
     total = sum(ranks.gather(local)) / collection.weight
     return max(total, 0) if math.isfinite(total) else None
 

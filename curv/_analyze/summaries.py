@@ -61,10 +61,10 @@ class Summariser:
         self._examples, self._sums = 0, _Sums()
         # What the total needs of the blocks, which depends on its shape and method:
         self._gram: Tensor | None = None
-        self._rows: list[Rows] = []
-        self._roots: list[Rows] = []
+        self._rows: list[Rows] = []  # if it has fewer parameters than rows
+        self._roots: list[Rows] = []  # with the gradients, if it is measured
         self._gradients: list[Rows] = []
-        self._curvatures: list[Curvature] = []
+        self._curvatures: list[Curvature] = []  # if it is block-diagonal
 
     def add(self, block: BlockRows) -> tuple[Summary, str]:
         """The block's summary, and the method that it took."""

@@ -144,7 +144,7 @@ class GraphProduct(ABC):
 
     def _is_symmetric(self, dtype: torch.dtype, nodes: list[graph.Node], may_be_zero: bool) -> bool:
         """Whether uᵀAv = vᵀAu for random u and v, as far as rounding can tell."""
-        generator, size = torch.Generator().manual_seed(0), sum(self._sizes)
+        generator, size = torch.Generator("cpu").manual_seed(0), sum(self._sizes)
         vectors = torch.randn(2, size, generator=generator, dtype=torch.float32, device="cpu")
         vectors = vectors.to(self._parameters[0].device, dtype).div_(size**0.5)
         products = torch.zeros_like(vectors)

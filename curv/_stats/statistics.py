@@ -8,7 +8,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from curv._errors import InputError
 from curv._rows import is_half, tolerance
 from curv._stats.moments import Curvature, Measures, Noise
 
@@ -27,11 +26,6 @@ def _defined(value: float, condition: object, reason: str) -> float:
 
 def _largest(values: Tensor) -> float:
     return float(values.max()) if len(values) else 0.0
-
-
-def require_rcond(rcond: float) -> None:
-    if not 0 <= rcond < 1:
-        raise InputError(f"`rcond` must be at least 0 and below 1, not {rcond!r}.")
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,10 @@ def results(op):
 
 
 def statistics(*arguments):
-    reports = (curv.analyze(*arguments, **options) for options in ({}, {"method": "ekfac", "samples": 2}))
-    return [[dict(block) for block in report.values()] for report in reports]
+    reports = (
+        curv.analyze(*arguments, **options) for options in ({}, {"samples": 2}, {"method": "ekfac", "samples": 2})
+    )
+    return [[*map(dict, report.values()), report.total["grad_curv"], report.total["H_l2"]] for report in reports]
 
 
 def noisy_rate(cut_of):
