@@ -239,7 +239,8 @@ def is_vmapped(tensor: Tensor) -> bool:
 @contextmanager
 def repeatable(node: Any) -> Iterator[None]:
     """Within this, a custom node's backward leaves its state alone. Fused kernels reuse what they saved as scratch."""
-    attributes, copies = dict(vars(node)), []
+    attributes = dict(vars(node))
+    copies: list[tuple[Tensor, Tensor]] = []
     raw = node._raw_saved_tensors
     if all(hasattr(saved, "unpack_hook") for saved in raw):
         held = [saved.data for saved in raw if saved.unpack_hook is None]

@@ -31,7 +31,7 @@ class GeneralRoute:
     on pieces of the batch, as it does without dropout, the passes go through those: the cost is then linear."""
 
     def __init__(self, workload: Workload, evaluation: Evaluation, precision: torch.dtype, deterministic: bool) -> None:
-        self._runner, self._evaluation = workload, evaluation
+        self._workload, self._evaluation = workload, evaluation
         self._precision, self._deterministic = precision, deterministic
 
     @cached_property

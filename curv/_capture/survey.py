@@ -96,7 +96,7 @@ class Survey:
         return any(follows_call(node) and self._moves_positions(node) for node in suspects)
 
     def find(
-        self, cut: Cut, cotangent: Cotangent, calls: Iterable[Call], others: Mapping[object, Site] = {}
+        self, cut: Cut, cotangent: Cotangent, calls: Iterable[Call], others: Mapping[Any, Site] = {}
     ) -> dict[object, Found]:
         """The owners of these calls' positions, and of any `others`."""
         sites = {(call, k): site for call in calls for k, site in enumerate(self.sites[call])}

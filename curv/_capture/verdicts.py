@@ -68,7 +68,7 @@ class Verdicts:
         self._known[self._key(tapped)] = verdict
 
 
-def _module(module: nn.Module, depth: int) -> Hashable:
+def _module(module: nn.Module, depth: int) -> Any:
     public = [(name, _described(value, depth - 1)) for name, value in vars(module).items() if name[0] != "_"]
     hooks = [_described(hook, depth - 1) for hook in hooks_on(module)]
     # A loss of torch's own is no more than its options, and is often made anew for each call.
@@ -77,7 +77,7 @@ def _module(module: nn.Module, depth: int) -> Hashable:
     return identity, code, *public, *hooks
 
 
-def _described(value: Any, depth: int) -> Hashable:
+def _described(value: Any, depth: int) -> Any:
     """Equal for two values that are the same code with the same settings. A tensor is data, and counts by its shape."""
     if isinstance(value, _PLAIN):
         return value

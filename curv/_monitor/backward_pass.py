@@ -41,11 +41,8 @@ class BackwardPass:
         names = [name for name in call.names.values() if name in self.by_rules]
         if not names:
             return
-        if self._is_plain(call, inputs, backprops, names):
-            norms = (
-                torch.linalg.vector_norm(side, dim=1, dtype=working_dtype(side.dtype)) for side in (inputs, backprops)
-            )  # type: ignore[union-attr]
-            self._plain_layers.append((call, *norms))  # type: ignore[arg-type]
+        if inputs is not None and self._is_plain(call, inputs, backprops, names):
+            self._plain_layers.append((call, _row_norms(inputs), _row_norms(backprops)))
             return
         with _without_autocast(backprops.device):
             terms = call.terms(inputs, backprops)
@@ -58,9 +55,9 @@ class BackwardPass:
                 if not (self._awaited[name] or self._weights or self._plan.verify):
                     self.of_examples.add([name], _sum_of_squares(self._rows(name), None))
 
-    def _is_plain(self, call: Call, inputs: Tensor | None, backprops: Tensor, names: list[str]) -> bool:
+    def _is_plain(self, call: Call, inputs: Tensor, backprops: Tensor, names: list[str]) -> bool:
         """One Linear call on vectors: two norms say all, and the rest is done for all such layers at once."""
-        if self._weights or self._plan.verify or call.owners or inputs is None or not is_linear(call.rule):
+        if self._weights or self._plan.verify or call.owners or not is_linear(call.rule):
             return False
         is_alone = len(names) == len(call.names) and all(self._awaited[n] == 1 and n not in self._terms for n in names)
         return is_alone and inputs.ndim == backprops.ndim == 2 and inputs.layout == torch.strided
@@ -129,6 +126,10 @@ def held_norms(gradients: Mapping[str, Tensor]) -> Sums:
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
+def _row_norms(matrix: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrix, dim=1, dtype=working_dtype(matrix.dtype))
 
 
 def _weighted_sq_norm(gradient: Tensor, weights: Tensor | None) -> Tensor:

@@ -38,7 +38,7 @@ class MicroBatch:
         """The batch axis is an input's first. Where the inputs disagree, the outputs decide, and later the graph."""
         for output in outputs:
             if output.grad_fn:
-                output.grad_fn.metadata[_OUTPUT, output.output_nr] = self
+                graph.notes_on(output)[_OUTPUT, output.output_nr] = self
                 if not self.has_lineage:
                     mark_as_data(output.grad_fn)
         inputs, self.inputs = self.inputs, ()

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,19 +21,23 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     """A checkpointed block runs again in each pass, and so would move running statistics and power iterations."""
     kept: dict[nn.Module, list[tuple[str, Tensor, Tensor]]] = {}
 
-    def rewind(module: nn.Module, *_: Any) -> None:
-        buffers = _torch.own_buffers(module)
-        if module not in kept:
-            kept[module] = [(name, buffer, buffer.clone()) for name, buffer in buffers.items() if buffer is not None]
+    def before_rerun(undo: ExitStack, module: nn.Module, args: Any) -> None:
+        if module in kept:
+            rewind(module)
+        else:
+            buffers = _torch.own_buffers(module).items()
+            kept[module] = [(name, buffer, buffer.clone()) for name, buffer in buffers if buffer is not None]
+            undo.callback(rewind, module)
+
+    def rewind(module: nn.Module) -> None:
         for name, buffer, values in kept[module]:
-            buffers[name] = buffer
+            _torch.own_buffers(module)[name] = buffer
             buffer.data.copy_(values)  # unseen by the graph, which may have saved the buffer
 
     with ExitStack() as stack:
-        stack.callback(lambda: [rewind(module) for module in kept])
         for module in model.modules():
             if _torch.own_buffers(module) and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(rewind, prepend=True))
+                stack.enter_context(module.register_forward_pre_hook(partial(before_rerun, stack), prepend=True))
         for tensor in _torch.retaining_gradients():
             stack.callback(setattr, tensor, "grad", None if tensor.grad is None else tensor.grad.clone())
         with torch.enable_grad(), torch.autocast(device.type, enabled=False), RandomState(device).replayed():

@@ -56,6 +56,7 @@ class Watch:
         self._running: list[MicroBatch] = []
         self._lineages: list[Lineage] = []
         self._following = ExitStack()
+        self._divisors: Mapping[str, Divisor] = {}
         self._finding_out = False
         self.failure = ""
         self._start_tally()
@@ -177,7 +178,7 @@ class Watch:
         self._taps.names |= {id(getattr(layer, local)): name for name, layer, local in self._swapped}
 
     def _start_tally(self) -> None:
-        self._divisors: Mapping[str, Divisor] = {}
+        self._divisors = {}
         self._tally, self._scale = Tally(), 1.0
         self._foreign_gradient = self._uncounted = False
 

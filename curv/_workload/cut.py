@@ -36,7 +36,7 @@ class Cut:
         """The vector-Jacobian product at `targets`, None where nothing arrives. The graph is kept."""
         roots = [GradientEdge(*edge) for edge in self.edges]
         seeds = [part.to(dtype_of(*edge)) for part, edge in zip(cotangent, self.edges, strict=True)]
-        return torch.autograd.grad(roots, targets, seeds, retain_graph=True, allow_unused=True, **options)  # type: ignore[arg-type]
+        return torch.autograd.grad(roots, targets, seeds, retain_graph=True, allow_unused=True, **options)
 
     def weighted(self, cotangent: Cotangent, weights: Tensor) -> list[Tensor]:
         """Each example's part times its weight."""

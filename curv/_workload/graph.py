@@ -28,6 +28,11 @@ def edge_of(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
 
 
+def notes_on(tensor: Tensor) -> dict[Any, Any]:
+    """The metadata of the node that made the tensor, which goes with the graph."""
+    return edge_of(tensor)[0].metadata
+
+
 def kind_of(node: Node) -> str:
     return type(node).__name__
 

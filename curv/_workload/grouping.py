@@ -92,7 +92,7 @@ def by_reach(
     alone = [True] * len(seeds)
     with attempt(), torch.enable_grad():  # the loss may have no second derivative
         roots, targets = ([GradientEdge(*edge) for edge in edges] for edges in (summands, anchors))
-        pulled = torch.autograd.grad(roots, targets, seeds, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
+        pulled = torch.autograd.grad(roots, targets, seeds, create_graph=True, allow_unused=True)
         layouts = [owners for owners, part in zip(anchors.values(), pulled, strict=True) if part is not None]
         pulled = tuple(part for part in pulled if part is not None)
         generator = torch.Generator().manual_seed(0)

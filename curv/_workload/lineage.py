@@ -88,7 +88,7 @@ class Lineage(TorchFunctionMode):
             if result.grad_fn is None:
                 self._swapped[result] = True
             else:
-                result.grad_fn.metadata.setdefault(_TIME_FIRST, []).append(result.output_nr)
+                graph.notes_on(result).setdefault(_TIME_FIRST, []).append(result.output_nr)
 
     def _origin(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool | None:
         """Whether what is made of `inputs` is data; None if that is unknown."""
@@ -108,4 +108,5 @@ class Lineage(TorchFunctionMode):
         if tensor.grad_fn is None:
             self._known[tensor] = origin
         else:
-            tensor.grad_fn.metadata[_MARK] = origin is not False or tensor.grad_fn.metadata.get(_MARK, False)
+            notes = graph.notes_on(tensor)
+            notes[_MARK] = origin is not False or notes.get(_MARK, False)

@@ -90,7 +90,7 @@ class StepObjective(Objective):
             return {}
         share = 1 if self.reduction == "mean" else 1 / self.size
         roots, slopes = [GradientEdge(*p.edge) for p in penalties], [p.slope * share for p in penalties]
-        found = torch.autograd.grad(roots, [parameters[name] for name in names], slopes, retain_graph=True)  # type: ignore[arg-type]
+        found = torch.autograd.grad(roots, [parameters[name] for name in names], slopes, retain_graph=True)
         return {name: gradient.flatten() for name, gradient in zip(names, found, strict=True)}
 
     def require_separable(self) -> None:

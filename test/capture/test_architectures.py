@@ -226,3 +226,17 @@ def test_lengths_that_must_stay_sorted():
         return m.rnn(pack_padded_sequence(x, lengths, batch_first=True))[1][0]
 
     assert assert_matches(Net(forward, rnn=nn.GRU(N, 2)), (normal(N, N, N), torch.arange(N, 0, -1)))
+
+
+@pytest.mark.parametrize("as_step", [False, True])
+def test_the_general_route_goes_through_pairs_and_so_costs_no_more_than_the_batch(as_step):
+    def forward(m, x):
+        output = (x * m.gain).sin()
+        output.register_hook(lambda gradient: sizes.append(len(gradient)))
+        return output
+
+    model, batch, sizes = Net(forward, gain=normal(3)), (normal(20, 3), normal(20, 3)), []
+    form = {"training_step": lambda b: F.mse_loss(model(b[0]), b[1])} if as_step else {"loss": F.mse_loss}
+    found = curv.per_example_grads(model, batch, **form)["gain"]
+    assert sizes.count(20) <= 2 and sizes.count(2) >= 20
+    torch.testing.assert_close(found, oracle.per_example_grads(model, batch, F.mse_loss)["gain"])

@@ -55,6 +55,6 @@ def pull_back(
 ) -> list[Tensor]:
     """From a tensor inside the loss to the outputs."""
     with objective.outputs_apart():
-        found = torch.autograd.grad(inner, objective.points, seed, True, create_graph, allow_unused=True)  # type: ignore[arg-type]
+        found = torch.autograd.grad(inner, objective.points, seed, True, create_graph, allow_unused=True)
     pairs = zip(found, objective.outputs, strict=True)
     return [torch.zeros_like(output, dtype=seed.dtype) if part is None else part for part, output in pairs]
