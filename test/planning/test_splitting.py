@@ -92,7 +92,7 @@ def test_pieces_with_unequal_token_counts_give_the_gradients_of_the_whole_batch(
         return F.cross_entropy(logits, y) + model[2].bias.square().sum()
 
     with pytest.raises(curv.CurvError, match="not let us split"):
-        curv.per_example_grads(model, tuple(part.flip(0) for part in batch), penalised, memory_limit=7e5)
+        curv.per_example_grads(model, tuple(part.flip(0) for part in batch), penalised, memory_limit=1e6)
 
 
 def test_a_loop_pays_once_for_the_trial_and_the_free_memory_and_keeps_no_model_alive(monkeypatch):
