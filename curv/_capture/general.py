@@ -35,7 +35,7 @@ class GeneralRoute:
         self._precision, self._deterministic = precision, deterministic
 
     @cached_property
-    def _pieces(self) -> list[tuple[range, Cut, object]] | None:
+    def _pieces(self) -> list[tuple[range, Cut, Tensor]] | None:
         """Each piece's examples, its cut, and what keeps its graph alive."""
         whole, size = self._evaluation.objective, self._evaluation.batch.size
         if not (self._deterministic and whole.passes_outputs) or size <= 2 * _PIECE:
