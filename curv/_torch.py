@@ -376,6 +376,16 @@ def plain_forms() -> Iterator[None]:
         yield
 
 
+@SharedPatch
+@contextmanager
+def lazy_plain_forms() -> Iterator[None]:
+    """The same for the user's own forward pass, which must not need more memory than it does without curv."""
+    backends = list(torch.nn.attention._cur_sdpa_kernel_backends())
+    attention = partial(_plain_forms.lazy_attention, nn.functional.scaled_dot_product_attention, backends)
+    with plain_forms, _replaced([(nn.functional, "scaled_dot_product_attention", attention)]):
+        yield
+
+
 @contextmanager
 def _replaced(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
     """Each entry is an owner, the name of its attribute, and that one's value for the block."""

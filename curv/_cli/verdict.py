@@ -62,7 +62,8 @@ def _loss(history: History) -> str:
     if "train/loss" not in history:
         return ""
     losses = history["train/loss"].values
-    last = np.median(losses[-max(1, min(len(losses) // 10, 10)) :])
+    recent = losses[-max(1, min(len(losses) // 10, 10)) :]
+    last = np.median(recent) if np.isfinite(recent[-1]) else recent[-1]
     return f" The loss went from {rounded(losses[0])} to {rounded(last)}."
 
 

@@ -26,11 +26,16 @@ def blow_up(history: History, moves: list[Move]) -> Finding | None:
     if "train/loss" not in history:
         return None
     loss = history["train/loss"]
-    for surge in _surges(loss):
+    surges = _surges(loss)
+    for surge in surges:
         if near := [move for move in moves if surge.last_usual - _LEAD_STEPS <= move.step <= surge.surfaced]:
             return _from_move(surge, near[0])
     # A high loss that no update explains is a hard batch.
-    return None if np.isfinite(loss.values[-1]) else _from_nowhere(history, loss)
+    if np.isfinite(loss.values[-1]):
+        return None
+    if surges and np.isfinite(loss.values[loss.steps > surges[-1].surfaced]).sum() >= _LEAD_STEPS:
+        return _from_growth(surges[-1])
+    return _from_nowhere(history, loss)
 
 
 def _surges(loss: Series) -> list[Surge]:
@@ -39,7 +44,9 @@ def _surges(loss: Series) -> list[Surge]:
     finite = np.isfinite(values)
     lost = ~np.logical_or.accumulate(finite[::-1])[::-1]
     positive = finite[0] and (values[finite] >= 0).all()  # the others have no natural scale
-    limits = values[0] * np.where(steps - steps[0] < EARLY_STEPS, _EARLY_RISE, _RISE) if positive else np.inf
+    limits = (
+        min(values[0], 1e300) * np.where(steps - steps[0] < EARLY_STEPS, _EARLY_RISE, _RISE) if positive else np.inf
+    )
     high = lost | (finite & (values > limits))
     starts = np.flatnonzero(high[1:] & ~high[:-1])[:100] + 1
     return [Surge(int(steps[_last_usual(values, at)]), int(steps[at]), _description(loss, at, lost)) for at in starts]
@@ -79,6 +86,15 @@ def _from_move(surge: Surge, move: Move) -> Finding:
 def describe(move: Move) -> str:
     others = f", and most other layers by under {rounded(move.others)}" if np.isfinite(move.others) else ""
     return f"by {rounded(move.size)} times a usual weight's size{others}"
+
+
+def _from_growth(surge: Surge) -> Finding:
+    return Finding(
+        f"The run blew up at step {surge.last_usual:,}",
+        f"{surge.description} It grew over many steps, and no one layer was seen to move first.",
+        "Resume from before that step with a lower rate, or clip gradients.",
+        surge.last_usual,
+    )
 
 
 def _from_nowhere(history: History, loss: Series) -> Finding:

@@ -42,7 +42,7 @@ class SharpnessLog:
         if _torch.compiler_is_loaded():  # a compiled graph has no second derivative
             hooks.enter_context(_torch.eager)
         if self._ranks.index == 0:
-            hooks.enter_context(_torch.plain_forms)
+            hooks.enter_context(_torch.lazy_plain_forms)
             hooks.enter_context(_torch.with_visible_checkpoints)
             hooks.enter_context(_torch.before_backward(watch.listen))
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import curv
 from curv._findings import findings
 from curv._logs.history import History, Series, read_history
 
@@ -93,3 +94,11 @@ def test_any_log_gives_findings_about_its_own_steps_and_layers(rows):
     series = {tag: Series(*map(np.array, zip(*sorted(row.items()), strict=True))) for tag, row in rows.items() if row}
     for found in findings(History(series)):
         assert found.layer in ("a", "b", None) and 0 <= found.step <= 8
+
+
+def test_a_loss_that_grows_for_long_before_it_is_lost_is_put_down_to_the_rate(tmp_path):
+    with curv.RunLog(tmp_path) as log:
+        for step, loss in enumerate([1.0] * 30 + [3.0**k for k in range(1, 20)] + [np.inf]):
+            log.scalars(step, {"train/loss": loss})
+    (finding,) = findings(read_history(tmp_path))
+    assert finding.step == 29 and "lower rate" in finding.advice

@@ -154,3 +154,18 @@ def test_a_failure_warns_once_and_training_goes_on(monkeypatch):
 def test_periods_are_checked(options):
     with pytest.raises(curv.CurvError, match=next(iter(options))):
         curv.Monitor(network(), **options)
+
+
+def test_attention_keeps_its_fused_kernel_and_the_sharpness_is_still_that_of_the_plain_form():
+    model, x = nn.TransformerEncoderLayer(8, 2, 8, 0, F.gelu, batch_first=True), torch.randn(4, 5, 8)
+
+    def loss(batch):
+        return (model(batch) - batch.flip(1)).square().mean()
+
+    expected = torch.autograd.grad(loss(x), list(model.parameters()))
+    top = curv.curvature(model, x, training_step=loss, kind="hessian").top_eigenvalues(1)
+    with curv.Monitor(model, every=100, sharpness_every=1) as monitor:
+        loss(x).backward()
+        monitor.step()
+    assert all(map(torch.equal, expected, (parameter.grad for parameter in model.parameters())))
+    assert monitor.sharpness == pytest.approx(float(top), rel=0.01)
