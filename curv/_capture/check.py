@@ -9,7 +9,7 @@ from curv._capture.diagnosis import watch_modules
 from curv._capture.general import flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError
-from curv._rows import OuterTerm, Rows, tolerance
+from curv._rows import DenseTerm, OuterTerm, Rows, tolerance
 from curv._rows.norms import sq_norm
 from curv._torch import in_custom_function
 from curv._workload.parameters import describe
@@ -29,7 +29,10 @@ def add_up(rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype
     # A true gradient can be zero, as that of attention's key bias is; the mass cannot.
     scale = (rows.mass @ weights.square()).sqrt() + sq_norm(gradient).sqrt()
     error, scale = torch.stack([error.sqrt(), scale]).tolist()
-    return error <= tolerance(precision) * scale if 0 < scale < torch.inf else None
+    # Autograd adds up a convolution's bias gradient pixel by pixel, so its own error grows with their number.
+    summands = sum(term.values.shape[-1] for term in rows.terms if isinstance(term, DenseTerm)) * rows.examples
+    slack = max(tolerance(precision), tolerance(rows.dtype) * summands**0.5 / 8)
+    return error <= slack * scale if 0 < scale < torch.inf else None
 
 
 def _sketched_error(rows: Rows, weights: Tensor, gradient: Tensor) -> Tensor:

@@ -132,3 +132,9 @@ def test_a_users_rule_gives_the_fast_route_and_a_wrong_one_is_caught():
     curv.register_rule(Gate)(lambda layer, x, b: {"gain": b.sum((0, 1))})
     with pytest.raises(curv.CurvError, match=r"`gate` \(Gate\).*rule must return"):
         assert_matches(model, inputs)
+
+
+def test_autograds_rounding_over_many_pixels_does_not_cost_a_bias_its_fast_route():
+    layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    batch = torch.randn(16, 3, 48, 48), torch.randint(16, (16,))
+    assert curv.analyze(nn.Sequential(*layers), batch, nn.CrossEntropyLoss(), params="2.bias").total.route == "fast"
