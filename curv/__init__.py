@@ -18,6 +18,7 @@ from curv._report.report import Block, Report, load_report
 from curv._snr.entry import gradient_snr, policy_gradient_loss, rollout_snr
 from curv._stats.estimate import Estimate
 from curv._stats.noise_scale import GradientNoiseScale
+from curv._tune.entry import tune
 from curv._tune.result import load_tuning
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "register_rule",
     "rollout_snr",
     "truncated_lyapunov_rho",
+    "tune",
 ]
 
 

@@ -1,0 +1,100 @@
+"""What a finished search says: the choice, the costs, and each doubt."""
+
+import math
+
+from curv._stats.estimate import Estimate, undefined
+from curv._tune.result import Branch, Cost, Tuning
+from curv._tune.runner import WARM_UP, Runner
+from curv._tune.search import FURTHEST, WORTH_IT, Search
+
+CHECKED_STRETCH = 4
+
+
+def advice(search: Search, runner: Runner, seconds: float, notes: list[str]) -> Tuning:
+    runs = [run for by_power in search.runs.values() for run in by_power.values()]
+    steps, times, needed = search.steps_at_horizon(), search.seconds_at_horizon(), search.needed()
+    costs = [
+        Cost(size, search.best_rate(size), steps[size], times[size], needed[size], search.leader(size).passes)
+        for size in needed
+    ]
+    size = min(times, key=lambda size: times[size] * (WORTH_IT if size == search.size else 1), default=search.size)
+    leader = search.leader(size) if search.runs[size] else None
+    progressed = leader is not None and leader.losses[-1] < leader.losses[0]
+    return Tuning(
+        batch_size=size,
+        learning_rate=search.best_rate(size) if progressed else math.nan,
+        critical=_critical(search, progressed),
+        sizes=tuple(costs),
+        own_batch_size=search.size,
+        own_learning_rate=runner.optimizers.rate,
+        steps=search.steps,
+        horizon=search.horizon,
+        level=search.level,
+        branches=tuple(Branch(run.size, run.rate, tuple(run.steps), tuple(run.losses), run.diverged) for run in runs),
+        examples=sum(run.examples for run in runs),
+        seconds=seconds,
+        notes=(*_search_doubts(search, size), *_data_doubts(search, runner), *notes) if progressed else tuple(notes),
+    )
+
+
+def _critical(search: Search, progressed: bool) -> Estimate:
+    if len(search.needed()) > 1:
+        return search.critical()
+    if search.out_of_time:
+        return undefined("the time ran out too soon. Raise `seconds`, or lower `steps`")
+    if not progressed:
+        return undefined("no rate lowered the loss. The model may have converged: raise `steps`, or tune earlier")
+    if search.error() >= 1:
+        return undefined("the loss fell too little after a branch's first steps. Raise `steps`, or tune earlier")
+    if len(search.runs) > 1:
+        return undefined("no other size reached the level. Raise `steps`")
+    return undefined("the data is too little to make another size. Pass more")
+
+
+def _search_doubts(search: Search, advised: int) -> list[str]:
+    needed, stretch = search.needed(), search.horizon / search.steps
+    doubts = []
+    if search.out_of_time:
+        unsettled = "" if search.settled else ", and the rate is only the best so far"
+        doubts.append(f"The time ran out, so fewer sizes were tried{unsettled}. Raise `seconds`.")
+    if abs(search.best_power(advised)) == FURTHEST:
+        doubts.append("The best rate is the furthest that was tried. Set it in the optimizer, and tune again.")
+    if missed := sorted(set(search.settled) - needed.keys()):
+        doubts.append(f"Batch size {' and '.join(map(str, missed))} did not reach the level at any rate tried.")
+    if len(needed) < 2:
+        return doubts
+    if search.error() > 0.4:
+        doubts.append("The loss fell little against its noise, so the steps are rough. Raise `steps`.")
+    if needed[advised] < 2 * WARM_UP:
+        doubts.append(
+            f"At batch size {advised:,} a branch took only {needed[advised]:.0f} steps, with {WARM_UP} of warm-up, "
+            "so its rate is rough. Raise `steps`."
+        )
+    if stretch > CHECKED_STRETCH:
+        growth = "" if math.isnan(search.growth()) else f" (in the branches the power was {search.growth():.1f})"
+        doubts.append(
+            f"The horizon is {stretch:.3g} branches long, and only {CHECKED_STRETCH} has been checked. The critical "
+            f"size is taken to grow as its square root{growth}. Tune again later in the run, or raise `steps`."
+        )
+    return doubts
+
+
+def _data_doubts(search: Search, runner: Runner) -> list[str]:
+    doubts = []
+    if search.total:
+        passes = max(run.examples for runs in search.runs.values() for run in runs.values()) / search.total
+        judged = "" if runner.feed.judges_unseen else " Progress is that of the training loss, which hides overfitting."
+        doubts.append(
+            f"The data ends after {search.total:,} examples: no size is larger, and a branch went through them up "
+            f"to {passes:.3g} times.{judged} Pass more if you have more."
+        )
+    if accumulated := [size for size in search.needed() if search.leader(size).passes > 1]:
+        doubts.append(
+            f"From batch size {accumulated[0]:,}, steps were accumulated, as memory or the batches' shapes demand. "
+            "One pass may be quicker: to time it, tune with a loader of that size."
+        )
+        if runner.survey.inexact:
+            doubts.append(f"Accumulating is not the same as a larger batch here: {runner.survey.inexact}.")
+    if runner.optimizers.keeps_state:
+        doubts.append("The optimizer cannot restart, so each branch began with a copy of its present state.")
+    return doubts

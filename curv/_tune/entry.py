@@ -1,0 +1,168 @@
+"""Which batch size and learning rate get there soonest."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from curv._budget import Budget
+from curv._distributed import Ranks
+from curv._options import integer, number
+from curv._tune.advice import advice
+from curv._tune.feed import CPU, Feed, joined, regrouped
+from curv._tune.optimizers import Optimizers, configured_by
+from curv._tune.result import Tuning
+from curv._tune.runner import Request, Runner, Weights
+from curv._tune.search import Search
+from curv._tune.survey import survey
+from curv._workload import Batch, LossFunction, TrainingStep, Workload
+from curv._workload.rollback import ModelState
+
+Clip = Callable[[list[Tensor]], object]
+
+STEPS, FEWEST_STEPS = 200, 20
+BRANCHES_IN_ALL = 30  # a search takes about as long as this many branches at the own size
+MOST_JUDGED = 4096
+
+
+def tune(
+    model: nn.Module,
+    data: Any,
+    loss: LossFunction | None = None,
+    *,
+    optimizer: Any = None,
+    training_step: TrainingStep | None = None,
+    steps: int | None = None,
+    horizon: int | None = None,
+    batch_size: int | None = None,
+    clip: float | Clip | None = None,
+    seconds: float | None = None,
+    memory_limit: float | None = None,
+    offload: bool = False,
+    distributed: bool = True,
+) -> Tuning:
+    """The batch size and learning rate that get there soonest, from short branches of real training.
+
+    Each branch starts from the present weights with `optimizer` (or a list of them) restarted, and the sizes race to
+    the loss that yours reaches in `steps` (after Merrill et al. 2025, arXiv:2505.23971). `steps` is 200, or what
+    `seconds` allows. `horizon` is the rest of your run, four branches unless given. Both count steps of `batch_size`
+    examples, which is the first batch's size times the ranks unless you accumulate. `clip` is the largest gradient
+    norm, or a function of the parameters. `offload` keeps the copies of the state on the CPU. In a process group
+    every rank calls this, and they share the branches out. The model and the optimizer are left as found.
+
+    >>> model, x = nn.Linear(8, 1), torch.randn(4000, 8) * torch.logspace(0, -1, 8)
+    >>> sgd = torch.optim.SGD(model.parameters(), lr=1e-3)
+    >>> result = tune(model, (x, x.sum(1, True)), nn.MSELoss(), optimizer=sgd, batch_size=16, steps=20)
+    >>> result.learning_rate > 0.03
+    True
+    """
+    started, ranks = time.monotonic(), Ranks(distributed)
+    with ExitStack() as stack:
+        with ranks.together():
+            steps = None if steps is None else integer("steps", steps, FEWEST_STEPS)
+            horizon = None if horizon is None else integer("horizon", horizon, steps or FEWEST_STEPS)
+            batch_size = None if batch_size is None else integer("batch_size", batch_size)
+            seconds = math.inf if seconds is None else number("seconds", seconds)
+            clipping = _clipping(clip)
+            workload = Workload(model, loss, None, training_step, precise=False)
+            optimizers = Optimizers(configured_by(workload.model) if optimizer is None else optimizer, workload.model)
+            room = _room(optimizers, Budget(memory_limit, workload.device), offload and workload.device != CPU)
+            weights = _borrow(stack, model, workload, optimizers, data, offload)
+            feed = Feed(workload, data, (room if workload.device == CPU else Budget(None, CPU).limit) / 4)
+        ranks.require_same((steps, horizon, batch_size, optimizers.rate), "`steps`, `horizon`, `batch_size` and rate")
+        size = batch_size or sum(ranks.gather(feed.first.size))
+        with ranks.together():
+            found = survey(workload, feed.first.select(slice(size)) if size < feed.first.size else feed.first)
+            feed.cut = found.cut
+        affordable = min(ranks.gather(seconds / (BRANCHES_IN_ALL * found.seconds_per_example * size)))
+        steps = steps or int(max(min(STEPS, horizon or STEPS, affordable), FEWEST_STEPS))
+        # Half of the room is for activations, whose gradients take as much again.
+        largest_pass = max(int(room / 4 / max(found.bytes_per_example, 1)) * found.joins, min(feed.first.size, size))
+        with ranks.together():
+            judged = _judged(feed, size, steps, largest_pass)
+        judged = ranks.gather(None if ranks.index else judged)[0]
+        progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
+        with ranks.together():
+            runner = Runner(
+                workload,
+                optimizers,
+                weights,
+                feed,
+                found,
+                clipping,
+                judged,
+                largest_pass,
+                started + seconds,
+                progress.update,
+            )
+        search = Search(runner, ranks, size, steps, horizon or 4 * steps, partial(_announce, progress))
+        search.run()
+        notes = _notes(workload.model, horizon, ranks)
+        return ranks.gather(advice(search, runner, time.monotonic() - started, notes))[0]
+
+
+def _clipping(clip: float | Clip | None) -> Clip:
+    if callable(clip):
+        return clip
+    if clip is None or not number("clip", clip):
+        return lambda parameters: None
+    return partial(nn.utils.clip_grad_norm_, max_norm=clip)
+
+
+def _room(optimizers: Optimizers, budget: Budget, offload: bool) -> float:
+    """The bytes that are left for activations and data."""
+    weights = sum(parameter.nbytes for parameter in optimizers.parameters)
+    average = sum(parameter.numel() * max(parameter.element_size(), 4) for parameter in optimizers.parameters)
+    own_state = sum(tensor.nbytes for tensor in optimizers.own_state())
+    branch = weights + (own_state or 2 * weights)  # its gradients and its optimizer's state
+    needed = branch - own_state if offload else branch + 2 * weights + average
+    remedy = "Train fewer parameters" if offload else "Pass `offload=True` to keep them off the accelerator"
+    budget.require(needed, "The copies of the weights and of the optimizer's state", remedy)
+    return budget.limit - needed
+
+
+def _borrow(
+    stack: ExitStack, model: nn.Module, workload: Workload, optimizers: Optimizers, data: Any, offload: bool
+) -> Weights:
+    """Arrange that closing `stack` puts everything back."""
+    stack.enter_context(workload)
+    ModelState(workload.model).lend()
+    for parameter in {*model.parameters(), *optimizers.parameters}:
+        stack.callback(setattr, parameter, "grad", parameter.grad)
+        parameter.grad = None
+    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
+    for generator in (getattr(owner, "generator", None) for owner in (data, sampler)):
+        if isinstance(generator, torch.Generator):
+            stack.callback(generator.set_state, generator.get_state())
+    stack.enter_context(optimizers.borrowed(offload))
+    weights = Weights(optimizers.parameters, offload)
+    stack.callback(weights.restore)
+    return weights
+
+
+def _judged(feed: Feed, size: int, steps: int, largest_pass: int) -> list[Batch]:
+    """Half a branch's examples, in batches of one size for all branches: a loss may depend on it."""
+    examples = max(min(steps * size // 2, MOST_JUDGED), 4 * size)
+    each = min(max(size, examples // 16), 8 * size, largest_pass)
+    groups = regrouped(iter(feed.judged(examples, steps * size)), each, feed.cut)
+    judged = [batch for group in groups for batch in joined(group, largest_pass)]
+    return [batch for batch in judged if batch.size > 1] if each > 1 and len(judged) < examples / 2 else judged
+
+
+def _announce(progress: tqdm, request: Request) -> None:
+    progress.set_postfix_str(f"batch size {request.size:,}, rate {request.rate:.2g}")
+
+
+def _notes(model: nn.Module, horizon: int | None, ranks: Ranks) -> list[str]:
+    notes = {
+        "Pass `horizon=`, the steps that remain in your run: longer runs take larger batches.": horizon is None,
+        "The model is in eval mode, and was trained so. Call `model.train()` if your loop does.": not model.training,
+        f"Sizes are over all {ranks.count} ranks, and seconds leave out their communication.": ranks.count > 1,
+    }
+    return [note for note, applies in notes.items() if applies]

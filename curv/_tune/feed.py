@@ -1,0 +1,135 @@
+"""The user's batches, read once, and served again at any size."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, count, groupby
+from typing import Any
+
+import torch
+
+from curv._errors import InputError
+from curv._workload import Batch, Workload
+from curv._workload.tree import map_tensors, tensors_in
+
+CPU = torch.device("cpu")
+
+
+def _tensors(batch: Batch) -> list[torch.Tensor]:
+    return tensors_in((batch.inputs, batch.targets))
+
+
+def _layout(batch: Batch) -> object:
+    """Equal for batches that can be joined: they differ only along the first axis of their tensors."""
+    if any(tensor.shape[:1] != (batch.size,) or tensor.is_sparse for tensor in _tensors(batch)):
+        return object()
+    return repr(map_tensors(lambda tensor: (tensor.shape[1:], tensor.dtype), (batch.inputs, batch.targets)))  # type: ignore[arg-type, return-value]
+
+
+def join(batches: list[Batch]) -> Batch:
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    columns = zip(*map(_tensors, batches), strict=True)
+    inputs, targets = map_tensors(lambda _: torch.cat(next(columns)), (first.inputs, first.targets))
+    return replace(first, inputs=inputs, targets=targets, size=sum(batch.size for batch in batches))
+
+
+def joined(batches: list[Batch], most: int) -> list[Batch]:
+    """The same examples in as few batches as their shapes allow, where a join has at most `most` examples."""
+    groups: list[list[Batch]] = []
+    for _, alike in groupby(batches, _layout):
+        room = 0
+        for batch in alike:
+            if batch.size > room:
+                groups.append([])
+                room = most
+            groups[-1].append(batch)
+            room -= batch.size
+    return [join(group) for group in groups]
+
+
+def regrouped(batches: Iterator[Batch], size: int, cut: bool) -> Iterator[list[Batch]]:
+    """The batches of each step: `size` examples exactly if they may be `cut`, or else as near as whole ones get."""
+    step: list[Batch] = []
+    missing = size
+    for batch in batches:
+        start = 0
+        while start < batch.size:
+            taken = min(missing, batch.size - start) if cut else batch.size
+            step.append(batch if taken == batch.size else batch.select(slice(start, start + taken)))
+            start, missing = start + taken, missing - taken
+            if missing <= (0 if cut else taken // 2):
+                yield step
+                step, missing = [], size
+    if step:
+        yield step
+
+
+class Feed:
+    """Keeps what it reads, on the CPU and up to `room` bytes, so that all branches meet the same examples."""
+
+    def __init__(self, workload: Workload, data: Any, room: float) -> None:
+        self._workload, self._data, self._room = workload, data, room
+        self._unread = workload.batches(data)
+        self._kept: list[Batch] = []
+        self._held_out = 0  # batches at the start of `_kept`
+        self._overflowed = self._ended = False
+        self.cut = False  # whether a batch can be taken apart
+        if not self._keep_next():
+            raise InputError("`data` has no batch. If it is an iterator, it may have been used up.")
+        self.first = self._kept[0]
+
+    @property
+    def total(self) -> int | None:
+        """The number of examples that branches train on, once all have been read and kept."""
+        return sum(batch.size for batch in self._kept[self._held_out :]) if self._ended else None
+
+    @property
+    def judges_unseen(self) -> bool:
+        return self._held_out > 0
+
+    def _keep_next(self) -> bool:
+        if self._overflowed or self._ended:
+            return False
+        if (batch := next(self._unread, None)) is None:
+            self._ended = True
+            return False
+        self._kept.append(batch.copied_to(CPU))  # a loader may use its buffers again
+        self._room -= sum(tensor.numel() * tensor.element_size() for tensor in _tensors(batch))
+        self._overflowed = self._room < 0
+        return True
+
+    def judged(self, examples: int, trained: int) -> list[Batch]:
+        """About `examples` to judge on. They are held out, unless that leaves fewer than `trained` to train on."""
+        read = sum(batch.size for batch in self._kept)
+        while read < examples + trained and self._keep_next():
+            read += self._kept[-1].size
+        if self._ended:
+            return next(regrouped(self._epoch(0), examples, self.cut))
+        judged = next(regrouped(iter(self._kept), min(examples, read // 2) or 1, self.cut))
+        if rest := self._kept[len(judged) - 1].size - judged[-1].size:
+            whole = self._kept[len(judged) - 1]
+            self._kept[len(judged) - 1 : len(judged)] = judged[-1], whole.select(slice(whole.size - rest, None))
+        self._held_out = min(len(judged), len(self._kept) - 1)
+        return judged
+
+    def batches(self) -> Iterator[Batch]:
+        """An endless stream, which begins alike each time."""
+        if self.judges_unseen or not self._ended:
+            for index in count(self._held_out):
+                if index == len(self._kept) and not self._keep_next():
+                    break
+                yield self._kept[index]
+        while self._overflowed and (batch := next(self._unread, None) or self._reread()):
+            yield batch
+        yield from chain.from_iterable(map(self._epoch, count(1)))
+
+    def _reread(self) -> Batch | None:
+        self._unread = self._workload.batches(self._data)
+        return next(self._unread, None)
+
+    def _epoch(self, number: int) -> Iterator[Batch]:
+        kept, generator = self._kept[self._held_out :], torch.Generator(CPU).manual_seed(number)
+        for batch in random.Random(number).sample(kept, len(kept)):
+            yield batch.select(torch.randperm(batch.size, generator=generator, device=CPU)) if self.cut else batch

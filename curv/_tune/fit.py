@@ -1,0 +1,41 @@
+"""From the steps that each size needed to the critical batch size."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from curv._stats.estimate import Estimate
+
+GROWTH, GROWTH_DOUBT = 0.5, 0.2  # B grows as the run's length to this power, give or take (Bergsma et al. 2025)
+LEAST_ERROR = 0.12  # of the logarithm of one branch's steps, from its order of examples
+
+
+def fitted(steps: Mapping[int, float], error: float = 0.0) -> Estimate:
+    """B in steps = S_min (1 + B / size), by least squares on the logarithms, with its profile interval.
+
+    `error` is the standard error of each logarithm. The misfit takes its place where that is larger.
+    """
+    sizes, counts = np.array(list(steps.items())).T
+    candidates = np.geomspace(sizes.min() / 64, sizes.max() * 64, 2001)
+    misfit = np.log(counts / (1 + candidates[:, None] / sizes)).var(axis=1) * len(sizes)
+    variance = max(LEAST_ERROR**2, error**2, misfit.min() / max(len(sizes) - 2, 1))
+    plausible = misfit <= misfit.min() + 4 * variance
+    low = 0.0 if plausible[0] else float(candidates[plausible][0])
+    high = math.inf if plausible[-1] else float(candidates[plausible][-1])
+    return Estimate(float(candidates[misfit.argmin()]), low, high, high < math.inf)
+
+
+def extrapolated(critical: Estimate, stretch: float, growth_doubt: float = GROWTH_DOUBT) -> Estimate:
+    """The size for a run `stretch` times as long, with an interval that widens with the stretch."""
+    value, doubt = critical.value * stretch**GROWTH, growth_doubt * math.log(stretch)
+    below = math.log(critical.value / critical.low) if critical.low else math.inf
+    above = math.log(critical.high / critical.value)
+    low, high = value / math.exp(math.hypot(below, doubt)), value * math.exp(math.hypot(above, doubt))
+    return Estimate(value, low, high, critical.resolved)
+
+
+def vertex(below: float, at: float, above: float) -> float:
+    """Where the parabola through three losses, at -1, 0 and 1, is lowest; kept within half a unit."""
+    bend = below - 2 * at + above
+    return float(np.clip((below - above) / (2 * bend), -0.5, 0.5)) if 0 < bend < math.inf else 0.0

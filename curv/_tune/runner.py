@@ -1,0 +1,183 @@
+"""Training one branch from the user's state."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curv._errors import MemoryLimitError, is_out_of_memory
+from curv._tune.feed import CPU, Feed, joined, regrouped
+from curv._tune.optimizers import Optimizers
+from curv._tune.survey import Survey
+from curv._workload import Batch, Workload
+from curv._workload.rollback import ModelState, RandomState
+
+WARM_UP = 10
+AVERAGING = 4  # step t counts as t³, so the average looks alike at every length of branch
+CHECK_RATIO = 1.4
+
+
+@dataclass(frozen=True)
+class Request:
+    size: int
+    rate: float
+    limit: int  # steps
+    span: float  # judging begins at limit / span
+    level: float = -math.inf  # ends the branch
+
+
+@dataclass
+class Run:
+    size: int
+    rate: float
+    steps: list[int]
+    judged: list[np.ndarray]  # after each of `steps`, the loss on each judged batch
+    diverged: bool = False
+    examples: int = 0
+    passes: int = 1
+    step_seconds: float = math.nan
+    finished: bool = field(default=False, repr=False)
+
+    @property
+    def losses(self) -> list[float]:
+        return [float(losses.mean()) for losses in self.judged]
+
+    def loss_at(self, step: float) -> float:
+        return math.inf if self.diverged else float(np.interp(math.log1p(step), np.log1p(self.steps), self.losses))
+
+    def steps_to(self, level: float) -> float:
+        """When the loss first falls to `level`, between checks on a logarithmic axis."""
+        losses = self.losses
+        for index in range(1, len(losses)):
+            if losses[index] <= level < losses[index - 1]:
+                share = (losses[index - 1] - level) / (losses[index - 1] - losses[index])
+                before = max(self.steps[index - 1], 1)
+                return before * (self.steps[index] / before) ** share
+        return math.inf
+
+
+class Weights:
+    """Three copies of the trained parameters: as found, their running average, and one to swap with."""
+
+    def __init__(self, parameters: list[Tensor], offload: bool) -> None:
+        self._live = [parameter.data for parameter in parameters]
+        self._found = [live.to(CPU if offload else live.device, copy=True) for live in self._live]
+        self._average = [found.to(torch.promote_types(found.dtype, torch.float32), copy=True) for found in self._found]
+        self._spare = [torch.empty_like(found) for found in self._found]
+
+    def restore(self) -> None:
+        _copy(self._found, self._live)
+
+    def add_to_average(self, step: int) -> None:
+        for average, live in zip(self._average, self._live, strict=True):
+            if step == 1:  # a diverged branch may have left NaN
+                average.copy_(live)
+            average.lerp_(live.to(average), AVERAGING / (step + AVERAGING - 1))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        _copy(self._live, self._spare)
+        _copy(self._average, self._live)
+        yield
+        _copy(self._spare, self._live)
+
+
+def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)
+
+
+@dataclass
+class Runner:
+    workload: Workload
+    optimizers: Optimizers
+    weights: Weights
+    feed: Feed
+    survey: Survey
+    clip: Callable[[list[Tensor]], object]
+    judged: list[Batch]
+    largest_pass: int  # examples
+    deadline: float
+    on_step: Callable[[], object]
+
+    def __post_init__(self) -> None:
+        self._model, self._random = ModelState(self.workload.model), RandomState(self.workload.device)
+        self._start = self._judge()
+
+    def run(self, request: Request) -> Run:
+        """The branch. It is not `finished` if the time ran out."""
+        while True:
+            try:
+                return self._train(request)
+            except KeyError:  # such as Adagrad, which fills its state when it is made
+                if self.optimizers.keeps_state:
+                    raise
+                self.optimizers.keeps_state = True
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.largest_pass <= self.feed.first.size:
+                    raise MemoryLimitError(
+                        "A branch ran out of memory. Pass `offload=True`, or smaller batches."
+                    ) from error
+                self.largest_pass = max(min(self.largest_pass, request.size) // 2, self.feed.first.size)
+
+    def _train(self, request: Request) -> Run:
+        self.weights.restore()
+        self._model.lend()
+        self._random.restore()
+        self.optimizers.restart()
+        run, seconds = Run(request.size, request.rate, [0], [self._start]), []
+        count = math.ceil(math.log(request.span, CHECK_RATIO))
+        checks = {math.ceil(request.limit / CHECK_RATIO**index) for index in range(count + 1)}
+        start = run.losses[0]
+        for step, batches in enumerate(regrouped(self.feed.batches(), request.size, self.feed.cut), 1):
+            if time.monotonic() > self.deadline:
+                return run
+            passes = joined(batches, self.largest_pass)
+            started = time.perf_counter()
+            loss = self.optimizers.step(request.rate * min(step / WARM_UP, 1), partial(self._gradient, passes))
+            torch.get_device_module(self.workload.device).synchronize(self.workload.device)
+            seconds.append(time.perf_counter() - started)
+            self.on_step()
+            self.weights.add_to_average(step)
+            run.examples += sum(batch.size for batch in passes)
+            run.passes = max(run.passes, len(passes))
+            if step in checks or not math.isfinite(loss):
+                with self.weights.averaged():
+                    run.judged.append(self._judge() if math.isfinite(loss) else self._start + math.inf)
+                run.steps.append(step)
+                loss = run.losses[-1]
+                run.diverged = not math.isfinite(loss) or (3 * step > request.limit and loss > start + abs(start))
+                if run.diverged or loss <= request.level or step == request.limit:
+                    break
+        run.step_seconds, run.finished = float(np.quantile(seconds, 0.1)), True  # other work only adds time
+        return run
+
+    def _gradient(self, passes: list[Batch]) -> float:
+        for parameter in self.optimizers.parameters:
+            parameter.grad = None
+        size, total = sum(batch.size for batch in passes), 0.0
+        for batch in passes:
+            loss = self.workload.training_loss(batch) * (1 if self.survey.sums else batch.size / size)
+            loss.backward()
+            total += loss.item()
+        self.clip(self.optimizers.parameters)
+        return total
+
+    def _judge(self) -> np.ndarray:
+        """Each judged batch's share of the loss, scaled to a mean. The random draws are the same each time."""
+        with ExitStack() as stack:
+            stack.enter_context(self._random.replayed())
+            stack.callback((state := ModelState(self.workload.model)).restore)
+            state.lend()
+            stack.enter_context(torch.set_grad_enabled(self.survey.differentiates))
+            losses = np.array([self.workload.training_loss(batch).item() for batch in self.judged])
+        sizes = np.array([batch.size for batch in self.judged])
+        return losses * (1 if self.survey.sums else sizes) / sizes.mean()

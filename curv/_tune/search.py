@@ -1,0 +1,190 @@
+"""Choosing the next size and rate from the branches so far."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+
+from curv._distributed import Ranks
+from curv._stats.estimate import Estimate
+from curv._tune.fit import GROWTH, extrapolated, fitted, vertex
+from curv._tune.runner import Request, Run, Runner
+
+SIZE_RATIO = 4
+FURTHEST = 14  # doublings from the user's rate
+FEWEST_STEPS = 8  # a size that needs fewer is not followed by a larger one
+WORTH_IT = 0.9  # another size must take less than this share of the time
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Search:
+    """Races sizes to the `level` that the own size reaches in `steps`. Rates are the user's times 2 ** power."""
+
+    def __init__(
+        self, runner: Runner, ranks: Ranks, size: int, steps: int, horizon: int, announce: Callable[[Request], object]
+    ) -> None:
+        self._runner, self._ranks, self._announce = runner, ranks, announce
+        self.size, self.steps, self.horizon = size, steps, horizon
+        self.runs: dict[int, dict[int, Run]] = defaultdict(dict)  # by size, then by power
+        self.level = -math.inf
+        self.settled: list[int] = []  # the sizes whose best rate is known
+        self.total: int | None = None  # the examples in the data, if they are known to be all
+        self.out_of_time = False
+        self._timed: dict[int, float] = {}
+
+    def run(self) -> None:
+        try:
+            self._climb(self.size, 0, (2, 1), self.steps)
+            self.level = self.leader(self.size).losses[-1]
+            while self.error() < 1 and (size := self._next_size()):
+                self._try_size(size)
+        except OutOfTime:
+            self.out_of_time = True
+
+    def _standing(self, run: Run) -> tuple[float, float]:
+        return run.steps_to(self.level), math.inf if run.diverged else run.losses[-1]
+
+    def best_power(self, size: int) -> int:
+        """Where all have diverged, the lowest."""
+        return min(self.runs[size], key=lambda power: (self._standing(self.runs[size][power]), power))
+
+    def leader(self, size: int) -> Run:
+        return self.runs[size][self.best_power(size)]
+
+    def best_rate(self, size: int) -> float:
+        """Between the powers of two, by the losses when the leader arrived."""
+        runs, power, leader = self.runs[size], self.best_power(size), self.leader(size)
+        if not {power - 1, power + 1} <= runs.keys():
+            return leader.rate
+        arrival = min(leader.steps_to(self.level), leader.steps[-1])
+        return leader.rate * 2 ** vertex(*(runs[power + offset].loss_at(arrival) for offset in (-1, 0, 1)))
+
+    def needed(self, level: float | None = None) -> dict[int, float]:
+        """The fewest steps to the level, at each size that got there."""
+        level = self.level if level is None else level
+        fewest = {size: min(run.steps_to(level) for run in self.runs[size].values()) for size in sorted(self.settled)}
+        return {size: steps for size, steps in fewest.items() if steps < math.inf}
+
+    def error(self) -> float:
+        """The standard error of the logarithm of the steps to the level, from how the judged batches disagree.
+
+        It takes the fall in the last two thirds of the best branch, since averaging alone gives one in the first steps.
+        """
+        leader = self.leader(self.size)
+        if leader.diverged or not leader.losses[-1] < leader.losses[0]:
+            return math.inf
+        fall = leader.judged[-4] - leader.judged[-1]
+        if not fall.mean() > 0:
+            return math.inf
+        error = fall.std(ddof=1) / math.sqrt(len(fall)) if len(fall) > 1 else 0.0
+        return float(error / fall.mean() * math.log(leader.steps[-1] / leader.steps[-4]))
+
+    def growth(self) -> float:
+        """The power of the length with which the critical size grew in the branches' second half, or else NaN."""
+        now, earlier = self.needed(), self.needed(self.leader(self.size).loss_at(self.steps / 2))
+        if len(now) < 3 or earlier.keys() != now.keys() or not 1.2 * earlier[self.size] < now[self.size]:
+            return math.nan
+        return math.log(fitted(now).value / fitted(earlier).value) / math.log(now[self.size] / earlier[self.size])
+
+    def critical(self) -> Estimate:
+        """At the horizon. Needs two sizes that reached the level."""
+        error = self.error() / 2  # all sizes are judged on the same examples, so much of it cancels
+        surprise = np.nan_to_num(abs(self.growth() - GROWTH))
+        return extrapolated(
+            fitted(self.needed(), error), self.horizon / self.steps, min(0.2 + surprise / 4, 0.5)
+        )
+
+    def step_seconds(self, size: int) -> float:
+        return self._timed.get(size) or min(run.step_seconds for run in self.runs[size].values())
+
+    def steps_at_horizon(self) -> dict[int, float]:
+        sizes = list(self.needed())
+        critical = self.critical().value if len(sizes) > 1 else 0.0
+        return {size: self.horizon * (1 + critical / size) / (1 + critical / self.size) for size in sizes}
+
+    def seconds_at_horizon(self) -> dict[int, float]:
+        return {size: steps * self.step_seconds(size) for size, steps in self.steps_at_horizon().items()}
+
+    def _next_size(self) -> int | None:
+        """Outwards, until the sizes lie on both sides of the bend and of the quickest."""
+        needed, seconds = self.needed(), self.seconds_at_horizon()
+        sizes = list(needed)
+        larger = min(sizes[-1] * SIZE_RATIO, self.total or math.inf)
+        smaller = max(sizes[0] // SIZE_RATIO, self._smallest())
+        can_grow = larger >= 1.5 * sizes[-1] and max(self.runs) == sizes[-1] and needed[sizes[-1]] >= FEWEST_STEPS
+        can_shrink = 1.5 * smaller <= sizes[0] and min(self.runs) == sizes[0]
+        if len(sizes) == 1:
+            grow, shrink = self.size <= 32, self.size > 32
+        else:
+            bend = fitted(needed).value
+            grow = sizes[-1] < bend or seconds[sizes[-1]] < WORTH_IT**3 * seconds[sizes[-2]]
+            shrink = sizes[0] > bend / 3 or seconds[sizes[0]] < WORTH_IT**3 * seconds[sizes[1]]
+        if can_grow and grow:
+            return int(larger)
+        if can_shrink and (shrink or len(sizes) < 3):
+            return smaller
+        return int(larger) if can_grow and len(sizes) < 3 else None
+
+    def _smallest(self) -> int:
+        """BatchNorm needs two examples on each rank."""
+        feed = self._runner.feed
+        return max(self._ranks.gather(2 if feed.cut else feed.first.size)) * self._ranks.count
+
+    def _try_size(self, size: int) -> None:
+        needed = self.needed()
+        nearest = min(needed, key=lambda other: abs(math.log(size / other)))
+        # No scaling rule is assumed: the guess only saves branches.
+        guess = self.best_power(nearest) + (1 if size > nearest else -1)
+        self._climb(size, guess, (1,), math.ceil(1.4 * needed[nearest] * max(nearest / size, 1)))
+
+    def _climb(self, size: int, guess: int, strides: tuple[int, ...], limit: int) -> None:
+        for stride in strides:
+            while powers := self._untried(size, guess, stride):
+                self._train(size, powers[: self._ranks.count], limit)
+        if self._ranks.count > 1:  # in the user's run each rank takes only its share of a step
+            share = Request(math.ceil(size / self._ranks.count), self.leader(size).rate, FEWEST_STEPS, 1)
+            self._timed[size] = max(run.step_seconds for run in self._together(share))
+        self.settled.append(size)
+
+    def _untried(self, size: int, guess: int, stride: int) -> list[int]:
+        """The powers that are still needed, most urgent first, and then some for idle ranks."""
+        runs = self.runs[size]
+        best = self.best_power(size) if runs else guess
+        wanted = [best, best + stride, best - stride]
+        if runs and not runs[best].losses[-1] < runs[best].losses[0]:
+            wanted = [min(runs) - stride]
+        elif runs and size == self.size and stride > 1:
+            # Rates that kill the network all end alike, so look below until one is clearly too low.
+            start, end = runs[best].losses[0], runs[best].losses[-1]
+            if runs[min(runs)].losses[-1] - end < 0.03 * (start - end) or runs[min(runs)].diverged:
+                wanted.append(min(runs) - stride)
+        needed = [power for power in wanted if power not in runs and abs(power) <= FURTHEST]
+        spare = sorted(set(range(-FURTHEST, FURTHEST + 1)) - runs.keys(), key=lambda power: abs(power - best))
+        return list(dict.fromkeys(needed + spare)) if needed else []
+
+    def _train(self, size: int, powers: list[int], limit: int) -> None:
+        """One branch on each rank. A rate is given up once another has arrived in fewer steps."""
+        arrival = self.leader(size).steps_to(self.level) if self.runs[size] else math.inf
+        span = 12 if size > self.size and arrival == math.inf else 4
+        request = None
+        if self._ranks.index < len(powers):
+            rate = self._runner.optimizers.rate * 2.0 ** powers[self._ranks.index]
+            request = Request(size, rate, math.ceil(min(arrival, limit)), span, self.level)
+        self.runs[size].update(zip(powers, self._together(request), strict=True))
+
+    def _together(self, request: Request | None) -> list[Run]:
+        run = None
+        with self._ranks.together():
+            if request:
+                self._announce(request)
+                run = self._runner.run(request)
+        shared = self._ranks.gather((run, self._runner.feed.total))
+        runs, totals = [run for run, _ in shared if run], [total for _, total in shared if total]
+        self.total = min(totals, default=None)
+        if not all(run.finished for run in runs):
+            raise OutOfTime
+        return runs
