@@ -12,11 +12,13 @@ from curv._errors import InputError
 from curv._monitor.callback import checked_options, requires_extra, with_defaults
 from curv._monitor.log import new_run_folder
 from curv._monitor.monitor import Monitor
+from curv._tune.result import Tuning
+from curv._tune.trainer import tune_trainer
 
 with requires_extra("huggingface"):
     from transformers import TrainerCallback
 
-__all__ = ["MonitorCallback"]
+__all__ = ["MonitorCallback", "tune"]
 
 _PROBE_EXAMPLES = 8
 
@@ -94,3 +96,13 @@ def _first_examples(loader: Any) -> Any:
         raise InputError("The training data is a stream, so `analyze_every` needs `probe=(batch, None)`.")
     with torch.random.fork_rng(devices=[]):  # a collator may draw masks
         return loader.collate_fn([loader.dataset[index] for index in range(min(_PROBE_EXAMPLES, len(dataset)))])
+
+
+def tune(trainer: Any, **options: Any) -> Tuning:
+    """`curv.tune` with the Trainer's model, data, loss, optimizer, clipping and remaining steps, unless `options` differ.
+
+    Sizes are whole steps: `per_device_train_batch_size` × `gradient_accumulation_steps` × processes.
+
+    >>> print(curv.huggingface.tune(trainer, seconds=600))  # doctest: +SKIP
+    """
+    return tune_trainer(trainer, options)

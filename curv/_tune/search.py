@@ -94,9 +94,7 @@ class Search:
         """At the horizon. Needs two sizes that reached the level."""
         error = self.error() / 2  # all sizes are judged on the same examples, so much of it cancels
         surprise = np.nan_to_num(abs(self.growth() - GROWTH))
-        return extrapolated(
-            fitted(self.needed(), error), self.horizon / self.steps, min(0.2 + surprise / 4, 0.5)
-        )
+        return extrapolated(fitted(self.needed(), error), self.horizon / self.steps, min(0.2 + surprise / 4, 0.5))
 
     def step_seconds(self, size: int) -> float:
         return self._timed.get(size) or min(run.step_seconds for run in self.runs[size].values())

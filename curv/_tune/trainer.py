@@ -1,0 +1,54 @@
+"""Reading `tune`'s arguments off a Hugging Face `Trainer`."""
+
+import math
+from collections.abc import Sized
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from curv._errors import InputError
+from curv._tune.entry import FEWEST_STEPS, tune
+from curv._tune.result import Tuning
+
+
+def tune_trainer(trainer: Any, options: dict[str, Any]) -> Tuning:
+    args, model = trainer.args, trainer.model
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        raise InputError("DeepSpeed and FSDP shard the state that branches must copy. Tune without them.")
+    prepared = trainer.get_train_dataloader()
+    # accelerate's own loader waits for the other ranks, which are on other branches.
+    shuffle = not isinstance(prepared.dataset, IterableDataset)
+    loader = DataLoader(prepared.dataset, args.train_batch_size, shuffle, collate_fn=prepared.collate_fn)
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.train()
+        stack.callback(setattr, trainer, "optimizer", trainer.optimizer)
+        defaults = {
+            "optimizer": trainer.optimizer or trainer.create_optimizer(),
+            "training_step": partial(_loss, trainer),
+            "batch_size": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            "horizon": max(_remaining_steps(trainer, prepared), options.get("steps") or FEWEST_STEPS),
+            "clip": args.max_grad_norm,
+        }
+        return tune(model, loader, **(defaults | options))
+
+
+def _remaining_steps(trainer: Any, loader: Any) -> int:
+    """After a finished run, those of a whole one."""
+    args, total = trainer.args, trainer.args.max_steps
+    if total <= 0 and isinstance(loader.dataset, Sized):
+        total = math.ceil(args.num_train_epochs * math.ceil(len(loader) / args.gradient_accumulation_steps))
+    return total - trainer.state.global_step or total
+
+
+def _loss(trainer: Any, batch: Any) -> Tensor:
+    counted = {}
+    if trainer.compute_loss_func is not None and "labels" in batch:
+        counted["num_items_in_batch"] = batch["labels"].ne(-100).sum()
+    # float16 would need loss scaling.
+    with trainer.accelerator.autocast() if trainer.args.bf16 else nullcontext():
+        return trainer.compute_loss(trainer.model, dict(batch), **counted)
