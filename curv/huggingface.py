@@ -99,7 +99,7 @@ def _first_examples(loader: Any) -> Any:
 
 
 def tune(trainer: Any, **options: Any) -> Tuning:
-    """`curv.tune` with the Trainer's model, data, loss, optimizer, clipping and remaining steps, unless `options` differ.
+    """`curv.tune` with the Trainer's model, data, loss, optimizer, clipping and horizon, unless `options` differ.
 
     Sizes are whole steps: `per_device_train_batch_size` × `gradient_accumulation_steps` × processes.
 

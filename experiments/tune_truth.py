@@ -121,9 +121,10 @@ class Sweep:
 
     def curve(self, size: int, rate: float, seed: int, steps: int, goal: float = -math.inf) -> Curve:
         key = f"{size} {rate:.4g} {seed}"
-        known = self._curves.get(key)
+        known = self._curves.get(key, [])
         if not known or (known[-1][0] < steps and min(value for _, value in known) > goal):
-            self._curves[key] = train(self.case, size, rate, seed, steps, goal)
+            # The longer run repeats the shorter, whose checks stay: the goal may rest on them.
+            self._curves[key] = sorted(dict([*known, *train(self.case, size, rate, seed, steps, goal)]).items())
             partial = self._file.with_suffix(".part")
             partial.write_text(json.dumps({"version": VERSION, "curves": self._curves}))
             partial.replace(self._file)

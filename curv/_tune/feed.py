@@ -19,9 +19,13 @@ def _tensors(batch: Batch) -> list[torch.Tensor]:
     return tensors_in((batch.inputs, batch.targets))
 
 
+def has_examples_first(batch: Batch) -> bool:
+    return all(tensor.shape[:1] == (batch.size,) and not tensor.is_sparse for tensor in _tensors(batch))
+
+
 def _layout(batch: Batch) -> object:
     """Equal for batches that can be joined: they differ only along the first axis of their tensors."""
-    if any(tensor.shape[:1] != (batch.size,) or tensor.is_sparse for tensor in _tensors(batch)):
+    if not has_examples_first(batch):
         return object()
     return repr(map_tensors(lambda tensor: (tensor.shape[1:], tensor.dtype), (batch.inputs, batch.targets)))  # type: ignore[arg-type, return-value]
 

@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from curv import _torch
 from curv._errors import InputError, attempt
-from curv._tune.feed import join
+from curv._tune.feed import has_examples_first, join
 from curv._workload import Batch, Workload
-from curv._workload.tree import tensors_in
+
+RANDOM_REPEATS = 4
 
 
 @dataclass(frozen=True)
@@ -32,33 +34,48 @@ def survey(workload: Workload, batch: Batch) -> Survey:
     torch.get_device_module(workload.device).synchronize(workload.device)
     seconds = time.perf_counter() - started
 
-    differentiates = True
-    with attempt(), torch.no_grad():
-        differentiates = not workload.training_loss(batch).isfinite()
-
-    modes = {module: module.training for module in workload.modules}
-    normalised = any(training and isinstance(m, nn.modules.batchnorm._BatchNorm) for m, training in modes.items())
-    inexact = "BatchNorm sees one pass at a time" if normalised else ""
-    try:
-        for module in modes:  # dropout would hide what the size does to the loss
-            module.training = module.training and not _is_noisy(module)
-        with torch.set_grad_enabled(differentiates):
-            whole, doubled, halves = _losses(workload, batch)
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    if doubled is not None:
-        sums = math.isclose(doubled, 2 * whole, rel_tol=0.1) and whole != 0
-    else:
-        sums = halves is not None and math.isclose(2 * halves, whole, rel_tol=0.1) and whole != 0
-    if halves is not None and not sums and not math.isclose(halves, whole, rel_tol=1e-4):
-        inexact = inexact or "the loss of a batch is not the mean of its parts' (as with token counts or negatives)"
-    cut, joins = halves is not None, doubled is not None
+    with torch.no_grad():
+        differentiates = math.isnan(_loss(workload, [batch]))
+    with torch.set_grad_enabled(differentiates):
+        repeats = 1 if _loss(workload, [batch]) == _loss(workload, [batch]) else RANDOM_REPEATS
+        whole, doubled, halved = _loss(workload, [batch] * repeats), math.nan, math.nan
+        if has_examples_first(batch):
+            doubled = _loss(workload, [join([batch, batch])] * repeats)
+            halved = _loss(workload, _halves(batch) * repeats)
+        joins, cut = math.isfinite(doubled), math.isfinite(halved)
+        smaller, larger = (whole, doubled) if joins else (halved, whole)
+        sums = smaller != 0 and 1.6 < larger / smaller < 2.5
+        inexact = _inexact(workload, batch, cut, sums)
     return Survey(cut, joins, sums, differentiates, inexact, saved / batch.size, seconds / batch.size)
 
 
-def _is_noisy(module: nn.Module) -> bool:
-    return "Drop" in type(module).__name__ or any("dropout" in name for name in vars(module))
+def _halves(batch: Batch) -> list[Batch]:
+    middle = batch.size // 2
+    return [batch.select(slice(middle)), batch.select(slice(middle, None))] if middle else [batch]
+
+
+def _loss(workload: Workload, batches: list[Batch]) -> float:
+    """The mean over the batches, by their sizes. NaN where the user's code refuses them."""
+    with attempt():
+        total = sum(workload.training_loss(batch).item() * batch.size for batch in batches)
+        return total / sum(batch.size for batch in batches)
+    return math.nan
+
+
+def _inexact(workload: Workload, batch: Batch, cut: bool, sums: bool) -> str:
+    if any(module.training and isinstance(module, _torch.BatchNorm) for module in workload.modules):
+        return "BatchNorm sees one pass at a time"
+    if not cut:
+        return ""
+    with ExitStack() as stack:
+        for module in workload.modules:  # dropout would hide the difference
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        whole, again = _loss(workload, [batch]), _loss(workload, [batch])
+        parts = sum(_loss(workload, [half]) * (1 if sums else half.size / batch.size) for half in _halves(batch))
+    if whole == again and not math.isclose(parts, whole, rel_tol=1e-4):
+        return "the loss of a batch is not the mean of its parts', as with unequal token counts or in-batch negatives"
+    return ""
 
 
 def _saved_bytes(workload: Workload, batch: Batch) -> int:
@@ -79,23 +96,3 @@ def _saved_bytes(workload: Workload, batch: Batch) -> int:
     for parameter in workload.model.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storages.values())
-
-
-def _losses(workload: Workload, batch: Batch) -> tuple[float, float | None, float | None]:
-    """The loss of the batch, of the batch twice over, and its halves' mean. None where the user's code refuses."""
-
-    def loss(part: Batch) -> float:
-        return workload.training_loss(part).item()
-
-    def tried(compute: Callable[[], float]) -> float | None:
-        if all(tensor.shape[:1] == (batch.size,) for tensor in tensors_in((batch.inputs, batch.targets))):
-            with attempt():
-                return compute()
-        return None
-
-    halves = batch.split(math.ceil(batch.size / 2))
-    return (
-        loss(batch),
-        tried(lambda: loss(join([batch, batch]))),
-        tried(lambda: sum(loss(half) * half.size for half in halves) / batch.size),
-    )
