@@ -5,9 +5,7 @@ import math
 from curv._stats.estimate import Estimate, undefined
 from curv._tune.result import Branch, Cost, Tuning
 from curv._tune.runner import WARM_UP, Runner
-from curv._tune.search import FURTHEST, WORTH_IT, Search
-
-CHECKED_STRETCH = 4
+from curv._tune.search import CHECKED_STRETCH, FURTHEST, WORTH_IT, Search
 
 
 def advice(search: Search, runner: Runner, seconds: float, notes: list[str]) -> Tuning:

@@ -72,7 +72,9 @@ def tune(
             clipping = _clipping(clip)
             workload = Workload(model, loss, None, training_step, precise=False)
             if ranks.count > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in workload.modules):
-                raise InputError("SyncBatchNorm would join ranks that are on different branches. Tune before converting.")
+                raise InputError(
+                    "SyncBatchNorm would join ranks that are on different branches. Tune before converting."
+                )
             optimizers = Optimizers(configured_by(workload.model) if optimizer is None else optimizer, workload.model)
             room = _room(optimizers, Budget(memory_limit, workload.device), offload and workload.device != CPU)
             weights = _borrow(stack, model, workload, optimizers, data, offload)

@@ -61,6 +61,13 @@ class Run:
                 return before * (self.steps[index] / before) ** share
         return math.inf
 
+    def expected_at(self, level: float) -> int | None:
+        """A step just after the last two checks say that the loss will reach `level`, if that is soon."""
+        (before, last), (above, loss) = self.steps[-2:], self.losses[-2:]
+        if not before or not loss - level < above - loss:
+            return None
+        return math.ceil(1.08 * last * (last / before) ** ((loss - level) / (above - loss)))
+
 
 class Weights:
     """Three copies of the trained parameters: as found, their running average, and one to swap with."""
@@ -157,6 +164,7 @@ class Runner:
                 run.diverged = not math.isfinite(loss) or (3 * step > request.limit and loss > start + abs(start))
                 if run.diverged or loss <= request.level or step == request.limit:
                     break
+                checks.add(run.expected_at(request.level) or step)
         run.step_seconds, run.finished = float(np.quantile(seconds, 0.1)), True  # other work only adds time
         return run
 

@@ -14,6 +14,8 @@ from curv._tune.runner import Request, Run, Runner
 SIZE_RATIO = 4
 FURTHEST = 14  # doublings from the user's rate
 FEWEST_STEPS = 8  # a size that needs fewer is not followed by a larger one
+CHECKED_STRETCH = 4  # the longest horizon, in branches, that was compared with sweeps
+LEAN = 0.2  # the best rate grows as this power of the length, up to that stretch
 WORTH_IT = 0.9  # another size must take less than this share of the time
 
 
@@ -61,7 +63,11 @@ class Search:
         if not {power - 1, power + 1} <= runs.keys():
             return leader.rate
         arrival = min(leader.steps_to(self.level), leader.steps[-1])
-        return leader.rate * 2 ** vertex(*(runs[power + offset].loss_at(arrival) for offset in (-1, 0, 1)))
+        below, at, above = (runs[power + offset].loss_at(arrival) for offset in (-1, 0, 1))
+        # Short branches favour low rates. Lean towards the doubled one, if it made a third of the progress.
+        is_safe = leader.losses[0] - above > (leader.losses[0] - at) / 3
+        lean = min(self.horizon / self.steps, CHECKED_STRETCH) ** LEAN if is_safe else 1.0
+        return leader.rate * 2 ** vertex(below, at, above) * lean
 
     def needed(self, level: float | None = None) -> dict[int, float]:
         """The fewest steps to the level, at each size that got there."""
