@@ -55,7 +55,7 @@ def _search_doubts(search: Search, advised: int) -> list[str]:
     if search.out_of_time:
         unsettled = "" if search.settled else ", and the rate is only the best so far"
         doubts.append(f"The time ran out, so fewer sizes were tried{unsettled}. Raise `seconds`.")
-    if abs(search.best_power(advised)) == FURTHEST:
+    if abs(search.best_power(advised)) > FURTHEST - 1:
         doubts.append("The best rate is the furthest that was tried. Set it in the optimizer, and tune again.")
     if missed := sorted(set(search.settled) - needed.keys()):
         doubts.append(f"Batch size {' and '.join(map(str, missed))} did not reach the level at any rate tried.")

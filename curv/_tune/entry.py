@@ -28,7 +28,7 @@ Clip = Callable[[list[Tensor]], object]
 
 STEPS, FEWEST_STEPS = 200, 20
 BRANCHES_IN_ALL = 30  # a search takes about as long as this many branches at the own size
-MOST_JUDGED = 4096
+FEW_JUDGED, MOST_JUDGED = 512, 4096
 
 
 def tune(
@@ -151,8 +151,8 @@ def _borrow(
 
 
 def _judged(feed: Feed, size: int, steps: int, largest_pass: int) -> list[Batch]:
-    """Half a branch's examples, in batches of one size for all branches: a loss may depend on it."""
-    examples = max(min(steps * size // 2, MOST_JUDGED), 4 * size)
+    """Half a branch's examples, or all if few, in the same batches for every size: a loss may depend on them."""
+    examples = max(min(steps * size // 2, MOST_JUDGED), min(steps * size, FEW_JUDGED), 4 * size)
     each = min(max(size, examples // 16), 8 * size, largest_pass)
     groups = regrouped(iter(feed.judged(examples, steps * size)), each, feed.cut)
     judged = [batch for group in groups for batch in joined(group, largest_pass)]

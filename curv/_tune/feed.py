@@ -41,6 +41,8 @@ def join(batches: list[Batch]) -> Batch:
 
 def joined(batches: list[Batch], most: int) -> list[Batch]:
     """The same examples in as few batches as their shapes allow, where a join has at most `most` examples."""
+    if len(batches) == 1:
+        return batches
     groups: list[list[Batch]] = []
     for _, alike in groupby(batches, _layout):
         room = 0

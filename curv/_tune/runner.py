@@ -36,17 +36,19 @@ class Request:
 class Run:
     size: int
     rate: float
-    steps: list[int]
-    judged: list[np.ndarray]  # after each of `steps`, the loss on each judged batch
+    steps: list[int] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    judged: list[np.ndarray] = field(default_factory=list)  # after each of `steps`, the loss on each judged batch
     diverged: bool = False
     examples: int = 0
     passes: int = 1
     step_seconds: float = math.nan
-    finished: bool = field(default=False, repr=False)
+    finished: bool = False
 
-    @property
-    def losses(self) -> list[float]:
-        return [float(losses.mean()) for losses in self.judged]
+    def record(self, step: int, judged: np.ndarray) -> None:
+        self.steps.append(step)
+        self.judged.append(judged)
+        self.losses.append(float(judged.mean()))
 
     def loss_at(self, step: float) -> float:
         return math.inf if self.diverged else float(np.interp(math.log1p(step), np.log1p(self.steps), self.losses))
@@ -140,7 +142,8 @@ class Runner:
         self._model.lend()
         self._random.restore()
         self.optimizers.restart()
-        run, seconds = Run(request.size, request.rate, [0], [self._start]), []
+        run, seconds = Run(request.size, request.rate), []
+        run.record(0, self._start)
         count = math.ceil(math.log(request.span, CHECK_RATIO))
         checks = {math.ceil(request.limit / CHECK_RATIO**index) for index in range(count + 1)}
         start = run.losses[0]
@@ -158,8 +161,7 @@ class Runner:
             run.passes = max(run.passes, len(passes))
             if step in checks or not math.isfinite(loss):
                 with self.weights.averaged():
-                    run.judged.append(self._judge() if math.isfinite(loss) else self._start + math.inf)
-                run.steps.append(step)
+                    run.record(step, self._judge() if math.isfinite(loss) else self._start + math.inf)
                 loss = run.losses[-1]
                 run.diverged = not math.isfinite(loss) or (3 * step > request.limit and loss > start + abs(start))
                 if run.diverged or loss <= request.level or step == request.limit:

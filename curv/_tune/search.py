@@ -31,7 +31,7 @@ class Search:
     ) -> None:
         self._runner, self._ranks, self._announce = runner, ranks, announce
         self.size, self.steps, self.horizon = size, steps, horizon
-        self.runs: dict[int, dict[int, Run]] = defaultdict(dict)  # by size, then by power
+        self.runs: dict[int, dict[float, Run]] = defaultdict(dict)  # by size, then by power
         self.level = -math.inf
         self.settled: list[int] = []  # the sizes whose best rate is known
         self.total: int | None = None  # the examples in the data, if they are known to be all
@@ -50,24 +50,39 @@ class Search:
     def _standing(self, run: Run) -> tuple[float, float]:
         return run.steps_to(self.level), math.inf if run.diverged else run.losses[-1]
 
-    def best_power(self, size: int) -> int:
+    def best_power(self, size: int) -> float:
         """Where all have diverged, the lowest."""
         return min(self.runs[size], key=lambda power: (self._standing(self.runs[size][power]), power))
 
     def leader(self, size: int) -> Run:
         return self.runs[size][self.best_power(size)]
 
-    def best_rate(self, size: int) -> float:
-        """Between the powers of two, by the losses when the leader arrived."""
+    def _neighbours(self, size: int) -> tuple[float, list[float]]:
+        """When the leader arrived, and the losses then at half its rate, at its own and at twice it, if all ran."""
         runs, power, leader = self.runs[size], self.best_power(size), self.leader(size)
-        if not {power - 1, power + 1} <= runs.keys():
-            return leader.rate
         arrival = min(leader.steps_to(self.level), leader.steps[-1])
-        below, at, above = (runs[power + offset].loss_at(arrival) for offset in (-1, 0, 1))
-        # Short branches favour low rates. Lean towards the doubled one, if it made a third of the progress.
-        is_safe = leader.losses[0] - above > (leader.losses[0] - at) / 3
-        lean = min(self.horizon / self.steps, CHECKED_STRETCH) ** LEAN if is_safe else 1.0
-        return leader.rate * 2 ** vertex(below, at, above) * lean
+        powers = [power - 1, power, power + 1]
+        return arrival, [runs[power].loss_at(arrival) for power in powers] if runs.keys() >= set(powers) else []
+
+    def _has_headroom(self, size: int, at: float, above: float) -> bool:
+        """Whether twice the leader's rate made a third of its progress."""
+        start = self.leader(size).losses[0]
+        return start - above > (start - at) / 3
+
+    def _is_at_an_edge(self, size: int) -> bool:
+        """Whether half the leader's rate is much slower and twice it fails, so that the best may lie between."""
+        arrival, losses = self._neighbours(size)
+        if not losses or self._has_headroom(size, *losses[1:]):
+            return False
+        return losses[0] > self.leader(size).loss_at(arrival / 1.4) > losses[1]
+
+    def best_rate(self, size: int) -> float:
+        """Between the rates that were tried. Short branches favour low ones, so it leans up where that is safe."""
+        _, losses = self._neighbours(size)
+        if not losses:
+            return self.leader(size).rate
+        stretch = min(self.horizon / self.steps, CHECKED_STRETCH) if self._has_headroom(size, *losses[1:]) else 1
+        return self.leader(size).rate * 2 ** vertex(*losses) * stretch**LEAN
 
     def needed(self, level: float | None = None) -> dict[int, float]:
         """The fewest steps to the level, at each size that got there."""
@@ -145,16 +160,18 @@ class Search:
         guess = self.best_power(nearest) + (1 if size > nearest else -1)
         self._climb(size, guess, (1,), math.ceil(1.4 * needed[nearest] * max(nearest / size, 1)))
 
-    def _climb(self, size: int, guess: int, strides: tuple[int, ...], limit: int) -> None:
+    def _climb(self, size: int, guess: float, strides: tuple[int, ...], limit: int) -> None:
         for stride in strides:
             while powers := self._untried(size, guess, stride):
                 self._train(size, powers[: self._ranks.count], limit)
+        if self._is_at_an_edge(size):
+            self._train(size, [self.best_power(size) + 0.5], limit)
         if self._ranks.count > 1:  # in the user's run each rank takes only its share of a step
             share = Request(math.ceil(size / self._ranks.count), self.leader(size).rate, FEWEST_STEPS, 1)
             self._timed[size] = max(run.step_seconds for run in self._together(share))
         self.settled.append(size)
 
-    def _untried(self, size: int, guess: int, stride: int) -> list[int]:
+    def _untried(self, size: int, guess: float, stride: int) -> list[float]:
         """The powers that are still needed, most urgent first, and then some for idle ranks."""
         runs = self.runs[size]
         best = self.best_power(size) if runs else guess
@@ -167,10 +184,10 @@ class Search:
             if runs[min(runs)].losses[-1] - end < 0.03 * (start - end) or runs[min(runs)].diverged:
                 wanted.append(min(runs) - stride)
         needed = [power for power in wanted if power not in runs and abs(power) <= FURTHEST]
-        spare = sorted(set(range(-FURTHEST, FURTHEST + 1)) - runs.keys(), key=lambda power: abs(power - best))
+        spare = [best + offset for offset in sorted(range(-4, 5), key=abs) if best + offset not in runs]
         return list(dict.fromkeys(needed + spare)) if needed else []
 
-    def _train(self, size: int, powers: list[int], limit: int) -> None:
+    def _train(self, size: int, powers: list[float], limit: int) -> None:
         """One branch on each rank. A rate is given up once another has arrived in fewer steps."""
         arrival = self.leader(size).steps_to(self.level) if self.runs[size] else math.inf
         span = 12 if size > self.size and arrival == math.inf else 4

@@ -18,6 +18,12 @@ MSE = nn.MSELoss()
 SCALES = torch.arange(1, 25.0) ** -0.75
 
 
+@pytest.fixture(autouse=True)
+def _steps_take_equally_long(monkeypatch):
+    """The sizes that are tried depend on the timings."""
+    monkeypatch.setattr(runner.time, "perf_counter", itertools.count().__next__)
+
+
 def stream(size, seed=0, noise=0.3):
     generator = torch.Generator().manual_seed(seed)
     while True:
@@ -43,38 +49,43 @@ def curves(result, size=None):
     return {branch.learning_rate: branch.losses for branch in result.branches if branch.batch_size == size}
 
 
-def expected_steps(size, rate, goal, limit):
-    """The steps to `goal` and the last loss, by the exact recursion for the second moments of SGD on `stream`."""
-    h = SCALES.double().numpy() ** 2
-    second = np.ones(24)
-    for step in range(1, limit + 1):
-        lr = 2 * rate * min(step / 10, 1)
-        second = (1 - lr * h) ** 2 * second + lr**2 / size * h * (h * second + h @ second)
-        if not h @ second < 1e6:
-            break
-        if h @ second <= goal:
-            return step, h @ second
-    return math.inf, h @ second
+def simulated(size, rates, steps):
+    """The mean excess loss of SGD on `stream` at averaged weights, (steps, rates), over 16 runs in NumPy."""
+    scales, generator = SCALES.double().numpy(), np.random.default_rng(0)
+    error = average = -np.ones((len(rates), 16, 24))
+    losses = []
+    for step in range(1, steps + 1):
+        x = generator.normal(size=(16, size, 24)) * scales
+        residual = np.einsum("rsd,sbd->rsb", error, x) - 0.3 * generator.normal(size=(16, size))
+        error = error - rates[:, None, None] * min(step / 10, 1) * 2 / size * np.einsum("rsb,sbd->rsd", residual, x)
+        average = average + (error - average) * 8 / (step + 7)
+        losses.append(np.square(average * scales).sum(-1).mean(-1))
+    return np.array(losses)
 
 
-def test_advice_agrees_with_the_exact_dynamics_of_sgd():
-    result = tuned(data=stream(2, noise=0), steps=100, horizon=100)
-    rates = np.geomspace(0.02, 2, 60)
-    goal = min(expected_steps(2, rate, 0, 100)[1] for rate in rates)
-    best = {size: min((expected_steps(size, r, goal, 200)[0], r) for r in rates) for size in (2, 8, 32)}
-    ratio = 100 / best[32][0]
-    critical = (ratio - 1) / (1 / 2 - ratio / 32)
-    assert 0.5 < result.critical.value / critical < 2
-    for cost in result.sizes:
-        if cost.batch_size in best:
-            assert 0.5 < cost.learning_rate / best[cost.batch_size][1] < 2
+def test_advice_agrees_with_a_sweep():
+    result, rates = tuned(steps=60, horizon=120), np.geomspace(0.05, 1.6, 11)
+    goal = simulated(4, rates, 120)[-1].min()
+    reached = {size: simulated(size, rates, 120) <= goal for size in (4, 16, 64)}
+    fewest = {size: 1 + there.any(1).argmax() for size, there in reached.items()}
+    ratio = fewest[4] / fewest[64]
+    assert 0.5 < result.critical.value / ((ratio - 1) / (1 / 4 - ratio / 64)) < 2
+    advised = {cost.batch_size: cost.learning_rate for cost in result.sizes}
+    for size in (4, 16):
+        assert 0.5 < advised[size] / rates[reached[size][fewest[size] - 1]].mean() < 2
+
+
+def test_a_best_rate_just_under_the_edge_is_approached():
+    """The mean dynamics diverge from a rate of 1, and are quickest just below it."""
+    result = tuned(0.6, stream(64), steps=40)
+    assert next(cost.learning_rate for cost in result.sizes if cost.batch_size == 64) == pytest.approx(0.6 * 2**0.5)
 
 
 @pytest.mark.parametrize("factor", [1 / 32, 32])
 def test_a_rate_far_off_finds_the_same(factor):
     near, far = tuned(0.3), tuned(0.3 * factor)
     assert far.level == near.level
-    assert far.critical == near.critical
+    assert far.sizes == near.sizes
     assert any(branch.diverged for branch in far.branches)
 
 
