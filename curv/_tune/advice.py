@@ -5,17 +5,17 @@ import math
 from curv._stats.estimate import Estimate, undefined
 from curv._tune.result import Branch, Cost, Tuning
 from curv._tune.runner import WARM_UP, Runner
-from curv._tune.search import CHECKED_STRETCH, FURTHEST, WORTH_IT, Search
+from curv._tune.search import CHECKED_STRETCH, FURTHEST, Search
 
 
 def advice(search: Search, runner: Runner, seconds: float, notes: list[str]) -> Tuning:
-    runs = [run for by_power in search.runs.values() for run in by_power.values()]
+    runs = search.all_runs()
     steps, times, needed = search.steps_at_horizon(), search.seconds_at_horizon(), search.needed()
     costs = [
         Cost(size, search.best_rate(size), steps[size], times[size], needed[size], search.leader(size).passes)
         for size in needed
     ]
-    size = min(times, key=lambda size: times[size] * (WORTH_IT if size == search.size else 1), default=search.size)
+    size = search.quickest()
     leader = search.leader(size) if search.runs[size] else None
     progressed = leader is not None and leader.losses[-1] < leader.losses[0]
     return Tuning(
@@ -63,10 +63,10 @@ def _search_doubts(search: Search, advised: int) -> list[str]:
         return doubts
     if search.error() > 0.4:
         doubts.append("The loss fell little against its noise, so the steps are rough. Raise `steps`.")
-    if needed[advised] < 2 * WARM_UP:
+    if short := [size for size, steps in needed.items() if size > search.size and steps < 2 * WARM_UP]:
         doubts.append(
-            f"At batch size {advised:,} a branch took only {needed[advised]:.0f} steps, with {WARM_UP} of warm-up, "
-            "so its rate is rough. Raise `steps`."
+            f"From batch size {short[0]:,}, branches arrived within {2 * WARM_UP} steps, half of them warm-up, "
+            "so those rates are rough. Raise `steps`."
         )
     if stretch > CHECKED_STRETCH:
         growth = "" if math.isnan(search.growth()) else f" (in the branches the power was {search.growth():.1f})"
@@ -80,7 +80,7 @@ def _search_doubts(search: Search, advised: int) -> list[str]:
 def _data_doubts(search: Search, runner: Runner) -> list[str]:
     doubts = []
     if search.total:
-        passes = max(run.examples for runs in search.runs.values() for run in runs.values()) / search.total
+        passes = max(run.examples for run in search.all_runs()) / search.total
         judged = "" if runner.feed.judges_unseen else " Progress is that of the training loss, which hides overfitting."
         doubts.append(
             f"The data ends after {search.total:,} examples: no size is larger, and a branch went through them up "

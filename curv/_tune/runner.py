@@ -54,14 +54,12 @@ class Run:
         return math.inf if self.diverged else float(np.interp(math.log1p(step), np.log1p(self.steps), self.losses))
 
     def steps_to(self, level: float) -> float:
-        """When the loss first falls to `level`, between checks on a logarithmic axis."""
-        losses = self.losses
-        for index in range(1, len(losses)):
-            if losses[index] <= level < losses[index - 1]:
-                share = (losses[index - 1] - level) / (losses[index - 1] - losses[index])
-                before = max(self.steps[index - 1], 1)
-                return before * (self.steps[index] / before) ** share
-        return math.inf
+        """When the loss fell to `level` for good, between checks on a logarithmic axis. A passing dip does not count."""
+        if self.diverged or not self.losses[-1] <= level < self.losses[0]:
+            return math.inf
+        last = max(index for index, loss in enumerate(self.losses) if loss > level)
+        (above, below), before = self.losses[last : last + 2], max(self.steps[last], 1)
+        return before * (self.steps[last + 1] / before) ** ((above - level) / (above - below))
 
     def expected_at(self, level: float) -> int | None:
         """A step just after the last two checks say that the loss will reach `level`, if that is soon."""

@@ -9,7 +9,7 @@ import numpy as np
 from curv._distributed import Ranks
 from curv._stats.estimate import Estimate
 from curv._tune.fit import GROWTH, extrapolated, fitted, vertex
-from curv._tune.runner import Request, Run, Runner
+from curv._tune.runner import WARM_UP, Request, Run, Runner
 
 SIZE_RATIO = 4
 FURTHEST = 14  # doublings from the user's rate
@@ -36,6 +36,7 @@ class Search:
         self.settled: list[int] = []  # the sizes whose best rate is known
         self.total: int | None = None  # the examples in the data, if they are known to be all
         self.out_of_time = False
+        self.confirmations: list[Run] = []
         self._timed: dict[int, float] = {}
 
     def run(self) -> None:
@@ -44,6 +45,7 @@ class Search:
             self.level = self.leader(self.size).losses[-1]
             while self.error() < 1 and (size := self._next_size()):
                 self._try_size(size)
+            self._confirm(self.quickest())
         except OutOfTime:
             self.out_of_time = True
 
@@ -78,6 +80,8 @@ class Search:
 
     def best_rate(self, size: int) -> float:
         """Between the rates that were tried. Short branches favour low ones, so it leans up where that is safe."""
+        if confirmed := [run.rate for run in self.confirmations if run.size == size]:
+            return confirmed[-1]
         _, losses = self._neighbours(size)
         if not losses:
             return self.leader(size).rate
@@ -127,6 +131,24 @@ class Search:
 
     def seconds_at_horizon(self) -> dict[int, float]:
         return {size: steps * self.step_seconds(size) for size, steps in self.steps_at_horizon().items()}
+
+    def quickest(self) -> int:
+        seconds = self.seconds_at_horizon()
+        return min(seconds, key=lambda size: seconds[size] * (WORTH_IT if size == self.size else 1), default=self.size)
+
+    def _confirm(self, size: int) -> None:
+        """A branch that arrived about when its warm-up ended has hardly met its rate. Go on, and halve what fails."""
+        if size == self.size or self.needed()[size] >= 2 * WARM_UP:
+            return
+        for _ in range(FURTHEST):
+            rate = self.best_rate(size) / (2 if self.confirmations else 1)
+            (run,) = self._together(None if self._ranks.index else Request(size, rate, 2 * WARM_UP, 2))
+            self.confirmations.append(run)
+            if not run.diverged and run.losses[-1] <= max(self.level, min(run.losses[:-1])):
+                return
+
+    def all_runs(self) -> list[Run]:
+        return [run for by_power in self.runs.values() for run in by_power.values()] + self.confirmations
 
     def _next_size(self) -> int | None:
         """Outwards, until the sizes lie on both sides of the bend and of the quickest."""

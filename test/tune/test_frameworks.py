@@ -8,7 +8,7 @@ import curv
 
 
 def regression():
-    x = torch.randn(3000, 8, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -1, 8)
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -1, 8)
     return list(zip(x.split(4), x.sum(1, True).split(4), strict=True))
 
 
@@ -21,7 +21,7 @@ def test_trainer(tmp_path):
 
     config = transformers.GPT2Config(vocab_size=12, n_positions=8, n_embd=8, n_layer=1, n_head=1)
     model = transformers.GPT2LMHeadModel(config).eval()
-    rows = [{"input_ids": (torch.arange(3 + index % 5) + index) % 11 + 1} for index in range(12)]
+    rows = [{"input_ids": (torch.arange(3 + index % 5) + index) % 11 + 1} for index in range(9)]
     args = transformers.TrainingArguments(
         tmp_path, per_device_train_batch_size=3, gradient_accumulation_steps=2, num_train_epochs=25, learning_rate=0.02
     )
@@ -80,7 +80,7 @@ def shared(rank, world_size):
 def test_ranks_share_the_branches():
     (together, alone, first, error), (other, _, second, own_error) = ranks.run(shared)
     assert together == other
-    assert (together.own_batch_size, together.level) == (8, alone.level)
+    assert (together.own_batch_size, together.branches[0]) == (8, alone.branches[0])
     assert max(first, second) < 0.8 * (first + second)
     assert "Rank 1 failed" in str(error)
     assert isinstance(own_error, ZeroDivisionError)

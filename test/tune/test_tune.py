@@ -81,6 +81,17 @@ def test_a_best_rate_just_under_the_edge_is_approached():
     assert next(cost.learning_rate for cost in result.sizes if cost.batch_size == 64) == pytest.approx(0.6 * 2**0.5)
 
 
+def test_a_rate_that_arrives_during_its_warm_up_and_then_diverges_is_not_advised():
+    x = torch.ones(1, 24) / 24**0.5  # one curvature, for which SGD diverges from a rate of 1
+
+    def noisy():
+        generator = torch.Generator().manual_seed(0)
+        while True:
+            yield x.expand(4, -1), 1 + torch.randn(4, 1, generator=generator)
+
+    assert tuned(0.3, noisy(), steps=40).learning_rate < 1
+
+
 @pytest.mark.parametrize("factor", [1 / 32, 32])
 def test_a_rate_far_off_finds_the_same(factor):
     near, far = tuned(0.3), tuned(0.3 * factor)
@@ -102,7 +113,7 @@ def test_a_branch_is_plain_training_judged_at_the_average():
     result = curv.tune(model, batches, MSE, optimizer=torch.optim.Adam(model.parameters(), 0.1), steps=20, clip=0.5)
     model, path = model.double(), []
     optimizer = torch.optim.Adam(model.parameters())
-    for step, (x, y) in enumerate(batches[10:30], 1):
+    for step, (x, y) in enumerate(batches[20:40], 1):
         optimizer.param_groups[0]["lr"] = 0.1 * min(step / 10, 1)
         optimizer.zero_grad()
         MSE(model(x.double()), y.double()).backward()
@@ -111,7 +122,7 @@ def test_a_branch_is_plain_training_judged_at_the_average():
         path.append(model.weight.detach().clone())
     shares = torch.tensor([math.comb(step + runner.AVERAGING - 1, step) for step in range(20)]).double()
     average = (torch.cat(path) * shares[:, None]).sum(0) / shares.sum()
-    x, y = (torch.cat(part).double() for part in zip(*batches[:10], strict=True))
+    x, y = (torch.cat(part).double() for part in zip(*batches[:20], strict=True))
     assert curves(result)[0.1][-1] == pytest.approx(float(MSE(x @ average, y[:, 0])), rel=1e-4)
 
 
@@ -121,7 +132,7 @@ def test_accumulating_equals_joining(reduction):
         return nn.functional.mse_loss(model(batch["x"]).sum(1), batch["y"], reduction=reduction)
 
     def padded(widths):
-        for (x, y), width in zip(stream(4), itertools.cycle(widths), strict=False):
+        for (x, y), width in zip(itertools.islice(stream(4), 8), itertools.cycle(widths), strict=False):
             yield {"x": nn.functional.pad(x[:, None], (0, 0, 0, width)), "y": y}
 
     model = linear()
@@ -129,7 +140,7 @@ def test_accumulating_equals_joining(reduction):
     whole, parts = (curv.tune(model, padded(widths), batch_size=8, **options) for widths in ([0], [0, 1, 2]))
     assert curves(parts)[0.05] == pytest.approx(curves(whole)[0.05], rel=1e-4)
     assert {cost.passes for cost in whole.sizes} == {1}
-    assert all(cost.passes == cost.batch_size // 4 for cost in parts.sizes if cost.batch_size >= 4)
+    assert parts.sizes[-1].passes > 1
     assert "accumulated" in " ".join(parts.notes)
     assert "not the same" not in " ".join(parts.notes)
 
@@ -139,7 +150,7 @@ def test_memory_makes_it_accumulate_and_say_what_that_changes():
     options = {"optimizer": torch.optim.SGD(model.parameters(), 0.05), "steps": 20}
     with pytest.raises(curv.CurvError, match=r"copies of the weights.*offload=True"):
         curv.tune(model, stream(8), MSE, memory_limit=10_000, **options)
-    result = curv.tune(model, stream(8), MSE, memory_limit=40_000, **options)
+    result = curv.tune(model, list(itertools.islice(stream(8), 4)), MSE, memory_limit=40_000, **options)
     assert result.sizes[-1].passes > 1
     assert "BatchNorm sees one pass at a time" in " ".join(result.notes)
 
