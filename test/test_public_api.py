@@ -43,6 +43,7 @@ def public_api():
     ]
     lines += [line for kind in RETURNED for line in describe(kind.__name__, kind, False)]
     lines += [f"curv.{name}.MonitorCallback{signature(getattr(curv, name).MonitorCallback)}" for name in FRAMEWORKS]
+    lines += [f"curv.huggingface.tune{signature(curv.huggingface.tune)}"]
     functions = {name: getattr(autograd_lib, name) for name in autograd_lib.__all__}
     return lines + [f"autograd_lib.{name}{signature(value)}" for name, value in functions.items() if callable(value)]
 

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from curv._budget import Budget
 from curv._distributed import Ranks
+from curv._errors import InputError
 from curv._options import integer, number
 from curv._tune.advice import advice
 from curv._tune.feed import CPU, Feed, joined, regrouped

@@ -54,7 +54,7 @@ class Run:
         return math.inf if self.diverged else float(np.interp(math.log1p(step), np.log1p(self.steps), self.losses))
 
     def steps_to(self, level: float) -> float:
-        """When the loss fell to `level` for good, between checks on a logarithmic axis. A passing dip does not count."""
+        """When the loss fell to `level` for good, between checks on a logarithmic axis. A dip does not count."""
         if self.diverged or not self.losses[-1] <= level < self.losses[0]:
             return math.inf
         last = max(index for index, loss in enumerate(self.losses) if loss > level)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import curv
 from curv_experiments import tune_proof, tune_tasks, tune_truth
 
 
@@ -29,9 +30,10 @@ def test_a_row_resumes_without_training(tmp_path, monkeypatch):
     task = tune_tasks.Task("linear", lambda: nn.Linear(16, 3), sgd, (x[256:], y[256:]), (x[:256], y[:256]))
     case = tune_truth.Case(task, 8, 1.0, 80, (8, 32, 128))
     first = tune_proof.row(case, tmp_path, seeds=1)
-    assert 0.25 < first["tune"] < 4
+    saved = curv.load_tuning(tmp_path / "linear-8.tuning.json")
+    assert first["tune"] * first["sweep's B"] == pytest.approx(saved.critical.value)
     monkeypatch.setattr(tune_truth, "train", None)
-    monkeypatch.setattr(tune_proof.curv, "tune", None)
+    monkeypatch.setattr(curv, "tune", None)
     assert tune_proof.row(case, tmp_path, seeds=1) == pytest.approx(first, rel=0.05)
 
 
