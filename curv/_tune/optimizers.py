@@ -106,7 +106,7 @@ class Optimizers:
         loss = gradient()
         if math.isfinite(loss):
             for optimizer in self._optimizers:
-                optimizer.step(*([gradient] if _needs_closure(type(optimizer)) else []))
+                optimizer.step(*([gradient] if _needs_closure(type(optimizer)) else []))  # type: ignore[arg-type]
         return loss
 
 
