@@ -282,7 +282,8 @@ def test_the_update_of_a_large_tensor_is_estimated_from_every_column(tmp_path):
 
 def on_each_rank(rank, world_size, folder):
     batch = [part[4 * rank : 4 * rank + 4] for part in examples()]
-    sharded(rank, folder)
+    if ranks.CAN_SHARD:
+        sharded(rank, folder)
     for name in ("torchrun", "alone"):
         model = nn.parallel.DistributedDataParallel(mlp())
         # "alone" is as when the script starts the other ranks itself.
@@ -304,7 +305,7 @@ def sharded(rank, folder):
 
 def test_ranks(tmp_path):
     ranks.run(on_each_rank, str(tmp_path))
-    for name in ("sharded", "torchrun"):
+    for name in ("sharded", "torchrun") if ranks.CAN_SHARD else ("torchrun",):
         history = read_history(tmp_path / name)
         assert history["total/noise_scale"].values == approx(noise_scale(gradients(mlp(), examples())), rel=1e-3)
         assert history["train/loss"].values == approx(F.cross_entropy(mlp()(examples()[0][:4]), examples(4)[1]).item())

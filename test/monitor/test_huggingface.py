@@ -105,7 +105,9 @@ def test_the_trainers_options(tmp_path, options, tolerance):
 
 def test_the_callback_alone_logs_a_batch_size_a_sharpness_and_spectra(tmp_path):
     callback = curv.huggingface.MonitorCallback(analyze_every=10)
-    train(model := with_lora(tiny()), tmp_path, callback=callback, bf16=True, gradient_checkpointing=True)
+    # Not the default in transformers 4, where LoRA gets no gradient without it.
+    checkpointing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    train(model := with_lora(tiny()), tmp_path, callback=callback, bf16=True, **checkpointing)
     assert model.forward != model._original_forward  # training goes on in mixed precision
     exact = curv.curvature(with_lora(tiny()).eval(), collate(DATA), kind="hessian").top_eigenvalues(1).item()
     assert logged(tmp_path / "runs" / "curv", "hessian/sharpness") == {0: pytest.approx(exact, rel=1e-3)}

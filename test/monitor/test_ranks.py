@@ -68,12 +68,13 @@ def cases(rank, world_size, folder):
     out["ddp, no_sync"] = train(model := ddp(), uneven, early=model.no_sync)
     out["ddp, inner module"] = train(model := ddp(), uneven, given=model.module)
     out["ddp, probe"] = train(ddp(), [half], probe=(sequences(), F.cross_entropy))
-    out["fsdp"] = train(sharded(LanguageModel()), [half])
-    out["fsdp, accumulating"] = train(sharded(LanguageModel(False)), uneven)
-    out["fsdp, deferred"] = train(model := sharded(LanguageModel()), uneven, early=lambda: deferred(model))
-    out["fsdp, replicated"] = train(sharded(LanguageModel(), (2, 1)), [half])
+    if ranks.CAN_SHARD:
+        out["fsdp"] = train(sharded(LanguageModel()), [half])
+        out["fsdp, accumulating"] = train(sharded(LanguageModel(False)), uneven)
+        out["fsdp, deferred"] = train(model := sharded(LanguageModel()), uneven, early=lambda: deferred(model))
+        out["fsdp, replicated"] = train(sharded(LanguageModel(), (2, 1)), [half])
+        out["adam", "fsdp"] = train(sharded(LanguageModel()), [half], adam=True)
     out["adam", "ddp"] = train(ddp(), [half], adam=True)
-    out["adam", "fsdp"] = train(sharded(LanguageModel()), [half], adam=True)
     out["batch norm"] = train(ddp(normalised()), [list(range(8 * rank, 8 * rank + 8))], examples(16))
     out["unwrapped"] = train(LanguageModel(), [half])
     out["alone"] = train(LanguageModel(), [half], distributed=False)
@@ -81,6 +82,10 @@ def cases(rank, world_size, folder):
     x, y = examples()
     out["overflow"] = train(ddp(nn.Linear(5, 3)), [half], (x * [1, torch.inf][rank], y))
     return out
+
+
+def if_sharding_works(case):
+    return pytest.param(case, marks=pytest.mark.skipif(not ranks.CAN_SHARD, reason="this torch has no FSDP2 on CPUs"))
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +102,7 @@ def results(folder):
     "case",
     [
         *("ddp", "ddp, always averaging", "ddp, no_sync", "ddp, inner module", "ddp, probe"),
-        *("fsdp", "fsdp, accumulating", "fsdp, deferred", "fsdp, replicated"),
+        *map(if_sharding_works, ("fsdp", "fsdp, accumulating", "fsdp, deferred", "fsdp, replicated")),
     ],
 )
 def test_every_rank_gets_the_single_process_answer(results, case):
@@ -107,7 +112,7 @@ def test_every_rank_gets_the_single_process_answer(results, case):
     assert (share, skipped) == (1, 0)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", if_sharding_works("fsdp")])
 def test_adams_coordinates(results, wrapper):
     alone = train(LanguageModel(), [list(range(8))], adam=True)[0]
     assert results[0]["adam", wrapper][0].value == pytest.approx(alone.value, rel=1e-4)

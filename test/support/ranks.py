@@ -24,6 +24,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+# FSDP2 on the CPU needs this, which older versions of torch lack.
+CAN_SHARD = hasattr(torch.cpu.Stream, "record_event")
+
 
 def run(function, *args, world_size=2, timeout=120):
     """Call `function(rank, world_size, *args)` in a process group, and return each rank's result.
