@@ -67,8 +67,8 @@ def main(arguments: list[str] | None = None) -> None:
     saved = flags.out / "tuning.json"
     if not saved.exists():
         data = batches(tuned, flags.batch_size)
-        options = {"steps": flags.steps, "horizon": 4 * flags.steps, "clip": 1.0}
-        curv.tune(model, data, optimizer=adamw(model, 1e-3), **options).save(saved)  # type: ignore[arg-type]
+        optimizer = adamw(model, 1e-3)
+        curv.tune(model, data, optimizer=optimizer, steps=flags.steps, horizon=4 * flags.steps, clip=1.0).save(saved)
     print(result := curv.load_tuning(saved), flush=True)
     for cost in (cost for cost in result.sizes if cost.batch_size == result.batch_size):
         train = list(islice(batches(checked, cost.batch_size), round(cost.steps)))

@@ -35,12 +35,13 @@ class GeneralRoute:
         self._precision, self._deterministic = precision, deterministic
 
     @cached_property
-    def _pieces(self) -> list[tuple[range, Cut, Tensor]] | None:
+    def _pieces(self) -> list[tuple[range, Cut, Tensor | None]] | None:
         """Each piece's examples, its cut, and what keeps its graph alive."""
         whole, size = self._evaluation.objective, self._evaluation.batch.size
         if not (self._deterministic and whole.passes_outputs) or size <= 2 * _PIECE:
             return None
-        expected, pieces = whole.outputs_by_example(), []
+        expected = whole.outputs_by_example()
+        pieces: list[tuple[range, Cut, Tensor | None]] = []
         with attempt():  # the model or the loss may be tied to the batch's size
             for part in torch.arange(size, device="cpu").tensor_split(size // _PIECE):
                 piece = self._workload.replay(self._evaluation, self._evaluation.batch.select(part))

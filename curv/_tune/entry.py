@@ -91,7 +91,7 @@ def tune(
         largest_pass = max(int(room / 4 / max(found.bytes_per_example, 1)) * found.joins, min(feed.first.size, size))
         with ranks.together():
             judged = _judged(feed, size, steps, largest_pass)
-        judged = ranks.gather(None if ranks.index else judged)[0]
+        judged = ranks.gather([] if ranks.index else judged)[0]
         progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
         with ranks.together():
             runner = Runner(
