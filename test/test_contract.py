@@ -1,6 +1,5 @@
 """What every entry point owes its caller, whichever room it lives in."""
 
-from collections import deque
 from functools import partial
 
 import numpy as np
@@ -52,12 +51,16 @@ EXAMPLES, LIMIT = 41, 2.5e6  # the whole batch needs several times that
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
+class Record(list):
+    """Unlike a plain list on a module, curv does not roll it back."""
+
+
 class Squeezing(nn.Sequential):
     """It fails on one example, and records the passes that it is given."""
 
     def __init__(self):
         super().__init__(nn.Linear(1, 16), nn.Tanh(), nn.AvgPool2d((500, 1)), nn.Linear(16, 3))
-        self.sizes, self.autocasts = deque(), deque()  # a list would be rolled back
+        self.sizes, self.autocasts = Record(), Record()
 
     def forward(self, x):
         self.sizes.append(len(x))

@@ -53,6 +53,7 @@ def critical_batch(
         curvature_examples: How many of the first examples give the Gauss-Newton H; at most half. 0 leaves `noise` out.
         seconds: Stop reading `data` after about this long, and answer from what was read.
 
+    >>> import torch
     >>> model, x, y = nn.Linear(3, 1), torch.randn(2000, 3), torch.randn(2000, 1) + 2
     >>> sizes = critical_batch(model, (x, y), nn.MSELoss())
     >>> sizes.noise.resolved, list(sizes.per_parameter)

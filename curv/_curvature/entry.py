@@ -64,6 +64,7 @@ def curvature(
         check: Whether to check the layer rules against autograd, and that examples do not interact.
         distributed: Whether to combine the data of all ranks, if there is a process group.
 
+    >>> import torch
     >>> model = nn.Linear(2, 1, bias=False)
     >>> batch = torch.tensor([[2.0, 0.0], [0.0, 1.0]]), torch.zeros(2, 1)
     >>> op = curvature(model, batch, nn.MSELoss(), kind="hessian")
