@@ -128,7 +128,10 @@ class Summariser:
             curvature = Curvature.from_gram(self._gram, examples)
         measures = measure(self._gradients, self._roots, sums.trace) if self._roots else curvature.measures()
         if grad_curv is not None:
-            measures = replace(measures, along_gradient=grad_curv * noise.mean_sq_norm * examples / self._scale)
+            known = grad_curv * examples / self._scale
+            # A few labels from a confident model can miss all curvature, and no direction is sharper than the top.
+            top, trace = max(measures.top, known), max(measures.trace, known)
+            measures = Measures(top, trace, known * noise.mean_sq_norm, measures.along_noise)
         return summarise(self._quantities(noise, curvature, measures, sums))
 
     def _quantities(self, noise: Noise, curvature: Curvature, measures: Measures, sums: _Sums) -> Quantities:

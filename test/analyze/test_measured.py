@@ -1,6 +1,7 @@
 """Where `auto` cannot decompose H, its sharpness and step sizes are still those of the exact H."""
 
 import copy
+import math
 
 import oracle
 import pytest
@@ -136,3 +137,13 @@ def test_the_exact_product_under_a_training_step():
     model, batch, loss = problem = tagger()
     report = curv.analyze(model, cut(batch, 4), training_step=lambda b: loss(model(b[0]), b[1]), samples=1)
     assert report.total["grad_curv"] == pytest.approx(oracle.analyze(*problem)["total"]["grad_curv"])
+
+
+def test_labels_that_miss_the_curvature_give_no_step_beyond_the_exact_bound():
+    model, inputs = nn.Linear(1, 2, bias=False).double(), torch.ones(2, 1, dtype=torch.float64)
+    with torch.no_grad():
+        model.weight.copy_(torch.tensor([[10.0], [0.0]]))
+    total = curv.analyze(model, (inputs, torch.ones(2).long()), nn.CrossEntropyLoss(), samples=1).total
+    rare = 1 / (1 + math.exp(10))
+    assert total["H_l2"] == pytest.approx(2 * rare * (1 - rare))  # H has rank one, along the gradient
+    assert total["step_div_inf"] == pytest.approx(1 / (rare * (1 - rare)))
