@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from curv._capture import Call, Taps
-from curv._capture.activity import share_not_positive
+from curv._capture.activity import count_not_positive
 from curv._capture.rules import rule_for
 from curv._errors import CurvError, InputError
 from curv._torch import in_backward, unwrap
@@ -29,7 +29,7 @@ class Hooks(Taps):
     _installed: ClassVar["WeakSet[Hooks]"] = WeakSet()
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, dict(model.named_parameters()), TOKEN, share_not_positive, passive=True)
+        super().__init__(model, dict(model.named_parameters()), TOKEN, count_not_positive, passive=True)
         self.receive = self._after_backward
 
     @classmethod

@@ -17,6 +17,7 @@ STEPS = {"mlp": 10, "narrow": 10}
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "mlp": {"default": {}},
     "lm": {"default": {}, "norm layers": {"params": "*norm*"}},
+    "lm_adam": {"default": {}, "optimizer=": {"optimizer": True}},
     "narrow": {"default": {}},
     "batch_norm": {"default": {}},
     "attention": {"default": {}},
@@ -25,8 +26,8 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def training(workload: str, options: dict[str, Any] | None, cleanup: ExitStack) -> Callable[[], None]:
-    model, (inputs, targets), loss = (WORKLOADS | OTHER_WORKLOADS)[workload]()
-    optimizer = (torch.optim.Adam if workload == "denoiser" else torch.optim.SGD)(model.parameters(), lr=1e-3)
+    model, (inputs, targets), loss = (WORKLOADS | OTHER_WORKLOADS)[workload.removesuffix("_adam")]()
+    optimizer = (torch.optim.Adam if "optimizer=" in VARIANTS[workload] else torch.optim.SGD)(model.parameters(), 1e-3)
     loss(model(inputs), targets).backward()
     optimizer.step()  # Adam has no divisor before its first
     optimizer.zero_grad()

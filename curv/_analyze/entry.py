@@ -14,7 +14,7 @@ from curv._analyze.plan import MAX_EXACT_SIDE, Plan
 from curv._analyze.summaries import Summariser
 from curv._budget import Budget
 from curv._capture import Capture
-from curv._capture.activity import share_not_positive
+from curv._capture.activity import count_not_positive
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._options import choice, integer, number
@@ -71,7 +71,7 @@ def analyze(
         rcond, lmb = number("rcond", rcond, below=1), number("lmb", lmb)
         samples = None if samples is None else integer("samples", samples)
         workload = Workload(model, loss, params, training_step)
-        capture = Capture(workload, Budget(memory_limit, workload.device), check, share_not_positive)
+        capture = Capture(workload, Budget(memory_limit, workload.device), check, count_not_positive)
     ranks.require_same((list(capture.parameters), method, samples, seed), "`params`, `method`, `samples` and `seed`")
     make_plan = partial(Plan, method=method, samples=samples)
     with capture:

@@ -1,35 +1,45 @@
 """Plain averages of what flows through a layer."""
 
 import math
-from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from curv._capture.taps import Call
+from curv._rows import working_dtype
 from curv._torch import widest_float
 
 
-def share_not_positive(output: Tensor) -> float:
-    return int((output <= 0).sum()) / max(1, output.numel())
+def count_not_positive(output: Tensor) -> Tensor:
+    return (output <= 0).count_nonzero()
+
+
+def _total(values: Tensor) -> Tensor:
+    """Only the outer sum is in float64, which spares a wide copy of the values."""
+    inner = working_dtype(values.dtype) if values.is_floating_point() else None  # an embedding's input is indices
+    return values.sum(-1, dtype=inner).sum(dtype=widest_float(values.device))
 
 
 class Activity:
-    """Watches a gradient pass whose recorder observes with `share_not_positive`."""
+    """Watches a gradient pass whose recorder observes with `count_not_positive`. The sums stay on the device."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = defaultdict(_no_sums)
+        self._sums: dict[str, Tensor] = {}  # three totals, over the numbers of their summands
 
     def watch(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
-        wide, outputs = widest_float(backprops.device), backprops.numel()
-        activations, count = (math.nan, 1) if inputs is None else (float(inputs.sum(dtype=wide)), inputs.numel())
-        sums = [call.note * outputs, activations, float(backprops.sum(dtype=wide))], [outputs, count, outputs]
+        total, outputs = _total(backprops), backprops.numel()
+        not_positive = call.note.to(total.dtype) * (outputs / max(1, call.output_shape.numel()))  # if broadcast
+        activations, count = (total * math.nan, 1) if inputs is None else (_total(inputs), inputs.numel())
+        counts = [total.new_full((), each) for each in (outputs, count, outputs)]
         for name in call.names.values():
-            self._sums[name] += torch.tensor(sums, dtype=torch.float64, device="cpu")
+            self._add(name, torch.stack([not_positive, activations, total, *counts]).view(2, 3))
 
     def add(self, other: "Activity") -> None:
         for name, sums in other._sums.items():
-            self._sums[name] += sums
+            self._add(name, sums)
+
+    def _add(self, name: str, sums: Tensor) -> None:
+        self._sums[name] = self._sums.get(name, 0) + sums
 
     def of(self, name: str, scale: float) -> tuple[dict[str, float], dict[str, str]]:
         """The averages for a parameter's layer, if it has one, and the reasons for those that are NaN."""
@@ -39,7 +49,3 @@ class Activity:
         values = {"sparsity": sparsity, "mean_activation": activation, "mean_backprop": backprop * scale}
         reason = "the layer's input is empty, or was overwritten in place"
         return values, {key: reason for key, value in values.items() if math.isnan(value)}
-
-
-def _no_sums() -> Tensor:
-    return torch.zeros(2, 3, dtype=torch.float64, device="cpu")

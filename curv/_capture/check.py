@@ -22,7 +22,7 @@ _SKETCHED_ABOVE, _DIRECTIONS = 2**14, 4
 def add_up(rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype) -> bool | None:
     """Whether the rows, each times its weight, add up to `gradient`. None if all is zero, or not finite."""
     term, weights = rows.factored, weights.to(rows.dtype)
-    if type(term) is OuterTerm and term.layout[0] == 1 and rows.size > _SKETCHED_ABOVE:
+    if type(term) is OuterTerm and term.layout[0] == 1 and rows.size > _SKETCHED_ABOVE and not term.patches(rows.dtype):
         error = _sketched_error(rows, weights, gradient)
     else:
         error = sq_norm(gradient.flatten() - rows.rmatvec(weights))
@@ -46,7 +46,8 @@ def _sketched_error(rows: Rows, weights: Tensor, gradient: Tensor) -> Tensor:
         assert chunk.factored is not None
         left, right = (side.matrices(rows.dtype)[0, :, 0] for side in chunk.factored.sides)
         each, weights = weights.split([len(chunk), len(weights) - len(chunk)])
-        error -= torch.einsum("nlt,ntk->lk", left, right.mT @ directions * each[:, None, None])
+        sketches = right.mT @ directions * each[:, None, None]
+        error -= (sketches.flatten(0, 1).T @ left.mT.flatten(0, 1)).T
     return sq_norm(error)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from curv import _torch
 from curv._errors import CurvError, InputError
-from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, working_dtype
+from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Window, working_dtype
 
 Rule = Callable[[Any, Tensor, Tensor], dict[str, Any]]
 
@@ -152,14 +152,7 @@ def _grouped(layer: Any, images: Tensor) -> Factor:
 
 
 def _patches(layer: Any, padded: Tensor, positions: torch.Size) -> Factor:
-    """A view of the windows that the kernel meets at each of `positions`."""
-    example, channel, *spatial = padded.stride()
-    channels = padded.shape[1] // layer.groups
-    shape = (1, len(padded), layer.groups, channels, *layer.kernel_size, *positions)
-    within = (step * dilation for step, dilation in zip(spatial, layer.dilation, strict=True))
-    between = (step * stride for step, stride in zip(spatial, layer.stride, strict=True))
-    strides = (0, example, channel * channels, channel, *within, *between)
-    return Factor(padded.as_strided(shape, strides), position_axes=len(positions))
+    return Window(layer.groups, layer.kernel_size, layer.stride, layer.dilation, tuple(positions)).over(padded)
 
 
 @register_rule(nn.Conv1d, nn.Conv2d, nn.Conv3d)

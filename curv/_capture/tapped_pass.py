@@ -56,14 +56,16 @@ class TappedPass:
         """One stack of rows for each parameter in `names`, by default all: example i's part of `cotangent`
         times its Jacobian, plus `extra`. `reduce` gets each as soon as it is complete, so that it can be
         freed; `watch` sees every call. NaN and infinity are refused."""
+        totals: list[tuple[str, Any]] = []
 
         def see(call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
             total = sum(t.sum(dtype=working_dtype(backprops.dtype)) for t in (inputs, backprops) if t is not None)
-            self.require_finite(next(iter(call.names.values())), total)
+            totals.append((next(iter(call.names.values())), total))
             if watch:
                 watch(call, inputs, backprops)
 
         results = self.fast_rows(cotangent, reduce, names, see, extra)
+        self._require_all_finite(totals)
         if slow := self._remaining(names, results):
             sizes = [self.workload.parameters[name].numel() for name in slow]
             self._budget.require(
@@ -75,8 +77,8 @@ class TappedPass:
             for index, row in enumerate(self._general_rows(cotangent, slow, extra)):
                 for values, part in zip(dense, row, strict=True):
                     values[index] = part
+            self._require_all_finite([(name, values.sum()) for name, values in zip(slow, dense, strict=True)])
             for name, values in zip(slow, dense, strict=True):
-                self.require_finite(name, values.sum())
                 results[name] = reduce(name, self._no_rows(name).plus([DenseTerm(values[None, :, :, None])]))
         return self._in_order(results)
 
@@ -86,9 +88,7 @@ class TappedPass:
         if slow := self._remaining(None, norms):
             each = [[part.square().sum() for part in row] for row in self._general_rows(cotangent, slow, extra)]
             norms |= {name: torch.stack(values) for name, *values in zip(slow, *each, strict=True)}
-        if not torch.cat(list(norms.values())).isfinite().all():
-            for name, values in norms.items():
-                self.require_finite(name, values)
+        self._require_all_finite(list(norms.items()))
         return self._in_order(norms)
 
     def gradient_rows(
@@ -182,6 +182,12 @@ class TappedPass:
 
     def _in_order(self, results: dict[str, T]) -> dict[str, T]:
         return {name: results[name] for name in self.workload.parameters if name in results}
+
+    def _require_all_finite(self, named: list[tuple[str, Tensor]]) -> None:
+        """In one wait for the device. The error names the first that is not."""
+        if named and not torch.cat([values.flatten() for _, values in named]).isfinite().all():
+            for name, values in named:
+                self.require_finite(name, values)
 
     def require_finite(self, name: str, values: Any) -> None:
         if not values.isfinite().all():

@@ -1,7 +1,7 @@
 """One side of an outer product: a vector for each stack, example, group and position."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 import torch
@@ -16,7 +16,8 @@ def join(tensors: Sequence[Tensor], axis: int) -> Tensor:
         return tensors[0]
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
     shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
-    joined = max(tensors, key=Tensor.element_size).new_zeros(shape)
+    widest = max(tensors, key=Tensor.element_size)
+    joined = widest.new_zeros(shape) if prod(shape) > sum(map(Tensor.numel, tensors)) else widest.new_empty(shape)
     for part, tensor in zip(joined.split([t.shape[axis] for t in tensors], axis), tensors, strict=True):
         part[tuple(map(slice, tensor.shape))] = tensor
     return joined
@@ -55,6 +56,9 @@ class Factor:
         shared = len(self.values) == 1
         return Factor(self.values[EVERYTHING if shared else stacks, examples], self.position_axes, self.vocabulary)
 
+    def moved(self, device: torch.device) -> "Factor":
+        return Factor(self.values.to(device), self.position_axes, self.vocabulary)
+
     def matrices(self, dtype: torch.dtype | None = None) -> Tensor:
         """(k or 1, n, G, features, T). Indices stay indices."""
         values = self.values.reshape(*self.values.shape[:3], self.stored_width, self.positions)
@@ -64,16 +68,14 @@ class Factor:
         """(k or 1, n, G, T)."""
         if self.vocabulary:
             return torch.ones_like(self.values[:, :, :, 0], dtype=dtype)
-        if self.values.ndim == 5:
-            return torch.linalg.vector_norm(self.values, dim=3, dtype=dtype).square_()
-        # The first feature axis is summed apart, because a reduction over overlapping windows is slow.
-        squares = self.values.to(dtype).square().sum(3)
-        return squares.reshape(*squares.shape[:3], -1, self.positions).sum(3)
+        if (values := self.matrices()).stride(3) == 1:
+            return torch.linalg.vector_norm(values, dim=3, dtype=dtype).square_()
+        return values.to(dtype).square().sum(3)  # a norm is slow along any other axis than the innermost
 
     def joined(self, others: Sequence["Factor"], axis: int) -> "Factor":
         if not others:
             return self
-        return replace(self, values=join([f.matrices() for f in (self, *others)], axis), position_axes=1)
+        return Factor(join([f.matrices() for f in (self, *others)], axis), vocabulary=self.vocabulary)
 
 
 def inner_products(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:

@@ -19,6 +19,7 @@ from curv._rows.terms import POSITIONS, DenseTerm, Layout, LookupTerm, OuterTerm
 from curv._torch import float64_device
 
 _CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
+_SHORT = 2**13  # numbers in a row whose norm does not drift in float32
 _BOUNDED = 2**23  # numbers in a chunk that feeds a large matrix product
 
 
@@ -146,10 +147,14 @@ class Rows:
         """Whether the rows are formed fastest with an example's stacks side by side: as the left side of a product."""
         return self._layout[0] == 1 and any(term.positions > 1 and not term.transposed for term in self._outer)
 
+    @property
+    def _captured(self) -> torch.dtype:
+        """Forming the rows in the type that they were captured in adds no more error than they have."""
+        return coarsest([self.dtype, *(working_dtype(term.tensors[0].dtype) for term in self.terms)])
+
     def _column_chunks(self, layout: Layout, count: int) -> Iterator[Tensor]:
         """Chunks (k·n, G, span of L, R), each valid until the next. `_by_example` decides the order of the rows."""
-        # Forming the rows in the type that they were captured in adds no more error than they have.
-        captured = coarsest([self.dtype, *(working_dtype(term.tensors[0].dtype) for term in self.terms)])
+        captured = self._captured
         prepared = replace(self, terms=tuple(term.prepared(captured) for term in self.terms), dtype=captured)
         groups, length, width = layout
         most = _BOUNDED // max(1, count * groups * width)
@@ -214,6 +219,8 @@ class Rows:
             return self._zeros(len(self))
         if (term := self.factored) and term.positions == 1:
             return term.mass(self.dtype).flatten()
+        if isinstance(only := self.terms[0], DenseTerm) and len(self.terms) == 1 and self.size <= _SHORT:
+            return only.prepared(self.dtype).mass(self.dtype).flatten()
         paired = self._pair_cost(self) < self._row_cost
         workspace = self.stacks * (2 * self._layout[0] * self._positions**2 if paired else self.size)
         parts = [chunk._sq_norms(paired) for chunk in self.chunks(_CACHED, workspace)]
@@ -266,6 +273,11 @@ class Rows:
             backprops = term.backprops.matrices(self.dtype).square().sum(0)[..., 0]
             inputs = term.inputs.matrices(self.dtype).square()[0, ..., 0]
             return torch.einsum(f"ngb,nga->g{'ab' if term.transposed else 'ba'}", backprops, inputs).flatten()
+        if self.stacks * self.size <= _CACHED // 4 and self._captured == self.dtype:
+            sums = self._zeros(self.size)
+            for chunk in self.chunks(_CACHED, self.stacks * self.size):
+                sums += (chunk.dense() if centre is None else chunk.dense().sub_(centre)).square_().sum(0)
+            return sums
         sums, start = self._zeros(*layout), 0
         for columns in self._column_chunks(layout, len(self)):
             span = slice(start, start := start + columns.shape[2])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from curv._rows.factor import EVERYTHING, Factor, join
+from curv._rows.patches import Patches
 
 Layout = tuple[int, int, int]  # G, L, R
 STACKS, EXAMPLES, POSITIONS = 0, 1, -1
@@ -88,6 +89,11 @@ class OuterTerm:
     def tensors(self) -> list[Tensor]:
         return [self.backprops.values, self.inputs.values]
 
+    def patches(self, dtype: torch.dtype) -> Patches | None:
+        """The right side, if a convolution can take its products with the left in this type."""
+        left, right = self.sides
+        return right if isinstance(right, Patches) and right.can_convolve(left, dtype) else None
+
     def _with(self, backprops: Factor, inputs: Factor) -> "OuterTerm":
         return type(self)(backprops, inputs, self.transposed)
 
@@ -95,7 +101,7 @@ class OuterTerm:
         return self._with(self.backprops.take(stacks, examples), self.inputs.take(stacks, examples))
 
     def moved(self, device: torch.device) -> "OuterTerm":
-        return self._with(*(replace(f, values=f.values.to(device)) for f in (self.backprops, self.inputs)))
+        return self._with(self.backprops.moved(device), self.inputs.moved(device))
 
     def prepared(self, dtype: torch.dtype) -> "OuterTerm":
         """The same term, with the work done that all spans of `write` share."""
@@ -106,6 +112,8 @@ class OuterTerm:
 
     def write(self, out: Tensor, layout: Layout, span: slice) -> Tensor:
         left, right = self.sides
+        if span == EVERYTHING and (patches := self.patches(out.dtype)) and patches.is_quicker_convolved(left):
+            return out.copy_(patches.convolved(left.matrices(out.dtype)[0], apart=True).view(out.shape))
         first, second = left.matrices()[:, :, :, span].to(out.dtype), right.matrices(out.dtype)
         if self.positions == 1:
             return torch.mul(first, second.mT, out=out)
@@ -128,6 +136,9 @@ class OuterTerm:
 
     def rmatvec(self, weights: Tensor) -> Tensor:
         """(k, n, j) to (P, j)."""
+        if weights.shape[-1] == 1 and (patches := self.patches(weights.dtype)):
+            weighted = self.sides[0].matrices(weights.dtype)[0] * weights.view(-1, 1, 1, 1)
+            return patches.convolved(weighted, apart=False)[:, None]
         inputs, backprops = self.inputs.matrices(weights.dtype)[0], self.backprops.matrices(weights.dtype)
         mixed = torch.einsum("kngbt,knj->jngbt", backprops, weights)
         return torch.einsum(f"jngbt,ngat->jg{'ab' if self.transposed else 'ba'}", mixed, inputs).flatten(1).T
@@ -159,6 +170,10 @@ class LookupTerm(OuterTerm):
         """As `write`, but touching only the entries that are looked up."""
         start, stop, _ = span.indices(self.layout[1])
         indices = self.inputs.values[0, :, 0, 0]
+        if span == EVERYTHING and len(out) == 1 and out.is_contiguous():  # several times quicker, and with no wait
+            places = indices + stop * torch.arange(len(indices), device=indices.device)[:, None]
+            vectors = self.backprops.matrices(out.dtype)[0, :, 0].mT.flatten(0, 1)
+            return out.view(-1, out.shape[-1]).index_add_(0, places.flatten(), vectors).view(out.shape)
         examples, positions = ((indices >= start) & (indices < stop)).nonzero(as_tuple=True)
         backprops = self.backprops.matrices()[:, :, 0].permute(1, 3, 0, 2)[examples, positions].to(out.dtype)
         entries = out[:, :, 0].permute(1, 2, 0, 3)

@@ -1,7 +1,11 @@
 """Each layer rule against a loop. Without the self-check, which would hide a wrong rule behind the general route."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from loop import Net, assert_matches, normal
@@ -9,6 +13,7 @@ from torch import nn
 
 import curv
 from curv._capture import rules
+from curv._rows import patches
 
 
 def assert_fast(layer, inputs):
@@ -24,19 +29,41 @@ def test_linear(axes, inputs, outputs, bias):
     assert_fast(nn.Linear(inputs, outputs, bias), normal(*axes, inputs))
 
 
-@given(st.integers(1, 3), st.booleans(), st.integers(1, 2), st.data())
-def test_convolutions(rank, transposed, groups, data):
+@st.composite
+def convolutions(draw):
+    rank, transposed, groups = draw(st.integers(1, 3)), draw(st.booleans()), draw(st.integers(1, 2))
+
     def per_axis(low, high):
-        return data.draw(st.tuples(*[st.integers(low, high)] * rank))
+        return draw(st.tuples(*[st.integers(low, high)] * rank))
 
     options = {"kernel_size": per_axis(1, 3), "stride": per_axis(1, 2), "dilation": per_axis(1, 2)}
     options |= {"padding": per_axis(0, 2), "groups": groups}
     if transposed:
-        options["output_padding"] = tuple(data.draw(st.integers(0, step - 1)) for step in options["stride"])
+        options["output_padding"] = tuple(draw(st.integers(0, step - 1)) for step in options["stride"])
     else:
-        options["padding_mode"] = data.draw(st.sampled_from(["zeros", "reflect", "replicate", "circular"]))
+        options["padding_mode"] = draw(st.sampled_from(["zeros", "reflect", "replicate", "circular"]))
     kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
-    assert_fast(kind(2 * groups, 3 * groups, **options), normal(3, 2 * groups, *per_axis(5, 6)))
+    return kind(2 * groups, 3 * groups, **options), normal(3, 2 * groups, *per_axis(5, 6))
+
+
+@given(convolutions())
+def test_convolutions(case):
+    assert_fast(*case)
+
+
+@given(convolutions(), st.booleans())
+def test_float32_convolutions_through_torchs_kernel(case, channels_last):
+    layer, inputs = case
+    targets = normal(*layer(inputs.float()).shape)
+    reference = copy.deepcopy(layer).double()
+    losses = (F.mse_loss(reference(x[None]), y[None]) for x, y in zip(inputs, targets, strict=True))
+    expected = torch.stack([torch.autograd.grad(loss, reference.weight)[0] for loss in losses])
+    inputs = inputs.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else inputs
+    batch = inputs.float(), targets.float()
+    with mock.patch.multiple(patches, _FEWEST_CHANNELS=1, _FEWEST_POSITIONS=1):
+        found = curv.per_example_grads(layer, batch, F.mse_loss, check=False)["weight"]
+        assert curv.analyze(layer, batch, F.mse_loss, samples=1)["weight"].route == "fast"
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

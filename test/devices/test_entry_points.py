@@ -345,3 +345,19 @@ def test_a_monitored_step_waits_for_the_device_no_more_often_in_a_deeper_model(d
             return backend.waits - before
 
     assert waits(6) == waits(2)
+
+
+@pytest.mark.parametrize("call", [curv.per_example_sq_norms, curv.per_example_grads])
+def test_a_repeated_call_waits_no_more_often_in_a_deeper_model(device, call):
+    if device.type != "standin":
+        pytest.skip("only the stand-in counts")
+    backend, batch = importlib.import_module("standin").backend, (torch.randn(8, 4).to(device),) * 2
+
+    def waits(depth):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))).to(device)
+        for _ in range(2):
+            before = backend.waits
+            call(model, batch, nn.MSELoss())
+        return backend.waits - before
+
+    assert waits(6) == waits(2)
