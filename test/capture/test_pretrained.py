@@ -43,7 +43,7 @@ def test_distilgpt2_with_dropout_and_padding(lora):
         import peft
 
         config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, init_lora_weights=False, lora_dropout=0.1)
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable({"use_reentrant": False})  # the loop needs `autograd.grad`
         model = peft.get_peft_model(model, config)
     assert_like_the_loop(model, batch, None, lambda: next_token_losses(model, batch))
     total = curv.analyze(model, batch, params=None if lora else ["*.wpe.*", "*.h.5.attn.*"]).total

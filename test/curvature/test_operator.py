@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from operator_cases import KINDS, classifier, cut, dense, expected_matrix, trained
+from scipy.integrate import trapezoid
 from scipy.sparse.linalg import eigsh
 from torch import nn
 from torch.testing import assert_close
@@ -176,7 +177,7 @@ def test_density_counts_eigenvalues_and_draws_both_signs():
     x, y = axes.lines[0].get_data()
     assert x[0] < values[0] < 0 < values[-1] < x[-1]
     decades = axes.xaxis.get_transform().transform(x) / axes.xaxis.get_transform().linthresh
-    assert np.trapezoid(y, decades) == pytest.approx(len(values), rel=1e-3)
+    assert trapezoid(y, decades) == pytest.approx(len(values), rel=1e-3)
 
 
 def test_it_says_when_it_has_not_converged():

@@ -1,5 +1,7 @@
 import json
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
@@ -16,6 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error:curv.Monitor")
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 LENGTHS = [8, 5, 7, 4, 8, 6, 5, 7]
 DATA = [{"input_ids": [11, 12, 13, 14 + index, 30, 31, 32, 33][:length]} for index, length in enumerate(LENGTHS)]
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """transformers 4 leaves one Trainer's options there, for the next to find."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def collate(rows):
