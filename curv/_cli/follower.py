@@ -18,7 +18,8 @@ from curv._distributed import Ranks
 from curv._monitor.log import MonitorLog
 from curv._monitor.time_share import Overhead
 
-PLANNED = 0.5  # of the share; in a run of one minute, the rest goes to starting and to the page
+# Of the share. The rest covers errors of timing, and starting and the page, which weigh less as the run goes on.
+_PLANNED_AT_FIRST, _PLANNED_AT_LAST = 0.5, 0.85
 _DIARY_PART = 0.2  # of the planned time; the noise scale and the sharpness divide the rest
 
 
@@ -26,6 +27,10 @@ class Settings(NamedTuple):
     folder: Path
     wandb_project: str | None
     share: float
+
+
+def planned_part(training_seconds: float) -> float:
+    return _PLANNED_AT_LAST - (_PLANNED_AT_LAST - _PLANNED_AT_FIRST) / max(training_seconds / ADVANCE_SECONDS, 1)
 
 
 class QuietLog(MonitorLog):
@@ -55,7 +60,7 @@ class Follower:
         self.folder, self.steps, self.caveat = settings.folder, 0, ""
         self.log: QuietLog | None = None
         self.monitor: ScriptMonitor | None = None
-        self._share, self._rate = settings.share * PLANNED, 0.0
+        self._share, self._rate = settings.share * _PLANNED_AT_FIRST, 0.0
         self._diary = self._new_diary(self._trainee)
         self._overhead_from = 1
 
@@ -70,7 +75,8 @@ class Follower:
         self.log = QuietLog(folder, self._settings.wandb_project if first else None, self._leading)
 
     def set_share(self, share: float) -> None:
-        self._share = share * PLANNED
+        """The share of the time that its measurements may plan for."""
+        self._share = share
         if self._diary:
             self._diary.set_share(self._share * _DIARY_PART)
         if self.monitor:
@@ -141,7 +147,7 @@ class Follower:
         self.monitor = monitor = ScriptMonitor(trainee, log)
         monitor._sharpness.optimizer = self._optimizer
         monitor._state.steps = self.steps
-        self.set_share(self._share / PLANNED)
+        self.set_share(self._share)
 
     def _stop_monitor(self) -> None:
         if monitor := self.monitor:

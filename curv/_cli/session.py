@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from curv import _torch
-from curv._cli.follower import PLANNED, Follower, Settings, is_leading
+from curv._cli.follower import Follower, Settings, is_leading, planned_part
 from curv._cli.losses import Losses
 from curv._cli.verdict import verdict
 from curv._distributed import Ranks
@@ -37,7 +37,7 @@ class Session:
         self._entered: Follower | None = None
         self._found = self._steps = 0
         self._notes: dict[str, str] = {}
-        self._share, self._reviewed = settings.share, (0.0, 0.0)
+        self._share, self._reviewed = settings.share * planned_part(0), (0.0, 0.0)
         self._guarded_after_backward = self._guarded(self._after_backward)
 
     def __enter__(self) -> None:
@@ -146,7 +146,8 @@ class Session:
         (spent, trained), self._reviewed = self._reviewed, (self._upkeep.spent, self._overhead.training_seconds)
         if trained:  # the first stretch holds the cost of starting
             upkeep = (self._upkeep.spent - spent) / max(self._overhead.training_seconds - trained, 1e-9)
-            self._share = max(self._settings.share - upkeep / PLANNED, self._settings.share / 4)
+            planned = self._settings.share * planned_part(self._overhead.training_seconds)
+            self._share = max(planned - upkeep, planned / 4)
             self._divide_time()
 
     def _divide_time(self) -> None:

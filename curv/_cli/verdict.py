@@ -56,6 +56,9 @@ def _run_lines(follower: Follower, history: History, brief: bool) -> Iterator[st
         yield "  No fault found: no blow-up, and no layer that is badly scaled, racing or without a gradient."
     figures = [_stability(history, follower.caveat), _noise(history), "" if brief else _leaders(history)]
     yield from (f"  {line}" for line in figures if line)
+    is_stale = "hessian/sharpness" in history and history["hessian/sharpness"].steps[-1] < follower.steps / 10
+    if is_stale and not (brief or (follower.log and follower.log.notes)):  # a note may give another reason
+        yield "  The run was too short to pay for a later sharpness. A larger `--time-share` measures more often."
 
 
 def _loss(history: History) -> str:

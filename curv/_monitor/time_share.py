@@ -17,6 +17,7 @@ PLANNED = 0.7  # of a share; the rest is for the logs' upkeep, and for errors of
 _PLAIN_STEPS = 3  # the fewest whose median is not the step that compiled
 _SLOWEST = 10  # a measured step that takes longer than this many plain ones also held an evaluation or a checkpoint
 _SET_UP_SECONDS = 0.1
+_PARTS = {"sharpness_every": 3}  # of the share, where other kinds have one: it costs as much as dozens of those
 
 
 class _Clock:
@@ -74,7 +75,8 @@ class Schedule:
     def __init__(self, periods: Mapping[str, Period], ranks: Ranks, share: float, advance: float = 0.0) -> None:
         self._fixed = {kind: period for kind, period in periods.items() if period != "auto"}
         paced = [kind for kind in periods if kind not in self._fixed]
-        self._allowances = {kind: Allowance(share / len(paced), advance) for kind in paced}
+        self._allowances = {kind: Allowance(share, advance) for kind in paced}
+        self.set_share(share)
         self._ranks, self.steps = ranks, 0
         self._untried = deque(paced)
         self._review_at = dict.fromkeys(paced, 0)
@@ -94,8 +96,9 @@ class Schedule:
         self._review_at.pop(kind, None)
 
     def set_share(self, share: float) -> None:
-        for allowance in self._allowances.values():
-            allowance.share = share / len(self._allowances)
+        parts = {kind: _PARTS.get(kind, 1) for kind in self._allowances}
+        for kind, allowance in self._allowances.items():
+            allowance.share = share * parts[kind] / sum(parts.values())
 
     def advance(self) -> None:
         """Go on to the next step. Only when a kind may be paid for do the ranks talk."""

@@ -26,20 +26,21 @@ class Clock:
 
 @given(slowdown=st.floats(1.1, 8), solving=st.floats(5, 40), compiling=st.floats(0, 500))
 def test_the_share_is_kept_and_used(slowdown, solving, compiling):
-    clock, plain, costs = Clock(), 15_000, {"noise": 0.0, "sharpness": 0.0}
+    clock, plain, costs = Clock(), 15_000, {"every": 0.0, "sharpness_every": 0.0}
     with clock.patched():
         schedule = Schedule(dict.fromkeys(costs, "auto"), Ranks(False), 0.04)
         for step in range(plain):
             clock.now += 1 + compiling * (step == 2)
-            if schedule.is_due("noise", step):  # unseen, inside the user's passes
+            if schedule.is_due("every", step):  # unseen, inside the user's passes
                 clock.now += slowdown - 1
-                costs["noise"] += slowdown - 1
-            if schedule.is_due("sharpness", step):
+                costs["every"] += slowdown - 1
+            if schedule.is_due("sharpness_every", step):
                 with schedule.timing():
                     clock.now += solving
-                costs["sharpness"] += solving
+                costs["sharpness_every"] += solving
             schedule.advance()
-    assert all(0.016 < cost / (plain + compiling) <= 0.02 for cost in costs.values())
+    for kind, share in (("every", 0.01), ("sharpness_every", 0.03)):
+        assert 0.8 * share < costs[kind] / (plain + compiling) <= share
 
 
 def train(model, slowdown, steps=300):
