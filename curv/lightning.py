@@ -25,7 +25,7 @@ class MonitorCallback(Callback):
 
     `logdir` is `{trainer.log_dir}/curv` with the TensorBoard or CSV logger, and otherwise a new folder in
     `{default_root_dir}/runs/curv`. `optimizer=True` stands for the Trainer's own.
-    A probe runs the module's `forward`. The state is saved in each checkpoint.
+    A probe `(batch, None)` runs the module's `training_step`. The state is saved in each checkpoint.
 
     >>> Trainer(callbacks=[MonitorCallback()]).fit(module, loader)  # doctest: +SKIP
     """
