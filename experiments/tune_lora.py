@@ -55,11 +55,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/tune-lora"), help="where finished runs are kept")
     flags = parser.parse_args(arguments)
 
+    text = read_text(flags.text, 100_000)[:1_000_000]
+
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
-    tokens = AutoTokenizer.from_pretrained(flags.model)(read_text(flags.text)[:1_000_000], verbose=False).input_ids
+    tokens = AutoTokenizer.from_pretrained(flags.model)(text, verbose=False).input_ids
     rows = torch.tensor(tokens).unfold(0, 16, 16)
     held_out, checked, tuned = rows[torch.randperm(len(rows))].tensor_split([128, len(rows) // 2])
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(flags.model), LoraConfig(fan_in_fan_out=True)).train()

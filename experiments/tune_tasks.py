@@ -1,6 +1,7 @@
 """The training tasks on which `curv.tune` is checked: real data, and models whose steps take milliseconds."""
 
 import gzip
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from curv import CurvError
 Examples = tuple[Tensor, Tensor]
 
 CONTEXT, WIDTH = 16, 32
+HELD_OUT_ROWS = 1024
 ALPHABET = " abcdefghijklmnopqrstuvwxyz.,;'-"
 
 
@@ -44,7 +46,10 @@ def image_task(folder: Path) -> Task:
     """A BatchNorm CNN with SGD and momentum, on Fashion-MNIST (Xiao et al. 2017) at half its resolution."""
 
     def read(name: str, header: int) -> Tensor:
-        return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header))
+        try:
+            return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header))
+        except (EOFError, ValueError, gzip.BadGzipFile, zlib.error) as error:
+            raise CurvError(f"{folder / name} is not a gzipped IDX file, or is damaged: {error}") from error
 
     def examples(split: str) -> Examples:
         images = read(f"{split}-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)
@@ -94,18 +99,23 @@ def _muon(model: nn.Module, rate: float) -> list[Optimizer]:
     ]
 
 
-def read_text(folder: Path) -> str:
+def read_text(folder: Path, fewest: int) -> str:
+    """All the .txt files under `folder`, which must hold at least `fewest` characters."""
     if not (files := sorted(folder.rglob("*.txt"))):
         raise CurvError(f"{folder} holds no .txt file")
-    return " ".join(file.read_text(errors="ignore") for file in files)
+    text = " ".join(file.read_text(errors="ignore") for file in files)
+    if len(text) < fewest:
+        raise CurvError(f"{folder} holds {len(text):,} characters of text, and at least {fewest:,} are needed")
+    return text
 
 
 def text_task(folder: Path, optimizer: str) -> Task:
     """A transformer with "adamw" or "muon", on the text files in `folder`."""
     codes = np.zeros(256, np.int64)
     codes[list(ALPHABET.encode())] = range(len(ALPHABET))
-    text = torch.from_numpy(codes[np.frombuffer(read_text(folder).lower().encode(), np.uint8)])
+    characters = read_text(folder, (HELD_OUT_ROWS + 1) * (CONTEXT + 1)).lower()
+    text = torch.from_numpy(codes[np.frombuffer(characters.encode(), np.uint8)])
     rows = text.unfold(0, CONTEXT + 1, CONTEXT + 1)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    held_out, train = ((part[:, :-1], part[:, 1:]) for part in (rows[:1024], rows[1024:]))
+    held_out, train = ((part[:, :-1], part[:, 1:]) for part in rows.tensor_split([HELD_OUT_ROWS]))
     return Task(f"lm-{optimizer}", Transformer, {"adamw": _adamw, "muon": _muon}[optimizer], train, held_out)

@@ -5,7 +5,7 @@ import math
 from curv._stats.estimate import Estimate, undefined
 from curv._tune.result import Branch, Cost, Tuning
 from curv._tune.runner import WARM_UP, Runner
-from curv._tune.search import CHECKED_STRETCH, FURTHEST, Search
+from curv._tune.search import CHECKED_STRETCH, FURTHEST, SHORTEST_BRANCH, Search
 
 
 def advice(search: Search, runner: Runner, seconds: float, notes: list[str]) -> Tuning:
@@ -18,6 +18,8 @@ def advice(search: Search, runner: Runner, seconds: float, notes: list[str]) -> 
     size = search.quickest()
     leader = search.leader(size) if search.runs[size] else None
     progressed = leader is not None and leader.losses[-1] < leader.losses[0]
+    if errors := [run.error for run in runs if run.error]:
+        notes = [f"Branches that raised an error ({len(errors)}) count as diverged. {errors[0]}", *notes]
     return Tuning(
         batch_size=size,
         learning_rate=search.best_rate(size) if progressed else math.nan,
@@ -39,11 +41,15 @@ def _critical(search: Search, progressed: bool) -> Estimate:
     if len(search.needed()) > 1:
         return search.critical()
     if search.out_of_time:
-        return undefined("the time ran out too soon. Raise `seconds`, or lower `steps`")
+        shorter = ", or lower `steps`" if search.steps > SHORTEST_BRANCH else ""
+        return undefined(f"the time ran out too soon. Raise `seconds`{shorter}")
     if not progressed:
         return undefined("no rate lowered the loss. The model may have converged: raise `steps`, or tune earlier")
     if search.error() >= 1:
-        return undefined("the loss fell too little after a branch's first steps. Raise `steps`, or tune earlier")
+        return undefined(
+            "the loss fell too little after a branch's first steps, so the rate may be far off too. "
+            "Raise `steps`, or tune earlier"
+        )
     if len(search.runs) > 1:
         return undefined("no other size reached the level. Raise `steps`")
     return undefined("the data is too little to make another size. Pass more")
@@ -67,6 +73,11 @@ def _search_doubts(search: Search, advised: int) -> list[str]:
         doubts.append(
             f"From batch size {short[0]:,}, branches arrived within {2 * WARM_UP} steps, half of them warm-up, "
             "so those rates are rough. Raise `steps`."
+        )
+    if hasty := [size for size, steps in needed.items() if size < search.size and steps < needed[search.size] / 2]:
+        doubts.append(
+            f"Batch size {hasty[-1]:,} took under half the steps of yours, so the level is a passing dip: trust "
+            "neither the other sizes' rates nor the critical size. Raise `steps`, or tune after the first steep fall."
         )
     if stretch > CHECKED_STRETCH:
         growth = "" if math.isnan(search.growth()) else f" (in the branches the power was {search.growth():.1f})"

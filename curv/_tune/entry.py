@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import SequentialSampler
 from tqdm.auto import tqdm
 
 from curv._budget import Budget
@@ -20,14 +21,14 @@ from curv._tune.feed import CPU, Feed, joined, regrouped
 from curv._tune.optimizers import Optimizers, configured_by
 from curv._tune.result import Tuning
 from curv._tune.runner import Request, Runner, Weights
-from curv._tune.search import Search
+from curv._tune.search import SHORTEST_BRANCH, Search
 from curv._tune.survey import survey
 from curv._workload import Batch, LossFunction, TrainingStep, Workload
 from curv._workload.rollback import ModelState
 
 Clip = Callable[[list[Tensor]], object]
 
-STEPS, FEWEST_STEPS = 200, 20
+STEPS = 200
 BRANCHES_IN_ALL = 30  # a search takes about as long as this many branches at the own size
 FEW_JUDGED, MOST_JUDGED = 512, 4096
 
@@ -66,8 +67,8 @@ def tune(
     started, ranks = time.monotonic(), Ranks(distributed)
     with ExitStack() as stack:
         with ranks.together():
-            steps = None if steps is None else integer("steps", steps, FEWEST_STEPS)
-            horizon = None if horizon is None else integer("horizon", horizon, steps or FEWEST_STEPS)
+            steps = None if steps is None else integer("steps", steps, SHORTEST_BRANCH)
+            horizon = None if horizon is None else integer("horizon", horizon, steps or SHORTEST_BRANCH)
             batch_size = None if batch_size is None else integer("batch_size", batch_size)
             seconds = math.inf if seconds is None else number("seconds", seconds)
             clipping = _clipping(clip)
@@ -86,7 +87,7 @@ def tune(
             found = survey(workload, feed.first.select(slice(size)) if size < feed.first.size else feed.first)
             feed.cut = found.cut
         affordable = min(ranks.gather(seconds / (BRANCHES_IN_ALL * found.seconds_per_example * size)))
-        steps = steps or int(max(min(STEPS, horizon or STEPS, affordable), FEWEST_STEPS))
+        steps = steps or int(max(min(STEPS, horizon or STEPS, affordable), SHORTEST_BRANCH))
         # Half of the room is for activations, whose gradients take as much again.
         largest_pass = max(int(room / 4 / max(found.bytes_per_example, 1)) * found.joins, min(feed.first.size, size))
         with ranks.together():
@@ -108,7 +109,7 @@ def tune(
             )
         search = Search(runner, ranks, size, steps, horizon or 4 * steps, partial(_announce, progress))
         search.run()
-        notes = _notes(workload.model, horizon, ranks)
+        notes = _notes(workload.model, data, optimizers, horizon, ranks)
         return ranks.gather(advice(search, runner, time.monotonic() - started, notes))[0]
 
 
@@ -141,14 +142,17 @@ def _borrow(
     for parameter in {*model.parameters(), *optimizers.parameters}:
         stack.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
-    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
-    for generator in (getattr(owner, "generator", None) for owner in (data, sampler)):
+    for generator in (getattr(owner, "generator", None) for owner in (data, _sampler(data))):
         if isinstance(generator, torch.Generator):
             stack.callback(generator.set_state, generator.get_state())
     stack.enter_context(optimizers.borrowed(offload))
     weights = Weights(optimizers.parameters, offload)
     stack.callback(weights.restore)
     return weights
+
+
+def _sampler(data: Any) -> Any:
+    return getattr(getattr(data, "batch_sampler", None), "sampler", None)
 
 
 def _judged(feed: Feed, size: int, steps: int, largest_pass: int) -> list[Batch]:
@@ -164,8 +168,13 @@ def _announce(progress: tqdm, request: Request) -> None:
     progress.set_postfix_str(f"batch size {request.size:,}, rate {request.rate:.2g}")
 
 
-def _notes(model: nn.Module, horizon: int | None, ranks: Ranks) -> list[str]:
+def _notes(model: nn.Module, data: Any, optimizers: Optimizers, horizon: int | None, ranks: Ranks) -> list[str]:
+    in_order = isinstance(_sampler(data), SequentialSampler)
+    scheduled = "The advised rate is a constant one, and your scheduler will overwrite `lr`: build it anew to use it."
     notes = {
+        "The loader does not shuffle, and branches see only its start. If the data is sorted, shuffle it.": in_order,
+        scheduled: optimizers.scheduled,
+        "The schedule is near zero now, so the rates before scheduling were taken as yours.": optimizers.unwound,
         "Pass `horizon=`, the steps that remain in your run: longer runs take larger batches.": horizon is None,
         "The model is in eval mode, and was trained so. Call `model.train()` if your loop does.": not model.training,
         f"Sizes are over all {ranks.count} ranks, and seconds leave out their communication.": ranks.count > 1,

@@ -59,9 +59,11 @@ class Optimizers:
         )
         if set(map(id, self.parameters)).isdisjoint(map(id, model.parameters())):
             raise InputError("The optimizer trains none of this model's parameters. Pass this model's optimizer.")
-        # A scheduler sets the rate to zero at the start of its warm-up, and at the end of its decay.
-        key = "lr" if groups[0].get("lr") else "initial_lr"
-        self._rates = [float(group.get(key) or 0) for group in groups]
+        self.scheduled = any("initial_lr" in group for group in groups)
+        # Early in a warm-up or late in a decay, the rates tell neither where to start nor the groups' proportion.
+        self.unwound = any(float(group.get("lr") or 0) < float(group.get("initial_lr") or 0) / 100 for group in groups)
+        key = "initial_lr" if self.unwound else "lr"
+        self._rates = [float(group.get(key, group.get("lr")) or 0) for group in groups]
         self.rate = self._rates[0]
         if not 0 < self.rate < math.inf:
             raise InputError(

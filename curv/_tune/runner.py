@@ -3,15 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
+from textwrap import shorten
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from curv._errors import MemoryLimitError, is_out_of_memory
+from curv._errors import InputError, MemoryLimitError, is_out_of_memory
 from curv._tune.feed import CPU, Feed, joined, regrouped
 from curv._tune.optimizers import Optimizers
 from curv._tune.survey import Survey
@@ -21,6 +23,8 @@ from curv._workload.rollback import ModelState, RandomState
 WARM_UP = 10
 AVERAGING = 4  # step t counts as t³, so the average looks alike at every length of branch
 CHECK_RATIO = 1.4
+# What code raises on extreme numbers: a distribution's check, BCELoss, a factorisation, `assert loss.isfinite()`.
+NUMERICAL_ERRORS = ArithmeticError, AssertionError, RuntimeError, ValueError
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Run:
     losses: list[float] = field(default_factory=list)
     judged: list[np.ndarray] = field(default_factory=list)  # after each of `steps`, the loss on each judged batch
     diverged: bool = False
+    error: str = ""  # what the user's code raised as it diverged
     examples: int = 0
     passes: int = 1
     step_seconds: float = math.nan
@@ -87,10 +92,16 @@ class Weights:
                 average.copy_(live)
             average.lerp_(live.to(average), AVERAGING / (step + AVERAGING - 1))
 
+    def averaged(self) -> AbstractContextManager[None]:
+        return self._swapped(self._average)
+
+    def as_found(self) -> AbstractContextManager[None]:
+        return self._swapped(self._found)
+
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def _swapped(self, others: list[Tensor]) -> Iterator[None]:
         _copy(self._live, self._spare)
-        _copy(self._average, self._live)
+        _copy(others, self._live)
         yield
         _copy(self._spare, self._live)
 
@@ -115,7 +126,13 @@ class Runner:
 
     def __post_init__(self) -> None:
         self._model, self._random = ModelState(self.workload.model), RandomState(self.workload.device)
+        self.judged = self._passable(self.judged)
         self._start = self._judge()
+        if (empty := np.isnan(self._start)).any():
+            if empty.all():
+                raise InputError("The loss is nan on the examples that would judge progress, before any training.")
+            self.judged = list(compress(self.judged, ~empty))
+            self._start = self._judge()
 
     def run(self, request: Request) -> Run:
         """The branch. It is not `finished` if the time ran out."""
@@ -135,11 +152,14 @@ class Runner:
                     ) from error
                 self.largest_pass = max(min(self.largest_pass, request.size) // 2, self.feed.first.size)
 
-    def _train(self, request: Request) -> Run:
+    def _rewind(self) -> None:
         self.weights.restore()
         self._model.lend()
         self._random.restore()
         self.optimizers.restart()
+
+    def _train(self, request: Request) -> Run:
+        self._rewind()
         run, seconds = Run(request.size, request.rate), []
         run.record(0, self._start)
         count = math.ceil(math.log(request.span, CHECK_RATIO))
@@ -148,9 +168,10 @@ class Runner:
         for step, batches in enumerate(regrouped(self.feed.batches(), request.size, self.feed.cut), 1):
             if time.monotonic() > self.deadline:
                 return run
-            passes = joined(batches, self.largest_pass)
+            passes, loss = self._passable(joined(batches, self.largest_pass)), math.inf
             started = time.perf_counter()
-            loss = self.optimizers.step(request.rate * min(step / WARM_UP, 1), partial(self._gradient, passes))
+            with self._catching_divergence(run, passes):
+                loss = self.optimizers.step(request.rate * min(step / WARM_UP, 1), partial(self._gradient, passes))
             torch.get_device_module(self.workload.device).synchronize(self.workload.device)
             seconds.append(time.perf_counter() - started)
             self.on_step()
@@ -158,8 +179,11 @@ class Runner:
             run.examples += sum(batch.size for batch in passes)
             run.passes = max(run.passes, len(passes))
             if step in checks or not math.isfinite(loss):
-                with self.weights.averaged():
-                    run.record(step, self._judge() if math.isfinite(loss) else self._start + math.inf)
+                judged = self._start + math.inf
+                if math.isfinite(loss):
+                    with self._catching_divergence(run, passes), self.weights.averaged():
+                        judged = self._judge()
+                run.record(step, judged)
                 loss = run.losses[-1]
                 run.diverged = not math.isfinite(loss) or (3 * step > request.limit and loss > start + abs(start))
                 if run.diverged or loss <= request.level or step == request.limit:
@@ -168,16 +192,43 @@ class Runner:
         run.step_seconds, run.finished = float(np.quantile(seconds, 0.1)), True  # other work only adds time
         return run
 
+    @contextmanager
+    def _catching_divergence(self, run: Run, passes: list[Batch]) -> Iterator[None]:
+        """An error is the branch's doing if the same work succeeds at the weights as found. Otherwise it is raised."""
+        try:
+            yield
+        except NUMERICAL_ERRORS as error:
+            if is_out_of_memory(error):
+                raise
+            self._rewind()
+            self._judge()
+            self.optimizers.step(0.0, partial(self._gradient, passes))
+            run.error = shorten(f"{type(error).__name__}: {error}", 160)
+
+    def _passable(self, passes: list[Batch]) -> list[Batch]:
+        """Cutting can leave one example over, which BatchNorm refuses."""
+        return [batch for batch in passes if batch.size >= self.survey.fewest]
+
     def _gradient(self, passes: list[Batch]) -> float:
         for parameter in self.optimizers.parameters:
             parameter.grad = None
         size, total = sum(batch.size for batch in passes), 0.0
         for batch in passes:
             loss = self.workload.training_loss(batch) * (1 if self.survey.sums else batch.size / size)
+            if loss.isnan() and self._has_no_loss(batch):
+                continue
             loss.backward()
             total += loss.item()
         self.clip(self.optimizers.parameters)
         return total
+
+    def _has_no_loss(self, batch: Batch) -> bool:
+        """A part of a batch may hold no label. Its mean loss is NaN at any weights, which is no divergence."""
+        with ExitStack() as stack:
+            stack.enter_context(self.weights.as_found())
+            stack.callback(ModelState(self.workload.model).restore)
+            self._model.lend()
+            return bool(self.workload.training_loss(batch).isnan())
 
     def _judge(self) -> np.ndarray:
         """Each judged batch's share of the loss, scaled to a mean. The random draws are the same each time."""

@@ -12,6 +12,7 @@ from curv._tune.fit import GROWTH, extrapolated, fitted, vertex
 from curv._tune.runner import WARM_UP, Request, Run, Runner
 
 SIZE_RATIO = 4
+SHORTEST_BRANCH = 2 * WARM_UP
 FURTHEST = 14  # doublings from the user's rate
 FEWEST_STEPS = 8  # a size that needs fewer is not followed by a larger one
 CHECKED_STRETCH = 4  # the longest horizon, in branches, that was compared with sweeps

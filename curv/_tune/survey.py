@@ -12,14 +12,17 @@ from curv import _torch
 from curv._errors import InputError, attempt
 from curv._tune.feed import has_examples_first, join
 from curv._workload import Batch, Workload
+from curv._workload.rollback import RandomState
 
 RANDOM_REPEATS = 4
+PIECES = 8
 
 
 @dataclass(frozen=True)
 class Survey:
     cut: bool  # the loss runs on a part of the batch
     joins: bool  # and on two batches joined
+    fewest: int  # the examples that a pass needs: two under BatchNorm
     sums: bool  # it is a sum over examples, not a mean
     differentiates: bool  # it takes derivatives itself, so it cannot run under `no_grad`
     inexact: str  # why accumulating is not the same as a larger batch, if it is not
@@ -46,7 +49,9 @@ def survey(workload: Workload, batch: Batch) -> Survey:
         smaller, larger = (whole, doubled) if joins else (halved, whole)
         sums = smaller != 0 and 1.6 < larger / smaller < 2.5
         inexact = _inexact(workload, batch, cut, sums)
-    return Survey(cut, joins, sums, differentiates, inexact, saved / batch.size, seconds / batch.size)
+        with RandomState(workload.device).replayed():
+            fewest = 2 if cut and math.isnan(_loss(workload, [batch.select(slice(1))])) else 1
+    return Survey(cut, joins, fewest, sums, differentiates, inexact, saved / batch.size, seconds / batch.size)
 
 
 def _halves(batch: Batch) -> list[Batch]:
@@ -72,8 +77,13 @@ def _inexact(workload: Workload, batch: Batch, cut: bool, sums: bool) -> str:
             stack.callback(setattr, module, "training", module.training)
             module.training = False
         whole, again = _loss(workload, [batch]), _loss(workload, [batch])
-        parts = sum(_loss(workload, [half]) * (1 if sums else half.size / batch.size) for half in _halves(batch))
-    if whole == again and not math.isclose(parts, whole, rel_tol=1e-4):
+        each = math.ceil(batch.size / PIECES)  # two halves often hold about equally many tokens
+        pieces = [batch.select(slice(start, start + each)) for start in range(0, batch.size, each)]
+        totals = [
+            sum(_loss(workload, [part]) * (1 if sums else part.size / batch.size) for part in parts)
+            for parts in (_halves(batch), pieces)
+        ]
+    if whole == again and any(abs(total - whole) > 1e-4 * abs(whole) for total in totals):
         return "the loss of a batch is not the mean of its parts', as with unequal token counts or in-batch negatives"
     return ""
 

@@ -10,11 +10,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from curv._errors import InputError
-from curv._tune.entry import FEWEST_STEPS, tune
+from curv._tune.entry import tune
 from curv._tune.result import Tuning
+from curv._tune.search import SHORTEST_BRANCH
 
 
 def tune_trainer(trainer: Any, options: dict[str, Any]) -> Tuning:
+    if not hasattr(trainer, "get_train_dataloader"):
+        raise InputError(
+            f"Pass a Hugging Face `Trainer`, not a {type(trainer).__name__}. For a model, use `curv.tune`."
+        )
     args, model = trainer.args, trainer.model
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         raise InputError("DeepSpeed and FSDP shard the state that branches must copy. Tune without them.")
@@ -31,7 +36,7 @@ def tune_trainer(trainer: Any, options: dict[str, Any]) -> Tuning:
             "optimizer": trainer.optimizer or trainer.create_optimizer(),
             "training_step": partial(_loss, trainer),
             "batch_size": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-            "horizon": max(_remaining_steps(trainer, prepared), options.get("steps") or FEWEST_STEPS),
+            "horizon": max(_remaining_steps(trainer, prepared), options.get("steps") or SHORTEST_BRANCH),
             "clip": args.max_grad_norm,
         }
         return tune(model, loader, **(defaults | options))

@@ -1,5 +1,6 @@
 """The sweep that `tune` is held to, on a task of a few milliseconds."""
 
+import gzip
 import math
 
 import pytest
@@ -46,3 +47,12 @@ def test_text_becomes_next_character_pairs(tmp_path):
         "ellow citizens. ",
     ]
     assert task.model()(inputs).shape == (2, 16, len(tune_tasks.ALPHABET))
+
+
+@pytest.mark.parametrize(("flag", "words"), [("--images", "or is damaged"), ("--text", "holds 5 characters")])
+def test_bad_folders_end_in_one_line(tmp_path, capsys, flag, words):
+    (tmp_path / "speech.txt").write_text("Hello")
+    (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(800))[:-9])
+    with pytest.raises(SystemExit):
+        tune_proof.main([flag, str(tmp_path), "--out", str(tmp_path / "out")])
+    assert words in capsys.readouterr().err

@@ -1,0 +1,139 @@
+"""`tune` where the user's code raises, a batch cannot be cut anywhere, or a scheduler holds the rate."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import curv
+from curv._tune import runner, search
+
+MSE = nn.MSELoss()
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_steps_take_equally_long(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(runner.time, "perf_counter", itertools.count().__next__)
+
+
+def stream(size):
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        x = torch.randn(size, 8, generator=generator) * torch.logspace(0, -1, 8)
+        yield x, x.sum(1, True) + 0.3 * torch.randn(size, 1, generator=generator)
+
+
+def tuned(data, loss=MSE, rate=0.1, model=None, **options):
+    torch.manual_seed(0)
+    model = model or nn.Linear(8, 1)
+    return curv.tune(
+        model, data, loss, **{"optimizer": torch.optim.SGD(model.parameters(), rate), "steps": 20} | options
+    )
+
+
+def words(result):
+    return " ".join(str(result).split())
+
+
+def bounded_loss(output, y):
+    if output.abs().max() > 1e3:
+        raise ValueError("out of range")
+    return MSE(output, y)
+
+
+def bounded_gradient(parameters):
+    if nn.utils.clip_grad_norm_(parameters, math.inf) > 1e3:
+        raise ValueError("out of range")
+
+
+@pytest.mark.parametrize("options", [{"loss": bounded_loss}, {"clip": bounded_gradient}])
+def test_an_error_that_divergence_causes_is_a_result(options):
+    result = tuned(stream(4), rate=10, **options)
+    assert result.level == tuned(stream(4), rate=10).level
+    assert "count as diverged. ValueError: out of range" in words(result)
+
+
+def test_an_error_that_the_data_causes_is_raised():
+    data = ((x * (1e5 if index == 30 else 1), y) for index, (x, y) in enumerate(stream(4)))
+    with pytest.raises(ValueError, match="out of range"):
+        tuned(data, bounded_loss)
+
+
+def test_a_piece_without_labels_is_no_divergence():
+    def loss(output, y):
+        return ((output - y).square() * (y != 0)).sum() / (y != 0).sum()
+
+    labelled = (torch.arange(64) % 32 < 16)[:, None]
+    result = tuned(((x, y * labelled) for x, y in stream(64)), loss)
+    assert 16 in [cost.batch_size for cost in result.sizes]
+    assert any(branch.diverged for branch in result.branches)
+
+
+def test_judged_batches_without_labels_are_left_out():
+    data = ((x, y * math.nan if index in (4, 5) else y) for index, (x, y) in enumerate(stream(4)))
+    result = tuned(data)
+    assert result.level < result.branches[0].losses[0] / 2
+
+
+def test_batchnorm_never_gets_one_example():
+    model = nn.Sequential(nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    padded = ((x[..., None].expand(-1, -1, 1 + index % 2), y) for index, (x, y) in enumerate(stream(37)))
+    assert math.isfinite(tuned(padded, model=model, batch_size=38).learning_rate)
+
+
+def test_unequal_token_counts_are_named_though_the_halves_are_equal():
+    def loss(output, y):
+        return ((output - y[:, :1]).square() * y[:, 1:]).sum() / y[:, 1:].sum()
+
+    counts = torch.tensor([[1.0], [3], [1], [3]])
+    data = ((x, torch.cat([y, counts, torch.zeros(4, index % 2)], 1)) for index, (x, y) in enumerate(stream(4)))
+    assert "unequal token counts" in words(tuned(data, loss))
+
+
+@pytest.mark.parametrize("share", [0, 1e-6])
+@pytest.mark.parametrize("scheduled", [0, 1])
+def test_one_optimizer_of_two_early_in_its_warm_up(scheduled, share):
+    model, seen = nn.Linear(8, 1), []
+    both = torch.optim.SGD([model.weight], 0.1), torch.optim.SGD([model.bias], 0.01)
+    both[1].register_step_post_hook(
+        lambda *_: seen.append(both[1].param_groups[0]["lr"] / both[0].param_groups[0]["lr"])
+    )
+    torch.optim.lr_scheduler.LambdaLR(both[scheduled], lambda step: share)
+    result = tuned(stream(4), model=model, optimizer=both)
+    assert (result.own_learning_rate, min(seen), max(seen)) == pytest.approx((0.1, 0.1, 0.1))
+    assert "scheduler will overwrite `lr`" in words(result)
+    assert "before scheduling" in words(result)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_loader_that_does_not_shuffle_is_named(shuffle):
+    loader = DataLoader(TensorDataset(*next(stream(400))), 4, shuffle)
+    assert ("does not shuffle" in words(tuned(loader))) != shuffle
+
+
+@pytest.mark.parametrize("steps", [20, 40])
+def test_fewer_steps_are_asked_for_only_if_allowed(steps):
+    assert ("lower `steps`" in words(tuned(stream(4), seconds=0, steps=steps))) == (steps > 20)
+
+
+def test_a_level_that_is_a_passing_dip_is_named():
+    def loss(output, y):
+        return -torch.distributions.Normal(output[:, :1], output[:, 1:].exp()).log_prob(y + 10).mean()
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    assert "passing dip" in words(tuned(stream(64), loss, model=model, optimizer=optimizer))
+
+
+def test_a_rate_that_rests_on_too_little_progress_is_doubted(monkeypatch):
+    monkeypatch.setattr(search.Search, "error", lambda self: 2.0)
+    assert "the rate may be far off" in words(tuned(stream(4)))
+
+
+def test_a_model_is_not_a_trainer():
+    with pytest.raises(curv.CurvError, match="not a Linear"):
+        curv.huggingface.tune(nn.Linear(8, 1))
