@@ -23,19 +23,23 @@ Weights = Callable[[str, Tensor], Tensor | None]  # from a parameter's gradient 
 
 
 class BackwardPass:
-    """`receive` takes the taps' calls. If `needs_gradients`, `accumulate` takes each parameter's gradient too."""
+    """`receive` takes the taps' calls. If `takes_gradients`, `accumulate` takes each parameter's gradient too.
+
+    A pass that is verified adds up as any other does, so that a resumed run gives the same bits."""
 
     def __init__(
         self, survey: Survey, plan: Plan, weights: Weights | None, needs_gradients: bool, suspects: dict[str, str]
     ) -> None:
         self.of_examples, self.of_pass = Sums(), Sums()
-        self.needs_gradients = needs_gradients or bool(weights or plan.verify or plan.by_signs or not plan.by_rules)
+        self.needs_gradients = needs_gradients or bool(weights or plan.by_signs or not plan.by_rules)
+        self.takes_gradients = self.needs_gradients or plan.verify
         self._plan, self._weights, self._suspects, self._leaves = plan, weights, suspects, survey.leaves
         self.by_rules = survey.leaves.keys() - plan.by_signs.keys() - plan.left_out.keys() if plan.by_rules else set()
         self._awaited = Counter(name for call in survey.taps for name in call.names.values())
         self._terms: dict[str, list[Term]] = defaultdict(list)
         self._dtypes = {call.output_dtype for call in survey.taps}
         self._plain_layers: list[tuple[Call, Tensor, Tensor]] = []
+        self._only_verified: set[str] = set()
 
     def receive(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
         names = [name for name in call.names.values() if name in self.by_rules]
@@ -43,7 +47,9 @@ class BackwardPass:
             return
         if inputs is not None and self._is_plain(call, inputs, backprops, names):
             self._plain_layers.append((call, _row_norms(inputs), _row_norms(backprops)))
-            return
+            if not self._plan.verify:
+                return
+            self._only_verified.update(names)
         with _without_autocast(backprops.device):
             terms = call.terms(inputs, backprops)
             for name in names:
@@ -57,7 +63,7 @@ class BackwardPass:
 
     def _is_plain(self, call: Call, inputs: Tensor, backprops: Tensor, names: list[str]) -> bool:
         """One Linear call on vectors: two norms say all, and the rest is done for all such layers at once."""
-        if self._weights or self._plan.verify or call.owners or not is_linear(call.rule):
+        if self._weights or call.owners or not is_linear(call.rule):
             return False
         is_alone = len(names) == len(call.names) and all(self._awaited[n] == 1 and n not in self._terms for n in names)
         return is_alone and inputs.ndim == backprops.ndim == 2 and inputs.layout == torch.strided
@@ -80,12 +86,13 @@ class BackwardPass:
                 rows = self._rows(name)
                 if plan.verify:
                     self._verify(name, rows, gradient)
-                self.of_examples.add([name], _sum_of_squares(rows, weights))
+                if name not in self._only_verified:
+                    self.of_examples.add([name], _sum_of_squares(rows, weights))
 
     @torch.no_grad()
     def finish(self) -> None:
         for name in list(self._terms):  # some of its calls got no backprops
-            if self.needs_gradients and (self._weights or self._plan.verify):
+            if self._weights or self._plan.verify:
                 del self._terms[name]
             else:
                 self.of_examples.add([name], _sum_of_squares(self._rows(name), None))

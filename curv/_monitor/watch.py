@@ -242,7 +242,7 @@ class Watch:
         )
         try:
             with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
-                for name, node in survey.leaves.items() if norms.needs_gradients else ():
+                for name, node in survey.leaves.items() if norms.takes_gradients else ():
                     hooks.enter_context(node.register_prehook(partial(self._guarded, norms.accumulate, name)))
                 yield
         except BaseException:
@@ -264,7 +264,7 @@ class Watch:
         tally.by_rules |= norms.by_rules
         tally.left_out |= plan.left_out
         tally.interaction = tally.interaction or plan.interaction
-        tally.has_passes &= norms.needs_gradients
+        tally.has_passes &= norms.takes_gradients
         if is_alone and norms.needs_gradients:
             tally.of_gradient = norms.of_pass
         else:
