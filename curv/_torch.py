@@ -106,6 +106,11 @@ def averages_over_all_ranks(ddp: DistributedDataParallel) -> bool:
     return getattr(ddp, "_divide_by_initial_world_size", True)
 
 
+def hooks_on_all_modules() -> list[Callable[..., Any]]:
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [hook for kind in kinds for hook in getattr(nn.modules.module, f"_global_{kind}_hooks").values()]
+
+
 def hooks_on(module: nn.Module) -> list[Callable[..., Any]]:
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for table in tables for hook in table.values()]

@@ -17,7 +17,15 @@ from curv._capture.verdicts import Verdict, Verdicts
 from curv._errors import CurvError, InteractionError
 from curv._workload.batch import Batch
 from curv._workload.parameters import describe
+from curv._workload.tree import tensors_in
 from curv._workload.workload import Workload
+
+
+def _differ(batch: Batch) -> bool:
+    """False for a single example, and for the constant inputs of a warm-up."""
+    inputs = [tensor for tensor in tensors_in(batch.inputs) if tensor.ndim and tensor.layout == torch.strided]
+    main = max(inputs, key=Tensor.numel, default=None)
+    return batch.size > 1 and main is not None and (len(main) == 1 or not torch.equal(main[1:], main[:-1]))
 
 
 class Capture:
@@ -80,8 +88,8 @@ class Capture:
                 call.owners = owners
         else:
             found = self._route(tapped, is_new)
-            # With one example, or behind a weight of zero, the check has seen too little to be kept.
-            if found and (is_new or not self.check) and batch.size > 1 and not interaction.hiding_parameters(tapped):
+            # With equal examples, or behind a weight of zero, the check has seen too little to be kept.
+            if found and (is_new or not self.check) and _differ(batch) and not interaction.hiding_parameters(tapped):
                 self._verdicts.add(tapped, found)
         self.relaid.update(name for call in tapped.survey.calls if call.owners for name in call.names.values())
         return tapped
@@ -110,7 +118,7 @@ class Capture:
         survey = tapped.survey
         doubtful = {*survey.unplaced, *(call for call in survey.calls if self.relaid & set(call.names.values()))}
         lasting = self._place(tapped, doubtful)
-        varies = survey.reorders or tapped.evaluation.batch.is_packed
+        varies = survey.reorders or tapped.orders or tapped.evaluation.batch.is_packed
         if self.check and (is_new or varies or doubtful):
             verdicts = check.row_verdicts(tapped, tapped.used - self.general, distinct=varies)
             failed = {name for name, passed in verdicts.items() if passed is False}

@@ -3,10 +3,11 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from curv._budget import Budget
 from curv._capture.diagnosis import not_finite
@@ -15,6 +16,7 @@ from curv._capture.survey import Survey
 from curv._capture.taps import Call, Receiver, Taps
 from curv._rows import DenseTerm, Rows, Term, coarsest, working_dtype
 from curv._workload import Batch, Cotangent
+from curv._workload.trace import orders
 from curv._workload.workload import Workload
 
 T = TypeVar("T")
@@ -30,8 +32,13 @@ class TappedPass:
 
     def __init__(self, workload: Workload, batch: Batch, taps: Taps, general: set[str], budget: Budget) -> None:
         self.workload, self.taps, self.general, self._budget = workload, taps, general, budget
+        # A trace would take torch's attention off its path for inference, which gives other values at the padding.
+        is_traceable = not any(isinstance(m, nn.MultiheadAttention) and not m.training for m in workload.modules)
         with taps.active():
-            self.evaluation = evaluation = workload.evaluate(batch)
+            with workload.trace.recording() if is_traceable else nullcontext() as trace:
+                self.evaluation = evaluation = workload.evaluate(batch)
+            self.trace = None if trace is None else tuple(trace)
+            self.orders = orders(trace or [])
             self.deterministic = evaluation.random_state.is_current()
             self.size, self.objective, self.outputs = batch.size, evaluation.objective, evaluation.outputs
             if not self.objective.value.isfinite().all():

@@ -2,10 +2,11 @@
 
 import inspect
 import weakref
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from curv._capture.rules import rule_for
 from curv._capture.tapped_pass import TappedPass
-from curv._torch import hooks_on
+from curv._torch import gradient_hooks, hooks_on, hooks_on_all_modules, is_sharded, own_buffers, own_parameters
 from curv._workload import Workload
 from curv._workload.owners import Owners
 from curv._workload.tree import tensors_in
@@ -37,16 +38,22 @@ class Verdicts:
 
     def __init__(self, workload: Workload, check: bool) -> None:
         self._known = _verdicts.setdefault(workload.model, {})
+        gates: list[Tensor] = []
         modules = [
-            (_module(module, _DEPTH), rule_for(module) and weakref.ref(rule_for(module)))
+            (_module(module, _DEPTH, gates), rule_for(module) and weakref.ref(rule_for(module)))
             for module in workload.model.modules()
         ]
-        parameters = [(name, id(value), value.shape, value.dtype) for name, value in workload.parameters.items()]
-        code = _described(workload.loss_function or workload.given_step, _DEPTH + 1)
+        parameters = [
+            (name, id(value), value.shape, value.dtype, len(gradient_hooks(value) or ()))
+            for name, value in workload.parameters.items()
+        ]
+        loss = workload.given_step if workload.loss_function is None else workload.loss_function
+        code = tuple(_described(each, _DEPTH + 1, gates) for each in (loss, *hooks_on_all_modules()))
         self._setting = (
             tuple(modules),
             tuple(parameters),
             code,
+            _zeros_in(gates),
             workload.autocast,
             workload.device,
             workload.precise,
@@ -57,46 +64,63 @@ class Verdicts:
         batch = tapped.evaluation.batch
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in((batch.inputs, batch.targets)))
         calls = tuple(call.output_shape for call in tapped.survey.calls)
-        return self._setting, shapes, calls, tapped.survey.structure, tapped.objective.kinds, tapped.deterministic
+        ran = tapped.trace, tapped.survey.structure, tapped.objective.kinds, tapped.deterministic
+        return self._setting, shapes, calls, ran
 
     def get(self, tapped: TappedPass) -> Verdict | None:
         return self._known.get(self._key(tapped))
 
     def add(self, tapped: TappedPass, verdict: Verdict) -> None:
+        if tapped.trace is None or tapped.orders:
+            return
         if len(self._known) >= _MOST:
             del self._known[next(iter(self._known))]
         self._known[self._key(tapped)] = verdict
 
 
-def _module(module: nn.Module, depth: int) -> Any:
-    public = [(name, _described(value, depth - 1)) for name, value in vars(module).items() if name[0] != "_"]
-    hooks = [_described(hook, depth - 1) for hook in hooks_on(module)]
+def _zeros_in(gates: Iterable[Tensor]) -> Hashable:
+    """Where they are zero: a factor of zero hides what it multiplies from the check, until it changes."""
+    alike = defaultdict(list)
+    for gate in {id(gate): gate for gate in gates}.values():
+        if gate.layout == torch.strided and not (gate.is_meta or gate.is_quantized or is_sharded(gate)):
+            alike[gate.device, gate.dtype].append(gate.detach().flatten())
+    return tuple(hash((torch.cat(each) == 0).cpu().numpy().tobytes()) for each in alike.values())
+
+
+def _module(module: nn.Module, depth: int, gates: list[Tensor]) -> Any:
+    public = [(name, _described(value, depth - 1, gates)) for name, value in vars(module).items() if name[0] != "_"]
+    hooks = [_described(hook, depth - 1, gates) for hook in hooks_on(module)]
+    for table in own_parameters(module), own_buffers(module):
+        own = (value for name, value in table.items() if value is not None and name != "bias")
+        gates += (value for value in own if not nn.parameter.is_lazy(value) and value.numel() in (1, *value.shape))
     # A loss of torch's own is no more than its options, and is often made anew for each call.
     identity = type(module) if type(module).__module__ == nn.MSELoss.__module__ else weakref.ref(module)
-    code = _described(inspect.getattr_static(type(module), "forward"), 0)
+    code = _described(inspect.getattr_static(type(module), "forward"), 0, gates)
     return identity, code, *public, *hooks
 
 
-def _described(value: Any, depth: int) -> Any:
-    """Equal for two values that are the same code with the same settings. A tensor is data, and counts by its shape."""
+def _described(value: Any, depth: int, gates: list[Tensor]) -> Any:
+    """Equal for two values that are the same code with the same settings. A tensor is data, and counts by its shape.
+
+    Those that may switch a part of the code off are added to `gates`: single numbers, and a module's own vectors.
+    """
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, Tensor):
+        if value.numel() == 1:
+            gates.append(value)
         return value.shape
     if depth:
         if isinstance(value, nn.Module):
-            return _module(value, depth)
+            return _module(value, depth, gates)
         if (parts := _parts(value)) is not None:
-            return getattr(value, "__code__", type(value)), *(_described(part, depth - 1) for part in parts)
+            return getattr(value, "__code__", type(value)), *(_described(part, depth - 1, gates) for part in parts)
+    fields = getattr(value, "__dict__", {}) if depth and not isinstance(value, ModuleType | type) else {}
+    inside = [_described(field, depth - 1, gates) for field in fields.values()]
     with suppress(TypeError):
         hash(reference := weakref.ref(value))
-        return reference, *(
-            _described(part, depth - 1)
-            for part in (
-                getattr(value, "__dict__", {}).values() if depth and not isinstance(value, type(torch) | type) else ()
-            )
-        )
-    return type(value), id(value)
+        return reference, *inside
+    return type(value), id(value), *inside
 
 
 def _parts(value: Any) -> list[Any] | None:

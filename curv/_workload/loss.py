@@ -18,6 +18,7 @@ from curv._workload.loss_watcher import LossWatcher
 from curv._workload.objective import Objective
 from curv._workload.rollback import RandomState
 from curv._workload.step_objective import StepObjective
+from curv._workload.trace import Trace
 from curv._workload.tree import map_tensors
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -51,10 +52,10 @@ def _no_gradient() -> CurvError:
 class OutputLoss:
     """`function(output, targets)`, computed in `dtype`."""
 
-    def __init__(self, function: LossFunction, dtype: torch.dtype) -> None:
+    def __init__(self, function: LossFunction, dtype: torch.dtype, trace: Trace | None = None) -> None:
         if isinstance(function, type) or not callable(function):
             raise InputError(f"`loss` must be a callable such as `nn.CrossEntropyLoss()`, not {function!r}.")
-        self._function, self._dtype = function, dtype
+        self._function, self._dtype, self._trace = function, dtype, trace or Trace()
         self._reduction: str | None = None
         self._takes_whole_output = type(function).__module__ != nn.MSELoss.__module__
         if not self._takes_whole_output:
@@ -69,7 +70,8 @@ class OutputLoss:
 
     def _call(self, output: Any, targets: Any) -> Tensor:
         try:
-            return self._function(output, targets)
+            with self._trace.watched():
+                return self._function(output, targets)
         except TypeError as error:
             if accepts(self._function, output, targets):
                 raise

@@ -20,6 +20,7 @@ from curv._workload.objective import Objective
 from curv._workload.parameters import Patterns, select_parameters
 from curv._workload.rollback import ModelState, RandomState, differentiable
 from curv._workload.step_objective import StepObjective
+from curv._workload.trace import Trace
 from curv._workload.training_step import TrainingStep, loss_in_output, loss_in_result, shadowed, step_of
 from curv._workload.tree import branches
 
@@ -90,7 +91,8 @@ class Workload:
         dtype = (
             _torch.widest_float(self.device) if precise else working_dtype(next(iter(self.parameters.values())).dtype)
         )
-        self._output_loss = None if self.loss_function is None else OutputLoss(self.loss_function, dtype)
+        self.trace = Trace()
+        self._output_loss = None if self.loss_function is None else OutputLoss(self.loss_function, dtype, self.trace)
         self._step_loss = StepLoss(self.model, self.parameters, dtype)
         self.by_outputs = self._output_loss is not None  # until the loss turns out to need more
         self._entries: list[tuple[ModelState, ExitStack]] = []
@@ -177,6 +179,7 @@ class Workload:
         with ExitStack() as stack:
             if self.autocast:  # a cached cast made under the caller's `no_grad` would have no gradient
                 stack.enter_context(torch.autocast(self.device.type, self.autocast, cache_enabled=False))
+            stack.enter_context(self.trace.watched())
             if self.training_step is None:
                 output = batch.feed(self.model, with_labels=self._output_loss is None)
                 return output if self._output_loss else loss_in_output(output, batch.size)

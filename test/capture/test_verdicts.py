@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,10 +16,17 @@ N = 6
 
 
 class Middle(nn.Module):
-    centred = False
+    centred = _centred = False
+
+    def __init__(self):
+        super().__init__()
+        self.config = SimpleNamespace(options={"mixing": set()})
+        self.register_buffer("share", torch.zeros(()))
 
     def forward(self, x):
-        return x - x.mean(0) if self.centred or not self.training else x
+        x = x + self.share * x.roll(1, 0)
+        is_centred = self.centred or self._centred or self.config.options["mixing"] or not self.training
+        return x - x.mean(0) if is_centred else x
 
 
 def problem():
@@ -46,6 +54,9 @@ def test_a_second_call_runs_the_model_once_and_leaves_nothing_on_it():
 CHANGES = {
     "mode": lambda model: model.eval(),
     "attribute": lambda model: setattr(model[0], "centred", True),
+    "private attribute": lambda model: setattr(model[0], "_centred", True),
+    "config": lambda model: model[0].config.options["mixing"].add("centre"),
+    "buffer": lambda model: model[0].share.fill_(0.5),
     "module": lambda model: model.__setitem__(0, Net(lambda m, x: x.cumsum(0))),
     "hook": lambda model: model[1].register_forward_pre_hook(lambda layer, args: args[0].cumsum(0)),
 }
@@ -71,6 +82,38 @@ def test_a_change_of_the_loss_is_checked_afresh():
         curv.per_example_sq_norms(model, batch, loss_with(0))
 
 
+@pytest.mark.parametrize("weight", [0.0, torch.zeros(())])
+def test_a_loss_term_that_is_switched_on_is_checked_afresh(weight):
+    (model, batch), args = problem(), SimpleNamespace(weight=weight)
+
+    def loss(output, y):
+        return squared_error(output - args.weight * output.mean(0).detach(), y)
+
+    curv.per_example_sq_norms(model, batch, loss)
+    args.weight = args.weight + 0.5
+    with pytest.raises(curv.CurvError, match="couples"):
+        curv.per_example_sq_norms(model, batch, loss)
+
+
+def test_a_hook_on_all_modules_or_on_a_parameter_is_checked_afresh():
+    model, batch = problem()
+    before = curv.per_example_grads(model, batch, squared_error)["1.weight"]
+    with model[1].weight.register_hook(lambda gradient: 2 * gradient):
+        torch.testing.assert_close(curv.per_example_grads(model, batch, squared_error)["1.weight"], 2 * before)
+    mixing = nn.modules.module.register_module_forward_pre_hook(lambda module, args: args[0].cumsum(0))
+    with mixing, pytest.raises(curv.CurvError, match="interact"):
+        curv.per_example_grads(model, batch, squared_error)
+
+
+def test_a_flag_in_the_batch_and_a_constant_batch_are_no_pass():
+    model = Net(lambda m, x, scaled: m.a(x / x.max() if scaled else x), a=nn.Linear(4, 4))
+    x, y = normal(N, 4), normal(N, 4)
+    curv.per_example_sq_norms(model, ((x, False), y), squared_error)
+    curv.per_example_sq_norms(model, ((torch.ones_like(x), True), y), squared_error)
+    with pytest.raises(curv.CurvError, match="interact"):
+        curv.per_example_sq_norms(model, ((x, True), y), squared_error)
+
+
 def test_a_change_of_shape_and_a_call_without_the_check_are_no_pass():
     model = Net(lambda m, x: m.a(x.cumsum(0) if len(x) > N else x), a=nn.Linear(4, 4))
     curv.per_example_sq_norms(model, (normal(N, 4), normal(N, 4)), squared_error)
@@ -91,8 +134,23 @@ def test_an_interaction_behind_a_weight_that_was_zero_is_found_once_it_matters()
         curv.per_example_sq_norms(model, batch, squared_error)
 
 
+def test_frozen_attention_keeps_its_path_for_inference():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).requires_grad_(False)
+    model = Net(lambda m, x, pad: m.a(m.b(x, src_key_padding_mask=pad).mean(1)), a=nn.Linear(4, 4), b=encoder).eval()
+    inputs, y = (normal(N, 3, 4), torch.tensor([[False, False, True], [False] * 3] * (N // 2))), normal(N, 4)
+    expected = gradients(model, squared_error(model(*inputs), y))
+    assert_close(curv.per_example_grads(model, (inputs, y), squared_error, check=False), expected)
+
+
 @pytest.mark.parametrize(
-    "pick", [lambda h, order: h[order], lambda h, order: torch.stack([h[k] for k in order.tolist()])]
+    "pick",
+    [
+        lambda h, order: h[order],
+        lambda h, order: torch.stack([h[k] for k in order.tolist()]),
+        lambda h, order: torch.cat([h.split(1)[k] for k in order.tolist()]),
+        lambda h, order: F.embedding(order, h),
+        lambda h, order: F.one_hot(order).to(h) @ h,
+    ],
 )
 def test_a_layout_that_depends_on_the_data_is_always_checked(pick):
     model = Net(lambda m, x: pick(m.a(x[(order := x[:, 0].argsort())]), order.argsort()), a=nn.Linear(4, 4))
