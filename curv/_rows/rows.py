@@ -145,7 +145,8 @@ class Rows:
     @property
     def _by_example(self) -> bool:
         """Whether the rows are formed fastest with an example's stacks side by side: as the left side of a product."""
-        return self._layout[0] == 1 and any(term.positions > 1 and not term.transposed for term in self._outer)
+        is_product = any(term.positions > 1 and not term.transposed for term in self._outer)
+        return self.stacks > 1 and self._layout[0] == 1 and is_product
 
     @property
     def _captured(self) -> torch.dtype:
