@@ -32,13 +32,19 @@ class _PlainDict:
         return OrderedDict()
 
 
+class _PlainList:
+    """The same for a subclass of list, or a deque."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return []
+
+
 def load_tensors(path: Path) -> Any:
     """The file's tensors and plain values, on the CPU, with an `Unread` in place of every other object."""
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_stand_ins(path)):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        return _with_stand_ins(path)
     except pickle.UnpicklingError as error:
         raise CurvError(
             f"{path} is not a torch file, or holds objects that are not loaded; "
@@ -48,6 +54,15 @@ def load_tensors(path: Path) -> Any:
         raise CurvError(f"cannot read {path}: {str(error).partition('. ')[0] or 'it is cut short'}") from error
 
 
-def _stand_ins(path: Path) -> list[Any]:
+def _with_stand_ins(path: Path) -> Any:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else _IN_OLD_FILES
-    return [(_PlainDict if name.lower().endswith("dict") else Unread, name) for name in names]
+    kinds = {name: _PlainDict if name.lower().endswith("dict") else type(name, (Unread,), {}) for name in names}
+    while True:
+        try:
+            with torch.serialization.safe_globals([(kind, name) for name, kind in kinds.items()]):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:  # only this tells that a class holds items, as a config may
+            holder = next((name for name, kind in kinds.items() if f"but got {kind}" in str(error)), None)
+            if holder is None or not issubclass(kinds[holder], Unread):
+                raise
+            kinds[holder] = _PlainDict if "SETITEM" in str(error) else _PlainList

@@ -158,12 +158,18 @@ class WritesWhenLoaded:
         return open, (str(self.path), "w")
 
 
+class Config(dict):
+    pass
+
+
 def test_objects_beside_the_tensors_are_neither_refused_nor_run(tmp_path):
     beside = {
         "args": argparse.Namespace(lr=0.1, data=Path("data")),
         "accuracy": np.float64(0.76),
         "history": np.arange(3),
         "counts": collections.defaultdict(list, a=[1]),
+        "config": Config(lr=0.1, depth=50),
+        "recent": collections.deque([0.5, 0.4]),
         "on": datetime.date(2020, 1, 1),
         "other": WritesWhenLoaded(tmp_path / "written"),
     }
