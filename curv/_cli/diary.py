@@ -98,6 +98,8 @@ class Diary:
         if moment.step < self._close_until:
             with self._alarms:
                 self.write_all(log)
+                if moment.step == self._close_until - 1:  # the evidence must outlast a hang or a kill
+                    log.write(lambda run: run.flush())
         elif moment.step >= self._record_by or self._writing.wait() <= 0:
             self._writing.buy()
             with self._writing:
@@ -118,6 +120,14 @@ class Diary:
             self._write_layers(moment, log)
         self._unwritten.clear()
         self._unwritten_layers.clear()
+
+    def add_untaken(self, moment: Moment, log: MonitorLog) -> None:
+        """A last step that was never taken, if its loss is why: a GradScaler skips such steps, and scripts stop."""
+        if not math.isfinite(moment.loss):
+            self.meter.before_update()
+            scales = self.meter.scale_tags(self.meter.after_update()[0])
+            self._write_row(moment, log)
+            log.write(lambda run: run.scalars(moment.step, scales))
 
     def _listen(self, moment: Moment) -> None:
         self._unread.append(moment)

@@ -115,12 +115,13 @@ class Follower:
         if self.log:
             self.log.write(lambda run: run.scalars(self.steps - 1, {"curv/overhead": self._overhead.share}))
 
-    def close(self) -> None:
-        """Write out what is kept, and let go of the model. The log stays open."""
+    def close(self, untaken: list[Tensor | float]) -> None:
+        """Write out what is kept and the losses that no step followed, and let go of the model. The log stays open."""
         self._stop_monitor()
         if self._diary and self.log:
             with self._diary_may_fail():
                 self._diary.write_all(self.log)
+                self._diary.add_untaken(Moment(self.steps, untaken, 1.0, self._rate), self.log)
             self.log.write(lambda run: run.flush())
         self._diary = self._trainee = self._scaler = None
 
@@ -155,7 +156,8 @@ class Follower:
             monitor.stand_down()
 
     def _loss_scale(self) -> float:
-        return 1.0 if self._scaler is None else float(self._scaler.get_scale())
+        # Overflows without end halve the scale to zero.
+        return 1.0 if self._scaler is None else float(self._scaler.get_scale()) or 1.0
 
     @contextmanager
     def _diary_may_fail(self) -> Iterator[None]:

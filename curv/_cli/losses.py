@@ -1,5 +1,7 @@
 """The losses that the script has backpropagated for the coming optimizer step."""
 
+import traceback
+from types import TracebackType
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,3 +41,10 @@ class Losses:
         leaves = (leaf for node in graph.walk([graph.edge_of(self._first)]) for leaf in graph.leaves([node]))
         witness = next((leaf for leaf in leaves if isinstance(leaf, nn.Parameter)), None)
         return witness is not None and witness.grad is None
+
+
+def refused_losses(frames: TracebackType | None) -> list[Tensor | float]:
+    """The losses that are not finite among a traceback's variables: many scripts stop at one before `backward()`."""
+    variables = (value for frame, _ in traceback.walk_tb(frames) for value in list(frame.f_locals.values()))
+    tensors = (value for value in variables if type(value) is Tensor)
+    return [each.item() for each in tensors if each.grad_fn and each.numel() == 1 and not each.isfinite()]

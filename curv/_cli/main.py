@@ -4,12 +4,14 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
 
 from curv._cli.follower import Settings
 from curv._cli.script import Script
 from curv._cli.session import Session
 from curv._errors import CurvError
+from curv._logs.jsonl import FILE_NAME
 from curv._monitor.log import new_run_folder
 from curv._monitor.time_share import DEFAULT_SHARE
 from curv._page import write_page
@@ -29,8 +31,14 @@ def _run(options: argparse.Namespace) -> None:
         options.refuse(f"there is no file {script.name!r}. Leave out `python`, and use -m for a module")
     stem = script.name if script.is_module else Path(script.name).stem
     folder = options.logdir or new_run_folder(".", stem)
-    with Session(Settings(folder.expanduser().absolute(), options.wandb, options.time_share)):
+    with Session(Settings(_unused(folder.expanduser().absolute()), options.wandb, options.time_share)):
         script.run()
+
+
+def _unused(folder: Path) -> Path:
+    """Steps count from 0 in each run, so two runs in one log would share their findings."""
+    candidates = chain([folder], (folder / f"run-{number}" for number in count(2)))
+    return next(each for each in candidates if not os.path.exists(each / FILE_NAME))
 
 
 def _report(options: argparse.Namespace) -> None:

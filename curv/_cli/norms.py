@@ -58,6 +58,10 @@ class NormMeter:
         tags, updates = layer_shares("grad_share", norms.gradients), by_layer(norms.updates)
         for layer, size in by_layer(norms.weights).items():
             tags[f"{layer}/update_ratio"] = math.sqrt(updates[layer] / size) if size else math.nan
+        return tags | self.scale_tags(norms)
+
+    def scale_tags(self, norms: Norms) -> dict[str, float]:
+        tags: dict[str, float] = {}
         for name, size in norms.weights.items():
             if unit := self._units[name]:
                 tag = f"{layer_of(name)}/weight_scale"

@@ -5,13 +5,15 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from types import TracebackType
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from curv import _torch
 from curv._cli.follower import Follower, Settings, is_leading, planned_part
-from curv._cli.losses import Losses
+from curv._cli.losses import Losses, refused_losses
 from curv._cli.verdict import verdict
 from curv._distributed import Ranks
 from curv._monitor.time_share import Allowance, Overhead
@@ -19,6 +21,7 @@ from curv._monitor.time_share import Allowance, Overhead
 MAX_OPTIMIZERS = 8
 _REVIEW_STEPS = 500
 _IDLE_STEPS = 50  # of other optimizers, after which one's measurement is called off
+_NO_STEP = "saw backward passes but no torch.optim step (a GradScaler skips those whose gradients are not finite)"
 
 
 class Session:
@@ -35,6 +38,7 @@ class Session:
         self._opened: list[Follower] = []
         self._last_steps: dict[Follower, int] = {}
         self._entered: Follower | None = None
+        self._refused: list[Tensor | float] = []
         self._found = self._steps = 0
         self._notes: dict[str, str] = {}
         self._share, self._reviewed = settings.share * planned_part(0), (0.0, 0.0)
@@ -45,14 +49,18 @@ class Session:
         self._hooks.enter_context(register_optimizer_step_post_hook(self._guarded(self._after_update)))
         self._hooks.enter_context(_torch.before_backward(self._guarded(self._before_backward)))
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: object, frames: TracebackType | None) -> None:
         if os.getpid() != self._process:
             return
         try:
             with self._upkeep:
+                with suppress(Exception):  # the error may have been the device's
+                    self._refused = refused_losses(frames)
                 for key in list(self._followers):
                     self._release(key)
                 self._hooks.close()
+            if not self._opened and self._losses.values:
+                self._notes["untaken"] = _NO_STEP
             text = verdict(self._opened, self._settings.folder, self._overhead, self._upkeep, self._notes.values())
         except Exception as failure:
             text = f"curv: no verdict ({type(failure).__name__}: {failure}). The logs are in {self._settings.folder}"
@@ -138,7 +146,8 @@ class Session:
         # A new mapping, because the collector may call this in the middle of a loop over the old one.
         followers = self._followers = dict(self._followers)
         if follower := followers.pop(key, None):
-            follower.close()
+            untaken = self._refused or ([] if self._losses.used else self._losses.values)
+            follower.close(untaken if self._last_steps.get(follower) == self._steps else [])
             self._divide_time()
 
     def _review_upkeep(self) -> None:

@@ -13,6 +13,7 @@ from curv._page import write_page
 from curv._stats.estimate import Estimate, rounded
 
 _FINDINGS, _NOTES, _NOTE_LENGTH = 2, 2, 240
+_RUNS_WITH_FIGURES = 2
 _LEADERS = {"grad_share": "gradient", "noise_share": "noise", "sharpness_share": "sharpest direction"}
 
 
@@ -32,7 +33,7 @@ def verdict(
             follower.log.write(lambda run: run.close())
             notes += follower.log.notes
             if follower.log.run:
-                lines += _run_lines(follower, read_history(follower.folder), brief=len(followers) > 1)
+                lines += _run_lines(follower, folder, len(followers))
         try:
             page = f"Report: {write_page([folder], folder / 'report.html')}" if lines else "No report."
         except Exception as error:
@@ -45,15 +46,23 @@ def verdict(
     return "\n".join(map(_printable, [*lines, f"  curv added {cost}. {page}"]))
 
 
-def _run_lines(follower: Follower, history: History, brief: bool) -> Iterator[str]:
+def _run_lines(follower: Follower, folder: Path, runs: int) -> Iterator[str]:
+    """The more runs share the verdict, the less each gets."""
+    history, brief = read_history(follower.folder), runs > 1
+    label = "" if follower.folder == folder else f" ({follower.folder.name})"
     steps = f"{follower.steps:,} step{'s' * (follower.steps != 1)}"
-    yield f"curv: {steps} of {follower.title}.{_loss(history)}"
+    yield f"curv: {steps} of {follower.title}{label}.{_loss(history)}"
     found = findings(history)
-    for finding in found[: 1 if brief else _FINDINGS]:
+    shown = [each for place, each in enumerate(found) if place < (1 if brief else _FINDINGS) or each.is_blow_up]
+    for finding in shown:
         yield f"  ! {finding.title}. {finding.evidence}"
         yield f"    {finding.advice}"
-    if not found and history.by_prefix("grad_share"):
+    if others := [each.title for each in found if each not in shown]:
+        yield f"  ! Also, on the page: {'; '.join(others)}."
+    if not found and history.by_prefix("grad_share") and "train/loss" in history:
         yield "  No fault found: no blow-up, and no layer that is badly scaled, racing or without a gradient."
+    if runs > _RUNS_WITH_FIGURES:
+        return
     figures = [_stability(history, follower.caveat), _noise(history), "" if brief else _leaders(history)]
     yield from (f"  {line}" for line in figures if line)
     is_stale = "hessian/sharpness" in history and history["hessian/sharpness"].steps[-1] < follower.steps / 10
@@ -91,11 +100,13 @@ def _noise(history: History) -> str:
         return ""
     value, low, high = (history[f"{label}/noise_scale{end}"].values[-1] for end in ("", "_low", "_high"))
     size = Estimate(value, low, high, bool(np.isfinite(high)), "from one step")
-    if np.isnan(value) or (np.isnan(low) and np.isinf(value)):
+    if np.isnan(value) or (np.isnan(low) and np.isinf(value)) or (low == 0 and np.isinf(high)):
         return "Noise scale: not resolved by the steps that were measured."
     subject = "Noise scale" if label == "total" else "Noise scale of these parameters"
     batch = rounded(history["train/batch_size"].values[-1])
-    return f"{subject}: {size}, at a batch of {batch}. The best batch is often larger: `curv.tune` measures it."
+    step = history[f"{label}/noise_scale"].steps[-1]
+    advice = "The best batch is often larger: `curv.tune` measures it."
+    return f"{subject} at step {step:,}: {size}, at a batch of {batch}. {advice}"
 
 
 def _leaders(history: History) -> str:

@@ -11,9 +11,10 @@ from curv._logs.history import History, Series
 from curv._stats.estimate import rounded
 
 EARLY_STEPS = 20
-_EARLY_RISE, _RISE = 3, 10  # times the first loss
+_EARLY_RISE, _RISE, _LASTING_RISE = 3, 10, 100  # times the first loss
 _BAND_RECORDS = 20
 _LEAD_STEPS = 5  # by which a cause may come before the loss shows it
+_ANOMALY = "`torch.autograd.detect_anomaly()` names the operation."
 
 
 class Surge(NamedTuple):
@@ -30,9 +31,9 @@ def blow_up(history: History, moves: list[Move]) -> Finding | None:
     for surge in surges:
         if near := [move for move in moves if surge.last_usual - _LEAD_STEPS <= move.step <= surge.surfaced]:
             return _from_move(surge, near[0])
-    # A high loss that no update explains is a hard batch.
-    if np.isfinite(loss.values[-1]):
-        return None
+    if np.isfinite(loss.values[-1]):  # a high loss that no update explains is a hard batch, unless it lasts
+        lasts = loss.values[-_LEAD_STEPS:].min() / _LASTING_RISE > loss.values[:EARLY_STEPS].max()
+        return _from_growth(surges[-1]) if surges and lasts else None
     if surges and np.isfinite(loss.values[loss.steps > surges[-1].surfaced]).sum() >= _LEAD_STEPS:
         return _from_growth(surges[-1])
     return _from_nowhere(history, loss)
@@ -92,7 +93,7 @@ def _from_growth(surge: Surge) -> Finding:
     return Finding(
         f"The run blew up at step {surge.last_usual:,}",
         f"{surge.description} It grew over many steps, and no one layer was seen to move first.",
-        "Resume from before that step with a lower rate, or clip gradients.",
+        "Resume from before that step with a lower rate, or clip gradients. If it never fell, check the loss's sign.",
         surge.last_usual,
     )
 
@@ -102,21 +103,30 @@ def _from_nowhere(history: History, loss: Series) -> Finding:
     finite = np.flatnonzero(np.isfinite(loss.values))
     step = int(loss.steps[finite[-1] + 1 if len(finite) else 0])
     shares = layer_table(history, "grad_share").between(step - 1, step - 1)
-    spoilt = np.flatnonzero(~np.isfinite(shares.values).all(0))
-    if len(spoilt):
-        layer = shares.layers[spoilt[-1]]  # the backward pass carries it to the layers before
+    spoilt = [shares.layers[index] for index in np.flatnonzero(~np.isfinite(shares.values).all(0))]
+    if not len(shares.steps) and len(finite) and loss.steps[finite[-1]] == step - 1:
+        # A finite loss raises no alarm, so the gradient went unrecorded. The weights that it spoilt show it too.
+        scales = layer_table(history, "weight_scale").between(step, step)
+        spoilt = [scales.layers[index] for index in np.flatnonzero(np.isnan(scales.values).any(0))]
+        if spoilt and spoilt == scales.layers:
+            return Finding(
+                f"The run blew up at step {step - 1:,}",
+                "The loss was still finite, but its update left NaN in every layer, as clipping a NaN gradient does.",
+                f"Look for a root, a norm or a division at zero. {_ANOMALY}",
+                step - 1,
+            )
+    if spoilt:
+        layer = spoilt[-1]  # the backward pass carries it to the layers before
         return Finding(
             f"The run blew up at step {step - 1:,}, in `{layer}`",
             f"The loss was still finite, but not the gradient of `{layer}`, the last layer that it spoilt.",
-            "Look just after that layer for a root, a norm or a division at zero. `torch.autograd.detect_anomaly()` "
-            "names the operation.",
+            f"Look just after that layer for a root, a norm or a division at zero. {_ANOMALY}",
             step - 1,
             layer,
         )
     return Finding(
         f"The run blew up at step {step:,}",
         f"The loss is {loss.values[-1]} from there on, and no large update was recorded before it.",
-        "Check that step's batch, and any log, root, division or half-precision sum. "
-        "`torch.autograd.detect_anomaly()` names the operation.",
+        f"Check that step's batch, and any log, root, division or half-precision sum. {_ANOMALY}",
         step,
     )

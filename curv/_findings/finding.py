@@ -11,3 +11,4 @@ class Finding(NamedTuple):
     advice: str
     step: int | None = None
     layer: str | None = None
+    is_blow_up: bool = False

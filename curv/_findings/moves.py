@@ -35,9 +35,10 @@ def large_moves(history: History) -> list[Move]:
     scales, ratios = layer_table(history, "weight_scale"), layer_table(history, "update_ratio")
     with np.errstate(invalid="ignore", over="ignore"):
         updates = scales.values * _aligned(ratios, scales)
-        growth = np.diff(scales.values, axis=0, prepend=scales.values[:1])
+        earlier = np.concatenate([scales.values[:1], scales.values[:-1]])
+        growth = scales.values - earlier
         unrecorded = np.diff(scales.steps, prepend=scales.steps[:1]) > 1
-        jumps = np.where((growth > (_JUMP - 1) * (scales.values - growth)) & unrecorded[:, None], growth, 0)
+        jumps = np.where((growth > (_JUMP - 1) * earlier) & unrecorded[:, None], growth, 0)
     moves = []
     for row, step in enumerate(scales.steps.tolist()):
         for when, sizes, among in ((step - 1, jumps[row], growth[row]), (step, updates[row], updates[row])):

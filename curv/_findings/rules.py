@@ -21,7 +21,9 @@ def findings(history: History) -> list[Finding]:
     blown, racing = blow_up(history, moves), _racing(moves)
     if blown and racing and (racing.layer == blown.layer or (racing.step or 0) > (blown.step or 0)):
         racing = None
-    found = [finding for finding in (_large_start(history), racing, blown, _no_gradient(history)) if finding]
+    blown = blown and blown._replace(is_blow_up=True)
+    stuck = _no_gradient(history) or _no_update(history)
+    found = [finding for finding in (_large_start(history), racing, blown, stuck) if finding]
     return sorted(found, key=lambda finding: finding.step or 0)
 
 
@@ -67,11 +69,27 @@ def _no_gradient(history: History) -> Finding | None:
         return None
     column = silent[-1]  # what blocks the backward pass silences the layers before it too
     layer, step = shares.layers[column], int(shares.steps[np.argmax(silent_since[:, column])])
-    before = f" So is that of {len(silent) - 1} before it." if len(silent) > 1 else ""
+    others = len(silent) - 1
+    before = f" So is that of {others} layer{'s' * (others > 1)} before it." if others else ""
+    advice = "Look just after it for a detach(), a no_grad() or units that are all dead. If it is unused, freeze it."
+    if len(silent) == len(shares.layers):
+        advice = f"No layer gets one: check that the optimizer holds the model that computes the loss. {advice}"
     return Finding(
         f"`{layer}` gets no gradient",
         f"Its gradient is exactly zero in every record from step {step:,} on.{before}",
-        "Look just after it for a detach(), a no_grad() or units that are all dead. If it is unused, freeze it.",
+        advice,
         step,
         layer,
+    )
+
+
+def _no_update(history: History) -> Finding | None:
+    ratios = layer_table(history, "update_ratio")
+    if len(ratios.steps) < _SILENT_RECORDS or not (ratios.values == 0).any() or np.nan_to_num(ratios.values).any():
+        return None
+    return Finding(
+        "The weights never change",
+        "Every layer's update is exactly zero in every record.",
+        "Check that the learning rate is not 0, and that zero_grad() does not come between backward() and step().",
+        int(ratios.steps[0]),
     )

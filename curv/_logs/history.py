@@ -89,7 +89,7 @@ def read_history(folder: str | os.PathLike[str]) -> History:
 def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each readable line's number and object. The numbers of the others go into `damaged`."""
     try:
-        file = path.open("rb")
+        file = path.open(encoding="utf-8-sig", errors="replace")
     except OSError as error:
         raise InputError(f"cannot read the log {path}: {error.strerror}") from error
     with file:
@@ -99,11 +99,11 @@ def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, An
                 raise InputError(f"{path} has format version {version}, and this curv reads {VERSION}; upgrade curv")
             if _is_record(record):
                 yield number, record
-            elif line.endswith(b"\n") and line.strip():
+            elif line.endswith("\n") and line.strip():
                 damaged.append(number)
 
 
-def _parsed(line: bytes) -> Any:
+def _parsed(line: str) -> Any:
     try:
         return orjson.loads(line)
     except orjson.JSONDecodeError:

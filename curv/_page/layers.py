@@ -22,6 +22,7 @@ STATISTICS = {
     "noise_scale": "noise scale",
     "H_erank": "H_erank",
 }
+WHOLES = ("", "total", "subset")
 MOST_COLUMNS = 5
 POINTS_IN_ALL = 100_000
 
@@ -29,9 +30,7 @@ POINTS_IN_ALL = 100_000
 def layer_prefixes(run: Run) -> list[str]:
     """The start of the tags of each layer or parameter, in the log's order."""
     split = (tag.rpartition("/") for tag in run.history)
-    return list(
-        dict.fromkeys(prefix for prefix, _, name in split if name in STATISTICS and prefix not in ("", "total"))
-    )
+    return list(dict.fromkeys(prefix for prefix, _, name in split if name in STATISTICS and prefix not in WHOLES))
 
 
 def layer_table(run: Run) -> Json | None:
@@ -65,7 +64,9 @@ def _row(run: Run, prefix: str, columns: list[str], step: int | None, points: in
     values, courses = [], []
     for column in columns:
         series = run.history.get(f"{prefix}/{column}")
-        values.append(latest(series, step)[1] if series else math.nan)
+        # A step's weights are logged before its update, so the one that blew the run up shows a step later.
+        late = step is not None and column == "weight_scale" and run.findings[0].is_blow_up
+        values.append(latest(series, None if step is None else step + late)[1] if series else math.nan)
         steps, course = thinned(series, points, run.marked_steps[:1]) if series else (np.empty(0), np.empty(0))
         with np.errstate(over="ignore"):  # single precision halves the page
             courses.append({"x": steps, "y": course.astype(np.float32)})

@@ -16,7 +16,7 @@ FIGURES = (
     ("ceiling", ("hessian/max_learning_rate",), ".3g"),
     ("sharpness", ("hessian/sharpness", "total/H_l2"), ".4g"),
     ("batch size", ("train/batch_size",), ",.0f"),
-    ("noise scale", ("total/noise_scale", "noise_scale"), ".4g"),
+    ("noise scale", ("total/noise_scale", "subset/noise_scale", "noise_scale"), ".4g"),
     ("curv's cost", ("curv/overhead",), ".1%"),
 )
 RECENT = 0.9  # of the run

@@ -63,6 +63,7 @@ NOISE = (
         240,
         (
             Line("total/noise_scale", "noise scale"),
+            Line("subset/noise_scale", "noise scale of the optimizer's parameters"),
             Line("noise_scale", "noise scale from the ranks"),
             Line("train/batch_size", "batch size", "dash"),
         ),
@@ -168,7 +169,8 @@ def _value_axis(panel: Panel, series: list[Series]) -> Json:
     high = early.max() + 2 if everything.max() > early.max() + 3 else everything.max()
     low = early.min() - 2 if panel.may_collapse and everything.min() < early.min() - 3 else everything.min()
     margin = 0.1 + 0.04 * (high - low)
-    ticks = {"dtick": "D2"} if high - low < 2 else {"dtick": 1} if high - low < 5 else {}  # D2 is 1, 2, 5, 10
+    spacings = ((0.5, "D1"), (2, "D2"), (5, 1))  # by the decades in view; D1 is every digit, D2 is 1, 2, 5, 10
+    ticks = next(({"dtick": spacing} for decades, spacing in spacings if high - low < decades), {})
     return axis(panel.title, scale) | ticks | {"range": [low - margin, high + margin]}
 
 

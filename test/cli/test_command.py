@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,21 @@ def test_ctrl_c_still_gives_the_verdict_and_the_page(tmp_path, capsys):
     page.unlink()
     main(["report", str(page.parent)])
     assert capsys.readouterr().out == f"{page}\n" and "weight" in page.read_text(encoding="utf-8")
+
+
+def test_a_folder_that_holds_a_log_is_not_written_to_again(tmp_path, monkeypatch):
+    folders = []
+
+    def session(settings):
+        folders.append(settings.folder)
+        curv.RunLog(settings.folder).close()
+        return nullcontext()
+
+    monkeypatch.setattr("curv._cli.main.Session", session)
+    monkeypatch.setattr("curv._cli.main.Script.run", lambda script: None)
+    for _ in range(3):
+        main(["run", "--logdir", str(tmp_path), "-m", "train"])
+    assert folders == [tmp_path, tmp_path / "run-2", tmp_path / "run-3"]
 
 
 @pytest.mark.parametrize(

@@ -271,6 +271,31 @@ def test_a_model_that_the_script_drops_is_freed(tmp_path):
     assert len(read_history(tmp_path / "optimizer-2")["train/loss"].steps) == 3
 
 
+def test_the_first_steps_are_on_disk_before_a_kill(tmp_path, monkeypatch):
+    monkeypatch.setattr("curv._logs.run_log.FLUSH_SECONDS", float("inf"))
+    with following(tmp_path):
+        model, (x, y) = mlp(), examples()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)  # kept, since its end would flush the log too
+        for _ in range(12):
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert len(read_history(tmp_path)["train/loss"].steps) == 12
+
+
+def test_backward_passes_without_a_step_get_one_line_with_the_likely_cause(tmp_path, capsys):
+    with following(tmp_path):
+        mlp()(examples()[0]).sum().backward()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "GradScaler" in line
+
+
+def test_many_optimizers_get_two_lines_each_and_their_folders_names(tmp_path, capsys):
+    followed(tmp_path, lambda: [sgd(mlp()) for _ in range(3)])
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 7 and lines[4].startswith("curv: 3 steps of SGD on Sequential (optimizer-3).")
+
+
 def test_the_update_of_a_large_tensor_is_estimated_from_every_column(tmp_path):
     model = nn.Linear(256, 512, bias=False)
     before = flat(model.parameters())

@@ -1,5 +1,7 @@
 """Findings on real runs with a known fault. benchmarks/findings.py scores them at large."""
 
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +82,58 @@ def test_faults_and_habits_at_the_start(tmp_path, change, expected):
     assert [found.title for found in run(tmp_path, model, rate=1e-3)] == expected
 
 
+@pytest.mark.parametrize("clipped", [False, True])
+def test_a_gradient_that_is_lost_between_records_is_traced_by_the_weights(tmp_path, clipped):
+    model = network()
+
+    def meddle(step, groups, x):
+        if step == 61:
+            model[2].register_forward_hook(lambda layer, inputs, output: output + (0 * output).sqrt())
+            for parameter in model.parameters() if clipped else ():
+                parameter.register_hook(lambda gradient: gradient * torch.nan)
+
+    (found,) = run(tmp_path, model, meddle, steps=64)
+    assert 61 not in read_history(tmp_path)["2/grad_share"].steps
+    assert (found.step, found.layer) == (61, None if clipped else "2")
+
+
+@pytest.mark.parametrize("reaction", ["scaler", "exit", "clip"])
+def test_a_lost_loss_that_no_step_follows_is_still_a_blow_up(tmp_path, reaction):
+    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1.0, enabled=reaction == "scaler")
+
+    def train():
+        optimizer = torch.optim.SGD([{"params": model[index].parameters()} for index in (0, 2, 4, 5)], 0.02)
+        for step in range(230):  # enough to halve the scale to zero
+            optimizer.param_groups[1]["lr"] = 1e25 if step == 61 else 0.02
+            x = torch.randn(32, 8)
+            loss = F.mse_loss(model(x), x[:, :2])
+            if reaction == "exit" and not loss.isfinite():
+                sys.exit(1)
+            scaler.scale(loss).backward()
+            del loss
+            nn.utils.clip_grad_norm_(model.parameters(), 9, error_if_nonfinite=reaction == "clip")
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+    with nullcontext() if reaction == "scaler" else pytest.raises((SystemExit, RuntimeError)):
+        followed(tmp_path, train, STARVED)
+    (found,) = findings(read_history(tmp_path))
+    assert (found.step, found.layer) == (61, "2")
+
+
+def test_the_verdict_keeps_the_blow_up_behind_lesser_findings(tmp_path, capsys):
+    model = network()
+    model[0].weight.data.mul_(40)
+    model[0].unused = nn.Linear(2, 2)
+    assert len(run(tmp_path, model, lambda step, groups, x: step == 23 and x[0].fill_(torch.nan), rate=1e-5)) == 3
+    assert "! The run blew up at step 23." in capsys.readouterr().err
+
+
+def test_weights_that_never_change(tmp_path):
+    assert [found.title for found in run(tmp_path, network(), rate=0)] == ["The weights never change"]
+
+
 def test_a_log_of_the_first_release_has_no_findings():
     assert findings(read_history(Path(__file__).parents[1] / "fixtures" / "log-v1.jsonl")) == []
 
@@ -102,3 +156,9 @@ def test_a_loss_that_grows_for_long_before_it_is_lost_is_put_down_to_the_rate(tm
             log.scalars(step, {"train/loss": loss})
     (finding,) = findings(read_history(tmp_path))
     assert finding.step == 29 and "lower rate" in finding.advice
+
+
+@pytest.mark.parametrize(("ending", "steps"), [([3.0**k for k in range(1, 20)], [29]), ([1e6], []), ([20.0] * 9, [])])
+def test_a_finite_loss_has_blown_up_if_it_stays_far_above_its_start(ending, steps):
+    losses = np.array([1.0] * 30 + ending)
+    assert [found.step for found in findings(History({"train/loss": Series(np.arange(len(losses)), losses)}))] == steps

@@ -41,6 +41,13 @@ def test_half_a_last_line_is_normal_and_a_broken_middle_one_is_counted(tmp_path)
     assert not read(tmp_path, line(0, a=1)[:9])
 
 
+@pytest.mark.parametrize(("start", "end"), [("", "\r"), ("", "\r\n"), ("\ufeff", "\n")])
+def test_other_line_ends_and_a_byte_order_mark(tmp_path, start, end):
+    (tmp_path / "log.jsonl").write_bytes((start + line(0, a=1) + line(1, a=2)).replace("\n", end).encode())
+    history = read_history(tmp_path)
+    assert (plain(history), history.damaged_lines) == ({"a": {0: 1, 1: 2}}, [])
+
+
 def test_a_resumed_run_leaves_out_what_it_abandoned(tmp_path):
     first = [line(0, loss=5), line(1, loss=4, rare=1), line(2, loss=9), line(3, loss=None, rare=7, fault=1)]
     history = read(tmp_path, *first, line(2, loss=3), line(3, loss=2))

@@ -190,3 +190,20 @@ def test_bad_paths_are_refused_and_lose_nothing(tmp_path, source, output, cause)
     with pytest.raises(curv.CurvError, match=cause):
         write_page([tmp_path / source], tmp_path / output)
     assert (tmp_path / "run" / "log.jsonl").read_text() == log
+
+
+def test_the_noise_scale_of_a_part_of_the_model_is_shown_and_is_no_layer(tmp_path):
+    page = Page(write_log(tmp_path, [(1, {"subset/noise_scale": 50, "a/grad_share": 1})]))
+    assert list(page.lines("noise").values()) == [{1: 50}] and page.text("latest").endswith("1 50")
+    assert [row["name"] for row in page.widgets("layers")[0]["rows"]] == ["a"]
+
+
+def test_the_layers_show_the_weights_that_the_fatal_update_left(tmp_path):
+    before = {"train/loss": 1, "a/weight_scale": 1, "b/weight_scale": 1}
+    page = Page(
+        write_log(
+            tmp_path,
+            [(0, before), (8, {"train/loss": 1}), (9, before | {"train/loss": math.inf, "b/weight_scale": 500})],
+        )
+    )
+    assert [(row["name"], *row["values"]) for row in page.widgets("layers")[0]["rows"]] == [("b", 500), ("a", 1)]
