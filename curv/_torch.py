@@ -418,7 +418,7 @@ def without_tf32() -> AbstractContextManager[None]:
 
 
 BackwardListener = Callable[[tuple[Any, ...], tuple[Any, ...]], AbstractContextManager[Any] | None]
-_backward_listeners: list[BackwardListener] = []
+_backward_listeners: list["weakref.ref[BackwardListener]"] = []  # weak, so that an abandoned Monitor can be collected
 _retaining: Any = WeakIdKeyDictionary()
 
 
@@ -430,7 +430,8 @@ def _announced_backward() -> Iterator[None]:
     def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
         if not options.get("accumulate_grad") or in_backward():
             return run(roots, gradients, *args, **options)
-        contexts = [listen(tuple(roots), tuple(gradients)) for listen in _backward_listeners.copy()]
+        listeners = [reference() for reference in _backward_listeners.copy()]
+        contexts = [listen(tuple(roots), tuple(gradients)) for listen in listeners if listen]
         with ExitStack() as stack:
             for context in filter(None, contexts):
                 stack.enter_context(context)
@@ -456,9 +457,9 @@ def before_backward(listen: BackwardListener) -> Iterator[None]:
 
     If it returns a context manager, the pass runs inside that.
     """
-    _backward_listeners.append(listen)
+    _backward_listeners.append(reference := weakref.ref(listen))
     try:
         with _announced_backward:
             yield
     finally:
-        _backward_listeners.remove(listen)
+        _backward_listeners.remove(reference)

@@ -45,8 +45,10 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _no_workload_is_left_open():
+def _no_workload_or_monitor_is_left_open():
+    backward = torch.autograd._engine_run_backward
     yield
+    assert torch.autograd._engine_run_backward is backward
     left_open = open_workloads.copy()
     open_workloads.clear()  # so that only the test at fault fails
     assert not left_open

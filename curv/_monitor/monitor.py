@@ -203,6 +203,11 @@ class Monitor:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        """A Monitor that is dropped unclosed, with its model, must not leave torch patched."""
+        if hooks := vars(self).get("_hooks"):
+            hooks.close()
+
     def __repr__(self) -> str:
         return f"<Monitor after {self._state.steps} steps: noise scale {self.noise_scale}>"
 

@@ -147,8 +147,8 @@ def load_tuning(path: str | PathLike[str]) -> Tuning:
     """The result of `tune` that was written by its `save`."""
     try:
         saved = json.loads(Path(path).read_bytes())
-        if saved["format"] != FORMAT:
-            raise ValueError(f"its format is {saved['format']!r}")
+        if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+            raise ValueError(f'it lacks "format": "{FORMAT}"')
         if saved["version"] == VERSION:
             branches = (
                 _record(Branch, one, steps=tuple(map(int, one["steps"])), losses=tuple(map(float, one["losses"])))
@@ -163,5 +163,6 @@ def load_tuning(path: str | PathLike[str]) -> Tuning:
                 notes=tuple(map(str, saved["notes"])),
             )
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not a saved result of `curv.tune`, or is damaged: {error!r}.") from error
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is not a saved result of `curv.tune`, or is damaged: {cause}.") from error
     raise InputError(f"{path} has version {saved['version']!r}, and this curv reads {VERSION}. Upgrade curv.")

@@ -98,11 +98,11 @@ def test_the_exact_product_repeats_the_dropout_masks():
 
 
 def test_without_a_second_derivative_it_stays_rough():
-    class Distances(nn.Module):
+    class Margins(nn.Module):
         def forward(self, x):
-            return torch.cdist(x, torch.eye(3).double())
+            return x * nn.functional.multi_margin_loss(x, torch.zeros(len(x)).long(), p=2, reduction="none")[:, None]
 
-    problem = with_loss(mlp([4, 3]).append(Distances()), normal(6, 4), "cross_entropy")
+    problem = with_loss(mlp([4, 3]).append(Margins()), normal(6, 4), "cross_entropy")
     assert "grad_curv" in curv.analyze(*problem, samples=2).total.rough
 
 

@@ -113,18 +113,19 @@ class DetachedTanh(OnceTanh):
         return grad.detach() * ctx.slope
 
 
-class Distances(nn.Module):
+class Margins(nn.Module):
     def __init__(self):
         super().__init__()
         self.centres = nn.Parameter(torch.randn(3, 6))
 
     def forward(self, x):
-        return -torch.cdist(x.flatten(1), self.centres)
+        scores = x.flatten(1) @ self.centres.T
+        return scores * nn.functional.multi_margin_loss(scores, torch.zeros(len(x)).long(), reduction="none")[:, None]
 
 
 @pytest.mark.parametrize("function", [OnceTanh, DetachedTanh, None])
 def test_without_a_second_derivative_the_hessian_is_refused_and_gauss_newton_is_right(function):
-    model = (Wrapped(None, lambda _, x: function.apply(x)) if function else Distances()).double()
+    model = (Wrapped(None, lambda _, x: function.apply(x)) if function else Margins()).double()
     batch, loss = (torch.randn(4, 3, 2).double(), torch.arange(4) % 3), nn.CrossEntropyLoss()
     assert_close(dense(curv.curvature(model, batch, loss)), oracle.gauss_newton(model, batch, loss))
     with pytest.raises(curv.CurvError, match="differentiated twice"):

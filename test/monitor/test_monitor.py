@@ -1,8 +1,10 @@
 """The Monitor's numbers, in the loops and on the models that people train."""
 
 import copy
+import gc
 import io
 import math
+import weakref
 
 import monitored
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from monitored import LanguageModel, examples, gradients, mlp, noise_scale, sequences
 from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
 
 import curv
 
@@ -147,6 +150,8 @@ def test_gradients_and_dropout_masks_are_bit_identical(autocast):
             if monitor:
                 monitor.step()
                 assert monitor.covered_share == 1
+        if monitor:
+            monitor.close()
         return [value.grad for value in model.parameters()]
 
     assert all(map(torch.equal, run(True), run(False)))
@@ -380,3 +385,16 @@ def test_other_compiled_code_stays_compiled_after_the_first_step():
         train(model, monitor, 1)
         double(torch.ones(2))
     assert runs
+
+
+def test_an_abandoned_monitor_goes_with_its_model_and_leaves_torch_as_it_was():
+    def patched():
+        return torch.autograd._engine_run_backward, "apply" in vars(CheckpointFunction), torch._weight_norm
+
+    gc.collect()
+    before, model = patched(), mlp()
+    curv.Monitor(model, sharpness_every=1)
+    assert patched() != before
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None and patched() == before
