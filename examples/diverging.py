@@ -1,6 +1,6 @@
-"""An ordinary training script with a fault, for `curv run examples/diverging.py`. It takes about a minute.
+"""An ordinary training script with a fault, for `curv run examples/diverging.py`. It takes two minutes.
 
-A residual MLP learns MNIST digits. Its warm-up never ends, and one layer's rate is twenty times the rest.
+A residual MLP learns MNIST digits. One layer has a schedule of its own, which grows where it should decay.
 """
 
 import argparse
@@ -33,26 +33,26 @@ class Net(nn.Module):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=6000)
+parser.add_argument("--steps", type=int, default=15_000)
 flags = parser.parse_args()
 
 torch.manual_seed(0)
 (images, labels), _ = load_digits(width=28)
-model = Net(384)
-fast = list(model.blocks[2].down.parameters())
-rest = [parameter for parameter in model.parameters() if parameter not in set(fast)]
-optimizer = torch.optim.SGD([{"params": rest, "lr": 0.05}, {"params": fast, "lr": 1.0}], momentum=0.9)
-schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / (flags.steps / 3))
+model = Net(128)
+slipped = list(model.blocks[2].down.parameters())
+rest = [parameter for parameter in model.parameters() if parameter not in set(slipped)]
+optimizer = torch.optim.SGD([{"params": rest}, {"params": slipped}], lr=0.02, momentum=0.9)
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda step: 0.9999**step, lambda step: 1.001**step])
 
 for step in range(flags.steps):
-    chosen = torch.randint(len(images), (128,))
-    noisy = images[chosen] + torch.randn(128, 1, 28, 28)
+    chosen = torch.randint(len(images), (384,))
+    noisy = images[chosen] + torch.randn(384, 1, 28, 28)
     loss = F.cross_entropy(model(noisy), labels[chosen], label_smoothing=0.1)
     loss.backward()
     optimizer.step()
     schedule.step()
     optimizer.zero_grad()
-    if step % 500 == 0 or not loss.isfinite():
+    if step % 2000 == 0 or not loss.isfinite():
         print(f"step {step}: loss {loss.item():.3f}")
     if not loss.isfinite():
         break

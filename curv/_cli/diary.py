@@ -76,7 +76,7 @@ class Diary:
 
     def set_share(self, share: float) -> None:
         for allowance in (self._measuring, self._writing, self._alarms):
-            allowance.share = share / 3
+            allowance.set_share(share / 3)
 
     def before_update(self, moment: Moment) -> None:
         """An alarming loss has its own step recorded: one update later, every layer may have been blown away."""

@@ -41,6 +41,8 @@ class Allowance:
     def __init__(self, share: float, advance: float = 0.0) -> None:
         self.share, self._advance = share, advance
         self.spent = self._spent_at_purchase = 0.0
+        self._earned = self._earned_at_purchase = 0.0
+        self._paid_until = 0.0  # seconds of training, with those that are lent
         self._since, self._entered = training_time(), list[float]()
 
     def __enter__(self) -> None:
@@ -53,16 +55,31 @@ class Allowance:
         self.spent += seconds
         training_time.spent += seconds
 
+    def set_share(self, share: float) -> None:
+        """From now on: what was earned at the old share stays."""
+        self._earn()
+        self.share = share
+
     def wait(self) -> float:
         """The seconds of training until the work is paid for once more, at its last price."""
-        needed = (2 * self.spent - self._spent_at_purchase) / self.share
-        if needed < self._advance:
+        self._earn()
+        price = self.spent - self._spent_at_purchase
+        # Savings are not spent all at once, since measurements at neighbouring steps tell the same.
+        lacking = max(self.spent + price - self._earned, price / 2 - (self._earned - self._earned_at_purchase))
+        needed = self._paid_until + lacking / self.share
+        if 0 < needed < self._advance:
             needed *= needed / self._advance
         return needed - (training_time() - self._since)
 
     def buy(self) -> None:
         """Whatever is charged from now on is the new price."""
-        self._spent_at_purchase = self.spent
+        self._spent_at_purchase, self._earned_at_purchase = self.spent, self._earned
+
+    def _earn(self) -> None:
+        trained = max(training_time() - self._since, 0)
+        credited = max(trained, math.sqrt(trained * self._advance))
+        self._earned += self.share * (credited - self._paid_until)
+        self._paid_until = credited
 
 
 class Schedule:
@@ -98,7 +115,7 @@ class Schedule:
     def set_share(self, share: float) -> None:
         parts = {kind: _PARTS.get(kind, 1) for kind in self._allowances}
         for kind, allowance in self._allowances.items():
-            allowance.share = share * parts[kind] / sum(parts.values())
+            allowance.set_share(share * parts[kind] / sum(parts.values()))
 
     def advance(self) -> None:
         """Go on to the next step. Only when a kind may be paid for do the ranks talk."""

@@ -31,6 +31,7 @@ class Panel(NamedTuple):
     lines: tuple[Line, ...]
     may_collapse: bool = False
     log_from: float = 10
+    in_view: str = ""  # a tag that the user sets, and that never runs off the top
 
 
 TRAINING = (
@@ -53,6 +54,7 @@ TRAINING = (
             Line("total/step_div_inf", "ceiling for plain SGD", "dashdot"),
         ),
         may_collapse=True,
+        in_view="train/learning_rate",
     ),
     Panel("gradient norm", 120, (Line("train/grad_norm", "gradient norm"),)),
     Panel("sharpness", 120, (Line("hessian/sharpness", "sharpness"), Line("total/H_l2", "H_l2", "dash"))),
@@ -84,9 +86,7 @@ def timeline(runs: Sequence[Run], panels: Sequence[Panel]) -> Json | None:
     for number, panel in enumerate(shown, 1):
         suffix = str(number) if number > 1 else ""
         domain = [(top - panel.height) / height, (top - GAP) / height]
-        layout[f"yaxis{suffix}"] = _value_axis(panel, _series(runs, panel) + _last_intervals(runs, panel)) | {
-            "domain": domain
-        }
+        layout[f"yaxis{suffix}"] = _value_axis(panel, runs) | {"domain": domain}
         layout["xaxis"] = axis("step") | {"anchor": f"y{suffix}"}
         traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(runs, panel)]
         top -= panel.height
@@ -157,8 +157,9 @@ def _band(run: Run, tag: str, ink: str) -> list[Json]:
     return [{"x": x, "y": y, "hoverinfo": "skip", "showlegend": False} | shade]
 
 
-def _value_axis(panel: Panel, series: list[Series]) -> Json:
+def _value_axis(panel: Panel, runs: Sequence[Run]) -> Json:
     """An axis on which a blow-up leaves the chart, instead of flattening all that came before."""
+    series = _series(runs, panel) + _last_intervals(runs, panel)
     values = np.concatenate([values for _, values in series])
     scale = scale_for(values, panel.log_from)
     usable = [v[np.isfinite(v) & (v > 0)] for _, v in series]
@@ -167,6 +168,8 @@ def _value_axis(panel: Panel, series: list[Series]) -> Json:
     everything = np.log10(np.concatenate(usable))
     early = np.log10(np.concatenate([v[: max(len(v) // 4, 1)] for v in usable]))
     high = early.max() + 2 if everything.max() > early.max() + 3 else everything.max()
+    for chosen in (run.history[panel.in_view].values for run in runs if panel.in_view in run.history):
+        high = max(high, np.log10(chosen.max(initial=1e-300, where=np.isfinite(chosen))))
     low = early.min() - 2 if panel.may_collapse and everything.min() < early.min() - 3 else everything.min()
     margin = 0.1 + 0.04 * (high - low)
     spacings = ((0.5, "D1"), (2, "D2"), (5, 1))  # by the decades in view; D1 is every digit, D2 is 1, 2, 5, 10

@@ -1,6 +1,7 @@
 """`every="auto"`, on a clock that the test moves."""
 
 import time
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -97,3 +98,21 @@ def test_ranks_keep_the_pace_of_the_one_that_pays_most(on_ranks):
     (first, _), (second, _) = on_ranks
     assert first == second
     assert len(first) == pytest.approx(len(train(mlp(), 3)), abs=1)
+
+
+def test_a_dear_first_measurement_and_a_rising_share_cause_no_burst():
+    clock, taken = Clock(), []
+    with clock.patched():
+        schedule = Schedule({"every": "auto"}, Ranks(False), 0.01)
+        for step in range(6000):
+            clock.now += 1
+            if step == 3000:
+                schedule.set_share(0.04)
+            if schedule.is_due("every", step):
+                with schedule.timing():
+                    clock.now += 4 if taken else 20
+                taken.append(step)
+            schedule.advance()
+    assert min(later - earlier for earlier, later in pairwise(taken)) >= 4 / 0.04 / 2
+    earned = 0.01 * 3000 + 0.04 * 3000
+    assert 0.8 * earned < 20 + 4 * len(taken[1:]) <= earned

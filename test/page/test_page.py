@@ -207,3 +207,8 @@ def test_the_layers_show_the_weights_that_the_fatal_update_left(tmp_path):
         )
     )
     assert [(row["name"], *row["values"]) for row in page.widgets("layers")[0]["rows"]] == [("b", 500), ("a", 1)]
+
+
+def test_a_rate_that_grows_by_decades_stays_in_view(tmp_path):
+    page = Page(write_log(tmp_path, [(step, {"train/learning_rate": 10.0**step}) for step in range(8)]))
+    assert page.widgets("training")[0]["layout"]["yaxis"]["range"][1] > 7
