@@ -1,56 +1,49 @@
-"""What `curv run` adds to a run of about a minute, timed from outside: `python benchmarks/overhead.py [mlp]`.
+"""What `curv run` adds to a run, timed from outside: `python benchmarks/overhead.py [mlp] [--batch N] [--steps N]`.
 
-A short plain run sets the number of steps, and the time that they would take without curv.
+The script runs with and without curv at the same time, on one thread each, so that drift in the machine's speed cancels.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from workloads import WORKLOADS
 
 
-def train(workload: str, batch: int, steps: int, seconds: float) -> None:
-    """Print the mean time of a step, leaving out the first ten."""
+def train(workload: str, batch: int, steps: int) -> None:
     model, (inputs, targets), loss = WORKLOADS[workload](batch)
-    optimizer, times = torch.optim.AdamW(model.parameters(), lr=1e-5), [time.perf_counter()]
-    while len(times) <= steps and times[-1] - times[0] < seconds:
-        loss(model(inputs), targets).backward()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    for _ in range(steps):
+        loss(model(inputs), targets[torch.randperm(batch)]).backward()  # nothing to learn, so all steps cost alike
         optimizer.step()
         optimizer.zero_grad()
-        times.append(time.perf_counter())
-    print(len(times) - 1, (times[-1] - times[10]) / (len(times) - 11))
 
 
-def timed(*command: object) -> tuple[float, int, float, str]:
-    start = time.perf_counter()
-    result = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, check=True)
-    steps, step_seconds = result.stdout.split()
-    return time.perf_counter() - start, int(steps), float(step_seconds), result.stderr
+def timed(arguments: list[str]) -> tuple[float, str]:
+    start, environment = time.perf_counter(), os.environ | {"OMP_NUM_THREADS": "1"}
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True, env=environment)
+    return time.perf_counter() - start, result.stderr
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="mlp", choices=WORKLOADS)
     parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--steps", type=int, help="only train, as the script that is timed")
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--train", action="store_true", help="only train, as the script that is timed")
     args = parser.parse_args()
-    if args.steps:
-        return train(args.workload, args.batch, args.steps, args.seconds)
-    script = __file__, args.workload, "--batch", args.batch
-    short, taken, step, _ = timed(*script, "--steps", 10**9, "--seconds", args.seconds / 4)
-    steps = round(args.seconds / step)
-    plain = short + (steps - taken) * step
-    with tempfile.TemporaryDirectory() as folder:
-        whole, _, _, verdict = timed(
-            "-m", "curv", "run", "--logdir", folder, *script, "--steps", steps, "--seconds", 1e9
-        )
-    print(f"{args.workload}, {steps} steps of {1e3 * step:.1f} ms: {whole:.1f} s, and {plain:.1f} s without curv")
+    if args.train:
+        return train(args.workload, args.batch, args.steps)
+    script = [__file__, *sys.argv[1:], "--train"]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
+        (plain, _), (whole, verdict) = pool.map(timed, [script, ["-m", "curv", "run", "--logdir", folder, *script]])
+    print(f"{args.workload}, {args.steps} steps: {whole:.1f} s, and {plain:.1f} s without curv")
     print(f"{whole / plain - 1:+.1%}; by its own account,", *re.findall(r"curv added .*?%\)", verdict))
 
 
