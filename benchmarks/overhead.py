@@ -1,6 +1,6 @@
 """What `curv run` adds to a run, timed from outside: `python benchmarks/overhead.py [mlp] [--batch N] [--steps N]`.
 
-The script runs with and without curv at the same time, on one thread each, so that drift in the machine's speed cancels.
+The script runs with and without curv at the same time, on one thread each, so that the machine's drift cancels.
 """
 
 import argparse
