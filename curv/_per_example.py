@@ -248,13 +248,11 @@ def gradient_variance(
         if examples < 2:
             raise InputError("A variance needs at least two examples.")
         size, largest = sum(footprint.size for footprint in trial.footprints.values()), _largest(trial)
-        factors = max(footprint.kept(1, True) for footprint in trial.footprints.values())  # copied in float64
-        return Demand(16 * (size + largest), trial.pass_bytes(), 12 * largest + 5 * factors, 2 * _LARGE_CHUNKS)
+        factors = max(footprint.kept(1, True) for footprint in trial.footprints.values())  # copied for the products
+        return Demand(16 * (size + largest), trial.pass_bytes() + factors, 20 * largest, 2 * _LARGE_CHUNKS)
 
     def add(piece: _Piece, name: str, rows: Rows) -> None:
-        rows = rows.in_float64()
-        mean = rows.mean()
-        squares = rows.column_sq_sums(mean)
+        mean, squares = rows.in_float64().column_moments()
         if piece.start:  # merge with the earlier pieces (Chan et al. 1979)
             shift = mean.sub_(means[name])
             means[name].add_(shift, alpha=rows.examples / piece.stop)

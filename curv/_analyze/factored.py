@@ -29,7 +29,7 @@ def factored_curvature(gradients: Rows, roots: Rows, expand: bool, corrected: bo
     rotated = basis.rotate_rows(gradients)
     if len(rotated) * rotated.size <= _DENSE_ROWS:
         rotated = rotated.densified()
-    mean = rotated.mean()
+    mean, squares = rotated.column_moments()
 
     def lyapunov(kept: Tensor) -> Tensor:
         if kept.sum() > _DENSE_LYAPUNOV:
@@ -39,4 +39,4 @@ def factored_curvature(gradients: Rows, roots: Rows, expand: bool, corrected: bo
         assert solve is not None
         return solve(kept[kept])
 
-    return Curvature(values, mean, rotated.column_sq_sums(mean) / len(rotated), lyapunov)
+    return Curvature(values, mean, squares / len(rotated), lyapunov)

@@ -267,23 +267,31 @@ class Rows:
                     a.take(examples=first), b.take(examples=second), self.dtype
                 )
 
-    def column_sq_sums(self, centre: Tensor | None = None) -> Tensor:
-        """(P,): the sum over rows of (row − centre)²."""
+    def column_sq_sums(self) -> Tensor:
+        """(P,): the sum of the rows' squares."""
         layout, term = self._layout, self.factored
-        if centre is None and term and term.positions == 1 and not term.inputs.vocabulary:
+        if term and term.positions == 1 and not term.inputs.vocabulary:
             backprops = term.backprops.matrices(self.dtype).square().sum(0)[..., 0]
             inputs = term.inputs.matrices(self.dtype).square()[0, ..., 0]
             return torch.einsum(f"ngb,nga->g{'ab' if term.transposed else 'ba'}", backprops, inputs).flatten()
         if self.stacks * self.size <= _CACHED // 4 and self._captured == self.dtype:
             sums = self._zeros(self.size)
             for chunk in self.chunks(_CACHED, self.stacks * self.size):
-                sums += (chunk.dense() if centre is None else chunk.dense().sub_(centre)).square_().sum(0)
+                sums += chunk.dense().square_().sum(0)
             return sums
         sums, start = self._zeros(*layout), 0
         for columns in self._column_chunks(layout, len(self)):
-            span = slice(start, start := start + columns.shape[2])
-            sums[:, span] = (columns if centre is None else columns.sub_(centre.view(layout)[:, span])).square_().sum(0)
+            sums[:, start : (start := start + columns.shape[2])] = columns.square_().sum(0)
         return sums.flatten()
+
+    def column_moments(self) -> tuple[Tensor, Tensor]:
+        """The rows' mean, and the sum of their squared distances from it: (P,) each."""
+        means, sums, start = self._zeros(*self._layout), self._zeros(*self._layout), 0
+        for columns in self._column_chunks(self._layout, len(self)):
+            span = slice(start, start := start + columns.shape[2])
+            means[:, span] = columns.mean(0)
+            sums[:, span] = columns.sub_(means[:, span]).square_().sum(0)
+        return means.flatten(), sums.flatten()
 
     def mean(self) -> Tensor:
         return self.rmatvec(self._zeros(len(self)) + 1 / len(self))

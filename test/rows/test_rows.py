@@ -61,7 +61,7 @@ def test_products(kinds, other_kinds, k, n, groups, width, data):
         (rows.matvec(vectors), dense @ vectors),
         (rows.rmatvec(weights), dense.T @ weights),
         (rows.column_sq_sums(), dense.square().sum(0)),
-        (rows.column_sq_sums(rows.mean()), (dense - dense.mean(0)).square().sum(0)),
+        (rows.column_moments(), (dense.mean(0), (dense - dense.mean(0)).square().sum(0))),
         (rows.scaled(weights[:, 0].view(k, n)).dense(), dense * weights[:, :1]),
     ):
         torch.testing.assert_close(found, expected, rtol=1e-11, atol=1e-10)
