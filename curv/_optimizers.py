@@ -56,7 +56,7 @@ class Divisor:
         has never had a gradient, and has none now, gets an infinite D, so that D^-½ leaves it out.
         """
         moment = self._moment if gradient is None else self._filled_in(gradient)
-        divisor = moment.sqrt() + self._eps
+        divisor = moment.sqrt().add_(self._eps)
         return divisor if self.steps else divisor.masked_fill(moment == 0, torch.inf)
 
     def remember(self, gradient: Tensor) -> None:
@@ -72,17 +72,17 @@ class Divisor:
         return whole
 
     def _filled_in(self, gradient: Tensor) -> Tensor:
-        squares = gradient.detach().to(self._moment.dtype).square()
-        following = self._kept * self._moment + self._gained * squares
-        return torch.where(self._is_unseen(squares), following, self._moment)
+        gain = gradient.detach().to(self._moment.dtype).square().mul_(self._gained)
+        unseen = self._is_unseen(gain)
+        return torch.where(unseen, gain.add_(self._moment, alpha=self._kept), self._moment)
 
-    def _is_unseen(self, squares: Tensor) -> Tensor:
+    def _is_unseen(self, gain: Tensor) -> Tensor:
         """Where the moment is zero, or has all but decayed since a gradient like this one last fed it."""
         if self.steps < _STALE_FROM_STEP:
             return self._moment == 0
         # A batch that is smaller than training's raises all squares alike, which says nothing of any one.
-        excess = (squares.sum() / self._moment.sum()).nan_to_num(1).clamp(1, _MAX_BATCH_RATIO)
-        return self._gained * squares > _STALE * excess * self._moment
+        excess = (gain.sum() / self._gained / self._moment.sum()).nan_to_num(1).clamp(1, _MAX_BATCH_RATIO)
+        return gain > _STALE * excess * self._moment
 
 
 def _second_moment(state: Mapping[str, Any], group: Mapping[str, Any], dtype: torch.dtype) -> Tensor:

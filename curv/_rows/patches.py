@@ -1,9 +1,10 @@
 """A convolution's patches, which know the images that they are cut from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
@@ -61,14 +62,31 @@ class Patches(Factor):
 
     def is_quicker_convolved(self, other: Factor) -> bool:
         """For one product for each example, which takes a grouped convolution."""
-        return min(self.values.shape[3], other.width) >= _FEWEST_CHANNELS and self.positions >= _FEWEST_POSITIONS
+        is_wide = min(self.values.shape[3], other.width) >= _FEWEST_CHANNELS
+        return self.positions >= _FEWEST_POSITIONS and (is_wide or self._narrows_to(other.width))
+
+    def _narrows_to(self, channels: int) -> bool:
+        """As the last layer of a model that makes images does."""
+        return channels < min(_FEWEST_CHANNELS, self.values.shape[3] / 2) and set(self.window.stride) == {1}
 
     def convolved(self, other: Tensor, apart: bool) -> Tensor:
         """Σ_t other_t ⊗ patches_t, flat, for `other` of (n, G, L, T): of each example if `apart`, else their sum."""
         window, images = self.window, self.images.to(other.dtype)
+        if self._narrows_to(other.shape[2]):
+            products = self._from_patches_of(other, images)
+            return (products if apart else products.sum(0)).flatten()
         count = 1 if apart else len(images)
         images, other = images.reshape(count, -1, *images.shape[2:]), other.reshape(count, -1, *window.positions)
         channels = self.values.shape[3]
         shape, groups = (other.shape[1], channels, *window.kernel), images.shape[1] // channels
         gradient = _WEIGHT_GRADIENTS[len(window.kernel)]
         return gradient(images, shape, other, window.stride, 0, window.dilation, groups).flatten()
+
+    def _from_patches_of(self, other: Tensor, images: Tensor) -> Tensor:
+        """(n, G, L, channels, kernel), by sliding the narrow side backwards over the images."""
+        window, (count, groups, width, _) = self.window, other.shape
+        margins = [size - positions for size, positions in zip(images.shape[2:], window.positions, strict=True)]
+        padded = F.pad(other.reshape(count, -1, *window.positions), [m for m in margins[::-1] for _ in range(2)])
+        patches = replace(window, positions=images.shape[2:]).over(padded).matrices()[0]
+        products = patches @ images.flatten(2).unflatten(1, (groups, -1)).mT
+        return products.unflatten(2, (width, -1)).flip(3).mT

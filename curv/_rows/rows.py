@@ -19,6 +19,8 @@ from curv._rows.terms import POSITIONS, DenseTerm, Layout, LookupTerm, OuterTerm
 from curv._torch import float64_device
 
 _CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
+_PAIRED = 2**22  # the same where each is read once, so that only their copies count
+_ROUND_TRIP = 16  # multiplications that take as long as writing a number and reading it back
 _SHORT = 2**13  # numbers in a row whose norm does not drift in float32
 _BOUNDED = 2**23  # numbers in a chunk that feeds a large matrix product
 
@@ -182,10 +184,25 @@ class Rows:
         spans = self._example_spans(numbers, extra)
         return iter([self]) if len(spans) == 1 else (self.take(examples=span) for span in spans)
 
+    def _writing_spans(self) -> list[slice]:
+        """The examples whose whole rows are written at a time. A convolution is slow on few, and copies no patches."""
+        if (term := self.factored) and (patches := term.convolution(self.dtype)):
+            read = (term.sides[0].values.numel() + patches.images.numel()) // self.examples
+            return _spans(self.examples, _CACHED // (read + self.size))
+        return self._example_spans(_CACHED, self.stacks * self.size)
+
+    def _written(self) -> Iterator[Tensor]:
+        """The rows, (k, some examples, G, L, R) at a time, each valid until the next."""
+        buffer = None
+        for span in self._writing_spans():
+            chunk = self.take(examples=span)
+            buffer = self._empty(len(chunk) * self.size) if buffer is None else buffer[: len(chunk) * self.size]
+            yield chunk._write(buffer.view(self.stacks, chunk.examples, *self._layout), self._layout)
+
     def dense(self) -> Tensor:
         """(k·n, P), as a new tensor."""
         values = self._empty(self.stacks, self.examples, *self._layout)
-        for span in self._example_spans(_CACHED):
+        for span in self._example_spans(_CACHED) if self._positions < 2 else self._writing_spans():
             self.take(examples=span)._write(values[:, span], self._layout)
         return values.view(len(self), self.size)
 
@@ -222,18 +239,16 @@ class Rows:
             return term.mass(self.dtype).flatten()
         if isinstance(only := self.terms[0], DenseTerm) and len(self.terms) == 1 and self.size <= _SHORT:
             return only.prepared(self.dtype).mass(self.dtype).flatten()
-        paired = self._pair_cost(self) < self._row_cost
-        workspace = self.stacks * (2 * self._layout[0] * self._positions**2 if paired else self.size)
-        parts = [chunk._sq_norms(paired) for chunk in self.chunks(_CACHED, workspace)]
+        if self._pair_cost(self) < self._row_cost + _ROUND_TRIP * self.size:
+            workspace = self.stacks * 2 * self._layout[0] * self._positions**2
+            parts = [chunk._paired_sq_norms() for chunk in self.chunks(_PAIRED, workspace)]
+        else:  # `norm` drifts over millions of float32 values
+            parts = [values.square_().sum((2, 3, 4)) for values in self._written()]
         return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).flatten()
 
-    def _sq_norms(self, paired: bool) -> Any:
-        if paired:
-            parts = [pairs.matching_pairs(a, b, self.dtype) for a, b in product(self._outer, repeat=2)]
-            # Terms that cancel can leave a rounding error below zero.
-            return sum(parts[1:], parts[0]).clamp_min_(0)
-        values = self._write(self._empty(self.stacks, self.examples, *self._layout), self._layout)
-        return values.square_().sum((2, 3, 4))  # `norm` drifts over millions of float32 values
+    def _paired_sq_norms(self) -> Any:
+        parts = [pairs.matching_pairs(a, b, self.dtype) for a, b in product(self._outer, repeat=2)]
+        return sum(parts[1:], parts[0]).clamp_min_(0)  # terms that cancel can leave a rounding error below zero
 
     def gram(self, other: "Rows | None" = None, chunk_dtype: torch.dtype | None = None) -> Tensor:
         """(k·n, k'·n'): the inner products with the rows of `other`, by default these.
@@ -274,12 +289,12 @@ class Rows:
             backprops = term.backprops.matrices(self.dtype).square().sum(0)[..., 0]
             inputs = term.inputs.matrices(self.dtype).square()[0, ..., 0]
             return torch.einsum(f"ngb,nga->g{'ab' if term.transposed else 'ba'}", backprops, inputs).flatten()
-        if self.stacks * self.size <= _CACHED // 4 and self._captured == self.dtype:
-            sums = self._zeros(self.size)
-            for chunk in self.chunks(_CACHED, self.stacks * self.size):
-                sums += chunk.dense().square_().sum(0)
-            return sums
         sums, start = self._zeros(*layout), 0
+        if self.stacks * self.size <= _CACHED // 2 and self._captured == self.dtype:
+            for values in self._written():  # `addmv` reads them once, where a sum over so few rows is slow
+                rows = values.square_().view(-1, self.size)
+                sums.view(-1).addmv_(rows.T, rows.new_ones(len(rows)))
+            return sums.flatten()
         for columns in self._column_chunks(layout, len(self)):
             sums[:, start : (start := start + columns.shape[2])] = columns.square_().sum(0)
         return sums.flatten()

@@ -94,6 +94,11 @@ class OuterTerm:
         left, right = self.sides
         return right if isinstance(right, Patches) and right.can_convolve(left, dtype) else None
 
+    def convolution(self, dtype: torch.dtype) -> Patches | None:
+        """The right side, if whole rows are written without a copy of its patches."""
+        patches = self.patches(dtype)
+        return patches if patches and patches.is_quicker_convolved(self.sides[0]) else None
+
     def _with(self, backprops: Factor, inputs: Factor) -> "OuterTerm":
         return type(self)(backprops, inputs, self.transposed)
 
@@ -112,7 +117,7 @@ class OuterTerm:
 
     def write(self, out: Tensor, layout: Layout, span: slice) -> Tensor:
         left, right = self.sides
-        if span == EVERYTHING and (patches := self.patches(out.dtype)) and patches.is_quicker_convolved(left):
+        if span == EVERYTHING and (patches := self.convolution(out.dtype)):
             return out.copy_(patches.convolved(left.matrices(out.dtype)[0], apart=True).view(out.shape))
         first, second = left.matrices()[:, :, :, span].to(out.dtype), right.matrices(out.dtype)
         if self.positions == 1:

@@ -53,14 +53,26 @@ def test_convolutions(case):
 
 @given(convolutions(), st.booleans())
 def test_float32_convolutions_through_torchs_kernel(case, channels_last):
-    layer, inputs = case
+    assert_convolved(*case, channels_last, fewest_channels=1)
+
+
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(1, 2), st.booleans(), st.booleans(), st.data())
+def test_a_convolution_to_few_channels(rank, groups, few, transposed, channels_last, data):
+    kernel, padding, dilation = (data.draw(st.tuples(*[st.integers(low, 3)] * rank)) for low in (1, 0, 1))
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
+    channels = (few * groups, 5 * groups) if transposed else (5 * groups, few * groups)
+    layer = kind(*channels, kernel, padding=padding, dilation=dilation, groups=groups)
+    assert_convolved(layer, normal(3, channels[0], *range(7, 7 + rank)), channels_last, fewest_channels=16)
+
+
+def assert_convolved(layer, inputs, channels_last, fewest_channels):
     targets = normal(*layer(inputs.float()).shape)
     reference = copy.deepcopy(layer).double()
     losses = (F.mse_loss(reference(x[None]), y[None]) for x, y in zip(inputs, targets, strict=True))
     expected = torch.stack([torch.autograd.grad(loss, reference.weight)[0] for loss in losses])
     inputs = inputs.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else inputs
     batch = inputs.float(), targets.float()
-    with mock.patch.multiple(patches, _FEWEST_CHANNELS=1, _FEWEST_POSITIONS=1):
+    with mock.patch.multiple(patches, _FEWEST_CHANNELS=fewest_channels, _FEWEST_POSITIONS=1):
         found = curv.per_example_grads(layer, batch, F.mse_loss, check=False)["weight"]
         assert curv.analyze(layer, batch, F.mse_loss, samples=1)["weight"].route == "fast"
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-5 * float(expected.abs().max()))

@@ -40,8 +40,8 @@ def make(kinds, k, n, groups, left, right, positions):
 
 @pytest.fixture(params=[2**23, 16], ids=["whole", "chunked"])
 def _chunk_size(request, monkeypatch):
-    monkeypatch.setattr(rows_module, "_BOUNDED", request.param)
-    monkeypatch.setattr(rows_module, "_CACHED", request.param)
+    for name in ("_BOUNDED", "_CACHED", "_PAIRED"):
+        monkeypatch.setattr(rows_module, name, request.param)
 
 
 @pytest.mark.usefixtures("_chunk_size")
