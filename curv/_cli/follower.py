@@ -13,10 +13,10 @@ from torch import Tensor
 from curv._cli.diary import Diary, Moment
 from curv._cli.discovery import Trainee, find_trainee
 from curv._cli.norms import NormMeter
-from curv._cli.script_monitor import ADVANCE_SECONDS, ScriptMonitor
+from curv._cli.script_monitor import ScriptMonitor
 from curv._distributed import Ranks
 from curv._monitor.log import MonitorLog
-from curv._monitor.time_share import Overhead
+from curv._monitor.time_share import MINUTE, Overhead
 
 # Of the share. The rest covers errors of timing, and starting and the page, which weigh less as the run goes on.
 _PLANNED_AT_FIRST, _PLANNED_AT_LAST = 0.5, 0.85
@@ -30,7 +30,7 @@ class Settings(NamedTuple):
 
 
 def planned_part(training_seconds: float) -> float:
-    return _PLANNED_AT_LAST - (_PLANNED_AT_LAST - _PLANNED_AT_FIRST) / max(training_seconds / ADVANCE_SECONDS, 1)
+    return _PLANNED_AT_LAST - (_PLANNED_AT_LAST - _PLANNED_AT_FIRST) / max(training_seconds / MINUTE, 1)
 
 
 class QuietLog(MonitorLog):
@@ -57,7 +57,8 @@ class Follower:
         self._groups, self._leading = len(optimizer.param_groups), is_leading()
         self._trainee: Trainee | None = find_trainee(optimizer)
         self.title = f"{type(optimizer).__name__} on {self._trainee.name}"
-        self.folder, self.steps, self.caveat = settings.folder, 0, ""
+        self.folder, self.steps = settings.folder, 0
+        self.caveat, self.hurried = "", False  # of the last sharpness
         self.log: QuietLog | None = None
         self.monitor: ScriptMonitor | None = None
         self._share, self._rate = settings.share * _PLANNED_AT_FIRST, 0.0
@@ -128,7 +129,7 @@ class Follower:
     def _new_diary(self, trainee: Trainee) -> Diary | None:
         self._scaler = trainee.scaler
         meter = NormMeter(trainee.model, trainee.parameters)
-        return Diary(meter, self._share * _DIARY_PART, ADVANCE_SECONDS) if self._leading else None
+        return Diary(meter, self._share * _DIARY_PART, MINUTE) if self._leading else None
 
     def _follow_new_groups(self) -> None:
         self._groups = len(self._optimizer.param_groups)
@@ -152,7 +153,7 @@ class Follower:
 
     def _stop_monitor(self) -> None:
         if monitor := self.monitor:
-            self.monitor, self.caveat = None, monitor._sharpness.caveat
+            self.monitor, self.caveat, self.hurried = None, monitor._sharpness.caveat, monitor._sharpness.hurried
             monitor.stand_down()
 
     def _loss_scale(self) -> float:

@@ -10,17 +10,16 @@ from curv import _torch
 from curv._cli.discovery import Trainee
 from curv._monitor.log import MonitorLog, layer_shares
 from curv._monitor.monitor import Monitor
+from curv._monitor.time_share import MINUTE
 from curv._monitor.wrappers import reshard
 from curv._workload.workload import is_borrowed
-
-ADVANCE_SECONDS = 60.0  # a shorter run may spend more than its share
 
 
 class ScriptMonitor(Monitor):
     """A forward pass is a call of a module that holds all the parameters. Where the script calls their modules one by
     one, it lasts from the first call to the backward pass."""
 
-    _by_hand, _advance = True, ADVANCE_SECONDS
+    _by_hand, _advance = True, MINUTE
 
     def __init__(self, trainee: Trainee, log: MonitorLog) -> None:
         self._trainee = trainee

@@ -66,7 +66,9 @@ def _run_lines(follower: Follower, folder: Path, runs: int) -> Iterator[str]:
     figures = [_stability(history, follower.caveat), _noise(history), "" if brief else _leaders(history)]
     yield from (f"  {line}" for line in figures if line)
     is_stale = "hessian/sharpness" in history and history["hessian/sharpness"].steps[-1] < follower.steps / 10
-    if is_stale and not (brief or (follower.log and follower.log.notes)):  # a note may give another reason
+    if follower.hurried:
+        yield "  That sharpness is a quick estimate, and errs low. A longer run or a larger `--time-share` does better."
+    elif is_stale and not (brief or (follower.log and follower.log.notes)):  # a note may give another reason
         yield "  The run was too short to pay for a later sharpness. A larger `--time-share` measures more often."
 
 

@@ -251,7 +251,7 @@ class Monitor:
                     self._start_watch()
                 # In its first step, DDP with a static graph takes any backward pass for the real one.
                 if sharpness and (self._schedule.steps or self._ranks.count == 1):
-                    self._sharpness.start(self._parameters, self._schedule.timing(), self._hooks)
+                    self._sharpness.start(self._parameters, self._schedule, self._hooks)
 
     def _follow_parameters(self) -> None:
         with suppress(InputError):  # all may be frozen for a moment, as in a GAN
@@ -284,8 +284,8 @@ class Monitor:
         self._end_step()
         if watch:
             self._measure(step, watch)
-        if sharpness and not self._sharpness.finish(sharpness, step, self._log):
-            self._schedule.cancel("sharpness_every")
+        if sharpness:
+            self._sharpness.finish(sharpness, step, self._log, self._schedule)
         if overhead := self._overhead:
             self._log.write(lambda run: run.scalars(step, {"curv/overhead": overhead.share}))
 

@@ -1,8 +1,10 @@
 """The sharpness of the user's own loss, from the graph that is about to be backpropagated."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,8 @@ from curv._workload import graph
 
 _TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
 _MAX_PRODUCTS = 24
+_FEWEST_PRODUCTS = 3  # they gave 0.7 to 1 of the eigenvalue on ten models
+_SET_UP_PRODUCTS = 3  # what the gradient and the test of symmetry cost
 _MOST_VECTORS, _FEWEST_VECTORS = 20, 11  # of the parameters' size; Lanczos restarts to stay within them
 _MOST_SCALE = 1024.0  # second derivatives overflow float16 before the gradients do
 _MAX_TRIES = 3  # in one step; a line search throws dozens of gradients away
@@ -32,13 +36,31 @@ class Sharpness(NamedTuple):
     shares: dict[str, float]  # each parameter's part of the top eigenvector's squared norm
     rate: float | None  # the largest stable learning rate
     caveat: str  # why that rate is missing, or not to be trusted
+    hurried: bool = False  # whether products were left out to save time
+
+
+class _Pace:
+    """Called after each product. It goes by the quickest, since an import or another program may hold one up."""
+
+    def __init__(self, seconds: float) -> None:
+        self.products, self._seconds = 0, seconds
+        self._quickest, self._last = math.inf, perf_counter()
+
+    def __call__(self) -> bool:
+        """Whether to stop."""
+        now = perf_counter()
+        self.products, self._quickest, self._last = self.products + 1, min(self._quickest, now - self._last), now
+        return self.products >= _FEWEST_PRODUCTS and not self.allows(1)
+
+    def allows(self, further: int) -> bool:
+        return (_SET_UP_PRODUCTS + self.products + further) * self._quickest <= self._seconds
 
 
 class SharpnessWatch:
     """Measures the first backward pass of one optimizer step, which stands for all of them.
 
     `passes` is how many the step is expected to have, and `verified` says that an earlier step's graph could be
-    differentiated twice. Nothing that fails here reaches the user's `backward()`.
+    differentiated twice. It tries to stay within `seconds`. Nothing that fails here reaches the user's `backward()`.
     """
 
     def __init__(
@@ -52,10 +74,11 @@ class SharpnessWatch:
         verified: bool,
         ranks: int,
         timing: AbstractContextManager[None],
+        seconds: float,
     ) -> None:
         self._model, self._parameters, self._optimizer, self._scaler = model, parameters, optimizer, scaler
         self._expected, self._ranks, self._timing = passes, ranks, timing
-        self._verified = verified
+        self._verified, self._seconds = verified, seconds
         self._found: Sharpness | None = None
         self._witness: Tensor | None = None  # a parameter that the measured pass gives a gradient
         self._tries = 0
@@ -112,13 +135,18 @@ class SharpnessWatch:
             return None
         if not self._verified:
             product.require_twice_differentiable(hessian.dtype)
-        top = _top(hessian, product.flat_gradient())
+        pace = _Pace(self._seconds)
+        top = _top(hessian, product.flat_gradient(), pace)
         value, parts = float(top.values), top.vectors.flatten().split([p.numel() for p in self._parameters.values()])
         shares = dict(zip(self._parameters, torch.stack([sq_norm(part) for part in parts]).tolist(), strict=True))
+        converged, hurried = top.converged, not pace.allows(pace.products)
         del top, parts
-        return Sharpness(value, shares, *self._stable_rate(product, hessian, value))
+        rate, caveat = self._stable_rate(product, hessian, value, hurried)
+        return Sharpness(value, shares, rate, caveat, hurried and not (converged and rate))
 
-    def _stable_rate(self, product: "_LiveProduct", hessian: Matrix, top: float) -> tuple[float | None, str]:
+    def _stable_rate(
+        self, product: "_LiveProduct", hessian: Matrix, top: float, hurried: bool
+    ) -> tuple[float | None, str]:
         if self._optimizer is None:
             return None, ""
         try:
@@ -134,6 +162,8 @@ class SharpnessWatch:
         if scale is None and sign > 0 and len(set(rule.responses)) == 1:  # the same eigenvector leads: spare the passes
             hessian = Matrix(lambda vectors: vectors * top, 1, hessian.dtype, hessian.device)
             rule, start = UpdateRule(rule.responses[:1], [1]), start[:1]
+        elif hurried:
+            return None, ""
         return rate_from(float(_top(rule.sharpness(hessian, scale, sign), start).values)), rule.caveat
 
 
@@ -187,8 +217,10 @@ class _Guided(Matrix):
         return vectors
 
 
-def _top(matrix: Matrix, gradient: Tensor) -> Eigenpairs:
+def _top(matrix: Matrix, gradient: Tensor, gives_up: Callable[[], bool] = lambda: False) -> Eigenpairs:
     """The gradient lies largely along the sharpest directions, so a start near it saves products."""
     matrix = replace(_Guided(**vars(matrix)), guide=gradient, capacity=matrix.capacity - 1)
     generator = torch.Generator("cpu").manual_seed(0)
-    return lanczos(matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator)
+    return lanczos(
+        matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator, gives_up=gives_up
+    )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from curv import _torch
 from curv._distributed import Ranks
 from curv._monitor.log import MonitorLog, layer_shares
 from curv._monitor.sharpness import SharpnessWatch
+from curv._monitor.time_share import Schedule
 
 
 class SharpnessLog:
@@ -19,11 +20,11 @@ class SharpnessLog:
     def __init__(self, model: nn.Module, optimizer: Any, scaler: Any, ranks: Ranks) -> None:
         self._model, self.optimizer, self._scaler, self._ranks = model, optimizer, scaler, ranks
         self.value = self.rate = math.nan
-        self.caveat = ""
+        self.caveat, self.hurried = "", False
         self.watch: SharpnessWatch | None = None
         self._passes = 1
 
-    def start(self, parameters: Mapping[str, Tensor], timing: AbstractContextManager[None], hooks: ExitStack) -> None:
+    def start(self, parameters: Mapping[str, Tensor], schedule: Schedule, hooks: ExitStack) -> None:
         """Watch the coming step, for as long as `hooks` is open."""
         self.watch = watch = SharpnessWatch(
             self._model,
@@ -33,7 +34,8 @@ class SharpnessLog:
             passes=self._passes,
             verified=not math.isnan(self.value),
             ranks=self._ranks.count,
-            timing=timing,
+            timing=schedule.timing(),
+            seconds=schedule.seconds_for("sharpness_every"),
         )
         hooks.callback(setattr, self, "watch", None)
         if any(map(_torch.is_sharded, parameters.values())):
@@ -46,15 +48,17 @@ class SharpnessLog:
             hooks.enter_context(_torch.with_visible_checkpoints)
             hooks.enter_context(_torch.before_backward(watch.listen))
 
-    def finish(self, watch: SharpnessWatch, step: int, log: MonitorLog) -> bool:
-        """Log what `watch` found, and return whether another step is worth watching."""
+    def finish(self, watch: SharpnessWatch, step: int, log: MonitorLog, schedule: Schedule) -> None:
         found, failure = self._ranks.gather((watch.result(), watch.failure))[0]
         if failure:
             log.warn_once(f"stops measuring the sharpness: {failure.splitlines()[0].rstrip('.')}")
+            schedule.cancel("sharpness_every")
         elif found:
+            self.hurried = found.hurried
+            if found.hurried:
+                schedule.was_hurried("sharpness_every")
             self.value, self.caveat, self._passes = found.value, found.caveat, max(watch.passes, 1)
             values = {"hessian/sharpness": found.value} | layer_shares("sharpness_share", found.shares)
             if found.rate is not None:
                 self.rate = values["hessian/max_learning_rate"] = found.rate
             log.write(lambda run: run.scalars(step, values))
-        return not failure
