@@ -1,6 +1,7 @@
 """A convolution's patches, which know the images that they are cut from."""
 
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import torch
@@ -67,14 +68,21 @@ class Patches(Factor):
 
     def _narrows_to(self, channels: int) -> bool:
         """As the last layer of a model that makes images does."""
-        return channels < min(_FEWEST_CHANNELS, self.values.shape[3] / 2) and set(self.window.stride) == {1}
+        is_smaller = channels * prod(self.images.shape[2:]) < self.values.shape[3] * self.positions
+        return (
+            channels < min(_FEWEST_CHANNELS, self.values.shape[3] / 2) and is_smaller and set(self.window.stride) == {1}
+        )
+
+    def scratch(self, other: Factor) -> int:
+        """The numbers that `convolved` copies for each example, if it keeps them apart."""
+        window, count = self.window, other.width * prod(self.images.shape[2:])
+        return window.groups * count * prod(window.kernel) if self._narrows_to(other.width) else 0
 
     def convolved(self, other: Tensor, apart: bool) -> Tensor:
         """Σ_t other_t ⊗ patches_t, flat, for `other` of (n, G, L, T): of each example if `apart`, else their sum."""
         window, images = self.window, self.images.to(other.dtype)
-        if self._narrows_to(other.shape[2]):
-            products = self._from_patches_of(other, images)
-            return (products if apart else products.sum(0)).flatten()
+        if apart and self._narrows_to(other.shape[2]):
+            return self._from_patches_of(other, images).flatten()
         count = 1 if apart else len(images)
         images, other = images.reshape(count, -1, *images.shape[2:]), other.reshape(count, -1, *window.positions)
         channels = self.values.shape[3]

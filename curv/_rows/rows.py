@@ -19,7 +19,7 @@ from curv._rows.terms import POSITIONS, DenseTerm, Layout, LookupTerm, OuterTerm
 from curv._torch import float64_device
 
 _CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
-_PAIRED = 2**22  # the same where each is read once, so that only their copies count
+_PAIRED_BYTES = 2**24  # of a chunk that is read once, so that only its copies count
 _ROUND_TRIP = 16  # multiplications that take as long as writing a number and reading it back
 _SHORT = 2**13  # numbers in a row whose norm does not drift in float32
 _BOUNDED = 2**23  # numbers in a chunk that feeds a large matrix product
@@ -185,10 +185,10 @@ class Rows:
         return iter([self]) if len(spans) == 1 else (self.take(examples=span) for span in spans)
 
     def _writing_spans(self) -> list[slice]:
-        """The examples whose whole rows are written at a time. A convolution is slow on few, and copies no patches."""
+        """The examples whose whole rows are written at a time. A convolution is slow on few, and copies little."""
         if (term := self.factored) and (patches := term.convolution(self.dtype)):
             read = (term.sides[0].values.numel() + patches.images.numel()) // self.examples
-            return _spans(self.examples, _CACHED // (read + self.size))
+            return _spans(self.examples, _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
         return self._example_spans(_CACHED, self.stacks * self.size)
 
     def _written(self) -> Iterator[Tensor]:
@@ -211,8 +211,8 @@ class Rows:
         """Σ_t ‖backprop‖²‖input‖² for each row: its squared norm without cancellation, and so the
         scale of its rounding error."""
         zeros = self._zeros
-        parts = [sum((t.mass(self.dtype) for t in c.terms), zeros(c.stacks, c.examples)) for c in self.chunks(_CACHED)]
-        return torch.cat(parts, 1).flatten()
+        parts = (sum((t.mass(self.dtype) for t in c.terms), zeros(c.stacks, c.examples)) for c in self.chunks(_CACHED))
+        return self._side_by_side(parts)
 
     def _pair_cost(self, other: "Rows") -> float:
         if not all(isinstance(term, OuterTerm) for term in (*self.terms, *other.terms)):
@@ -240,11 +240,22 @@ class Rows:
         if isinstance(only := self.terms[0], DenseTerm) and len(self.terms) == 1 and self.size <= _SHORT:
             return only.prepared(self.dtype).mass(self.dtype).flatten()
         if self._pair_cost(self) < self._row_cost + _ROUND_TRIP * self.size:
-            workspace = self.stacks * 2 * self._layout[0] * self._positions**2
-            parts = [chunk._paired_sq_norms() for chunk in self.chunks(_PAIRED, workspace)]
-        else:  # `norm` drifts over millions of float32 values
-            parts = [values.square_().sum((2, 3, 4)) for values in self._written()]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).flatten()
+            # Three arrays, and room for the freed ones of earlier chunks, which glibc is slow to reuse.
+            workspace = self.stacks * 12 * self._layout[0] * self._positions**2
+            chunks = self.chunks(_PAIRED_BYTES // self.dtype.itemsize, workspace)
+            return self._side_by_side(chunk._paired_sq_norms() for chunk in chunks)
+        # `norm` drifts over millions of float32 values.
+        return self._side_by_side(values.square_().sum((2, 3, 4)) for values in self._written())
+
+    def _side_by_side(self, parts: Iterable[Tensor]) -> Tensor:
+        """(k·n,), from (k, some examples) at a time. Kept in a list, they would pin freed chunks in the heap."""
+        whole, start = self._empty(self.stacks, self.examples), 0
+        for part in parts:
+            if part.shape == whole.shape:
+                return part.flatten()
+            whole[:, start : (start := start + part.shape[1])] = part
+            del part
+        return whole.flatten()
 
     def _paired_sq_norms(self) -> Any:
         parts = [pairs.matching_pairs(a, b, self.dtype) for a, b in product(self._outer, repeat=2)]

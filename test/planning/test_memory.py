@@ -36,6 +36,7 @@ def test_work_that_exceeds_an_address_space_cap_is_refused():
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 def test_the_real_peak_stays_under_the_limit():
     cases = ["images.variance", "images.grads", "images.rollout_snr", "text.gram", "text.sq_norms", "text.ggn"]
+    cases += ["wide_kernel.sq_norms", "long_text.sq_norms"]
     output = subprocess.check_output([sys.executable, peak_memory.__file__, "0.375", *cases], text=True)
     results = list(map(json.loads, output.splitlines()))
     assert [result["case"] for result in results] == cases

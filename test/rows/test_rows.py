@@ -40,7 +40,7 @@ def make(kinds, k, n, groups, left, right, positions):
 
 @pytest.fixture(params=[2**23, 16], ids=["whole", "chunked"])
 def _chunk_size(request, monkeypatch):
-    for name in ("_BOUNDED", "_CACHED", "_PAIRED"):
+    for name in ("_BOUNDED", "_CACHED", "_PAIRED_BYTES"):
         monkeypatch.setattr(rows_module, name, request.param)
 
 

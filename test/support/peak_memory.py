@@ -27,6 +27,17 @@ def text(share):
     return model, (tokens, tokens.roll(1, 1)), lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten())
 
 
+def wide_kernel(share):
+    n = int(256 * share)
+    return nn.Conv2d(32, 10, 16), (torch.randn(n, 32, 16, 16), torch.randn(n, 10, 1, 1)), nn.MSELoss()
+
+
+def long_text(share):
+    model = nn.Sequential(nn.Embedding(30_000, 8), nn.AdaptiveAvgPool2d((1, 8)), nn.Flatten()).double()
+    tokens = torch.randint(30_000, (int(128 * share), 256))
+    return model, (tokens, tokens[:, 0] % 8), nn.CrossEntropyLoss()
+
+
 def product(model, batch, loss, **options):
     operator = curv.curvature(model, batch, loss, **options)
     return operator @ torch.ones(operator.shape[0])
@@ -48,8 +59,13 @@ CALLS = {
     "analyze": partial(curv.analyze, samples=1),
     "rollout_snr": rollout_snr,
 }
-PROBLEMS = {"images": (images, 2e8), "text": (text, 5e8)}
-CASES = [f"{problem}.{call}" for problem in PROBLEMS for call in CALLS if (problem, call) != ("text", "rollout_snr")]
+PROBLEMS = {
+    "images": (images, 2e8),
+    "text": (text, 5e8),
+    "wide_kernel": (wide_kernel, 5e7),
+    "long_text": (long_text, 2.5e7),
+}
+CASES = [*(f"images.{call}" for call in CALLS), *(f"text.{call}" for call in CALLS if call != "rollout_snr")]
 
 
 def status(field):
