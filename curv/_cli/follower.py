@@ -16,6 +16,7 @@ from curv._cli.norms import NormMeter
 from curv._cli.script_monitor import ScriptMonitor
 from curv._distributed import Ranks
 from curv._monitor.log import MonitorLog
+from curv._monitor.sharpness import Sharpness
 from curv._monitor.time_share import MINUTE, Overhead
 
 # Of the share. The rest covers errors of timing, and starting and the page, which weigh less as the run goes on.
@@ -38,10 +39,14 @@ class QuietLog(MonitorLog):
 
     def __init__(self, folder: Path, wandb_project: str | None, leading: bool) -> None:
         self.notes: list[str] = []
+        self.sharpness: Sharpness | None = None  # the last
         super().__init__(folder, wandb_project, leading)
 
     def _tell(self, message: str) -> None:
         self.notes.append(message)
+
+    def explain_sharpness(self, found: Sharpness, step: int) -> None:
+        self.sharpness = found
 
 
 def is_leading() -> bool:
@@ -58,7 +63,6 @@ class Follower:
         self._trainee: Trainee | None = find_trainee(optimizer)
         self.title = f"{type(optimizer).__name__} on {self._trainee.name}"
         self.folder, self.steps = settings.folder, 0
-        self.caveat, self.hurried = "", False  # of the last sharpness
         self.log: QuietLog | None = None
         self.monitor: ScriptMonitor | None = None
         self._share, self._rate = settings.share * _PLANNED_AT_FIRST, 0.0
@@ -153,7 +157,7 @@ class Follower:
 
     def _stop_monitor(self) -> None:
         if monitor := self.monitor:
-            self.monitor, self.caveat, self.hurried = None, monitor._sharpness.caveat, monitor._sharpness.hurried
+            self.monitor = None
             monitor.stand_down()
 
     def _loss_scale(self) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from curv._cli.follower import Follower
 from curv._findings import findings
 from curv._logs.history import History, read_history
+from curv._monitor.sharpness import Sharpness
 from curv._monitor.time_share import Allowance, Overhead
 from curv._page import write_page
 from curv._stats.estimate import Estimate, rounded
@@ -63,12 +64,15 @@ def _run_lines(follower: Follower, folder: Path, runs: int) -> Iterator[str]:
         yield "  No fault found: no blow-up, and no layer that is badly scaled, racing or without a gradient."
     if runs > _RUNS_WITH_FIGURES:
         return
-    figures = [_stability(history, follower.caveat), _noise(history), "" if brief else _leaders(history)]
+    assert follower.log
+    sharpness = follower.log.sharpness
+    figures = [_stability(history, sharpness), _noise(history), "" if brief else _leaders(history)]
     yield from (f"  {line}" for line in figures if line)
     is_stale = "hessian/sharpness" in history and history["hessian/sharpness"].steps[-1] < follower.steps / 10
-    if follower.hurried:
-        yield "  That sharpness is a quick estimate, and errs low. A longer run or a larger `--time-share` does better."
-    elif is_stale and not (brief or (follower.log and follower.log.notes)):  # a note may give another reason
+    if sharpness and sharpness.is_rough:
+        way = "low" if sharpness.rate is None else "low, so the rate errs high"
+        yield f"  That sharpness is a quick estimate, and errs {way}. A larger `--time-share` does better."
+    elif is_stale and not (brief or follower.log.notes):  # a note may give another reason
         yield "  The run was too short to pay for a later sharpness. A larger `--time-share` measures more often."
 
 
@@ -81,16 +85,14 @@ def _loss(history: History) -> str:
     return f" The loss went from {rounded(losses[0])} to {rounded(last)}."
 
 
-def _stability(history: History, caveat: str) -> str:
-    if "hessian/sharpness" not in history:
+def _stability(history: History, last: Sharpness | None) -> str:
+    if last is None or "hessian/sharpness" not in history:
         return ""
-    step, sharpness = (column[-1] for column in history["hessian/sharpness"])
-    text = f"Sharpness {rounded(sharpness)} at step {step:,}"
-    if "hessian/max_learning_rate" not in history:
+    step, caveat = history["hessian/sharpness"].steps[-1], last.caveat
+    text = f"Sharpness {rounded(last.value)} at step {step:,}"
+    if last.rate is None:
         return f"{text}. {caveat}." if caveat else f"{text}."
-    text += (
-        f": stable on that batch up to a learning rate of {rounded(_at(history, 'hessian/max_learning_rate', step))}"
-    )
+    text += f": stable on that batch up to a learning rate of {rounded(last.rate)}"
     if "train/learning_rate" in history:
         text += f"; yours was {rounded(_at(history, 'train/learning_rate', step))}"
     return f"{text} (too early for this optimizer to trust)." if caveat else f"{text}."

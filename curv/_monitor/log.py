@@ -11,6 +11,7 @@ from pathlib import Path
 
 from curv._logs.entry import parameter_tag
 from curv._logs.run_log import RunLog
+from curv._monitor.sharpness import Sharpness
 from curv._monitor.step import Measurement
 from curv._stats.estimate import Estimate
 
@@ -51,6 +52,15 @@ class MonitorLog:
             more = f"; and {len(new) - 8} more, listed in `left_out`" if len(new) > 8 else ""
             share = f"{measurement.step.covered:.1%} of the squared gradient norm"
             self.warn_once(f"covers {share}. It leaves out {listed}{more}")
+
+    def explain_sharpness(self, found: Sharpness, step: int) -> None:
+        if found.is_hurried:
+            effect = (
+                "it errs low, and a stable rate errs high or is missing"
+                if found.is_rough
+                else "it comes with no stable rate"
+            )
+            self.warn_once(f"hurried the sharpness at step {step} to save time, so {effect}. Later ones are full")
 
     @contextmanager
     def failure_warns(self, action: str) -> Iterator[None]:

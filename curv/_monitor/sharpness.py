@@ -29,6 +29,7 @@ _SET_UP_PRODUCTS = 3  # what the gradient and the test of symmetry cost
 _MOST_VECTORS, _FEWEST_VECTORS = 20, 11  # of the parameters' size; Lanczos restarts to stay within them
 _MOST_SCALE = 1024.0  # second derivatives overflow float16 before the gradients do
 _MAX_TRIES = 3  # in one step; a line search throws dozens of gradients away
+_NO_TIME = "The stable rate waits for the next measurement, to save time"
 
 
 class Sharpness(NamedTuple):
@@ -36,7 +37,11 @@ class Sharpness(NamedTuple):
     shares: dict[str, float]  # each parameter's part of the top eigenvector's squared norm
     rate: float | None  # the largest stable learning rate
     caveat: str  # why that rate is missing, or not to be trusted
-    hurried: bool = False  # whether products were left out to save time
+    is_rough: bool = False  # whether the search was cut short to save time, so that `value` errs low
+
+    @property
+    def is_hurried(self) -> bool:
+        return self.is_rough or self.caveat == _NO_TIME
 
 
 class _Pace:
@@ -142,7 +147,7 @@ class SharpnessWatch:
         converged, hurried = top.converged, not pace.allows(pace.products)
         del top, parts
         rate, caveat = self._stable_rate(product, hessian, value, hurried)
-        return Sharpness(value, shares, rate, caveat, hurried and not (converged and rate))
+        return Sharpness(value, shares, rate, caveat, hurried and not converged)
 
     def _stable_rate(
         self, product: "_LiveProduct", hessian: Matrix, top: float, hurried: bool
@@ -163,7 +168,7 @@ class SharpnessWatch:
             hessian = Matrix(lambda vectors: vectors * top, 1, hessian.dtype, hessian.device)
             rule, start = UpdateRule(rule.responses[:1], [1]), start[:1]
         elif hurried:
-            return None, ""
+            return None, _NO_TIME
         return rate_from(float(_top(rule.sharpness(hessian, scale, sign), start).values)), rule.caveat
 
 

@@ -20,7 +20,6 @@ class SharpnessLog:
     def __init__(self, model: nn.Module, optimizer: Any, scaler: Any, ranks: Ranks) -> None:
         self._model, self.optimizer, self._scaler, self._ranks = model, optimizer, scaler, ranks
         self.value = self.rate = math.nan
-        self.caveat, self.hurried = "", False
         self.watch: SharpnessWatch | None = None
         self._passes = 1
 
@@ -54,10 +53,10 @@ class SharpnessLog:
             log.warn_once(f"stops measuring the sharpness: {failure.splitlines()[0].rstrip('.')}")
             schedule.cancel("sharpness_every")
         elif found:
-            self.hurried = found.hurried
-            if found.hurried:
+            log.explain_sharpness(found, step)
+            if found.is_hurried:
                 schedule.was_hurried("sharpness_every")
-            self.value, self.caveat, self._passes = found.value, found.caveat, max(watch.passes, 1)
+            self.value, self._passes = found.value, max(watch.passes, 1)
             values = {"hessian/sharpness": found.value} | layer_shares("sharpness_share", found.shares)
             if found.rate is not None:
                 self.rate = values["hessian/max_learning_rate"] = found.rate

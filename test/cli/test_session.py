@@ -7,6 +7,7 @@ import random
 import weakref
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -22,6 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parameters_to_vector
 
 import curv
+from curv._curvature.products import HessianProduct
 from curv._logs.history import read_history
 
 MEASURED = {"train/loss", "train/learning_rate", "train/grad_norm", "total/noise_scale", "hessian/sharpness"}
@@ -336,3 +338,30 @@ def test_ranks(tmp_path):
         assert history["train/loss"].values == approx(F.cross_entropy(mlp()(examples()[0][:4]), examples(4)[1]).item())
     assert set(history) >= MEASURED and not history.restarts
     assert set(read_history(tmp_path / "alone")) & MEASURED == {"train/loss", "train/learning_rate", "train/grad_norm"}
+
+
+@pytest.mark.parametrize(("slow_from", "steps", "last"), [(5, 10, 7), (0, 6, 2)])
+def test_the_verdict_describes_the_last_sharpness_when_a_group_is_added(tmp_path, capsys, slow_from, steps, last):
+    model, (x, y), add, clock = mlp(), examples(), HessianProduct.add, {"now": 0, "product": 0}
+
+    def timed_add(self, vectors, *rest):
+        clock["now"] += clock["product"] * len(vectors)
+        add(self, vectors, *rest)
+
+    def train():
+        optimizer = torch.optim.Adam(model[1:].parameters())
+        for step in range(steps):
+            clock["product"] = step >= slow_from
+            if step == 5:
+                optimizer.add_param_group({"params": model[0].parameters()})
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            model.zero_grad()
+
+    with (
+        mock.patch.object(HessianProduct, "add", timed_add),
+        mock.patch("curv._monitor.sharpness.perf_counter", lambda: clock["now"]),
+    ):
+        followed(tmp_path, train)
+    verdict = capsys.readouterr().err
+    assert f"at step {last}. The stable rate waits" in verdict and "a quick estimate" in verdict

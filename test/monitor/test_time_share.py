@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -138,6 +138,7 @@ def test_the_first_sharpness_of_slow_steps_is_hurried_and_the_next_is_full(tmp_p
 
     options = {"every": "auto", "sharpness_every": "auto", "optimizer": optimizer, "logdir": tmp_path}
     with (
+        pytest.warns(UserWarning, match="hurried the sharpness at step 1") if is_hurried else nullcontext(),
         clock.patched(),
         mock.patch.object(HessianProduct, "add", timed_add),
         curv.Monitor(model, **options) as monitor,
