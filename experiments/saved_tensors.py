@@ -24,6 +24,10 @@ class Unread:
     def __setstate__(self, state: object) -> None:
         pass
 
+    def __setitem__(self, key: object, value: object) -> None:
+        # torch 2.6 gets this far. Later versions refuse first, in the words that `_with_stand_ins` looks for.
+        raise pickle.UnpicklingError(f"Can only SETITEM for dict, but got {type(self)}")
+
 
 class _PlainDict:
     """Stands for a subclass of dict, since torch puts items into plain ones only."""

@@ -180,6 +180,12 @@ def test_objects_beside_the_tensors_are_neither_refused_nor_run(tmp_path):
     assert set(torch.serialization.get_safe_globals()) == allowed
 
 
+def test_tensors_inside_a_subclass_of_dict_are_read(tmp_path):
+    saved = Config(inputs=torch.ones(2, 3), targets=torch.arange(2), config=Config(lr=0.1))
+    torch.save(saved, tmp_path / "batch.pt")
+    assert images.cached_batch(tmp_path / "batch.pt", 8)[1].tolist() == [0, 1]
+
+
 def test_checkpoints_load_in_every_wrapping(tmp_path, capsys):
     state, path = ResNet50(classes=7).state_dict(), tmp_path / "model.pt"
 
