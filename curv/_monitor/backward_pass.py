@@ -15,7 +15,7 @@ from curv._capture.taps import Call
 from curv._monitor.tally import Sums
 from curv._monitor.trust import Plan
 from curv._monitor.wrappers import local_sq_norm
-from curv._rows import DenseTerm, Rows, Term, coarsest, is_half, working_dtype
+from curv._rows import Rows, Term, coarsest, is_half, working_dtype
 from curv._rows.norms import sq_norm
 
 _SMALL = 2**17  # numbers, up to which one float32 sum of squares stays accurate
@@ -145,8 +145,5 @@ def _weighted_sq_norm(gradient: Tensor, weights: Tensor | None) -> Tensor:
 
 def _sum_of_squares(rows: Rows, weights: Tensor | None) -> Tensor:
     if weights is not None:
-        return (rows.column_sq_sums() * weights.flatten().square()).sum()
-    term, *others = rows.terms
-    if isinstance(term, DenseTerm) and not others:  # planning chunks, as `sq_norms` does, would cost more than the sum
-        return sq_norm(term.prepared(rows.dtype).values)
+        return rows.column_sq_sums().mul_(weights.flatten()).mul_(weights.flatten()).sum()
     return rows.sq_norms().sum()

@@ -226,7 +226,8 @@ class Watch:
 
     def _weights(self, name: str, gradient: Tensor) -> Tensor:
         # Ranks average, so the optimizer gets this share of the gradient.
-        return self._divisors[name].gathered().on(gradient / (self._scale * self._trust.ranks)).rsqrt_()
+        excess = self._scale * self._trust.ranks
+        return self._divisors[name].gathered().on(gradient if excess == 1 else gradient / excess).rsqrt_()
 
     @contextmanager
     def _measuring(self, survey: Survey, plan: Plan, batches: list[MicroBatch]) -> Iterator[None]:

@@ -13,7 +13,7 @@ from curv._rows.factor import EVERYTHING, Factor
 
 _WEIGHT_GRADIENTS = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
 # With fewer channels or positions than these, a matrix product of the copied patches is faster.
-_FEWEST_CHANNELS, _FEWEST_POSITIONS = 16, 256
+_FEWEST_CHANNELS, _FEWEST_POSITIONS = 16, 512
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ class Patches(Factor):
 
     def is_quicker_convolved(self, other: Factor) -> bool:
         """For one product for each example, which takes a grouped convolution."""
+        if prod(self.window.kernel) == 1:  # the patches are the images themselves
+            return False
         is_wide = min(self.values.shape[3], other.width) >= _FEWEST_CHANNELS
         return self.positions >= _FEWEST_POSITIONS and (is_wide or self._narrows_to(other.width))
 

@@ -30,6 +30,19 @@ def _spans(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
+def _even_spans(examples: int, most: int) -> list[slice]:
+    """For batched products, whose threads share out the examples: three would leave one of two idle half the time."""
+    return _spans(examples, most if most >= examples else 2 ** max(most, 1).bit_length() // 2)
+
+
+def _sq_sums(chunks: Iterator[Tensor]) -> Tensor:
+    """Over the rows of all chunks, of which the first is the longest. Each later one is read only once."""
+    sums = next(chunks).square()
+    for chunk in chunks:
+        sums[: len(chunk)].addcmul_(chunk, chunk)
+    return sums.sum(0)
+
+
 def by_kind(terms: Iterable[Term]) -> dict[Hashable, list[Any]]:
     groups = defaultdict(list)
     for term in terms:
@@ -177,7 +190,7 @@ class Rows:
 
     def _example_spans(self, numbers: int, extra: int = 0) -> list[slice]:
         stored = sum(tensor.numel() for term in self.terms for tensor in term.tensors) // self.examples
-        return _spans(self.examples, numbers // (stored + extra + 1))
+        return _even_spans(self.examples, numbers // (stored + extra + 1))
 
     def chunks(self, numbers: int = _BOUNDED, extra: int = 0) -> Iterator["Rows"]:
         """A few examples at a time, given `extra` numbers of workspace for each."""
@@ -188,7 +201,7 @@ class Rows:
         """The examples whose whole rows are written at a time. A convolution is slow on few, and copies little."""
         if (term := self.factored) and (patches := term.convolution(self.dtype)):
             read = (term.sides[0].values.numel() + patches.images.numel()) // self.examples
-            return _spans(self.examples, _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
+            return _even_spans(self.examples, 2 * _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
         return self._example_spans(_CACHED, self.stacks * self.size)
 
     def _written(self) -> Iterator[Tensor]:
@@ -231,14 +244,20 @@ class Rows:
     def _row_cost(self) -> int:
         return self.size * (1 + sum(term.positions for term in self._outer if not term.inputs.vocabulary))
 
+    def _short_vectors(self) -> Tensor | None:
+        """(k·n, P) for a bias or a norm layer, where planning chunks would cost more than the work."""
+        if len(self.terms) == 1 and isinstance(only := self.terms[0], DenseTerm) and self.size <= _SHORT:
+            return only.prepared(self.dtype).values.reshape(len(self), self.size).to(self.dtype)
+        return None
+
     def sq_norms(self) -> Tensor:
         """(k·n,), from inner products of positions or from the rows, whichever is less work."""
         if not self.terms:
             return self._zeros(len(self))
         if (term := self.factored) and term.positions == 1:
             return term.mass(self.dtype).flatten()
-        if isinstance(only := self.terms[0], DenseTerm) and len(self.terms) == 1 and self.size <= _SHORT:
-            return only.prepared(self.dtype).mass(self.dtype).flatten()
+        if (vectors := self._short_vectors()) is not None:
+            return torch.linalg.vector_norm(vectors, dim=1).square_()
         if self._pair_cost(self) < self._row_cost + _ROUND_TRIP * self.size:
             # Three arrays, and room for the freed ones of earlier chunks, which glibc is slow to reuse.
             workspace = self.stacks * 12 * self._layout[0] * self._positions**2
@@ -300,12 +319,13 @@ class Rows:
             backprops = term.backprops.matrices(self.dtype).square().sum(0)[..., 0]
             inputs = term.inputs.matrices(self.dtype).square()[0, ..., 0]
             return torch.einsum(f"ngb,nga->g{'ab' if term.transposed else 'ba'}", backprops, inputs).flatten()
-        sums, start = self._zeros(*layout), 0
+        if isinstance(term, LookupTerm):
+            return term.column_sq_sums(self.dtype)
+        if (vectors := self._short_vectors()) is not None:
+            return vectors.square().sum(0)
         if self.stacks * self.size <= _CACHED // 2 and self._captured == self.dtype:
-            for values in self._written():  # `addmv` reads them once, where a sum over so few rows is slow
-                rows = values.square_().view(-1, self.size)
-                sums.view(-1).addmv_(rows.T, rows.new_ones(len(rows)))
-            return sums.flatten()
+            return _sq_sums(values.view(-1, self.size) for values in self._written())
+        sums, start = self._zeros(*layout), 0
         for columns in self._column_chunks(layout, len(self)):
             sums[:, start : (start := start + columns.shape[2])] = columns.square_().sum(0)
         return sums.flatten()

@@ -194,6 +194,19 @@ class LookupTerm(OuterTerm):
         sums = mixed.new_zeros(*self.layout[1:], weights.shape[-1])
         return sums.index_add_(0, self.inputs.values.flatten(), mixed.flatten(0, 1)).flatten(0, 1)
 
+    def column_sq_sums(self, dtype: torch.dtype) -> Tensor:
+        """(P,): the sum of the rows' squares, at a cost that grows with the positions and not with the table."""
+        indices, backprops = self.inputs.values[0, :, 0, 0], self.backprops.matrices(dtype)[:, :, 0].mT
+        ordered, order = indices.sort()
+        # An example's lookups of one entry are first added up, at the place of one of them.
+        places = order.gather(1, torch.searchsorted(ordered, indices.contiguous()))
+        places += self.positions * torch.arange(len(places), device=places.device)[:, None]
+        sums = backprops.new_zeros(self.layout[1:])
+        for stack in backprops.flatten(1, 2):
+            merged = stack.new_zeros(stack.shape).index_add_(0, places.flatten(), stack)
+            sums.index_add_(0, indices.flatten(), merged.square_())
+        return sums.flatten()
+
     def used_part(self) -> "LookupTerm":
         """The term without the table's entries that no example looks up, where all rows are zero."""
         used, indices = self.inputs.values.unique(return_inverse=True)

@@ -11,6 +11,7 @@ from loop import normal
 from curv._linalg.kronecker import KroneckerFactors
 from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Rows, concatenate
 from curv._rows import rows as rows_module
+from curv._rows.symmetric import own_products
 
 KINDS = st.lists(st.sampled_from(["outer", "transposed", "lookup", "dense"]), max_size=3)
 
@@ -83,6 +84,13 @@ def test_batches_of_different_structure_concatenate(first_kinds, second_kinds, k
     expected = torch.zeros(max(k, 2), 5, 12, dtype=torch.float64)
     expected[:k, :2], expected[:2, 2:] = first_dense, second_dense
     torch.testing.assert_close(concatenate([first, second]).dense(), expected.flatten(0, 1))
+
+
+@pytest.mark.parametrize("length", [4096, 4098, 4099])
+@pytest.mark.parametrize("count", [3, 50])
+def test_long_rows_are_multiplied_in_parts(count, length):
+    rows = normal(2, count, length)
+    torch.testing.assert_close(own_products(rows), torch.einsum("gik,gjk->gij", rows, rows))
 
 
 def test_wide_kronecker_factors():
