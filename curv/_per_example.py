@@ -68,20 +68,24 @@ class _Job:
         self.shapes = {name: parameter.shape for name, parameter in workload.parameters.items()}
 
     def run(
-        self, batch: Any, demand_of: Callable[[Trial, int], Demand], visit: Callable[[TappedPass, _Piece], Any]
+        self,
+        batch: Any,
+        demand_of: Callable[[Trial, int], Demand],
+        visit: Callable[[TappedPass, _Piece], Any],
+        for_norms: bool = False,
     ) -> float:
         """Visits each piece. Returns the factor that turns their scaled gradients into those of the whole batch."""
         with self._capture:
             batch = self._workload.batch(batch)
             pieces = self._pieces(batch, demand_of)
             if len(pieces) == 1:
-                tapped = self._capture.run(batch)
+                tapped = self._capture.run(batch, for_norms)
                 require_targets(not tapped.objective.empty)
                 visit(tapped, _Piece(0, batch.size, batch.size, 1))
                 return 1
             start, weight, unit = 0, 0.0, 0.0
             for piece in pieces:
-                tapped = self._capture.run(piece)
+                tapped = self._capture.run(piece, for_norms)
                 each = tapped.objective.weight / piece.size  # such as the tokens of an example
                 unit = unit or each
                 is_uneven = not (each and math.isclose(each, unit))
@@ -185,7 +189,7 @@ def per_example_sq_norms(
         for name, norms in tapped.gradient_sq_norms().items():
             parts[name].append(_times(norms, piece.scale**2))
 
-    factor = job.run(batch, demand, collect)
+    factor = job.run(batch, demand, collect, for_norms=True)
     return {name: _times(torch.cat(each), factor**2) if len(each) > 1 else each[0] for name, each in parts.items()}
 
 

@@ -73,8 +73,10 @@ class Capture:
         tapped.evaluation.random_state.restore()
         return self._tapped(tapped.evaluation.batch)
 
-    def run(self, batch: Batch) -> TappedPass:
-        """Checked on the first batch of more than one example, and whenever a further parameter is used."""
+    def run(self, batch: Batch, for_norms: bool = False) -> TappedPass:
+        """Checked on the first batch of more than one example, and whenever a further parameter is used.
+
+        `for_norms` says that only the gradients' norms will be asked for, which the check can take on its way."""
         tapped = self._tapped(batch)
         verdict = self._verdicts.get(tapped)
         is_new = self.check and not (self._checked and tapped.used <= self._checked)
@@ -87,7 +89,7 @@ class Capture:
             for call, owners in zip(tapped.survey.calls, verdict.layouts, strict=True):
                 call.owners = owners
         else:
-            found = self._route(tapped, is_new)
+            found = self._route(tapped, is_new, for_norms)
             # With equal examples, or behind a weight of zero, the check has seen too little to be kept.
             if found and (is_new or not self.check) and _differ(batch) and not interaction.hiding_parameters(tapped):
                 self._verdicts.add(tapped, found)
@@ -113,19 +115,19 @@ class Capture:
             raise
         return tapped
 
-    def _route(self, tapped: TappedPass, is_new: bool) -> Verdict | None:
+    def _route(self, tapped: TappedPass, is_new: bool, for_norms: bool) -> Verdict | None:
         """Give each call its owners, or its parameters the general route. None if some rows were all zero."""
         survey = tapped.survey
         doubtful = {*survey.unplaced, *(call for call in survey.calls if self.relaid & set(call.names.values()))}
         lasting = self._place(tapped, doubtful)
         varies = survey.reorders or tapped.orders or tapped.evaluation.batch.is_packed
         if self.check and (is_new or varies or doubtful):
-            verdicts = check.row_verdicts(tapped, tapped.used - self.general, distinct=varies)
+            verdicts = check.row_verdicts(tapped, tapped.used - self.general, varies, for_norms)
             failed = {name for name, passed in verdicts.items() if passed is False}
             # A first axis can be as long as the batch by chance.
             if again := {call for call in survey.calls if call not in doubtful and failed & set(call.names.values())}:
                 lasting &= self._place(tapped, again)
-                verdicts |= check.row_verdicts(tapped, failed - self.general, distinct=varies)
+                verdicts |= check.row_verdicts(tapped, failed - self.general, varies)
             self.general.update(name for name, passed in verdicts.items() if passed is False)
             if None in verdicts.values():
                 return None

@@ -9,29 +9,31 @@ from curv._capture.diagnosis import watch_modules
 from curv._capture.general import flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError
-from curv._rows import DenseTerm, OuterTerm, Rows, tolerance
-from curv._rows.norms import sq_norm
+from curv._rows import DenseTerm, OuterTerm, Rows, is_half, tolerance
+from curv._rows.norms import sketching_directions, sq_norm
 from curv._torch import in_custom_function
+from curv._workload import Cotangent
 from curv._workload.parameters import describe
 
 # Distinct for up to eight examples, and exact in floating point, so that both passes round alike.
 _WEIGHTS = 1, -0.5, 2, -1, 0.5, -2, 0.25, -0.25
-_SKETCHED_ABOVE, _DIRECTIONS = 2**14, 4
+_SKETCHED_ABOVE = 2**14  # multiplications for one example's row
+_FAINTEST = 2.0**24  # beyond this factor from 1, the squares of an example's backprops may leave float32's range
 
 
 def add_up(rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype) -> bool | None:
     """Whether the rows, each times its weight, add up to `gradient`. None if all is zero, or not finite."""
     term, weights = rows.factored, weights.to(rows.dtype)
-    if type(term) is OuterTerm and term.layout[0] == 1 and rows.size > _SKETCHED_ABOVE and not term.patches(rows.dtype):
+    if type(term) is OuterTerm and term.layout[0] == 1 and rows.size * term.positions > _SKETCHED_ABOVE:
         error = _sketched_error(rows, weights, gradient)
     else:
         error = sq_norm(gradient.flatten() - rows.rmatvec(weights))
-    # A true gradient can be zero, as that of attention's key bias is; the mass cannot.
-    scale = (rows.mass @ weights.square()).sqrt() + sq_norm(gradient).sqrt()
-    error, scale = torch.stack([error.sqrt(), scale]).tolist()
+    error, scale = torch.stack([error, sq_norm(gradient)]).sqrt_().tolist()
     # Autograd adds up a convolution's bias gradient pixel by pixel, so its own error grows with their number.
     summands = sum(term.values.shape[-1] for term in rows.terms if isinstance(term, DenseTerm)) * rows.examples
     slack = max(tolerance(precision), tolerance(rows.dtype) * summands**0.5 / 8)
+    if not error < slack * scale:  # a true gradient can be zero, as that of attention's key bias is; the mass cannot
+        scale += float((rows.mass @ weights.square()).sqrt())
     return error <= slack * scale if 0 < scale < torch.inf else None
 
 
@@ -39,22 +41,27 @@ def _sketched_error(rows: Rows, weights: Tensor, gradient: Tensor) -> Tensor:
     """‖EV‖² for a few random directions V estimates ‖E‖², and spares forming the rows' sum."""
     assert rows.factored is not None
     _, height, width = rows.factored.layout
-    directions = torch.randn(width, _DIRECTIONS, generator=torch.Generator().manual_seed(0), device="cpu")
-    directions = directions.to(rows.device, rows.dtype) / _DIRECTIONS**0.5
+    directions = sketching_directions(width, rows.device, rows.dtype)
     error = gradient.reshape(height, width).to(rows.dtype) @ directions
     for chunk in rows.chunks():
         assert chunk.factored is not None
-        left, right = (side.matrices(rows.dtype)[0, :, 0] for side in chunk.factored.sides)
+        left, right = chunk.factored.sides
         each, weights = weights.split([len(chunk), len(weights) - len(chunk)])
-        sketches = right.mT @ directions * each[:, None, None]
-        error -= (sketches.flatten(0, 1).T @ left.mT.flatten(0, 1)).T
+        sketches, vectors = right.along(directions) * each[:, None, None], left.matrices(rows.dtype)[0, :, 0]
+        if vectors.is_contiguous() and left.positions > 1:  # channels first, which flattening would copy
+            error -= (vectors @ sketches).sum(0)
+        else:
+            error -= (sketches.flatten(0, 1).T @ vectors.mT.flatten(0, 1)).T
     return sq_norm(error)
 
 
-def row_verdicts(tapped: TappedPass, names: Collection[str], distinct: bool) -> dict[str, bool | None]:
+def row_verdicts(
+    tapped: TappedPass, names: Collection[str], distinct: bool, with_norms: bool = False
+) -> dict[str, bool | None]:
     """Whether a randomly weighted sum of each parameter's rows is what autograd gives for that weighting.
 
     An unweighted sum would be right even with a wrong batch axis. With `distinct`, no two examples share a weight.
+    `with_norms` checks the gradient's own rows where they show as much as random ones, and keeps their norms.
     """
     chosen = {name: value for name, value in tapped.workload.parameters.items() if name in names}
     if not chosen:
@@ -63,14 +70,39 @@ def row_verdicts(tapped: TappedPass, names: Collection[str], distinct: bool) -> 
     weights = torch.tensor(_WEIGHTS, device="cpu")[order % len(_WEIGHTS)]
     if distinct:
         weights = weights * (1 + order // len(_WEIGHTS) * len(_WEIGHTS) / tapped.size)
-    weights, cotangent = weights.to(tapped.workload.device, tapped.precision), tapped.cut.random()
+    telling = _telling_gradient(tapped) if with_norms else None
+    cotangent, levelling = telling or (tapped.cut.random(), 1)
+    weights = weights.to(tapped.workload.device, tapped.precision) * levelling
     with tapped.taps.active():
         gradients = flat_gradients(tapped.cut, tapped.cut.weighted(cotangent, weights), list(chosen.values()))
-    expected = dict(zip(chosen, gradients, strict=True))
+    expected, norms = dict(zip(chosen, gradients, strict=True)), {}
     del gradients
-    return tapped.fast_rows(
-        cotangent, lambda name, rows: add_up(rows, weights, expected.pop(name), tapped.precision), chosen
-    )
+
+    def judge(name: str, rows: Rows) -> bool | None:
+        if telling:
+            norms[name] = rows.sq_norms()
+        return add_up(rows, weights, expected.pop(name), tapped.precision)
+
+    verdicts = tapped.fast_rows(cotangent, judge, chosen)
+    if False not in verdicts.values():
+        tapped.checked_sq_norms = norms
+    return verdicts
+
+
+def _telling_gradient(tapped: TappedPass) -> tuple[Cotangent, Tensor] | None:
+    """The gradient's cotangent if it reaches all that a random one would, and powers of two that level its examples.
+
+    Without those, a fault could hide in an example that the model already fits."""
+    if len(tapped.cut.edges) > 1 or is_half(tapped.precision):
+        return None
+    cotangent, penalties = tapped.gradient()
+    magnitudes = tapped.cut.owners[0].flat(cotangent[0].abs())
+    if penalties or not magnitudes.numel():
+        return None
+    largest = magnitudes.amax(1)
+    if not ((magnitudes.amin(1) > 0) & (largest > 1 / _FAINTEST) & (largest < _FAINTEST)).all():
+        return None
+    return cotangent, largest.log2().round().neg().exp2().to(tapped.precision)
 
 
 def require_visible(tapped: TappedPass) -> None:

@@ -51,6 +51,7 @@ class TappedPass:
         dtypes = [tensor.dtype for tensor in (*self.outputs, *workload.parameters.values())]
         self.precision = coarsest(dtypes + [call.output_dtype for call in self.survey.calls])
         self._general_route = GeneralRoute(workload, evaluation, self.precision, self.deterministic)
+        self.checked_sq_norms: dict[str, Tensor] = {}  # of the gradient's rows, if the self-check has taken them
 
     def rows(
         self,
@@ -89,29 +90,34 @@ class TappedPass:
                 results[name] = reduce(name, self._no_rows(name).plus([DenseTerm(values[None, :, :, None])]))
         return self._in_order(results)
 
-    def sq_norms(self, cotangent: Cotangent, extra: Mapping[str, Tensor] = {}) -> dict[str, Tensor]:
-        """The squared norms of those rows, (n,), without keeping any."""
-        norms = self.fast_rows(cotangent, lambda name, rows: rows.sq_norms(), extra=extra)
+    def sq_norms(
+        self, cotangent: Cotangent, extra: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
+    ) -> dict[str, Tensor]:
+        """The squared norms of those rows, (n,), without keeping any. Those that are `known` are passed on."""
+        missing = self._remaining(None, known)
+        norms = dict(known) | self.fast_rows(cotangent, lambda name, rows: rows.sq_norms(), missing, extra=extra)
         if slow := self._remaining(None, norms):
             each = [[part.square().sum() for part in row] for row in self._general_rows(cotangent, slow, extra)]
             norms |= {name: torch.stack(values) for name, *values in zip(slow, *each, strict=True)}
-        self._require_all_finite(list(norms.items()))
-        return self._in_order(norms)
+        return self._finite_in_order(norms)
 
     def gradient_rows(
         self, reduce: Reducer[T] = _keep, scale: float = 1, watch: Receiver | None = None
     ) -> dict[str, T]:
         """The rows of `scale` times the per-example gradients, penalties in the loss included."""
-        cotangent, penalties = self._gradient()
+        cotangent, penalties = self.gradient()
         if scale != 1:
             cotangent = [part * scale for part in cotangent]
             penalties = {name: rows * scale for name, rows in penalties.items()}
         return self.rows(cotangent, reduce, watch=watch, extra=penalties)
 
     def gradient_sq_norms(self) -> dict[str, Tensor]:
-        return self.sq_norms(*self._gradient())
+        if len(self.checked_sq_norms) < len(self.workload.parameters):
+            return self.sq_norms(*self.gradient(), known=self.checked_sq_norms)
+        return self._finite_in_order(self.checked_sq_norms)
 
-    def _gradient(self) -> tuple[Cotangent, dict[str, Tensor]]:
+    def gradient(self) -> tuple[Cotangent, dict[str, Tensor]]:
+        """The cotangent of the per-example gradients, and the rows that penalties add to them."""
         with self.taps.active():
             cotangent, penalties = (
                 self.objective.cotangent(),
@@ -156,7 +162,7 @@ class TappedPass:
                 if not awaited[name]:
                     finish(name)
 
-        if calls:
+        if any(name in wanted and name not in self.general for name in awaited) or (calls and watch):
             with self.taps.active(receive):
                 self.cut.pull(cotangent, [self.taps.token])
         for name in self._remaining(names, results):
@@ -189,6 +195,10 @@ class TappedPass:
 
     def _in_order(self, results: dict[str, T]) -> dict[str, T]:
         return {name: results[name] for name in self.workload.parameters if name in results}
+
+    def _finite_in_order(self, norms: dict[str, Tensor]) -> dict[str, Tensor]:
+        self._require_all_finite(list(norms.items()))
+        return self._in_order(norms)
 
     def _require_all_finite(self, named: list[tuple[str, Tensor]]) -> None:
         """In one wait for the device. The error names the first that is not."""

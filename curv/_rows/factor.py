@@ -64,6 +64,10 @@ class Factor:
         values = self.values.reshape(*self.values.shape[:3], self.stored_width, self.positions)
         return values if self.vocabulary or dtype is None else values.to(dtype)
 
+    def along(self, directions: Tensor) -> Tensor:
+        """(n, T, j): the products of the first stack's and group's vectors with `directions`, (features, j)."""
+        return self.matrices(directions.dtype)[0, :, 0].mT @ directions
+
     def sq_norms(self, dtype: torch.dtype) -> Tensor:
         """(k or 1, n, G, T)."""
         if self.vocabulary:

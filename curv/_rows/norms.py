@@ -1,4 +1,4 @@
-"""The squared norm of a large gradient, accurately and without a copy."""
+"""The squared norm of a large gradient, accurately and without a copy, or from a sketch."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from curv._rows.precision import working_dtype
 
 _CHUNK = 512
+SKETCH_SIZE = 4
 
 
 def sq_norm(tensor: Tensor) -> Tensor:
@@ -19,3 +20,11 @@ def sq_norm(tensor: Tensor) -> Tensor:
         return (torch.cat([pieces, flat[:spare]]) if spare else pieces).square_().sum()
     flat = flat.to(dtype)
     return flat.dot(flat)
+
+
+def sketching_directions(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """(width, a few): fixed random directions, along which a vector keeps its squared norm on average.
+
+    Each is contiguous, which makes a product with them four times quicker."""
+    directions = torch.randn(SKETCH_SIZE, width, generator=torch.Generator().manual_seed(0), device="cpu")
+    return directions.to(device, dtype).div_(SKETCH_SIZE**0.5).T

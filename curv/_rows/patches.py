@@ -11,6 +11,7 @@ from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from curv._rows.factor import EVERYTHING, Factor
 
+_CONVOLUTIONS: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _WEIGHT_GRADIENTS = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
 # With fewer channels or positions than these, a matrix product of the copied patches is faster.
 _FEWEST_CHANNELS, _FEWEST_POSITIONS = 16, 512
@@ -49,6 +50,12 @@ class Patches(Factor):
 
     def moved(self, device: torch.device) -> "Patches":
         return self.window.over(self.images.to(device))
+
+    def along(self, directions: Tensor) -> Tensor:
+        window, images = self.window, self.images[:, : self.values.shape[3]].to(directions.dtype)
+        kernels = directions.T.unflatten(1, (-1, *window.kernel))
+        products = _CONVOLUTIONS[len(window.kernel)](images, kernels, None, window.stride, 0, window.dilation)
+        return products[(..., *map(slice, window.positions))].flatten(2).mT
 
     def sq_norms(self, dtype: torch.dtype) -> Tensor:
         squares = self.images.to(dtype).square().unflatten(1, (self.window.groups, -1)).sum(2)

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curv._rows import coarsest, tolerance, working_dtype
+from curv._rows.norms import SKETCH_SIZE, sketching_directions
 from curv._torch import dtype_of, shape_of
 from curv._workload import graph
 from curv._workload.owners import NOBODY, Owners
 
 Key = TypeVar("Key", bound=Hashable)
 Cotangent = Sequence[Tensor]  # one tensor for each edge of a cut
-_PROJECTIONS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,11 +146,8 @@ def _sketches(cut: Cut, cotangent: Cotangent, sites: Mapping[Key, Site]) -> dict
             return
         vectors = backprops.detach().to_dense().reshape(prod(shape[:axes]), prod(shape[axes:]))
         vectors = vectors.to(working_dtype(vectors.dtype))
-        if vectors.shape[1] > _PROJECTIONS:
-            generator = torch.Generator().manual_seed(0)
-            vectors = vectors @ torch.randn(vectors.shape[1], _PROJECTIONS, generator=generator, device="cpu").to(
-                vectors
-            )
+        if vectors.shape[1] > SKETCH_SIZE:
+            vectors = vectors @ sketching_directions(vectors.shape[1], vectors.device, vectors.dtype)
         sketches[key] = vectors
 
     # Only the earliest sites are targets, since autograd keeps a target's gradient to the end.

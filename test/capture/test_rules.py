@@ -12,7 +12,7 @@ from loop import Net, assert_matches, normal
 from torch import nn
 
 import curv
-from curv._capture import rules
+from curv._capture import check, rules
 from curv._rows import patches
 
 
@@ -63,6 +63,16 @@ def test_a_convolution_to_few_channels(rank, groups, few, transposed, channels_l
     channels = (few * groups, 5 * groups) if transposed else (5 * groups, few * groups)
     layer = kind(*channels, kernel, padding=padding, dilation=dilation, groups=groups)
     assert_convolved(layer, normal(3, channels[0], *range(7, 7 + rank)), channels_last, fewest_channels=16)
+
+
+@given(convolutions(), st.booleans())
+def test_the_sketched_check_passes_a_convolutions_rule_and_no_other_gradient(case, is_hooked):
+    layer, inputs = case[0].double(), case[1]
+    if is_hooked:
+        layer.weight.register_hook(lambda gradient: 1.001 * gradient)
+    with mock.patch.object(check, "_SKETCHED_ABOVE", 0):
+        report = curv.analyze(layer, (inputs, normal(*layer(inputs).shape)), F.mse_loss, samples=1)
+    assert report["weight"].route == ("general" if is_hooked else "fast")
 
 
 def assert_convolved(layer, inputs, channels_last, fewest_channels):

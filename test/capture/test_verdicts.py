@@ -158,3 +158,44 @@ def test_a_layout_that_depends_on_the_data_is_always_checked(pick):
     for inputs in (x[x[:, 0].argsort()], x):
         expected = sq_norms(gradients(model, squared_error(model(inputs), y)))
         assert_close(curv.per_example_sq_norms(model, (inputs, y), squared_error), expected)
+
+
+def swapped_unseen(layer, x):
+    """The first two examples change places around the layer, by a product, which the graph shows as no reordering."""
+    swap = torch.eye(len(x), dtype=x.dtype)[[1, 0, *range(2, len(x))]]
+    return swap @ layer(swap @ x)
+
+
+def linear_loss(output, slopes):
+    return (output * slopes).sum(1)
+
+
+@pytest.mark.parametrize("residual", [0, 1e-6, 1e-12])
+def test_a_fault_does_not_hide_in_examples_that_are_already_fitted(residual):
+    model = Net(lambda m, x: swapped_unseen(m.a, x), a=nn.Linear(4, 4)).float()
+    x, y = normal(N, 4), normal(N, 4)
+    for slopes in y * torch.tensor([residual] * 2 + [1] * (N - 2))[:, None], y:
+        found = curv.per_example_sq_norms(model, (x.float(), slopes.float()), linear_loss)["a.weight"]
+        torch.testing.assert_close(found.double(), x.square().sum(1) * slopes.square().sum(1), rtol=1e-5, atol=0)
+
+
+def test_a_fault_does_not_hide_in_outputs_that_the_first_batch_ignores():
+    model = Net(lambda m, x: torch.cat([m.a(x), swapped_unseen(m.a, x)], 1), a=nn.Linear(4, 4))
+    x, y = normal(N, 4), normal(N, 8)
+    for slopes in y * (torch.arange(8) < 4), y:
+        found = curv.per_example_sq_norms(model, (x, slopes), linear_loss)
+        assert_close(found, sq_norms(gradients(model, linear_loss(model(x), slopes))))
+
+
+def test_the_first_norms_come_from_the_checks_own_pass_and_equal_later_ones():
+    passes = []
+
+    def forward(m, x):
+        hidden = m.a(x)
+        hidden.register_hook(lambda gradient, count=passes.append: count(len(gradient)))
+        return m.b(hidden.tanh())
+
+    model, batch = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), (normal(N, 4), normal(N, 4))
+    first = curv.per_example_sq_norms(model, batch, squared_error)
+    assert passes.count(N) == 2
+    torch.testing.assert_close(curv.per_example_sq_norms(model, batch, squared_error), first, rtol=0, atol=0)
