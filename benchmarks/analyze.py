@@ -1,11 +1,12 @@
 """The time of `curv.analyze` with its default options.
 
-python benchmarks/analyze.py [mlp] [resnet50] [distilgpt2] [--rounds 1]
+python benchmarks/analyze.py [mlp] [resnet50] [distilgpt2] [--rounds 3]
 
 The large models have random weights and 16 examples, and are timed in plain forward and backward passes.
 """
 
 import argparse
+import copy
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from paired import paired
 from torch import nn
 
 import curv
+
+PLAIN_PASSES = 4  # in one timing, since a single one varies by a third
 
 
 def mlp(rounds: int) -> None:
@@ -43,19 +46,24 @@ def against_a_plain_pass(
 ) -> None:
     batch = {key: inputs, "labels": labels}
 
-    def plain() -> object:
-        return torch.autograd.grad(model(**batch).loss, [*model.parameters()])
+    def plain(passes: int = PLAIN_PASSES) -> None:
+        for _ in range(passes):
+            torch.autograd.grad(model(**batch).loss, [*model.parameters()])
 
-    plain()  # the warm-up; one of `analyze` would take too long
-    timings = paired({"plain": plain, "analyze": lambda: curv.analyze(model, batch)}, rounds, warm_up=0)
-    print(f"{name}, in plain passes:", timings["analyze"], flush=True)
+    def analyze() -> object:
+        return curv.analyze(copy.copy(model), batch)  # a model that curv has not yet checked
+
+    plain(1)  # the warm-up; one of `analyze` would take too long
+    timing = paired({"plain": plain, "analyze": analyze}, rounds, warm_up=0)["analyze"]
+    low, high = (PLAIN_PASSES * ratio for ratio in timing.quartiles)
+    print(f"{name}: {PLAIN_PASSES * timing.ratio:.1f} plain passes ({low:.1f} to {high:.1f}; {timing.seconds:.0f} s)")
 
 
 if __name__ == "__main__":
     tasks = {task.__name__: task for task in (mlp, resnet50, distilgpt2)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=", ".join(tasks))
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     for task in flags.tasks or tasks:
         torch.manual_seed(0)

@@ -236,6 +236,16 @@ def in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def dual(tensor: Tensor, tangent: Tensor, level: int) -> Tensor:
+    """`forward_ad.make_dual`, which would first script formulas for some backward kernels, slowly and with warnings."""
+    return torch._make_dual(tensor, tangent, level=level)
+
+
+def without_tangents() -> AbstractContextManager[None]:
+    """As `no_grad`, for forward mode."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(False)
+
+
 def is_vmapped(tensor: Tensor) -> bool:
     """As the gradients of `autograd.grad(is_grads_batched=True)` are."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)

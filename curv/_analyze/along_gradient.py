@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 from torch import Tensor
 
 from curv._analyze.collect import Collection
-from curv._curvature.products import GaussNewtonProduct
+from curv._analyze.forward_mode import pushed_forward
+from curv._capture.roots.softmax import softmax_root
+from curv._curvature.products import GaussNewtonProduct, OutputProduct
 from curv._distributed import Ranks
 from curv._errors import attempt
 from curv._linalg.matrix import norm
-from curv._rows import Rows
 from curv._torch import plain_forms
-from curv._workload import Batch, Workload
+from curv._workload import Batch, Objective, Workload
 from curv._workload.rollback import RandomState
 
 
@@ -23,7 +23,7 @@ def exact_grad_curv(
     """gᵀHg / ‖g‖², or None if the model cannot be differentiated twice.
 
     `pieces` are this rank's, each with the random state that gave its rows."""
-    gradient = [_summed(collection.rows[name]).view(p.shape) for name, p in workload.parameters.items()]
+    gradient = [collection.rows_of(name).take(slice(1)).mean().view(p.shape) for name, p in workload.parameters.items()]
     length = sum(norm(part.flatten()) ** 2 for part in gradient) ** 0.5
     direction = [part.div_(length or 1) for part in gradient]
     local = math.nan
@@ -33,16 +33,23 @@ def exact_grad_curv(
     return max(total, 0) if math.isfinite(total) else None
 
 
-def _summed(parts: list[Rows]) -> Tensor:
-    gradients = (rows.take(slice(1)) for rows in parts)
-    return reduce(Tensor.add_, (rows.mean().mul_(rows.examples) for rows in gradients))
-
-
 def _weighted_form(workload: Workload, piece: Batch, random_state: RandomState, direction: list[Tensor]) -> float:
-    with random_state.replayed():
-        objective = workload.evaluate(piece).objective
+    def evaluate() -> Objective:
+        with random_state.replayed():
+            return workload.evaluate(piece).objective
+
+    pushed = None
+    with attempt():  # at half the cost of differentiating a backward pass
+        pushed = pushed_forward(evaluate, workload.parameters, direction)
+    objective = pushed.objective if pushed else evaluate()
     if not objective.weight:
         return 0
-    product = GaussNewtonProduct(objective, workload.parameters)
-    product.require_twice_differentiable(direction[0].dtype)
-    return product.along(direction) * objective.weight / piece.size
+    if pushed is None:
+        product = GaussNewtonProduct(objective, workload.parameters)
+        product.require_twice_differentiable(direction[0].dtype)
+        form = product.along(direction)
+    elif root := softmax_root(objective):
+        form = 0 if pushed.logits[0] is None else root.along(pushed.logits[0])
+    else:
+        form = OutputProduct(objective, workload.parameters).along(pushed.outputs)
+    return form * objective.weight / piece.size

@@ -50,12 +50,12 @@ class Collection:
                 drawn.add(name, rows)
 
         tapped.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch)
-        for names, cotangents, reduce in (
-            (capture.parameters.keys() - plan.sampled, root.exact(), partial(keep, self.root_mass)),
-            (plan.sampled | plan.also_drawn, root.sampled(plan.samples, seed, first_example), keep_drawn),
-        ):
-            for cotangent in cotangents if names else ():
-                tapped.rows([part * scale**0.5 for part in cotangent], reduce, names)
+        if names := capture.parameters.keys() - plan.sampled:
+            for cotangent in root.exact():
+                tapped.rows([part * scale**0.5 for part in cotangent], partial(keep, self.root_mass), names)
+        if names := plan.sampled | plan.also_drawn:
+            for cotangent in root.sampled(plan.samples, seed, first_example, scale):
+                tapped.rows(cotangent, keep_drawn, names)
         values = torch.stack([mass for _, _, mass in masses]).tolist()
         for (totals, name, mass), value in zip(masses, values, strict=True):
             if not math.isfinite(value):
@@ -69,6 +69,11 @@ class Collection:
             for name, rows in gathered.joined().items():
                 parts[name].append(rows)
         return tapped.evaluation.random_state
+
+    def rows_of(self, name: str) -> Rows:
+        """The parameter's rows for all examples, which take the place of their parts."""
+        self.rows[name] = [concatenate(self.rows[name])]
+        return self.rows[name][0]
 
     def pop(self, name: str, parameter: Tensor, method: str) -> BlockRows:
         """The parameter's rows for all examples. Their parts are let go."""

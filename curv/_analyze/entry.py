@@ -86,7 +86,11 @@ def analyze(
             plan = make_plan(max(filter(None, trials), key=lambda trial: trial.width), sum(sizes))
             demand = plan.require_memory(capture.budget, batches.nbytes)
             splitter = Splitter(workload, capture.budget, plan.trial.width)
-            pieces = [piece for batch in batches for piece in splitter.pieces(batch, demand)]
+            pieces = [
+                piece
+                for batch in batches
+                for piece in splitter.pieces(batch, demand, plan.quickest_piece(batch.size, workload.device))
+            ]
             first_example, passes = sum(sizes[: ranks.index]), []
             for piece in _progress(pieces, "Capturing", unit="batch"):
                 passes.append((piece, collection.add_batch(capture, piece, plan, seed, first_example)))

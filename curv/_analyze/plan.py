@@ -1,11 +1,16 @@
 """Planning `analyze`: each block's method, and the memory that it all takes."""
 
+import math
+
+import torch
+
 from curv._budget import Budget
 from curv._capture import DEFAULT_SAMPLES, MAX_EXACT_ROWS
 from curv._linalg.lyapunov import CAUCHY_TERMS
 from curv._planning import Demand, Trial
 
 MAX_EXACT_SIDE = 2048  # `auto` is exact up to an eigenproblem of this size
+_GRAPH_BYTES, _FEWEST = 2**28, 8  # of a quick pass on the CPU: for each thread, and its examples
 _MEASURING_VECTORS = 24  # a solver's block of one parameter's vectors, and its copies
 
 
@@ -35,6 +40,12 @@ class Plan:
         """Whether a further pass gives the total's `grad_curv`."""
         self.also_drawn = self.methods.keys() - self.sampled if self.sampled and self.measuring else set()
         """Blocks with an exact root that need a sampled one too, since the total's rows must match across blocks."""
+
+    def quickest_piece(self, examples: int, device: torch.device) -> float:
+        """How many of a batch's examples a pass should hold. On the CPU, a graph that outgrows the caches and the
+        allocator's reuse makes each operation slower. Splitting has a cost too, which only a few pieces repay."""
+        fitting = max(_FEWEST, _GRAPH_BYTES * torch.get_num_threads() / max(1, self.trial.graph_bytes))
+        return fitting if device.type == "cpu" and examples >= 2 * fitting else math.inf
 
     def _stacks(self, name: str) -> int:
         return 1 + (self.samples if name in self.sampled else self.trial.root_rows)

@@ -23,9 +23,10 @@ _FAINTEST = 2.0**24  # beyond this factor from 1, the squares of an example's ba
 
 def add_up(rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype) -> bool | None:
     """Whether the rows, each times its weight, add up to `gradient`. None if all is zero, or not finite."""
-    term, weights = rows.factored, weights.to(rows.dtype)
-    if type(term) is OuterTerm and term.layout[0] == 1 and rows.size * term.positions > _SKETCHED_ABOVE:
-        error = _sketched_error(rows, weights, gradient)
+    outer, weights = [term for term in rows.terms if isinstance(term, OuterTerm)], weights.to(rows.dtype)
+    work = rows.size * sum(term.positions for term in outer)
+    if len(outer) == len(rows.terms) and work > _SKETCHED_ABOVE and outer[0].layout[0] == 1:
+        error = _sketched_error(rows, weights, gradient.reshape(outer[0].layout[1:]))
     else:
         error = sq_norm(gradient.flatten() - rows.rmatvec(weights))
     error, scale = torch.stack([error, sq_norm(gradient)]).sqrt_().tolist()
@@ -39,19 +40,14 @@ def add_up(rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype
 
 def _sketched_error(rows: Rows, weights: Tensor, gradient: Tensor) -> Tensor:
     """‖EV‖² for a few random directions V estimates ‖E‖², and spares forming the rows' sum."""
-    assert rows.factored is not None
-    _, height, width = rows.factored.layout
-    directions = sketching_directions(width, rows.device, rows.dtype)
-    error = gradient.reshape(height, width).to(rows.dtype) @ directions
+    directions = sketching_directions(gradient.shape[1], rows.device, rows.dtype)
+    error = gradient.to(rows.dtype) @ directions
     for chunk in rows.chunks():
-        assert chunk.factored is not None
-        left, right = chunk.factored.sides
         each, weights = weights.split([len(chunk), len(weights) - len(chunk)])
-        sketches, vectors = right.along(directions) * each[:, None, None], left.matrices(rows.dtype)[0, :, 0]
-        if vectors.is_contiguous() and left.positions > 1:  # channels first, which flattening would copy
-            error -= (vectors @ sketches).sum(0)
-        else:
-            error -= (sketches.flatten(0, 1).T @ vectors.mT.flatten(0, 1)).T
+        for term in chunk.terms:
+            assert isinstance(term, OuterTerm)
+            left, right = term.sides
+            error -= left.weighted_sums(right.along(directions) * each[:, None, None])
     return sq_norm(error)
 
 

@@ -204,6 +204,18 @@ class GaussNewtonProduct(GraphProduct):
         return sum(float(term) for term in self._in_range(terms, direction) if term is not None) / self._loss_scale
 
 
+class OutputProduct(GaussNewtonProduct):
+    """For `along` a direction of the outputs, where Jv is already known."""
+
+    def _differentiate(self) -> None:
+        with self._objective.outputs_apart():
+            self._slopes = self._scaled_gradient(self._objective.points)
+
+    def _push_and_curve(self, parts: Parts) -> tuple[Parts, Parts]:
+        with self._objective.outputs_apart():
+            return parts, _pull(self._slopes, self._objective.points, parts)
+
+
 class RowProduct:
     """Vᵀ(Vv) for stacks of rows V, which need no second derivative."""
 

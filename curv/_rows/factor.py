@@ -17,7 +17,9 @@ def join(tensors: Sequence[Tensor], axis: int) -> Tensor:
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
     shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
     widest = max(tensors, key=Tensor.element_size)
-    joined = widest.new_zeros(shape) if prod(shape) > sum(map(Tensor.numel, tensors)) else widest.new_empty(shape)
+    new = widest.new_zeros if prod(shape) > sum(map(Tensor.numel, tensors)) else widest.new_empty
+    is_transposed = widest.stride(-2) < widest.stride(-1)  # as a Linear layer's are; a copy that reorders is slow
+    joined = new(*shape[:-2], shape[-1], shape[-2]).mT if is_transposed else new(shape)
     for part, tensor in zip(joined.split([t.shape[axis] for t in tensors], axis), tensors, strict=True):
         part[tuple(map(slice, tensor.shape))] = tensor
     return joined
@@ -67,6 +69,16 @@ class Factor:
     def along(self, directions: Tensor) -> Tensor:
         """(n, T, j): the products of the first stack's and group's vectors with `directions`, (features, j)."""
         return self.matrices(directions.dtype)[0, :, 0].mT @ directions
+
+    def weighted_sums(self, weights: Tensor) -> Tensor:
+        """(features, j): the same vectors added up with `weights`, (n, T, j)."""
+        vectors = self.matrices(weights.dtype)[0, :, 0]
+        if self.vocabulary:
+            sums = weights.new_zeros(self.vocabulary, weights.shape[-1])
+            return sums.index_add_(0, vectors.flatten(), weights.flatten(0, 1))
+        if vectors.is_contiguous() and self.positions > 1:  # channels first, which flattening would copy
+            return (vectors @ weights).sum(0)
+        return (weights.flatten(0, 1).T @ vectors.mT.flatten(0, 1)).T
 
     def sq_norms(self, dtype: torch.dtype) -> Tensor:
         """(k or 1, n, G, T)."""

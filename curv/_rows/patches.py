@@ -55,7 +55,8 @@ class Patches(Factor):
         window, images = self.window, self.images[:, : self.values.shape[3]].to(directions.dtype)
         kernels = directions.T.unflatten(1, (-1, *window.kernel))
         products = _CONVOLUTIONS[len(window.kernel)](images, kernels, None, window.stride, 0, window.dilation)
-        return products[(..., *map(slice, window.positions))].flatten(2).mT
+        reached = ..., *map(slice, window.positions)
+        return products[reached].flatten(2).mT
 
     def sq_norms(self, dtype: torch.dtype) -> Tensor:
         squares = self.images.to(dtype).square().unflatten(1, (self.window.groups, -1)).sum(2)

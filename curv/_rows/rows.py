@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import combinations_with_replacement, permutations, product
 from math import prod
 from typing import Any
 
@@ -21,6 +21,7 @@ from curv._torch import float64_device
 _CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
 _PAIRED_BYTES = 2**24  # of a chunk that is read once, so that only its copies count
 _ROUND_TRIP = 16  # multiplications that take as long as writing a number and reading it back
+_MOST_CANCELLED = 8  # a row's mass over its squared norm, up to which its positions are paired in float32
 _SHORT = 2**13  # numbers in a row whose norm does not drift in float32
 _BOUNDED = 2**23  # numbers in a chunk that feeds a large matrix product
 
@@ -224,7 +225,9 @@ class Rows:
         """Σ_t ‖backprop‖²‖input‖² for each row: its squared norm without cancellation, and so the
         scale of its rounding error."""
         zeros = self._zeros
-        parts = (sum((t.mass(self.dtype) for t in c.terms), zeros(c.stacks, c.examples)) for c in self.chunks(_CACHED))
+        parts = (
+            sum((t.mass(self.dtype) for t in c.terms), zeros(c.stacks, c.examples)) for c in self.chunks(2 * _CACHED)
+        )
         return self._side_by_side(parts)
 
     def _pair_cost(self, other: "Rows") -> float:
@@ -283,14 +286,20 @@ class Rows:
     def gram(self, other: "Rows | None" = None, chunk_dtype: torch.dtype | None = None) -> Tensor:
         """(k·n, k'·n'): the inner products with the rows of `other`, by default these.
 
-        Where rows are written out, each chunk of their columns can be multiplied in a cheaper `chunk_dtype`."""
+        Chunks of their columns or backprops can be multiplied in a cheaper `chunk_dtype`."""
         other = self if other is None else other
         gram = self._zeros(len(self), len(other))
         if not (self.terms and other.terms):
             return gram
         forming = len(self) * self._row_cost + (other is not self) * len(other) * other._row_cost
-        if gram.numel() * self._pair_cost(other) < forming + gram.numel() * self.size:
-            self._add_pairs(other, gram.view(self.stacks, self.examples, other.stacks, other.examples))
+        written, paired = forming + gram.numel() * self.size, gram.numel() * self._pair_cost(other)
+        by_example = gram.view(self.stacks, self.examples, other.stacks, other.examples)
+        if other is self and self._shared_cost < min(written, paired) * 0.7:  # those two use the symmetry in part
+            if not self._add_shared_pairs(by_example, chunk_dtype or self.dtype):
+                self._add_shared_pairs(by_example.zero_(), self.dtype)
+            return gram
+        if paired < written:
+            self._add_pairs(other, list(product(self._outer, other._outer)), by_example)
             return gram
         layout = (self if self._outer else other)._layout
         count = max(len(self), len(other))
@@ -300,17 +309,38 @@ class Rows:
             gram += own_products(mine) if theirs is None else mine @ next(theirs).flatten(1).T
         return self._by_stack(other._by_stack(gram.T).flatten(0, 1).T).flatten(0, 1)
 
-    def _add_pairs(self, other: "Rows", gram: Tensor) -> None:
+    def _add_pairs(self, other: "Rows", terms: list[tuple[OuterTerm, OuterTerm]], gram: Tensor) -> None:
+        """If `other` is these rows, `terms` and `gram` must be symmetric."""
         side = int((_BOUNDED / 4 / self._layout[0]) ** 0.5)
         mine, theirs = (_spans(rows.examples, side // (rows.stacks * rows._positions)) for rows in (self, other))
-        for first, second in product(mine, theirs):
+        for first, second in product(mine, theirs) if terms else ():
             if other is self and second.start < first.start:
                 gram[:, first, :, second] = gram[:, second, :, first].permute(2, 3, 0, 1)
                 continue
-            for a, b in product(self._outer, other._outer):
+            for a, b in terms:
                 gram[:, first, :, second] += pairs.all_pairs(
                     a.take(examples=first), b.take(examples=second), self.dtype
                 )
+
+    @property
+    def _shared_cost(self) -> float:
+        if self.stacks == 1 or len(self._outer) < len(self.terms):
+            return float("inf")
+        own = sum(pairs.shared_cost(term, self.stacks) for term in self._outer) * self.examples * (self.examples + 1)
+        return (own + len(self) ** 2 * sum(pairs.cost(a, b) for a, b in permutations(self._outer, 2))) / 2
+
+    def _add_shared_pairs(self, gram: Tensor, dtype: torch.dtype) -> bool:
+        """Returns whether `dtype` was enough. Its errors grow with the mass, and so with what cancels in a row."""
+        for term in self._outer:
+            spans = _spans(self.examples, int((_BOUNDED / 4) ** 0.5) // term.positions)
+            parts = [(span, term.take(examples=span)) for span in spans]
+            for (first, a), (second, b) in combinations_with_replacement(parts, 2):
+                pairs.shared_pairs(a, b, dtype, gram[:, first, :, second])
+                if a is not b:
+                    gram[:, second, :, first] = gram[:, first, :, second].permute(2, 3, 0, 1)
+        self._add_pairs(self, list(permutations(self._outer, 2)), gram)
+        sq_norms = gram.view(len(self), -1).diagonal()
+        return dtype == self.dtype or bool((self.to(dtype).mass <= _MOST_CANCELLED * sq_norms).all())
 
     def column_sq_sums(self) -> Tensor:
         """(P,): the sum of the rows' squares."""

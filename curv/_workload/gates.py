@@ -35,6 +35,10 @@ class _Gate(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         return None if ctx.switch.closed else gradient, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent.clone()  # an operation in place after the gate must leave the output's tangent as it was
+
 
 class Gates:
     """`outputs` has each gate's tensor by its edge, in the order of the forward pass; `names` has its module."""

@@ -88,6 +88,8 @@ class LossWatcher(TorchFunctionMode):
             return func(values, target, weight, reduction="none", **options)
 
         def target_mass() -> Tensor:
+            if weight is None and not target.is_floating_point():  # spares a pass over a whole vocabulary
+                return (target != options["ignore_index"]).to(dtype)
             classes = logits.shape[1]
             uniform = logits.new_full((), -math.log(classes), dtype=dtype).expand(logits.shape)
             return per_position(uniform) / math.log(classes)

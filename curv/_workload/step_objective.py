@@ -1,7 +1,7 @@
 """The loss of a training step, whose outputs and examples are found from its graph."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,7 @@ from curv._workload.owners import Owners
 from curv._workload.summands import learned_weights, summands_of
 
 _AVERAGING = graph.REARRANGING | graph.kinds("Sum", "Mean", "Add")
+_ON_LABELS = graph.ORDER_PRESERVING | graph.kinds("LogSoftmax", "NllLoss", "NllLoss2D")
 
 
 @dataclass(eq=False)
@@ -43,8 +44,8 @@ class StepObjective(Objective):
             raise CurvError(f"The loss does not depend on the batch, so no example has a part in it. {USE_HESSIAN}")
         anchors = anchors_of(summands, self.gates.names, size)
         sites = {edge: Site.of_vectors(edge, size) for edge in (*self.edges, *anchors)}
-        for _, cut in groupings(summands, anchors, size, self.value.device, self.guesses):
-            if size == 1 or not sites:
+        for guess, cut in groupings(summands, anchors, size, self.value.device, self.guesses):
+            if size == 1 or not sites or (guess == (0, "in order") and self._is_plain_cross_entropy(sites)):
                 return cut, [Owners(size)] * len(self.edges)
             found = find_owners(cut, cut.random(), sites, dict.fromkeys(sites, Owners(size)))
             owners = {edge: each.owners for edge, each in found.items() if each.owners}
@@ -55,6 +56,16 @@ class StepObjective(Objective):
             "contrastive, Dice and root-mean-square losses. Compute it for each example apart, and take "
             f"the mean last. {USE_HESSIAN}"
         )
+
+    def _is_plain_cross_entropy(self, sites: Collection[graph.Edge]) -> bool:
+        """Of one output with the examples first, only reshaped. That needs no test, which is slow on a vocabulary."""
+        if not (len(self.softmax_terms) == len(self.edges) == len(sites) == 1):
+            return False
+        (term,), (output,) = self.softmax_terms, self.outputs
+        if list(self._summands) != [term.losses[:2]] or term.logits.ndim < 2 or output.shape[:1] != (self.size,):
+            return False
+        kinds = set(map(graph.kind_of, graph.walk(self._summands, stop=self.edges)))
+        return kinds <= _ON_LABELS and self.steps_to(term) <= graph.ORDER_PRESERVING
 
     @cached_property
     def passes_outputs(self) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from loop import normal
 
 from curv._linalg.kronecker import KroneckerFactors
-from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Rows, concatenate
+from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Rows, concatenate, pairs
 from curv._rows import rows as rows_module
 from curv._rows.symmetric import own_products
 
@@ -98,3 +98,24 @@ def test_wide_kronecker_factors():
     term = OuterTerm(Factor.from_last_axis(backprops), Factor.from_last_axis(inputs))
     factors = KroneckerFactors.of(Rows((term,), 1, 5, 1200, torch.float64, torch.device("cpu")), expand=True)
     torch.testing.assert_close(factors.inputs[0], torch.einsum("nta,ntb->ab", inputs, inputs))
+
+
+@pytest.mark.parametrize("numbers", [2**23, 2**13], ids=["whole", "in spans"])
+@pytest.mark.parametrize("kinds", [["outer"], ["transposed"], ["lookup"], ["outer", "lookup"], ["outer", "transposed"]])
+def test_stacks_that_share_their_inputs(kinds, numbers, monkeypatch):
+    monkeypatch.setattr(rows_module, "_BOUNDED", numbers)
+    monkeypatch.setattr(pairs, "_COLUMNS", 1)
+    monkeypatch.setattr(Rows, "_shared_cost", 0)
+    rows, dense = make(kinds, 3, 5, 1, 70, 67, 17)
+    dense = dense.flatten(0, 1)
+    torch.testing.assert_close(rows.gram(), dense @ dense.T, rtol=1e-11, atol=1e-8)
+
+
+@pytest.mark.parametrize("offset", [0, 300], ids=["plain", "cancelling"])
+def test_pairing_positions_in_float32_loses_no_digits(offset):
+    backprops, inputs = normal(4, 3, 1, 16, 256), normal(1, 3, 1, 16, 512) + offset
+    backprops, inputs = (backprops - backprops.mean(3, keepdim=True)).float().mT, inputs.float().mT
+    rows = Rows((OuterTerm(Factor(backprops), Factor(inputs)),), 4, 3, 256 * 512, torch.float64, torch.device("cpu"))
+    dense = (backprops.double() @ inputs.double().mT).flatten(2).flatten(0, 1)
+    expected = dense @ dense.T
+    torch.testing.assert_close(rows.gram(chunk_dtype=torch.float32), expected, rtol=0, atol=5e-7 * expected.max())

@@ -225,6 +225,21 @@ def test_dpo(joined):
     assert_job(model, batch, losses, training_step=lambda batch: losses(batch).mean())
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits: F.cross_entropy(logits, logits.roll(1, 0).softmax(1)),
+        lambda logits: F.nll_loss(logits.log_softmax(0), torch.arange(len(logits))),
+        lambda logits: F.cross_entropy(logits.view(2, 12), torch.arange(2)),
+    ],
+    ids=["targets from a neighbour", "softmax over the examples", "two examples in a row"],
+)
+def test_a_single_cross_entropy_that_couples_the_examples(loss):
+    model = nn.Linear(3, 6).double()
+    with pytest.raises(curv.CurvError, match="couples"):
+        curv.per_example_grads(model, normal(4, 3), training_step=lambda x: loss(model(x)), check=False)
+
+
 def test_a_contrastive_encoder():
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()).double(), normal(80, 8, 3)
     loader = list(zip(x, x + normal(80, 8, 3) / 3, strict=True))

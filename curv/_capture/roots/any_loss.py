@@ -99,13 +99,13 @@ class AutogradRoot(Root):
     def _draws(self) -> int:
         return self._width + sum(part.draws for part in self._parts)
 
-    def _draw(self, uniforms: Tensor) -> Cotangent:
+    def _draw(self, uniforms: Tensor, share: float) -> Cotangent:
         own, *others = uniforms.split([self._width, *(part.draws for part in self._parts)], 1)
         # Random signs have the mean square of labels drawn from the model, with less variance.
         rows = self._combined(2 * (own < 0.5) - 1) if self._width else torch.zeros_like(self._lengths)
         for part, numbers in zip(self._parts, others, strict=True):
             self._with_part(rows, part, part.draw(numbers))
-        return self._unflat(rows)
+        return self._unflat(rows * share**0.5)
 
 
 def _has_positions(shape: torch.Size, examples: int) -> bool:

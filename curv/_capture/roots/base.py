@@ -26,21 +26,21 @@ class Root(ABC):
         """Every row of the root."""
 
     @abstractmethod
-    def _draw(self, uniforms: Tensor) -> Cotangent:
-        """One random row, whose expected outer product is the Hessian, from (n, `_draws`) uniform numbers."""
+    def _draw(self, uniforms: Tensor, share: float) -> Cotangent:
+        """One random row, from (n, `_draws`) uniform numbers. Its expected outer product is `share` of the Hessian."""
 
     @property
     def _draws(self) -> int:
         return self.count
 
-    def sampled(self, samples: int, seed: int, first_example: int = 0) -> Iterator[Cotangent]:
-        """`samples` random rows. Each example has its own stream, so batch cuts do not change them."""
+    def sampled(self, samples: int, seed: int, first_example: int = 0, scale: float = 1) -> Iterator[Cotangent]:
+        """Random rows for `scale` times the Hessian. Each example has its own stream, so batch cuts change none."""
         indices = range(first_example, first_example + self._objective.size)
         device = self._objective.value.device
         for sample in range(samples):
             streams = (np.random.default_rng([seed % 2**64, index, sample]) for index in indices)
             uniforms = torch.from_numpy(np.stack([stream.random(self._draws) for stream in streams]))
-            yield [part / samples**0.5 for part in self._draw(uniforms.to(widest_float(device)).to(device))]
+            yield self._draw(uniforms.to(widest_float(device)).to(device), scale / samples)
 
 
 def not_convex() -> CurvError:

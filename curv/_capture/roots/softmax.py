@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from curv._capture.roots.base import Root, not_convex, pull_back
+from curv._rows import working_dtype
 from curv._workload import graph
 from curv._workload.cut import Cotangent
 from curv._workload.loss_watcher import SoftmaxTerm
 from curv._workload.objective import Objective
+
+_CACHED = 2**19  # logits in a chunk that should stay in the CPU's cache
 
 
 class SoftmaxRoot(Root):
@@ -26,7 +29,6 @@ class SoftmaxRoot(Root):
         self.count = positions * (term.logits.shape[1] - 1)
         self.per_position = positions > 1
 
-    @cached_property
     def _probabilities(self) -> Tensor:
         return self._logits.detach().movedim(1, -1).softmax(-1, self._scales.dtype).flatten(0, -2)
 
@@ -69,7 +71,7 @@ class SoftmaxRoot(Root):
     def exact(self) -> Iterator[Cotangent]:
         # diag p − ppᵀ = √p (I − uuᵀ) √p with u = √p. The reflection that takes u to the last axis has
         # a basis of u's complement in its other rows.
-        roots = self._probabilities.sqrt()
+        roots = self._probabilities().sqrt_()
         mirror = roots.clone()
         mirror[:, -1] += 1
         mirror = mirror * roots / mirror[:, -1:]
@@ -81,15 +83,35 @@ class SoftmaxRoot(Root):
                 rows[:, index] += lengths
                 yield self._to_outputs(rows)
 
-    def _draw(self, uniforms: Tensor) -> Cotangent:
-        probabilities = self._probabilities
-        drawn = uniforms[self._owners, self._slots].to(probabilities)[:, None]
-        labels = torch.searchsorted(probabilities.cumsum(1), drawn, right=True).clamp_max(probabilities.shape[1] - 1)
-        lengths = self._scales.sqrt()[:, None]
-        return self._to_outputs((probabilities * lengths).scatter_add_(1, labels, -lengths))
+    @cached_property
+    def _for_draws(self) -> tuple[Tensor, Tensor]:
+        """The probabilities in the logits' precision, and their running sums in the widest."""
+        probabilities = self._probabilities()
+        return probabilities.to(working_dtype(self._logits.dtype), copy=True), probabilities.cumsum_(1)
+
+    def _draw(self, uniforms: Tensor, share: float) -> Cotangent:
+        probabilities, sums = self._for_draws
+        drawn = uniforms[self._owners, self._slots].to(sums)[:, None]
+        labels = torch.searchsorted(sums, drawn, right=True).clamp_max(sums.shape[1] - 1)
+        # 1 − p of a likely label would cancel in the logits' precision.
+        others = sums[:, -1:] - sums.gather(1, labels) + sums.gather(1, (labels - 1).clamp_min(0)) * (labels > 0)
+        lengths = (self._scales * share).sqrt()[:, None]
+        rows = probabilities * lengths.to(probabilities)
+        return self._to_outputs(rows.scatter_(1, labels, (-lengths * others).to(rows)))
+
+    def along(self, change: Tensor) -> float:
+        """zᵀ∇²ℓ z, summed over the examples, for a change z of the logits: its variance under the probabilities."""
+        classes, dtype = self._logits.shape[1], self._scales.dtype
+        by_position = (each.detach().movedim(1, -1).reshape(-1, classes) for each in (self._logits, change))
+        variances = []
+        for logits, changes in zip(*(each.split(max(1, _CACHED // classes)) for each in by_position), strict=True):
+            probabilities, changes = logits.softmax(1, dtype), changes.to(dtype, copy=True)
+            changes -= (probabilities * changes).sum(1, keepdim=True)
+            variances.append(changes.square_().mul_(probabilities).sum(1))
+        return float(torch.cat(variances) @ self._scales)
 
 
-def softmax_root(objective: Objective) -> Root | None:
+def softmax_root(objective: Objective) -> SoftmaxRoot | None:
     """The closed form, if the loss is linear in one cross-entropy whose logits are linear in the outputs."""
     if len(objective.softmax_terms) != 1:
         return None

@@ -1,0 +1,72 @@
+"""Jv in one forward pass, for the Jacobian J that backward passes see."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+from curv._torch import dual, without_tangents
+from curv._workload import Objective, graph
+from curv._workload.tree import map_tensors
+
+_TRANSPOSES = Tensor.T.__get__, Tensor.mT.__get__  # type: ignore[attr-defined]
+
+
+class Pushed(NamedTuple):
+    """How the objective's tensors move when the parameters do. None stands for zeros."""
+
+    objective: Objective
+    outputs: list[Tensor | None]
+    logits: list[Tensor | None]  # of its softmax terms
+
+
+class _Duals(TorchFunctionMode):
+    """Hands each operation the parameters with their tangents, wherever the user's code keeps them."""
+
+    def __init__(self, duals: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._duals = duals
+        self.losses: set[graph.Node] = set()  # they get no tangents, which are costly on a vocabulary
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.register_hook:
+            raise NotImplementedError("A hook may change the gradient, and forward mode would pass it by.")
+        if getattr(func, "__name__", "") in ("__get__", "__set__") and func not in _TRANSPOSES:
+            return func(*args, **kwargs)
+        if not torch.is_grad_enabled():  # forward mode ignores `no_grad`
+            with without_tangents():
+                return func(*args, **kwargs)
+        args, kwargs = map_tensors(lambda tensor: self._duals.get(id(tensor), tensor), (args, kwargs))
+        if func is not F.cross_entropy:
+            return func(*args, **kwargs)
+        with without_tangents():
+            result = func(*args, **kwargs)
+        self.losses.add(result.grad_fn)
+        return result
+
+
+def pushed_forward(
+    evaluate: Callable[[], Objective], parameters: Mapping[str, Tensor], direction: list[Tensor]
+) -> Pushed:
+    """Raises where forward mode has no formula for an operation, or might differ from backward passes."""
+    with forward_ad.dual_level() as level:
+        pairs = zip(parameters.values(), direction, strict=True)
+        duals = {id(value): dual(value, part.to(value.dtype), level) for value, part in pairs}
+        with _Duals(duals) as mode:
+            objective = evaluate()
+        logits = [term.logits for term in objective.softmax_terms]
+        pushed = Pushed(objective, list(map(_tangent, objective.outputs)), list(map(_tangent, logits)))
+    nodes = set(graph.walk(map(graph.edge_of, objective.outputs + logits), set(map(graph.edge_of, duals.values()))))
+    if graph.names_in(nodes, parameters) or nodes & mode.losses or any(map(graph.is_foreign, nodes)):
+        raise NotImplementedError("The tangents met scripted code, a custom Function or a loss within the model.")
+    return pushed
+
+
+def _tangent(tensor: Tensor) -> Tensor | None:
+    tangent = forward_ad.unpack_dual(tensor).tangent
+    return None if tangent is None else tangent.detach()

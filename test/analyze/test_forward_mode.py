@@ -1,0 +1,67 @@
+"""Under sampled labels, the total's `grad_curv` must be the exact method's, by forward mode or without it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loop import Net, normal
+from torch import nn
+
+import curv
+from curv._analyze import along_gradient
+
+
+class Doubling(torch.autograd.Function):
+    """Its two modes disagree, as those of a surrogate gradient may."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+    jvp = staticmethod(lambda ctx, tangent: tangent)
+
+
+def with_a_teacher(m, x):
+    with torch.no_grad():
+        gate = m.a(x).sigmoid()
+    return m.b(m.a(x).tanh() * gate)
+
+
+def with_a_hook(m, x):
+    hidden = m.a(x)
+    hidden.register_hook(lambda gradient: 2 * gradient)
+    return m.b(hidden.tanh()) + hidden
+
+
+def with_an_inner_loss(m, x):
+    return m.b(x) * F.cross_entropy(m.a(x), torch.zeros(len(x)).long(), reduction="none")[:, None]
+
+
+# Each with whether forward mode serves it.
+MODELS = {
+    "plain": (lambda m, x: m.b(m.a(x).relu_()), True),
+    "transposed weight": (lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.T), True),
+    "no_grad": (with_a_teacher, True),
+    "detach": (lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.detach()), True),
+    "hook": (with_a_hook, False),
+    "custom Function": (lambda m, x: m.b(Doubling.apply(m.a(x)).tanh()), False),
+    "inner loss": (with_an_inner_loss, False),
+    "unseen use": (lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.H), False),
+}
+LOSSES = {
+    "cross-entropy": lambda output, y: F.cross_entropy(output / 0.7, y, label_smoothing=0.1),
+    "scaled in place": lambda output, y: F.mse_loss(output.mul_(3), F.one_hot(y, 4).double()),
+}
+
+
+# In a training step, an inner loss is taken for a part of the outer one.
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(
+    ("name", "as_step"), [(name, False) for name in MODELS] + [(name, True) for name in MODELS if name != "inner loss"]
+)
+def test_it_equals_the_exact_method(name, loss, as_step, monkeypatch):
+    function, is_served = MODELS[name]
+    model, batch = Net(function, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), (normal(7, 4), torch.arange(7) % 4)
+    if is_served:
+        monkeypatch.delattr(along_gradient, "GaussNewtonProduct")
+    options = {"training_step": lambda b: LOSSES[loss](model(b[0]), b[1])} if as_step else {"loss": LOSSES[loss]}
+    exact, sampled = (curv.analyze(model, batch, samples=samples, **options).total for samples in (None, 1))
+    assert "grad_curv" not in sampled.rough
+    assert sampled["grad_curv"] == pytest.approx(exact["grad_curv"], rel=1e-9)
