@@ -1,7 +1,7 @@
 """The total's `grad_curv` from one exact product, for when the root is sampled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -17,19 +17,27 @@ from curv._workload import Batch, Objective, Workload
 from curv._workload.rollback import RandomState
 
 
-def exact_grad_curv(
-    workload: Workload, collection: Collection, pieces: Sequence[tuple[Batch, RandomState]], ranks: Ranks
-) -> float | None:
-    """gᵀHg / ‖g‖², or None if the model cannot be differentiated twice.
-
-    `pieces` are this rank's, each with the random state that gave its rows."""
-    gradient = [collection.rows_of(name).take(slice(1)).mean().view(p.shape) for name, p in workload.parameters.items()]
+def gradient_direction(collection: Collection, parameters: Mapping[str, Tensor]) -> list[Tensor]:
+    """g / ‖g‖, or zeros, for each parameter."""
+    gradient = [collection.rows_of(name).take(slice(1)).mean().view(p.shape) for name, p in parameters.items()]
     length = sum(norm(part.flatten()) ** 2 for part in gradient) ** 0.5
-    direction = [part.div_(length or 1) for part in gradient]
+    return [part.div_(length or 1) for part in gradient]
+
+
+def exact_curvature(
+    workload: Workload,
+    direction: list[Tensor],
+    pieces: Sequence[tuple[Batch, RandomState]],
+    weight: float,
+    ranks: Ranks,
+) -> float | None:
+    """vᵀHv, or None if the model cannot be differentiated twice.
+
+    `pieces` are this rank's, each with the random state that gave its rows. `weight` is that of all ranks' pieces."""
     local = math.nan
     with ranks.together(), plain_forms, attempt():
         local = sum(_weighted_form(workload, *piece, direction) for piece in pieces)
-    total = sum(ranks.gather(local)) / collection.weight
+    total = sum(ranks.gather(local)) / weight
     return max(total, 0) if math.isfinite(total) else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
-from curv._analyze.along_gradient import exact_grad_curv
+from curv._analyze.along_gradient import exact_curvature, gradient_direction
 from curv._analyze.collect import Collection
 from curv._analyze.plan import MAX_EXACT_SIDE, Plan
 from curv._analyze.summaries import Summariser
@@ -98,8 +98,11 @@ def analyze(
         if ranks.count > 1:
             collection = Collection.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
-        grad_curv = exact_grad_curv(workload, collection, passes, ranks) if plan.exact_product else None
-        return _report(capture, collection, plan, Settings(rcond, lmb, collection.precision), grad_curv)
+        along_gradient = None
+        if plan.exact_product:
+            direction = gradient_direction(collection, workload.parameters)
+            along_gradient = partial(exact_curvature, workload, direction, passes, collection.weight, ranks)
+        return _report(capture, collection, plan, Settings(rcond, lmb, collection.precision), along_gradient)
 
 
 def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan]) -> Trial | None:
@@ -115,7 +118,11 @@ def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan])
 
 
 def _report(
-    capture: Capture, collection: Collection, plan: Plan, settings: Settings, grad_curv: float | None
+    capture: Capture,
+    collection: Collection,
+    plan: Plan,
+    settings: Settings,
+    along_gradient: Callable[[], float | None] | None,
 ) -> Report:
     def block(summary: Summary, method: str, size: int, sampled: bool, general: bool, measured: Sequence[str]) -> Block:
         label, route = f"{method}-sampled" if sampled else method, "general" if general else "fast"
@@ -131,6 +138,7 @@ def _report(
         sampled, general = name in plan.sampled, name in collection.general
         blocks[name] = block(summary, method, parameter.numel(), sampled, general, () if sampled else from_rows)
     method, sampled = "exact" if plan.exact_total else "block-diagonal", bool(plan.sampled)
+    grad_curv = along_gradient() if along_gradient else None  # last, when the rows have made room for its passes
     measured = ALONG_GRADIENT if grad_curv is not None else () if sampled else from_rows
     total = block(summariser.total(grad_curv), method, plan.size, sampled, bool(collection.general), measured)
     return Report(blocks, total, plan.examples, plan.samples if sampled else None)

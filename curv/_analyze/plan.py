@@ -10,7 +10,7 @@ from curv._linalg.lyapunov import CAUCHY_TERMS
 from curv._planning import Demand, Trial
 
 MAX_EXACT_SIDE = 2048  # `auto` is exact up to an eigenproblem of this size
-_GRAPH_BYTES, _FEWEST = 2**28, 8  # of a quick pass on the CPU: for each thread, and its examples
+_GRAPH_BYTES, _FEWEST = 2**28, 6  # of a quick pass on the CPU: for each thread, and its examples
 _MEASURING_VECTORS = 24  # a solver's block of one parameter's vectors, and its copies
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -77,17 +77,17 @@ class TappedPass:
         if slow := self._remaining(names, results):
             sizes = [self.workload.parameters[name].numel() for name in slow]
             self._budget.require(
-                self.size * sum(sizes) * self._no_rows(slow[0]).dtype.itemsize,
+                self.size * sum(sizes) * self._rows_of(slow[0]).dtype.itemsize,
                 f"The dense rows of the parameters that take the general route, such as `{slow[0]}`,",
                 "Use smaller batches, or leave those parameters out with `params`",
             )
-            dense = [self._no_rows(name).dense() for name in slow]
+            dense = [self._rows_of(name).dense() for name in slow]
             for index, row in enumerate(self._general_rows(cotangent, slow, extra)):
                 for values, part in zip(dense, row, strict=True):
                     values[index] = part
             self._require_all_finite([(name, values.sum()) for name, values in zip(slow, dense, strict=True)])
             for name, values in zip(slow, dense, strict=True):
-                results[name] = reduce(name, self._no_rows(name).plus([DenseTerm(values[None, :, :, None])]))
+                results[name] = reduce(name, self._rows_of(name, [DenseTerm(values[None, :, :, None])]))
         return self._in_order(results)
 
     def sq_norms(
@@ -144,7 +144,7 @@ class TappedPass:
         results = {}
 
         def finish(name: str) -> None:
-            results[name] = reduce(name, self._no_rows(name).plus(terms.pop(name, ())))
+            results[name] = reduce(name, self._rows_of(name, terms.pop(name, ())))
 
         def receive(call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
             if boost != 1:
@@ -187,8 +187,8 @@ class TappedPass:
             row = [part.to(working_dtype(part.dtype)) / boost for part in row]
             yield [part + extra[name][index] if name in extra else part for name, part in zip(names, row, strict=True)]
 
-    def _no_rows(self, name: str) -> Rows:
-        return Rows.of(self.workload.parameters[name], self.size)
+    def _rows_of(self, name: str, terms: Sequence[Term] = ()) -> Rows:
+        return Rows.of(self.workload.parameters[name], self.size, terms)
 
     def _remaining(self, names: Collection[str] | None, done: Collection[str]) -> list[str]:
         return [name for name in self.workload.parameters if name not in done and (names is None or name in names)]

@@ -58,7 +58,7 @@ class Passes:
             largest = next(batch for batch in self.data if batch.size == self.data.largest_batch)
             pieces = self._pieces(largest)
         self.single = self.data.count == len(pieces) == 1
-        self.nbytes += each * max(pieces[-1].size, min(preferred, largest.size))
+        self.nbytes += each * max(pieces[0].size, min(preferred, largest.size))
 
     @cached_property
     def row_bytes(self) -> float:

@@ -46,7 +46,10 @@ class BackwardPass:
         if not names:
             return
         if inputs is not None and self._is_plain(call, inputs, backprops, names):
-            self._plain_layers.append((call, _row_norms(inputs), _row_norms(backprops)))
+            if inputs.ndim == 2:
+                self._plain_layers.append((call, _row_norms(inputs), _row_norms(backprops)))
+            else:
+                self._add_sequences(call, inputs, backprops)
             if not self._plan.verify:
                 return
             self._only_verified.update(names)
@@ -62,11 +65,22 @@ class BackwardPass:
                     self.of_examples.add([name], _sum_of_squares(self._rows(name), None))
 
     def _is_plain(self, call: Call, inputs: Tensor, backprops: Tensor, names: list[str]) -> bool:
-        """One Linear call on vectors: two norms say all, and the rest is done for all such layers at once."""
+        """A Linear layer's only call, on vectors or short sequences, where two sets of inner products say all."""
         if self._weights or call.owners or not is_linear(call.rule):
             return False
         is_alone = len(names) == len(call.names) and all(self._awaited[n] == 1 and n not in self._terms for n in names)
-        return is_alone and inputs.ndim == backprops.ndim == 2 and inputs.layout == torch.strided
+        if not (is_alone and inputs.shape[:-1] == backprops.shape[:-1] and inputs.layout == torch.strided):
+            return False
+        return inputs.ndim == 2 or (inputs.ndim == 3 and _is_short(inputs.shape, backprops.shape[2]))
+
+    def _add_sequences(self, call: Call, inputs: Tensor, backprops: Tensor) -> None:
+        """The bias is a weight whose input is 1, so it needs no second look at the backprops."""
+        with _without_autocast(backprops.device):
+            inputs, backprops = (side.to(working_dtype(side.dtype)) for side in (inputs, backprops))
+            products = backprops.bmm(backprops.mT)
+            for local, name in call.names.items():
+                terms = products if local == "bias" else inputs.bmm(inputs.mT).mul_(products)
+                self.of_examples.add([name], terms.sum().clamp_min_(0))
 
     @torch.no_grad()
     def accumulate(self, name: str, gradients: tuple[Tensor | None, ...]) -> None:
@@ -133,6 +147,12 @@ def held_norms(gradients: Mapping[str, Tensor]) -> Sums:
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
+def _is_short(shape: torch.Size, outputs: int) -> bool:
+    """Whether the products of all pairs of positions are less work than the rows, and fit in the CPU's cache."""
+    examples, length, inputs = shape
+    return length * (inputs + outputs) < inputs * outputs and examples * length**2 <= 2**20
 
 
 def _row_norms(matrix: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import pairwise
 
 from curv._budget import Budget
 from curv._planning.additive import is_additive
@@ -64,6 +65,9 @@ class Splitter:
 
 
 def even_pieces(batch: Batch, count: int) -> list[Batch]:
-    """That many, or fewer: no piece has one example, since a `squeeze()` in the model would drop its batch axis."""
+    """That many, or fewer: no piece has one example, since a `squeeze()` in the model would drop its batch axis.
+
+    The first is the largest, since the self-check sees it."""
     count = max(1, min(count, batch.size // 2))
-    return [batch.select(slice(k * batch.size // count, (k + 1) * batch.size // count)) for k in range(count)]
+    ends = [math.ceil(k * batch.size / count) for k in range(count + 1)]
+    return [batch.select(slice(*span)) for span in pairwise(ends)]

@@ -4,16 +4,17 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations_with_replacement, permutations, product
+from itertools import product
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from curv._rows import pairs
+from curv._rows import paired_gram, pairs
 from curv._rows.factor import EVERYTHING
 from curv._rows.precision import coarsest, working_dtype
+from curv._rows.spans import even_spans, spans
 from curv._rows.symmetric import own_products
 from curv._rows.terms import POSITIONS, DenseTerm, Layout, LookupTerm, OuterTerm, Term
 from curv._torch import float64_device
@@ -24,16 +25,6 @@ _ROUND_TRIP = 16  # multiplications that take as long as writing a number and re
 _MOST_CANCELLED = 8  # a row's mass over its squared norm, up to which its positions are paired in float32
 _SHORT = 2**13  # numbers in a row whose norm does not drift in float32
 _BOUNDED = 2**23  # numbers in a chunk that feeds a large matrix product
-
-
-def _spans(length: int, step: int) -> list[slice]:
-    step = max(1, step)
-    return [slice(start, start + step) for start in range(0, length, step)]
-
-
-def _even_spans(examples: int, most: int) -> list[slice]:
-    """For batched products, whose threads share out the examples: three would leave one of two idle half the time."""
-    return _spans(examples, most if most >= examples else 2 ** max(most, 1).bit_length() // 2)
 
 
 def _sq_sums(chunks: Iterator[Tensor]) -> Tensor:
@@ -67,9 +58,11 @@ class Rows:
     device: torch.device
 
     @classmethod
-    def of(cls, parameter: Tensor, examples: int, terms: Iterable[Term] = ()) -> "Rows":
+    def of(cls, parameter: Tensor, examples: int, terms: Sequence[Term] = ()) -> "Rows":
         """One stack of the parameter's rows, with a term for each of its uses."""
-        return cls((), 1, examples, parameter.numel(), working_dtype(parameter.dtype), parameter.device).plus(terms)
+        first, rest = tuple(terms[:1]), terms[1:]
+        rows = cls(first, 1, examples, parameter.numel(), working_dtype(parameter.dtype), parameter.device)
+        return rows.plus(rest) if rest else rows
 
     def __len__(self) -> int:
         return self.stacks * self.examples
@@ -177,7 +170,7 @@ class Rows:
         most = _BOUNDED // max(1, count * groups * width)
         step = max(1, most // 4, min(most, 128))  # smaller chunks stay in the cache, but thin ones make slow products
         buffer = prepared._empty(len(self) * groups * min(step, length) * width)
-        for span in _spans(length, step):
+        for span in spans(length, step):
             shape = len(self), groups, len(range(length)[span]), width
             chunk = buffer[: prod(shape)].view(shape)
             prepared._write(self._by_stack(chunk), layout, span)
@@ -191,18 +184,18 @@ class Rows:
 
     def _example_spans(self, numbers: int, extra: int = 0) -> list[slice]:
         stored = sum(tensor.numel() for term in self.terms for tensor in term.tensors) // self.examples
-        return _even_spans(self.examples, numbers // (stored + extra + 1))
+        return even_spans(self.examples, numbers // (stored + extra + 1))
 
     def chunks(self, numbers: int = _BOUNDED, extra: int = 0) -> Iterator["Rows"]:
         """A few examples at a time, given `extra` numbers of workspace for each."""
-        spans = self._example_spans(numbers, extra)
-        return iter([self]) if len(spans) == 1 else (self.take(examples=span) for span in spans)
+        each = self._example_spans(numbers, extra)
+        return iter([self]) if len(each) == 1 else (self.take(examples=span) for span in each)
 
     def _writing_spans(self) -> list[slice]:
         """The examples whose whole rows are written at a time. A convolution is slow on few, and copies little."""
         if (term := self.factored) and (patches := term.convolution(self.dtype)):
             read = (term.sides[0].values.numel() + patches.images.numel()) // self.examples
-            return _even_spans(self.examples, 2 * _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
+            return even_spans(self.examples, 2 * _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
         return self._example_spans(_CACHED, self.stacks * self.size)
 
     def _written(self) -> Iterator[Tensor]:
@@ -293,13 +286,11 @@ class Rows:
             return gram
         forming = len(self) * self._row_cost + (other is not self) * len(other) * other._row_cost
         written, paired = forming + gram.numel() * self.size, gram.numel() * self._pair_cost(other)
-        by_example = gram.view(self.stacks, self.examples, other.stacks, other.examples)
         if other is self and self._shared_cost < min(written, paired) * 0.7:  # those two use the symmetry in part
-            if not self._add_shared_pairs(by_example, chunk_dtype or self.dtype):
-                self._add_shared_pairs(by_example.zero_(), self.dtype)
-            return gram
+            return self._gram_by_shared_inputs(chunk_dtype or self.dtype)
         if paired < written:
-            self._add_pairs(other, list(product(self._outer, other._outer)), by_example)
+            by_example = gram.view(self.stacks, self.examples, other.stacks, other.examples)
+            paired_gram.add_pairs(list(product(self._outer, other._outer)), by_example, other is self, _BOUNDED)
             return gram
         layout = (self if self._outer else other)._layout
         count = max(len(self), len(other))
@@ -309,38 +300,19 @@ class Rows:
             gram += own_products(mine) if theirs is None else mine @ next(theirs).flatten(1).T
         return self._by_stack(other._by_stack(gram.T).flatten(0, 1).T).flatten(0, 1)
 
-    def _add_pairs(self, other: "Rows", terms: list[tuple[OuterTerm, OuterTerm]], gram: Tensor) -> None:
-        """If `other` is these rows, `terms` and `gram` must be symmetric."""
-        side = int((_BOUNDED / 4 / self._layout[0]) ** 0.5)
-        mine, theirs = (_spans(rows.examples, side // (rows.stacks * rows._positions)) for rows in (self, other))
-        for first, second in product(mine, theirs) if terms else ():
-            if other is self and second.start < first.start:
-                gram[:, first, :, second] = gram[:, second, :, first].permute(2, 3, 0, 1)
-                continue
-            for a, b in terms:
-                gram[:, first, :, second] += pairs.all_pairs(
-                    a.take(examples=first), b.take(examples=second), self.dtype
-                )
-
     @property
     def _shared_cost(self) -> float:
-        if self.stacks == 1 or len(self._outer) < len(self.terms):
-            return float("inf")
-        own = sum(pairs.shared_cost(term, self.stacks) for term in self._outer) * self.examples * (self.examples + 1)
-        return (own + len(self) ** 2 * sum(pairs.cost(a, b) for a, b in permutations(self._outer, 2))) / 2
+        is_possible = self.stacks > 1 and len(self._outer) == len(self.terms)
+        return paired_gram.shared_cost(self._outer, self.stacks, self.examples) if is_possible else float("inf")
 
-    def _add_shared_pairs(self, gram: Tensor, dtype: torch.dtype) -> bool:
-        """Returns whether `dtype` was enough. Its errors grow with the mass, and so with what cancels in a row."""
-        for term in self._outer:
-            spans = _spans(self.examples, int((_BOUNDED / 4) ** 0.5) // term.positions)
-            parts = [(span, term.take(examples=span)) for span in spans]
-            for (first, a), (second, b) in combinations_with_replacement(parts, 2):
-                pairs.shared_pairs(a, b, dtype, gram[:, first, :, second])
-                if a is not b:
-                    gram[:, second, :, first] = gram[:, first, :, second].permute(2, 3, 0, 1)
-        self._add_pairs(self, list(permutations(self._outer, 2)), gram)
-        sq_norms = gram.view(len(self), -1).diagonal()
-        return dtype == self.dtype or bool((self.to(dtype).mass <= _MOST_CANCELLED * sq_norms).all())
+    def _gram_by_shared_inputs(self, dtype: torch.dtype) -> Tensor:
+        gram = self._zeros(self.stacks, self.examples, self.stacks, self.examples)
+        paired_gram.add_shared_pairs(self._outer, gram, dtype, _BOUNDED)
+        gram = gram.view(len(self), -1)
+        # The errors grow with the mass, and so with what cancels within a row.
+        if dtype != self.dtype and not (self.to(dtype).mass <= _MOST_CANCELLED * gram.diagonal()).all():
+            return self._gram_by_shared_inputs(self.dtype)
+        return gram
 
     def column_sq_sums(self) -> Tensor:
         """(P,): the sum of the rows' squares."""
@@ -395,6 +367,6 @@ def second_moment(blocks: Sequence[Rows]) -> Tensor:
     """VᵀV, (P, P), where V is the blocks' rows side by side."""
     first, size = blocks[0], sum(rows.size for rows in blocks)
     moment = first._zeros(size, size)
-    for span in _spans(first.examples, _BOUNDED // (first.stacks * size)):
+    for span in spans(first.examples, _BOUNDED // (first.stacks * size)):
         moment += own_products(torch.cat([rows.take(examples=span).dense() for rows in blocks], 1).T)
     return moment

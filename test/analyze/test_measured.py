@@ -155,4 +155,4 @@ def test_a_large_graph_is_taken_in_pieces_with_the_same_result(monkeypatch):
     monkeypatch.setattr(plan, "_GRAPH_BYTES", 1)
     problem[0].register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
     assert dict(curv.analyze(*problem, samples=2).total) == pytest.approx(dict(whole), nan_ok=True)
-    assert max(sizes) == 8
+    assert max(sizes) == 6

@@ -59,6 +59,17 @@ def test_tied_weights_positions_and_checkpoints(reentrant, cuts):
     assert monitor.noise_scale_tokens.value == near(8 * noise_scale(rows))
 
 
+@pytest.mark.parametrize("length", [3, 40], ids=["short", "long"])
+def test_linear_layers_on_sequences(length):
+    layers = nn.Linear(9, 12), nn.Tanh(), nn.Linear(12, 10, bias=False), nn.Flatten(), nn.Linear(10 * length, 4)
+    model, batch = nn.Sequential(*layers), (torch.randn(7, length, 9) + 1, torch.zeros(7).long())
+    rows = gradients(model, batch)
+    monitor = one_step(model.double(), (batch[0].double(), batch[1]))
+    assert {name: each.value for name, each in monitor.per_parameter.items()} == {
+        name: near(noise_scale(each), 1e-9) for name, each in rows.items()
+    }
+
+
 def test_convolutions_and_sparse_embeddings():
     model = nn.Sequential(
         nn.Embedding(3, 4, sparse=True), nn.Conv1d(8, 4, 2), nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(12, 6)

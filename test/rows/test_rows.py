@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from loop import normal
 
 from curv._linalg.kronecker import KroneckerFactors
-from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Rows, concatenate, pairs
+from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Rows, concatenate, paired_gram
 from curv._rows import rows as rows_module
 from curv._rows.symmetric import own_products
 
@@ -104,7 +104,7 @@ def test_wide_kronecker_factors():
 @pytest.mark.parametrize("kinds", [["outer"], ["transposed"], ["lookup"], ["outer", "lookup"], ["outer", "transposed"]])
 def test_stacks_that_share_their_inputs(kinds, numbers, monkeypatch):
     monkeypatch.setattr(rows_module, "_BOUNDED", numbers)
-    monkeypatch.setattr(pairs, "_COLUMNS", 1)
+    monkeypatch.setattr(paired_gram, "_CACHED", 1)
     monkeypatch.setattr(Rows, "_shared_cost", 0)
     rows, dense = make(kinds, 3, 5, 1, 70, 67, 17)
     dense = dense.flatten(0, 1)
