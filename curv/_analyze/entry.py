@@ -89,7 +89,7 @@ def analyze(
             pieces = [
                 piece
                 for batch in batches
-                for piece in splitter.pieces(batch, demand, plan.quickest_piece(batch.size, workload.device))
+                for piece in splitter.quick_pieces(batch, demand, plan.quickest_piece(batch.size, workload.device))
             ]
             first_example, passes = sum(sizes[: ranks.index]), []
             for piece in _progress(pieces, "Capturing", unit="batch"):

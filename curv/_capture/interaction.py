@@ -3,6 +3,7 @@
 The graph shows no interaction through a detached value, nor before the first trained layer, so this reruns the model.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -32,7 +33,8 @@ def require_independence(tapped: TappedPass) -> None:
     """An example's outputs, and the loss's gradients at them, must not depend on which others are in the batch."""
     batch, tested = tapped.evaluation.batch, False
     if not batch.is_packed:
-        if tapped.deterministic and not hiding_parameters(tapped) and _same_in_pieces(tapped):
+        pieces = [slice(start, None, _PIECES) for start in range(_PIECES)]
+        if tapped.size >= 2 * _PIECES and same_in_pieces(tapped, pieces, _loss_may_couple(tapped)):
             return
         error = None
         with attempt():  # the user's code may not take the altered batch
@@ -71,9 +73,11 @@ def _loss_may_couple(tapped: TappedPass) -> bool:
     return tapped.workload.training_step is None and not named_by_call(tapped.objective)
 
 
-def _same_in_pieces(tapped: TappedPass) -> bool:
-    """Costs one forward pass in all, and needs a model that draws no random numbers."""
-    if tapped.size < 2 * _PIECES:
+def same_in_pieces(tapped: TappedPass, pieces: Sequence[slice], with_slopes: bool) -> bool:
+    """Whether they give the same outputs, and gradients of the loss at those. It costs one forward pass in all.
+
+    False where that would prove nothing: with random draws, or behind a weight of zero."""
+    if not tapped.deterministic or hiding_parameters(tapped):
         return False
 
     def described(objective: Objective) -> list[Tensor]:
@@ -81,16 +85,13 @@ def _same_in_pieces(tapped: TappedPass) -> bool:
         share = objective.weight / objective.size if with_slopes else 1
         return objective.outputs_by_example() + [owners.flat(slope) * share for owners, slope in slopes]
 
-    with_slopes = _loss_may_couple(tapped)
     with tapped.taps.active():
         whole = described(tapped.objective)
     with attempt():
-        for start in range(_PIECES):
-            piece = tapped.workload.replay(
-                tapped.evaluation, tapped.evaluation.batch.select(slice(start, None, _PIECES))
-            )
+        for span in pieces:
+            piece = tapped.workload.replay(tapped.evaluation, tapped.evaluation.batch.select(span))
             pairs = zip(described(piece), whole, strict=True)
-            if not all(agree(found, rows[start::_PIECES], tapped.precision) for found, rows in pairs):
+            if not all(agree(found, rows[span], tapped.precision) for found, rows in pairs):
                 return False
             del piece, pairs  # one spare graph at a time
         return bool(whole)

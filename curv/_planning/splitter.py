@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from curv._budget import Budget
-from curv._planning.additive import is_additive
+from curv._planning.additive import changes_nothing, is_additive
 from curv._planning.footprint import width_of
 from curv._workload import Batch, Workload
 
@@ -31,6 +31,7 @@ class Splitter:
     def __init__(self, workload: Workload, budget: Budget, width: float) -> None:
         self._workload, self._budget, self._width = workload, budget, width
         self._additive: bool | None = None
+        self._harmless: bool | None = None
 
     def may_split(self, batch: Batch) -> bool:
         """The first batch that is large enough to be cut decides for all."""
@@ -63,11 +64,24 @@ class Splitter:
         fitting = bisect_left(range(1, size + 1), True, key=too_many)
         return even_pieces(batch, math.ceil(size / int(max(2, min(fitting, preferred)))))
 
+    def quick_pieces(self, batch: Batch, demand: Demand, quickest: float) -> list[Batch]:
+        """As `pieces`, but a batch that fits is cut for speed only if that is seen to change nothing."""
+        if batch.size <= quickest or batch.is_packed:
+            return self.pieces(batch, demand)
+        if not self._budget.fits(demand.of(batch.size, width_of(batch) / self._width)):
+            return self.pieces(batch, demand, quickest)
+        spans = _even_spans(batch.size, math.ceil(batch.size / int(quickest)))
+        if self._harmless is None:
+            self._harmless = changes_nothing(self._workload, self._budget, batch, spans)
+        return list(map(batch.select, spans)) if self._harmless else [batch]
+
 
 def even_pieces(batch: Batch, count: int) -> list[Batch]:
-    """That many, or fewer: no piece has one example, since a `squeeze()` in the model would drop its batch axis.
+    """That many, or fewer: no piece has one example, since a `squeeze()` in the model would drop its batch axis."""
+    return list(map(batch.select, _even_spans(batch.size, count)))
 
-    The first is the largest, since the self-check sees it."""
-    count = max(1, min(count, batch.size // 2))
-    ends = [math.ceil(k * batch.size / count) for k in range(count + 1)]
-    return [batch.select(slice(*span)) for span in pairwise(ends)]
+
+def _even_spans(size: int, count: int) -> list[slice]:
+    """The first is the longest, since the self-check sees it."""
+    count = max(1, min(count, size // 2))
+    return [slice(*ends) for ends in pairwise(math.ceil(k * size / count) for k in range(count + 1))]

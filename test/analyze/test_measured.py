@@ -147,12 +147,3 @@ def test_labels_that_miss_the_curvature_give_no_step_beyond_the_exact_bound():
     rare = 1 / (1 + math.exp(10))
     assert total["H_l2"] == pytest.approx(2 * rare * (1 - rare))  # H has rank one, along the gradient
     assert total["step_div_inf"] == pytest.approx(1 / (rare * (1 - rare)))
-
-
-def test_a_large_graph_is_taken_in_pieces_with_the_same_result(monkeypatch):
-    problem, sizes = with_loss(mlp([4, 6, 3]), normal(24, 4), "cross_entropy"), []
-    whole = curv.analyze(*problem, samples=2).total
-    monkeypatch.setattr(plan, "_GRAPH_BYTES", 1)
-    problem[0].register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
-    assert dict(curv.analyze(*problem, samples=2).total) == pytest.approx(dict(whole), nan_ok=True)
-    assert max(sizes) == 6

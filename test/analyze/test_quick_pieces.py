@@ -1,0 +1,63 @@
+"""A batch that fits in memory is cut for speed only where that changes nothing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loop import Net, normal
+from torch import nn
+
+import curv
+from curv._analyze import plan
+
+N = 24
+
+
+def with_a_hook(m, x):
+    hidden = m.a(x)
+    hidden.register_hook(lambda gradient: gradient / len(gradient))
+    return hidden
+
+
+def padded_loss(output, y):
+    return F.cross_entropy(output, y, ignore_index=0)
+
+
+def analyzed(function, loss=padded_loss):
+    """The total, and the sizes of the batches that the model saw."""
+    torch.manual_seed(0)
+    model, sizes = Net(function, a=nn.Linear(4, 4)), []
+    model.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
+    return dict(curv.analyze(model, (normal(N, 4), torch.arange(N) % 4), loss, samples=2).total), sizes
+
+
+@pytest.mark.parametrize(
+    ("function", "last_size"),
+    [
+        pytest.param(lambda m, x: m.a(x), 6, id="plain"),
+        pytest.param(lambda m, x: m.a(F.dropout(x)), N, id="dropout"),
+        pytest.param(with_a_hook, N, id="hook"),
+        pytest.param(lambda m, x: m.a(x * (2 if len(x) > 8 else 1)), N, id="other code for large batches"),
+    ],
+)
+def test_the_result_is_that_of_the_whole_batch(function, last_size, monkeypatch):
+    whole, _ = analyzed(function)
+    monkeypatch.setattr(plan, "_GRAPH_BYTES", 1)
+    found, sizes = analyzed(function)
+    assert found == pytest.approx(whole, nan_ok=True)
+    assert sizes[-1] == last_size
+
+
+def hardest_eight(output, y):
+    losses = F.cross_entropy(output, y, reduction="none")
+    return losses * (losses >= losses.detach().topk(min(8, len(y))).values[-1])
+
+
+@pytest.mark.parametrize(
+    ("function", "loss"),
+    [(lambda m, x: m.a(x - x.mean(0) if len(x) > 8 else x), padded_loss), (lambda m, x: m.a(x), hardest_eight)],
+    ids=["model", "loss"],
+)
+def test_an_interaction_that_no_piece_shows_is_still_refused(function, loss, monkeypatch):
+    monkeypatch.setattr(plan, "_GRAPH_BYTES", 1)
+    with pytest.raises(curv.CurvError, match=r"interact|couples"):
+        analyzed(function, loss)
