@@ -1,9 +1,10 @@
 """The total's `grad_curv` from one exact product, for when the root is sampled."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from torch import Tensor
+import numpy as np
 
 from curv._analyze.collect import Collection
 from curv._analyze.forward_mode import pushed_forward
@@ -12,52 +13,72 @@ from curv._curvature.products import GaussNewtonProduct, OutputProduct
 from curv._distributed import Ranks
 from curv._errors import attempt
 from curv._linalg.matrix import norm
+from curv._rows import is_half, tolerance
 from curv._torch import plain_forms
 from curv._workload import Batch, Objective, Workload
 from curv._workload.rollback import RandomState
 
-
-def gradient_direction(collection: Collection, parameters: Mapping[str, Tensor]) -> list[Tensor]:
-    """g / ‖g‖, or zeros, for each parameter."""
-    gradient = [collection.rows_of(name).take(slice(1)).mean().view(p.shape) for name, p in parameters.items()]
-    length = sum(norm(part.flatten()) ** 2 for part in gradient) ** 0.5
-    return [part.div_(length or 1) for part in gradient]
+Evaluate = Callable[[], Objective]
 
 
-def exact_curvature(
-    workload: Workload,
-    direction: list[Tensor],
-    pieces: Sequence[tuple[Batch, RandomState]],
-    weight: float,
-    ranks: Ranks,
-) -> float | None:
-    """vᵀHv, or None if the model cannot be differentiated twice.
+class AlongGradient:
+    """Takes the gradient's direction while the `collection` has its rows.
 
-    `pieces` are this rank's, each with the random state that gave its rows. `weight` is that of all ranks' pieces."""
-    local = math.nan
-    with ranks.together(), plain_forms, attempt():
-        local = sum(_weighted_form(workload, *piece, direction) for piece in pieces)
-    total = sum(ranks.gather(local)) / weight
-    return max(total, 0) if math.isfinite(total) else None
+    `pieces` are this rank's, each with the random state that gave its rows."""
 
+    def __init__(
+        self, workload: Workload, collection: Collection, pieces: Sequence[tuple[Batch, RandomState]], ranks: Ranks
+    ) -> None:
+        self._workload, self._pieces, self._ranks = workload, pieces, ranks
+        self._weight, self._precision = collection.weight, collection.precision
+        gradient = []
+        for name, parameter in workload.parameters.items():
+            rows = collection.rows_of(name).take(slice(1))
+            gradient.append(rows.mean().view(parameter.shape))
+        length = sum(norm(part.flatten()) ** 2 for part in gradient) ** 0.5
+        self._direction = [part.div_(length or 1) for part in gradient]
+        self._slope = length * rows.examples / self._weight  # of the loss along it
 
-def _weighted_form(workload: Workload, piece: Batch, random_state: RandomState, direction: list[Tensor]) -> float:
-    def evaluate() -> Objective:
+    def curvature(self) -> float | None:
+        """gᵀHg / ‖g‖², or None if the model cannot be differentiated twice."""
+        if not is_half(self._precision):  # whose rounding would hide a wrong slope
+            form, slope, size = self._averaged(self._by_forward_mode, 3)
+            if math.isfinite(form) and abs(slope - self._slope) <= tolerance(self._precision) * size:
+                return max(form, 0)
+        (form,) = self._averaged(self._by_double_backward, 1)
+        return max(form, 0) if math.isfinite(form) else None
+
+    def _averaged(self, measure: Callable[[Evaluate], tuple[Objective, list[float]]], count: int) -> list[float]:
+        """Over all ranks' examples, from `count` sums over those of each piece. NaN if one fails."""
+        local = np.full(count, math.nan)
+        with self._ranks.together(), plain_forms, attempt():
+            sums = np.zeros(count)
+            for piece in self._pieces:
+                objective, values = measure(partial(self._evaluate, *piece))
+                sums += np.multiply(values, objective.weight / objective.size) if objective.weight else 0
+                del objective  # before the next graph is built
+            local = sums
+        return (np.sum(self._ranks.gather(local), 0) / self._weight).tolist()
+
+    def _evaluate(self, piece: Batch, random_state: RandomState) -> Objective:
         with random_state.replayed():
-            return workload.evaluate(piece).objective
+            return self._workload.evaluate(piece).objective
 
-    pushed = None
-    with attempt():  # at half the cost of differentiating a backward pass
-        pushed = pushed_forward(evaluate, workload.parameters, direction)
-    objective = pushed.objective if pushed else evaluate()
-    if not objective.weight:
-        return 0
-    if pushed is None:
-        product = GaussNewtonProduct(objective, workload.parameters)
-        product.require_twice_differentiable(direction[0].dtype)
-        form = product.along(direction)
-    elif root := softmax_root(objective):
-        form = 0 if pushed.logits[0] is None else root.along(pushed.logits[0])
-    else:
-        form = OutputProduct(objective, workload.parameters).along(pushed.outputs)
-    return form * objective.weight / piece.size
+    def _by_forward_mode(self, evaluate: Evaluate) -> tuple[Objective, list[float]]:
+        """The form at half the cost, the loss's slope by the same Jv, and the size of that one's terms."""
+        objective, outputs, logits = pushed_forward(evaluate, self._workload.parameters, self._direction)
+        if not objective.weight:
+            return objective, []
+        if root := softmax_root(objective):
+            form = 0 if logits[0] is None else root.along(logits[0])
+        else:
+            form = OutputProduct(objective, self._workload.parameters).along(outputs)
+        terms = [a * b for a, b in zip(objective.gradient(), outputs, strict=True) if b is not None]
+        return objective, [form, sum(float(t.sum()) for t in terms), sum(float(t.abs_().sum()) for t in terms)]
+
+    def _by_double_backward(self, evaluate: Evaluate) -> tuple[Objective, list[float]]:
+        if not (objective := evaluate()).weight:
+            return objective, []
+        product = GaussNewtonProduct(objective, self._workload.parameters)
+        product.require_twice_differentiable(self._direction[0].dtype)
+        return objective, [product.along(self._direction)]

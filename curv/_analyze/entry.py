@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
-from curv._analyze.along_gradient import exact_curvature, gradient_direction
+from curv._analyze.along_gradient import AlongGradient
 from curv._analyze.collect import Collection
 from curv._analyze.plan import MAX_EXACT_SIDE, Plan
 from curv._analyze.summaries import Summariser
@@ -98,10 +98,7 @@ def analyze(
         if ranks.count > 1:
             collection = Collection.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
-        along_gradient = None
-        if plan.exact_product:
-            direction = gradient_direction(collection, workload.parameters)
-            along_gradient = partial(exact_curvature, workload, direction, passes, collection.weight, ranks)
+        along_gradient = AlongGradient(workload, collection, passes, ranks) if plan.exact_product else None
         return _report(capture, collection, plan, Settings(rcond, lmb, collection.precision), along_gradient)
 
 
@@ -122,7 +119,7 @@ def _report(
     collection: Collection,
     plan: Plan,
     settings: Settings,
-    along_gradient: Callable[[], float | None] | None,
+    along_gradient: AlongGradient | None,
 ) -> Report:
     def block(summary: Summary, method: str, size: int, sampled: bool, general: bool, measured: Sequence[str]) -> Block:
         label, route = f"{method}-sampled" if sampled else method, "general" if general else "fast"
@@ -138,7 +135,7 @@ def _report(
         sampled, general = name in plan.sampled, name in collection.general
         blocks[name] = block(summary, method, parameter.numel(), sampled, general, () if sampled else from_rows)
     method, sampled = "exact" if plan.exact_total else "block-diagonal", bool(plan.sampled)
-    grad_curv = along_gradient() if along_gradient else None  # last, when the rows have made room for its passes
+    grad_curv = along_gradient.curvature() if along_gradient else None  # last, when the rows have made room
     measured = ALONG_GRADIENT if grad_curv is not None else () if sampled else from_rows
     total = block(summariser.total(grad_curv), method, plan.size, sampled, bool(collection.general), measured)
     return Report(blocks, total, plan.examples, plan.samples if sampled else None)

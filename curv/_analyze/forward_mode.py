@@ -1,4 +1,7 @@
-"""Jv in one forward pass, for the Jacobian J that backward passes see."""
+"""Jv in one forward pass.
+
+Hooks, `padding_idx` and inner derivatives can give it another J than backward passes see, so the caller must check it.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -30,40 +33,33 @@ class _Duals(TorchFunctionMode):
     def __init__(self, duals: Mapping[int, Tensor]) -> None:
         super().__init__()
         self._duals = duals
-        self.losses: set[graph.Node] = set()  # they get no tangents, which are costly on a vocabulary
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is Tensor.register_hook:
-            raise NotImplementedError("A hook may change the gradient, and forward mode would pass it by.")
         if getattr(func, "__name__", "") in ("__get__", "__set__") and func not in _TRANSPOSES:
             return func(*args, **kwargs)
-        if not torch.is_grad_enabled():  # forward mode ignores `no_grad`
+        # Forward mode would ignore `no_grad`. A loss's tangent is not needed, and is costly on a vocabulary.
+        if not torch.is_grad_enabled() or func is F.cross_entropy:
             with without_tangents():
                 return func(*args, **kwargs)
         args, kwargs = map_tensors(lambda tensor: self._duals.get(id(tensor), tensor), (args, kwargs))
-        if func is not F.cross_entropy:
-            return func(*args, **kwargs)
-        with without_tangents():
-            result = func(*args, **kwargs)
-        self.losses.add(result.grad_fn)
-        return result
+        return func(*args, **kwargs)
 
 
 def pushed_forward(
     evaluate: Callable[[], Objective], parameters: Mapping[str, Tensor], direction: list[Tensor]
 ) -> Pushed:
-    """Raises where forward mode has no formula for an operation, or might differ from backward passes."""
+    """Raises where forward mode has no formula for an operation, or does not see a use of a parameter."""
     with forward_ad.dual_level() as level:
         pairs = zip(parameters.values(), direction, strict=True)
         duals = {id(value): dual(value, part.to(value.dtype), level) for value, part in pairs}
-        with _Duals(duals) as mode:
+        with _Duals(duals):
             objective = evaluate()
         logits = [term.logits for term in objective.softmax_terms]
         pushed = Pushed(objective, list(map(_tangent, objective.outputs)), list(map(_tangent, logits)))
-    nodes = set(graph.walk(map(graph.edge_of, objective.outputs + logits), set(map(graph.edge_of, duals.values()))))
-    if graph.names_in(nodes, parameters) or nodes & mode.losses or any(map(graph.is_foreign, nodes)):
-        raise NotImplementedError("The tangents met scripted code, a custom Function or a loss within the model.")
+    nodes = graph.walk(map(graph.edge_of, objective.outputs), stop=set(map(graph.edge_of, duals.values())))
+    if missed := graph.names_in(nodes, parameters):
+        raise NotImplementedError(f"`{missed[0]}` is used without its tangent, as in scripted code.")
     return pushed
 
 

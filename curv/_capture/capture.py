@@ -122,12 +122,12 @@ class Capture:
         lasting = self._place(tapped, doubtful)
         varies = survey.reorders or tapped.orders or tapped.evaluation.batch.is_packed
         if self.check and (is_new or varies or doubtful):
-            verdicts = check.row_verdicts(tapped, tapped.used - self.general, varies, for_norms)
+            verdicts = check.row_verdicts(tapped, tapped.used - self.general, distinct=varies, with_norms=for_norms)
             failed = {name for name, passed in verdicts.items() if passed is False}
             # A first axis can be as long as the batch by chance.
             if again := {call for call in survey.calls if call not in doubtful and failed & set(call.names.values())}:
                 lasting &= self._place(tapped, again)
-                verdicts |= check.row_verdicts(tapped, failed - self.general, varies)
+                verdicts |= check.row_verdicts(tapped, failed - self.general, distinct=varies)
             self.general.update(name for name, passed in verdicts.items() if passed is False)
             if None in verdicts.values():
                 return None

@@ -86,9 +86,10 @@ def row_verdicts(
 
 
 def _telling_gradient(tapped: TappedPass) -> tuple[Cotangent, Tensor] | None:
-    """The gradient's cotangent if it reaches all that a random one would, and powers of two that level its examples.
+    """The gradient's cotangent if it reaches all that a random one would, and factors that level its examples.
 
-    Without those, a fault could hide in an example that the model already fits."""
+    Without those, a fault could hide in an example that the model already fits. They are powers of 16, which leave
+    the `_WEIGHTS` distinct."""
     if len(tapped.cut.edges) > 1 or is_half(tapped.precision):
         return None
     cotangent, penalties = tapped.gradient()
@@ -98,7 +99,7 @@ def _telling_gradient(tapped: TappedPass) -> tuple[Cotangent, Tensor] | None:
     largest = magnitudes.amax(1)
     if not ((magnitudes.amin(1) > 0) & (largest > 1 / _FAINTEST) & (largest < _FAINTEST)).all():
         return None
-    return cotangent, largest.log2().round().neg().exp2().to(tapped.precision)
+    return cotangent, largest.log2().div_(4).round_().mul_(-4).exp2_().to(tapped.precision)
 
 
 def require_visible(tapped: TappedPass) -> None:

@@ -90,6 +90,8 @@ def same_in_pieces(tapped: TappedPass, pieces: Sequence[slice], with_slopes: boo
     with attempt():
         for span in pieces:
             piece = tapped.workload.replay(tapped.evaluation, tapped.evaluation.batch.select(span))
+            if not piece.value.isfinite().all():  # as where a mean divides by its count of targets, and it has none
+                return False
             pairs = zip(described(piece), whole, strict=True)
             if not all(agree(found, rows[span], tapped.precision) for found, rows in pairs):
                 return False

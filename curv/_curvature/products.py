@@ -109,8 +109,7 @@ class GraphProduct(ABC):
     @abstractmethod
     def _apply(self, parts: Parts) -> Parts: ...
 
-    def _scaled_gradient(self, inputs: Sequence[Any]) -> Parts:
-        total = self._objective.total
+    def _scaled_gradient(self, total: Tensor, inputs: Sequence[Any]) -> Parts:
         return _pull([total], inputs, [torch.ones_like(total) * self._loss_scale], create_graph=True)
 
     def _in_range(self, apply: Callable[[Parts], Parts], parts: Parts) -> Parts:
@@ -169,7 +168,7 @@ class HessianProduct(GraphProduct):
     _needs_second_derivatives = True
 
     def _differentiate(self) -> None:
-        self._derivatives = self._scaled_gradient(self._edges)
+        self._derivatives = self._scaled_gradient(self._objective.total, self._edges)
 
     def _apply(self, parts: Parts) -> Parts:
         return _pull(self._derivatives, self._edges, parts)
@@ -182,12 +181,18 @@ class GaussNewtonProduct(GraphProduct):
         outputs = self._objective.outputs
         self._seeds = [torch.zeros_like(output, requires_grad=True) for output in outputs]
         self._derivatives = _pull(outputs, self._edges, self._seeds, create_graph=True)
+        self._differentiate_loss()
+
+    def _differentiate_loss(self) -> None:
         with self._objective.outputs_apart():
-            self._slopes = self._scaled_gradient(self._objective.points)
+            self._slopes = self._scaled_gradient(self._objective.curved_total, self._objective.points)
+
+    def _push(self, parts: Parts) -> Parts:
+        return _pull(self._derivatives, self._seeds, parts)
 
     def _push_and_curve(self, parts: Parts) -> tuple[Parts, Parts]:
         """Jv and ∇²ℓ Jv."""
-        pushed = _pull(self._derivatives, self._seeds, parts)
+        pushed = self._push(parts)
         with self._objective.outputs_apart():
             return pushed, _pull(self._slopes, self._objective.points, pushed)
 
@@ -208,12 +213,10 @@ class OutputProduct(GaussNewtonProduct):
     """For `along` a direction of the outputs, where Jv is already known."""
 
     def _differentiate(self) -> None:
-        with self._objective.outputs_apart():
-            self._slopes = self._scaled_gradient(self._objective.points)
+        self._differentiate_loss()
 
-    def _push_and_curve(self, parts: Parts) -> tuple[Parts, Parts]:
-        with self._objective.outputs_apart():
-            return parts, _pull(self._slopes, self._objective.points, parts)
+    def _push(self, parts: Parts) -> Parts:
+        return parts
 
 
 class RowProduct:

@@ -31,7 +31,7 @@ class Splitter:
     def __init__(self, workload: Workload, budget: Budget, width: float) -> None:
         self._workload, self._budget, self._width = workload, budget, width
         self._additive: bool | None = None
-        self._harmless: bool | None = None
+        self._harmless = True  # until one batch shows otherwise
 
     def may_split(self, batch: Batch) -> bool:
         """The first batch that is large enough to be cut decides for all."""
@@ -70,18 +70,17 @@ class Splitter:
             return self.pieces(batch, demand)
         if not self._budget.fits(demand.of(batch.size, width_of(batch) / self._width)):
             return self.pieces(batch, demand, quickest)
-        spans = _even_spans(batch.size, math.ceil(batch.size / int(quickest)))
-        if self._harmless is None:
-            self._harmless = changes_nothing(self._workload, self._budget, batch, spans)
+        spans = _piece_spans(batch.size, math.ceil(batch.size / int(quickest)))
+        self._harmless = self._harmless and changes_nothing(self._workload, self._budget, batch, spans)
         return list(map(batch.select, spans)) if self._harmless else [batch]
 
 
 def even_pieces(batch: Batch, count: int) -> list[Batch]:
     """That many, or fewer: no piece has one example, since a `squeeze()` in the model would drop its batch axis."""
-    return list(map(batch.select, _even_spans(batch.size, count)))
+    return list(map(batch.select, _piece_spans(batch.size, count)))
 
 
-def _even_spans(size: int, count: int) -> list[slice]:
+def _piece_spans(size: int, count: int) -> list[slice]:
     """The first is the longest, since the self-check sees it."""
     count = max(1, min(count, size // 2))
     return [slice(*ends) for ends in pairwise(math.ceil(k * size / count) for k in range(count + 1))]

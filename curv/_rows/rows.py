@@ -14,7 +14,7 @@ from torch import Tensor
 from curv._rows import paired_gram, pairs
 from curv._rows.factor import EVERYTHING
 from curv._rows.precision import coarsest, working_dtype
-from curv._rows.spans import even_spans, spans
+from curv._rows.spans import batched_spans, spans
 from curv._rows.symmetric import own_products
 from curv._rows.terms import POSITIONS, DenseTerm, Layout, LookupTerm, OuterTerm, Term
 from curv._torch import float64_device
@@ -184,7 +184,7 @@ class Rows:
 
     def _example_spans(self, numbers: int, extra: int = 0) -> list[slice]:
         stored = sum(tensor.numel() for term in self.terms for tensor in term.tensors) // self.examples
-        return even_spans(self.examples, numbers // (stored + extra + 1))
+        return batched_spans(self.examples, numbers // (stored + extra + 1))
 
     def chunks(self, numbers: int = _BOUNDED, extra: int = 0) -> Iterator["Rows"]:
         """A few examples at a time, given `extra` numbers of workspace for each."""
@@ -195,7 +195,7 @@ class Rows:
         """The examples whose whole rows are written at a time. A convolution is slow on few, and copies little."""
         if (term := self.factored) and (patches := term.convolution(self.dtype)):
             read = (term.sides[0].values.numel() + patches.images.numel()) // self.examples
-            return even_spans(self.examples, 2 * _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
+            return batched_spans(self.examples, 2 * _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
         return self._example_spans(_CACHED, self.stacks * self.size)
 
     def _written(self) -> Iterator[Tensor]:

@@ -6,6 +6,6 @@ def spans(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def even_spans(examples: int, most: int) -> list[slice]:
-    """For batched products, whose threads share out the examples: three would leave one of two idle half the time."""
+def batched_spans(examples: int, most: int) -> list[slice]:
+    """Of a power of two, since threads share out a batched product: three examples would keep one of two waiting."""
     return spans(examples, most if most >= examples else 2 ** max(most, 1).bit_length() // 2)

@@ -17,6 +17,7 @@ from curv._workload.owners import Owners
 from curv._workload.summands import Reduction, reductions_in
 
 USE_HESSIAN = 'For the true Hessian of any loss, use `curv.curvature(..., kind="hessian")`.'
+_NORMALISING = graph.kinds("LogSoftmax", "Logsumexp", "Softmax")
 
 
 @dataclass(eq=False)
@@ -40,6 +41,19 @@ class Objective:
     def total(self) -> Tensor:
         """Σ ℓᵢ. A loss that is neither a mean nor a sum counts as a mean."""
         return self.value.sum() if self.reduction in ("none", "sum") else self.value * self.size
+
+    @cached_property
+    def curved_total(self) -> Tensor:
+        """`total`, for second derivatives in the outputs. `nll_loss` is flat in a model's log-probabilities, so their
+        log-sum-exp is added, which is zero for all parameters and has the softmax's curvature."""
+        total = self.total
+        for term in self.softmax_terms:
+            if term.applies_softmax or term.logits.ndim < 2 or self.steps_to(term) & _NORMALISING:
+                continue
+            (slopes,) = torch.autograd.grad(self.total, term.losses, retain_graph=True, allow_unused=True)
+            if slopes is not None and term.is_normalised(self.outputs[0].dtype):
+                total = total + (slopes * term.target_mass() * term.logits.to(slopes.dtype).logsumexp(1)).sum()
+        return total
 
     @property
     def mean(self) -> Tensor:

@@ -34,6 +34,22 @@ def with_an_inner_loss(m, x):
     return m.b(x) * F.cross_entropy(m.a(x), torch.zeros(len(x)).long(), reduction="none")[:, None]
 
 
+def with_a_view(m, x):
+    hidden = m.a(x)
+    with torch.no_grad():
+        gate = hidden[:, :1]
+    return m.b(hidden * gate)
+
+
+def with_an_inner_derivative(m, x):
+    (slope,) = torch.autograd.grad(m.a(x := x.clone().requires_grad_()).sin().sum(), x)
+    return m.b(m.a(x.detach() + slope).tanh())
+
+
+def with_a_tied_padding_row(m, x):
+    return F.embedding((x > 0).long(), m.a.weight, padding_idx=0).sum(1).tanh() @ m.a.weight.T + m.b(x)
+
+
 # Each with whether forward mode serves it.
 MODELS = {
     "plain": (lambda m, x: m.b(m.a(x).relu_()), True),
@@ -42,6 +58,9 @@ MODELS = {
     "detach": (lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.detach()), True),
     "hook": (with_a_hook, False),
     "custom Function": (lambda m, x: m.b(Doubling.apply(m.a(x)).tanh()), False),
+    "view under no_grad": (with_a_view, False),
+    "inner derivative": (with_an_inner_derivative, False),
+    "padding_idx": (with_a_tied_padding_row, False),
     "inner loss": (with_an_inner_loss, False),
     "unseen use": (lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.H), False),
 }
@@ -65,3 +84,12 @@ def test_it_equals_the_exact_method(name, loss, as_step, monkeypatch):
     exact, sampled = (curv.analyze(model, batch, samples=samples, **options).total for samples in (None, 1))
     assert "grad_curv" not in sampled.rough
     assert sampled["grad_curv"] == pytest.approx(exact["grad_curv"], rel=1e-9)
+
+
+def test_float16_with_small_inputs_to_a_layer_norm():
+    """There torch's forward mode overflows."""
+    model = nn.Sequential(nn.Linear(6, 16, bias=False), nn.LayerNorm(16), nn.Linear(16, 4)).half()
+    batch = torch.randn(8, 6).half() / 50, torch.arange(8) % 4
+    exact, sampled = (curv.analyze(model, batch, F.cross_entropy, samples=samples).total for samples in (None, 1))
+    assert "grad_curv" not in sampled.rough
+    assert sampled["grad_curv"] == pytest.approx(exact["grad_curv"], rel=1e-2)

@@ -1,5 +1,7 @@
 """A batch that fits in memory is cut for speed only where that changes nothing."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,3 +63,21 @@ def test_an_interaction_that_no_piece_shows_is_still_refused(function, loss, mon
     monkeypatch.setattr(plan, "_GRAPH_BYTES", 1)
     with pytest.raises(curv.CurvError, match=r"interact|couples"):
         analyzed(function, loss)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda output, y: F.cross_entropy(output, y, reduction="none").sum() / (y >= 0).sum(),
+        lambda output, y: (F.cross_entropy(output, y, reduction="none") / (y >= 0).double().mean()).mean(),
+    ],
+    ids=["own mean", "normalised mask"],
+)
+def test_a_later_batch_with_missing_targets(step, monkeypatch):
+    model, labels = nn.Linear(4, 4).double(), torch.arange(N) % 4
+    data = [(normal(N, 4), labels), (normal(N, 4), labels.masked_fill(torch.arange(N) < 7, -100))]
+    totals = []
+    for size in math.inf, 1:
+        monkeypatch.setattr(plan, "_GRAPH_BYTES", size)
+        totals.append(dict(curv.analyze(model, data, training_step=lambda b: step(model(b[0]), b[1])).total))
+    assert totals[1] == pytest.approx(totals[0], nan_ok=True)

@@ -179,6 +179,16 @@ def test_a_fault_does_not_hide_in_examples_that_are_already_fitted(residual):
         torch.testing.assert_close(found.double(), x.square().sum(1) * slopes.square().sum(1), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("exponent", range(-5, 6))
+@pytest.mark.parametrize("count", range(2, 9))
+def test_levelling_the_examples_gives_no_two_the_same_weight(count, exponent):
+    model, x = Net(lambda m, x: swapped_unseen(m.a, x), a=nn.Linear(4, 4)), normal(count, 4)
+    slopes = torch.ones_like(x)
+    slopes[0] = 2.0**exponent
+    found = curv.per_example_sq_norms(model, (x, slopes), linear_loss)["a.weight"]
+    torch.testing.assert_close(found, x.square().sum(1) * slopes.square().sum(1))
+
+
 def test_a_fault_does_not_hide_in_outputs_that_the_first_batch_ignores():
     model = Net(lambda m, x: torch.cat([m.a(x), swapped_unseen(m.a, x)], 1), a=nn.Linear(4, 4))
     x, y = normal(N, 4), normal(N, 8)

@@ -182,3 +182,23 @@ def test_an_output_that_all_examples_share(length):
     x, y = normal(8, 4), normal(8, 4)
     expected = gradients(model, (model.a(x) - y).square().mean(1) + model.gain.mean())
     assert_close(curv.per_example_grads(model, (x, y), lambda o, y: F.mse_loss(o[0], y) + o[1].mean()), expected)
+
+
+@pytest.mark.parametrize("as_step", [False, True])
+@pytest.mark.parametrize("classes", [4, 2100])
+@pytest.mark.parametrize("terms", [1, 2])
+def test_nll_loss_on_a_model_that_ends_in_log_softmax_is_cross_entropy(terms, classes, as_step):
+    logits = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, classes)).double()
+    model, batch = nn.Sequential(logits, nn.LogSoftmax(1)), (normal(3, 2), torch.tensor([0, 1, 3]))
+    logits[2].requires_grad_(False)
+
+    def loss(output, y, term=F.nll_loss):
+        return term(output, y) if terms == 1 else 0.7 * term(output, y) + 0.3 * term(output, 3 - y)
+
+    options = {"training_step": lambda b: loss(model(b[0]), b[1])} if as_step else {"loss": loss}
+    expected = curv.analyze(logits, batch, lambda o, y: loss(o, y, F.cross_entropy), method="exact").total
+    top = curv.curvature(model, batch, kind="ggn", **options).eigenpairs(1).values
+    assert float(top) == pytest.approx(expected["H_l2"], rel=1e-6)
+    assert curv.analyze(model, batch, samples=1, **options).total["grad_curv"] == pytest.approx(expected["grad_curv"])
+    if classes == 4:
+        assert curv.analyze(model, batch, **options).total["H_fro"] == pytest.approx(expected["H_fro"])

@@ -22,7 +22,8 @@ class AutogradRoot(Root):
 
     def __init__(self, objective: Objective) -> None:
         super().__init__(objective)
-        slopes = objective.gradient(create_graph=True)
+        with objective.outputs_apart():
+            slopes = torch.autograd.grad(objective.curved_total, objective.points, create_graph=True)
         self._gradient = self._flat(slopes)
         self._sizes = [rows.shape[1] for rows in objective.outputs_by_example()]
         self._slack = torch.finfo(coarsest(part.dtype for part in slopes)).eps ** 0.5

@@ -82,7 +82,7 @@ class SoftmaxPart:
 def softmax_parts(objective: Objective, slack: float) -> list[SoftmaxPart]:
     """They are read off the graph, and hold only if the caller finds that they explain the Hessian's products."""
     parts: list[SoftmaxPart] = []
-    for node in graph.walk([graph.edge_of(objective.value)], stop=objective.edges):
+    for node in graph.walk([graph.edge_of(objective.curved_total)], stop=objective.edges):
         if graph.kind_of(node) in graph.kinds("LogSoftmax", "Logsumexp") and graph.reaches((node, 0), objective.edges):
             for part in _parts_of(objective, node):
                 if not any(earlier.absorb(part) for earlier in parts):
@@ -96,7 +96,7 @@ def softmax_parts(objective: Objective, slack: float) -> list[SoftmaxPart]:
 
 def _parts_of(objective: Objective, node: graph.Node) -> Iterator[SoftmaxPart]:
     result, axis = GradientEdge(node, 0), saved_axes(node)[0]
-    (slopes,) = torch.autograd.grad(objective.total, result, create_graph=True)
+    (slopes,) = torch.autograd.grad(objective.curved_total, result, create_graph=True)
     if graph.kind_of(node) == "LogSoftmaxBackward0":
         softmax = saved_by(node, "result").detach().exp()
         weighted = [softmax, softmax * -slopes.detach().sum(axis, keepdim=True), torch.zeros_like(softmax)]
