@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from curv._analyze.collect import Collection
 from curv._analyze.forward_mode import pushed_forward
@@ -13,12 +14,10 @@ from curv._curvature.products import GaussNewtonProduct, OutputProduct
 from curv._distributed import Ranks
 from curv._errors import attempt
 from curv._linalg.matrix import norm
-from curv._rows import is_half, tolerance
+from curv._rows import Rows, is_half, tolerance
 from curv._torch import plain_forms
 from curv._workload import Batch, Objective, Workload
 from curv._workload.rollback import RandomState
-
-Evaluate = Callable[[], Objective]
 
 
 class AlongGradient:
@@ -31,13 +30,10 @@ class AlongGradient:
     ) -> None:
         self._workload, self._pieces, self._ranks = workload, pieces, ranks
         self._weight, self._precision = collection.weight, collection.precision
-        gradient = []
-        for name, parameter in workload.parameters.items():
-            rows = collection.rows_of(name).take(slice(1))
-            gradient.append(rows.mean().view(parameter.shape))
+        gradient = [_summed(collection.rows_of(name)).view(p.shape) for name, p in workload.parameters.items()]
         length = sum(norm(part.flatten()) ** 2 for part in gradient) ** 0.5
         self._direction = [part.div_(length or 1) for part in gradient]
-        self._slope = length * rows.examples / self._weight  # of the loss along it
+        self._slope = length / self._weight  # of the loss along it
 
     def curvature(self) -> float | None:
         """gᵀHg / ‖g‖², or None if the model cannot be differentiated twice."""
@@ -48,37 +44,41 @@ class AlongGradient:
         (form,) = self._averaged(self._by_double_backward, 1)
         return max(form, 0) if math.isfinite(form) else None
 
-    def _averaged(self, measure: Callable[[Evaluate], tuple[Objective, list[float]]], count: int) -> list[float]:
-        """Over all ranks' examples, from `count` sums over those of each piece. NaN if one fails."""
+    def _averaged(self, measure: Callable[[Batch, RandomState], list[float]], count: int) -> list[float]:
+        """Over all ranks' examples, from `count` weighted sums for each piece. NaN if one fails."""
         local = np.full(count, math.nan)
         with self._ranks.together(), plain_forms, attempt():
-            sums = np.zeros(count)
-            for piece in self._pieces:
-                objective, values = measure(partial(self._evaluate, *piece))
-                sums += np.multiply(values, objective.weight / objective.size) if objective.weight else 0
-                del objective  # before the next graph is built
-            local = sums
+            local = sum((np.array(measure(*piece)) for piece in self._pieces), np.zeros(count))
         return (np.sum(self._ranks.gather(local), 0) / self._weight).tolist()
 
     def _evaluate(self, piece: Batch, random_state: RandomState) -> Objective:
         with random_state.replayed():
             return self._workload.evaluate(piece).objective
 
-    def _by_forward_mode(self, evaluate: Evaluate) -> tuple[Objective, list[float]]:
+    def _by_forward_mode(self, piece: Batch, random_state: RandomState) -> list[float]:
         """The form at half the cost, the loss's slope by the same Jv, and the size of that one's terms."""
+        evaluate = partial(self._evaluate, piece, random_state)
         objective, outputs, logits = pushed_forward(evaluate, self._workload.parameters, self._direction)
         if not objective.weight:
-            return objective, []
+            return [0, 0, 0]
         if root := softmax_root(objective):
             form = 0 if logits[0] is None else root.along(logits[0])
         else:
             form = OutputProduct(objective, self._workload.parameters).along(outputs)
         terms = [a * b for a, b in zip(objective.gradient(), outputs, strict=True) if b is not None]
-        return objective, [form, sum(float(t.sum()) for t in terms), sum(float(t.abs_().sum()) for t in terms)]
+        slope = sum(float(term.sum()) for term in terms)
+        size = sum(float(term.abs_().sum()) for term in terms)
+        return [value * objective.weight / piece.size for value in (form, slope, size)]
 
-    def _by_double_backward(self, evaluate: Evaluate) -> tuple[Objective, list[float]]:
-        if not (objective := evaluate()).weight:
-            return objective, []
+    def _by_double_backward(self, piece: Batch, random_state: RandomState) -> list[float]:
+        objective = self._evaluate(piece, random_state)
+        if not objective.weight:
+            return [0]
         product = GaussNewtonProduct(objective, self._workload.parameters)
         product.require_twice_differentiable(self._direction[0].dtype)
-        return objective, [product.along(self._direction)]
+        return [product.along(self._direction) * objective.weight / piece.size]
+
+
+def _summed(rows: Rows) -> Tensor:
+    """Of the gradients, which are the first stack."""
+    return rows.take(slice(1)).mean().mul_(rows.examples)
