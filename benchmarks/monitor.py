@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
 from paired import paired
@@ -49,6 +50,16 @@ def training(workload: str, options: dict[str, Any] | None, cleanup: ExitStack) 
     return steps
 
 
+def apart(workload: str, options: dict[str, Any] | None, cleanup: ExitStack) -> Callable[[], None]:
+    """A Monitor looks at every backward pass in the process, so it would otherwise slow the plain steps too."""
+    own_listeners = mock.patch.object(curv._torch, "_backward_listeners", [])
+    cleanup.callback(own_listeners.stop)
+    with own_listeners:
+        steps = training(workload, options, cleanup)
+    cleanup.callback(own_listeners.start)  # for closing the Monitor
+    return own_listeners(steps)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(VARIANTS))
@@ -58,7 +69,7 @@ def main() -> None:
     for workload in args.workloads:
         with ExitStack() as cleanup:
             variants = {"plain": None, **VARIANTS[workload]}
-            contenders = {name: training(workload, options, cleanup) for name, options in variants.items()}
+            contenders = {name: apart(workload, options, cleanup) for name, options in variants.items()}
             for name, timing in paired(contenders, args.rounds).items():
                 print(f"{workload:12}{name:12}{timing} for {STEPS.get(workload, 1)} steps", flush=True)
 

@@ -24,7 +24,7 @@ class _CpuPickler(pickle.Pickler):
         tensor = value.detach()
         if tensor.layout == torch.strided and tensor.numel():
             span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-            if span < tensor.numel():  # as a convolution's overlapping patches, which a copy would multiply
+            if span < tensor.numel():  # as an input that is spread over the batch, which a copy would multiply
                 return Tensor.as_strided, (tensor.as_strided((span,), (1,)).cpu(), tensor.shape, tensor.stride())
         return Tensor.detach, (tensor.cpu(),)
 

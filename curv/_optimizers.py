@@ -1,7 +1,7 @@
 """The diagonal by which an adaptive optimizer divides its update."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,19 @@ class Divisor:
             self._kept = group["alpha"]
             self._gained = (1 - self._kept) * (self._kept if group["centered"] else 1)
         self._moment = _second_moment(state, group, dtype) if self.steps else torch.zeros_like(parameter, dtype=dtype)
+        self._axis: int | None = None  # along which one parameter lies, if there are several
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for divisors that can be stacked."""
+        moment = self._moment
+        return self.steps, self._eps, self._gained, self._kept, moment.shape, moment.dtype, moment.device
+
+    def stacked(self, others: Sequence["Divisor"]) -> "Divisor":
+        """The divisor of these parameters together, with each flattened to a row."""
+        together = copy.copy(self)
+        together._moment, together._axis = as_rows([divisor._moment for divisor in (self, *others)]), 1
+        return together
 
     def on(self, gradient: Tensor | None) -> Tensor:
         """D of the last step, but for coordinates that the optimizer has no record of, such as a new token's.
@@ -55,13 +68,17 @@ class Divisor:
         Their D is ε, which no step would divide by. They get the D of a step with this `gradient`. A parameter that
         has never had a gradient, and has none now, gets an infinite D, so that D^-½ leaves it out.
         """
-        moment = self._moment if gradient is None else self._filled_in(gradient)
+        return self.on_squares(None if gradient is None else self._squared(gradient))
+
+    def on_squares(self, squares: Tensor | None, factor: float = 1) -> Tensor:
+        """The same for a gradient whose squares are `factor` times these."""
+        moment = self._moment if squares is None else self._filled_in(squares, factor)
         divisor = moment.sqrt().add_(self._eps)
         return divisor if self.steps else divisor.masked_fill(moment == 0, torch.inf)
 
     def remember(self, gradient: Tensor) -> None:
         """Keep what `on(gradient)` gives the unseen coordinates, so that later batches are measured alike."""
-        self._moment = self._filled_in(gradient)
+        self._moment = self._filled_in(self._squared(gradient), 1)
 
     def gathered(self) -> "Divisor":
         """The divisor of the whole parameter, if this one is of a shard."""
@@ -71,8 +88,11 @@ class Divisor:
         whole._moment = self._moment.full_tensor()  # type: ignore[attr-defined]
         return whole
 
-    def _filled_in(self, gradient: Tensor) -> Tensor:
-        gain = gradient.detach().to(self._moment.dtype).square().mul_(self._gained)
+    def _squared(self, gradient: Tensor) -> Tensor:
+        return gradient.detach().to(self._moment.dtype).square()
+
+    def _filled_in(self, squares: Tensor, factor: float) -> Tensor:
+        gain = squares * (self._gained * factor)
         unseen = self._is_unseen(gain)
         return torch.where(unseen, gain.add_(self._moment, alpha=self._kept), self._moment)
 
@@ -81,8 +101,14 @@ class Divisor:
         if self.steps < _STALE_FROM_STEP:
             return self._moment == 0
         # A batch that is smaller than training's raises all squares alike, which says nothing of any one.
-        excess = (gain.sum() / self._gained / self._moment.sum()).nan_to_num(1).clamp(1, _MAX_BATCH_RATIO)
+        gained, stored = (each.sum(self._axis, keepdim=True) for each in (gain, self._moment))
+        excess = (gained / self._gained / stored).nan_to_num(1).clamp(1, _MAX_BATCH_RATIO)
         return gain > _STALE * excess * self._moment
+
+
+def as_rows(tensors: Sequence[Tensor]) -> Tensor:
+    """Tensors of one shape, each flattened to a row. A lone one is not copied."""
+    return (torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0]).reshape(len(tensors), -1)
 
 
 def _second_moment(state: Mapping[str, Any], group: Mapping[str, Any], dtype: torch.dtype) -> Tensor:

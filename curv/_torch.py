@@ -169,11 +169,6 @@ def is_stepping(scaler: Any, optimizer: Any) -> bool:
     return id(optimizer) in getattr(scaler, "_per_optimizer_states", ())
 
 
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """Each tensor's norm, in few kernels."""
-    return list(torch._foreach_norm(tensors))
-
-
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
     return torch._disable_dynamo(function)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from curv import _torch
 from curv._errors import CurvError, InputError
-from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Window, working_dtype
+from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Patches, Window, working_dtype
 
 Rule = Callable[[Any, Tensor, Tensor], dict[str, Any]]
 
@@ -151,16 +151,20 @@ def _grouped(layer: Any, images: Tensor) -> Factor:
     return Factor(images.unflatten(1, (layer.groups, -1))[None], position_axes=images.ndim - 2)
 
 
-def _patches(layer: Any, padded: Tensor, positions: torch.Size) -> Factor:
-    return Window(layer.groups, layer.kernel_size, layer.stride, layer.dilation, tuple(positions)).over(padded)
+def _patches(layer: Any, images: Tensor, positions: torch.Size) -> Factor:
+    ends = _torch.convolution_padding(layer)
+    padding = tuple(ends[::-2])
+    if any(ends) and (layer.padding_mode != "zeros" or ends[::2] != ends[1::2]):
+        images = F.pad(images, ends, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
+        padding = (0,) * len(padding)
+    window = Window(layer.groups, layer.kernel_size, layer.stride, layer.dilation, padding, tuple(positions))
+    return Patches(images, window)
 
 
 @register_rule(nn.Conv1d, nn.Conv2d, nn.Conv3d)
 def _convolution(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:
     if inputs.ndim != len(layer.kernel_size) + 2:
         return {}
-    if any(padding := _torch.convolution_padding(layer)):
-        inputs = F.pad(inputs, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
     weight = OuterTerm(_grouped(layer, backprops), _patches(layer, inputs, backprops.shape[2:]))
     return {"weight": weight, "bias": _over_channels(backprops)}
 
@@ -169,7 +173,7 @@ def _convolution(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any
 def _transposed_convolution(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:
     if inputs.ndim != len(layer.kernel_size) + 2:
         return {}
-    patches = _patches(layer, F.pad(backprops, _torch.convolution_padding(layer)), inputs.shape[2:])
+    patches = _patches(layer, backprops, inputs.shape[2:])
     return {
         "weight": OuterTerm(patches, _grouped(layer, inputs), transposed=True),
         "bias": _over_channels(backprops),
@@ -181,8 +185,11 @@ def _layer_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]
     shape = torch.Size(layer.normalized_shape)
     if inputs.ndim <= len(shape):
         return {}
-    normalise = F.rms_norm if isinstance(layer, nn.RMSNorm) else F.layer_norm
-    weight = normalise(_widened(inputs), shape, eps=layer.eps).mul_(backprops)
+    inputs = _widened(inputs)
+    if isinstance(layer, nn.RMSNorm):
+        weight = F.rms_norm(inputs, shape, eps=layer.eps).mul_(backprops)
+    else:  # without a weight, the CPU's kernel takes twice as long
+        weight = F.layer_norm(inputs, shape, inputs.new_ones(shape), eps=layer.eps).mul_(backprops)
     return {
         "weight": _over_last_axes(weight, shape.numel()),
         "bias": _over_last_axes(backprops, shape.numel()),

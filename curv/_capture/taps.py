@@ -159,5 +159,5 @@ class Taps:
             return None
         call = Call(name, layer, rule, names, output.shape, output.dtype)
         if self._observe:
-            call.note = self._observe(output.detach())
+            call.note = self._observe(output)
         return _Tap.apply(output, tensors[0], self.token, call, self)

@@ -101,6 +101,6 @@ def _sq_norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """With one wait for the device."""
     if not tensors:
         return {}
-    norms = _torch.norms(list(tensors.values()))
+    norms = _torch.norms_of(list(tensors.values()))
     values = torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()
     return {name: value * value for name, value in zip(tensors, values, strict=True)}

@@ -1,9 +1,9 @@
 """The squared norms that one rank adds up over the backward passes of one optimizer step."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +11,11 @@ from curv._monitor.micro_batch import MicroBatch
 
 
 class Reading(NamedTuple):
-    """One rank's step, ready to send. The arrays have a squared norm for each parameter."""
+    """One rank's step, ready to send. The first three have a squared norm for each parameter."""
 
-    of_examples: np.ndarray  # summed over examples
-    of_passes: np.ndarray  # summed over backward passes
-    of_gradient: np.ndarray  # of what this rank holds of the accumulated gradient
+    of_examples: list[float]  # summed over examples
+    of_passes: list[float]  # summed over backward passes
+    of_gradient: list[float]  # of what this rank holds of the accumulated gradient
     sizes: list[int]  # the examples of each backward pass
     joined: bool  # whether one backward pass went through several calls of the model, each taken for new examples
     tokens: float
@@ -26,17 +26,23 @@ class Reading(NamedTuple):
     has_passes: bool  # whether `of_passes` was taken
     flaw: str  # why the step cannot be used
 
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(sum(self.of_examples) + sum(self.of_passes) + sum(self.of_gradient))
+
 
 class Sums:
-    """Squared norms by parameter name, which stay on their device until all are read at once."""
+    """Parts of squared norms by parameter name, which stay on their device until all are read at once.
+
+    A value whose name is None belongs to no parameter."""
 
     def __init__(self) -> None:
-        self.names: list[str] = []
+        self.names: list[str | None] = []
         self.values: list[Tensor] = []
 
-    def add(self, names: Sequence[str], values: Tensor) -> None:
+    def add(self, names: Sequence[str | None], values: Tensor) -> None:
         self.names += names
-        self.values.append(values.reshape(-1))
+        self.values.append(values if values.ndim else values[None])
 
     def extend(self, other: "Sums") -> None:
         self.names += other.names
@@ -80,21 +86,24 @@ class Tally:
             *(values for each in sums for values in each.values),
             *(c[None] for c in counts if isinstance(c, Tensor)),
         ]
-        numbers = torch.cat([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else []
-        columns, place, start = np.zeros((3, len(names))), {name: index for index, name in enumerate(names)}, 0
-        for column, each in zip(columns, sums, strict=True):
-            np.add.at(
-                column, np.array([place[name] for name in each.names], int), numbers[start : start + len(each.names)]
-            )
-            start += len(each.names)
-        columns /= scale**2
+        if len({tensor.device for tensor in tensors}) > 1:
+            tensors = [tensor.to(tensors[0].device) for tensor in tensors]
+        numbers = iter(torch.cat(tensors).tolist() if tensors else ())
+
+        def next_column(parts: Sums) -> list[float]:
+            totals = dict.fromkeys([*names, None], 0.0)
+            for name, number in zip(parts.names, numbers, strict=False):
+                totals[name] += number
+            # Parts that cancel can leave a rounding error below zero.
+            return [(0.0 if -math.inf < totals[name] < 0 else totals[name]) / (scale**2 or math.nan) for name in names]
+
         return Reading(
-            columns[0],
-            columns[1],
-            columns[2],
+            next_column(self.of_examples),
+            next_column(self.of_passes),
+            next_column(self.of_gradient),
             self.sizes,
             self.joined,
-            float(sum(numbers[start:]) + sum(count for count in counts if isinstance(count, int))),
+            float(sum(numbers) + sum(count for count in counts if isinstance(count, int))),
             {name: reason for name, reason in suspects.items() if name in self.by_rules} | self.left_out,
             self.in_parts,
             self.interaction,

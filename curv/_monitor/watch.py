@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -123,7 +122,7 @@ class Watch:
     def reading(self) -> Reading:
         self._tally.flaw = f"measuring it failed with {self.failure}" if self.failure else self._tally.flaw
         reading = self._tally.read(list(self.parameters), self._scale, self._trust.suspects)
-        self._trust.end_step(len(reading.sizes), bool(np.isfinite(reading[:3]).all()))
+        self._trust.end_step(len(reading.sizes), reading.is_finite)
         if self._trust.interaction and not reading.interaction:  # a probe has found it since the step began
             return reading._replace(interaction=self._trust.interaction, by_signs=False)
         return reading
@@ -224,11 +223,6 @@ class Watch:
         gradient, divisor = self.parameters[name].grad, self._divisors.get(name)
         return gradient if gradient is None or not divisor else gradient * divisor.on(gradient / self._scale).rsqrt_()
 
-    def _weights(self, name: str, gradient: Tensor) -> Tensor:
-        # Ranks average, so the optimizer gets this share of the gradient.
-        excess = self._scale * self._trust.ranks
-        return self._divisors[name].gathered().on(gradient if excess == 1 else gradient / excess).rsqrt_()
-
     @contextmanager
     def _measuring(self, survey: Survey, plan: Plan, batches: list[MicroBatch]) -> Iterator[None]:
         """Around the user's backward pass, and so also around DDP's and FSDP's averaging of `.grad`."""
@@ -238,9 +232,8 @@ class Watch:
         needs_gradients = (self._is_alone and len(absent) < len(self.parameters)) or bool(
             plan.left_out or tally.interaction
         )
-        norms = BackwardPass(
-            survey, plan, self._weights if self._divisors else None, needs_gradients, self._trust.suspects
-        )
+        excess = self._scale * self._trust.ranks
+        norms = BackwardPass(survey, plan, self._divisors, excess, needs_gradients, self._trust.suspects)
         try:
             with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
                 for name, node in survey.leaves.items() if norms.takes_gradients else ():

@@ -24,27 +24,30 @@ class Window:
     def __init__(self, length: int, steps: Sequence[Step] = ()) -> None:
         self.length = length
         self.steps: deque[Step] = deque(maxlen=length)
-        self._totals: deque[np.ndarray] = deque(maxlen=length)
+        self._sq_norms: deque[float] = deque(maxlen=length)
+        self._variances: deque[float] = deque(maxlen=length)
         for step in steps:
             self.add(step)
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
-        self._totals.append(step.moments.sum(0))
+        sq_norms, variances = zip(*step.moments.tolist(), strict=True)
+        self._sq_norms.append(sum(sq_norms))
+        self._variances.append(sum(variances))
 
     def total(self) -> Estimate:
-        return _ratio(np.array(self._totals))
+        return _ratio(self._sq_norms, self._variances)
 
     def per_parameter(self, columns: Sequence[tuple[int, str]]) -> dict[str, Estimate]:
         moments = np.array([step.moments for step in self.steps])
-        return {name: _ratio(moments[:, index]) for index, name in columns}
+        return {name: _ratio(*moments[:, index].T.tolist()) for index, name in columns}
 
     def tokens_per_example(self) -> float:
         return sum(step.tokens for step in self.steps) / sum(step.examples for step in self.steps)
 
 
-def _ratio(moments: np.ndarray) -> Estimate:
+def _ratio(sq_norms: Sequence[float], variances: Sequence[float]) -> Estimate:
     """Jackknifed over steps. Both sums have the same number of terms, so they need not be means."""
-    sums = moments.sum(0)
-    replicates = (sums - moments) * len(moments) / max(len(moments) - 1, 1)
-    return ratio_estimate(float(sums[1]), float(sums[0]), replicates[:, 1], replicates[:, 0])
+    # Leaving one of n steps out moves a sum by n / (n − 1) times that step's value, apart from a constant.
+    stretch = len(sq_norms) / max(len(sq_norms) - 1, 1)
+    return ratio_estimate(sum(variances), sum(sq_norms), variances, sq_norms, covariance_scale=stretch**2)

@@ -6,7 +6,7 @@ T positions, and a parameter of P = G·L·R numbers, seen as G matrices of L × 
 
 from curv._rows.factor import Factor
 from curv._rows.joining import Stacks, concatenate, stack
-from curv._rows.patches import Window
+from curv._rows.patches import Patches, Window
 from curv._rows.precision import coarsest, is_half, tolerance, working_dtype
 from curv._rows.rows import Rows, second_moment
 from curv._rows.terms import DenseTerm, LookupTerm, OuterTerm, Term
@@ -16,6 +16,7 @@ __all__ = [
     "Factor",
     "LookupTerm",
     "OuterTerm",
+    "Patches",
     "Rows",
     "Stacks",
     "Term",

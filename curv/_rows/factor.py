@@ -43,12 +43,20 @@ class Factor:
         return cls(values.reshape(1, len(values), 1, -1, values.shape[-1]).mT)
 
     @property
+    def shape(self) -> Sequence[int]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
     def positions(self) -> int:
-        return prod(self.values.shape[-self.position_axes :])
+        return prod(self.shape[-self.position_axes :])
 
     @property
     def stored_width(self) -> int:
-        return prod(self.values.shape[3 : -self.position_axes])
+        return prod(self.shape[3 : -self.position_axes])
 
     @property
     def width(self) -> int:
@@ -63,7 +71,7 @@ class Factor:
 
     def matrices(self, dtype: torch.dtype | None = None) -> Tensor:
         """(k or 1, n, G, features, T). Indices stay indices."""
-        values = self.values.reshape(*self.values.shape[:3], self.stored_width, self.positions)
+        values = self.values.reshape(*self.shape[:3], self.stored_width, self.positions)
         return values if self.vocabulary or dtype is None else values.to(dtype)
 
     def along(self, directions: Tensor) -> Tensor:

@@ -11,15 +11,30 @@ SKETCH_SIZE = 4
 
 def sq_norm(tensor: Tensor) -> Tensor:
     """‖tensor‖² in at least float32, for a dense or sparse tensor."""
-    flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
-    flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
-    dtype = working_dtype(flat.dtype)
-    if (size := flat.numel()) > 8 * _CHUNK:  # one sum over millions of float32 values would drift
-        spare = size % _CHUNK
-        pieces = torch.linalg.vector_norm(flat[spare:].view(-1, _CHUNK), dim=1, dtype=dtype)
-        return (torch.cat([pieces, flat[:spare]]) if spare else pieces).square_().sum()
-    flat = flat.to(dtype)
+    values = as_real(tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
+    if values.numel() > 8 * _CHUNK:
+        return folded(values).square_().sum()
+    flat = values.reshape(-1).to(working_dtype(values.dtype))
     return flat.dot(flat)
+
+
+def folded(tensor: Tensor) -> Tensor:
+    """A new, much shorter vector with the same norm. One sum over millions of float32 values would drift."""
+    spare, dtype = tensor.numel() % _CHUNK, working_dtype(tensor.dtype)
+    if not spare:
+        return torch.linalg.vector_norm(tensor.reshape(-1, _CHUNK), dim=1, dtype=dtype)
+    flat = tensor.reshape(-1)
+    return torch.cat([folded(flat[spare:]), flat[:spare]])
+
+
+def squares_of(tensor: Tensor) -> Tensor:
+    """Of each real number in it, in at least float32."""
+    values = as_real(tensor)
+    return values.to(working_dtype(values.dtype)).square()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def sketching_directions(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:

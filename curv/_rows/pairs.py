@@ -1,10 +1,14 @@
 """Inner products of outer terms without forming their rows: ⟨Σ l⊗r, Σ l'⊗r'⟩ = Σ ⟨l, l'⟩⟨r, r'⟩."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from curv._rows.factor import Factor, inner_products
 from curv._rows.terms import OuterTerm
+
+_STRIPS, _THINNEST = 4, 32  # more strips would spare more of the products, but thin ones are slow
 
 
 def cost(first: OuterTerm, second: OuterTerm) -> int:
@@ -15,11 +19,26 @@ def cost(first: OuterTerm, second: OuterTerm) -> int:
 
 def matching_pairs(first: OuterTerm, second: OuterTerm, dtype: torch.dtype) -> Tensor:
     """Each row with the same row of `second`, (k, n)."""
-    products = []
-    for a, b in zip(first.sides, second.sides, strict=True):
-        matrices = a.matrices(dtype)
-        products.append(inner_products(matrices, matrices if a is b else b.matrices(dtype), dtype))
-    return (products[0] * products[1]).sum((2, 3, 4))
+    mine = [side.matrices(dtype) for side in first.sides]
+    if first is second:
+        head, *rest = ((left * right).sum((2, 3, 4)) for left, right in own_pairs(mine[0], mine[1], dtype))
+        return sum(rest, head)
+    left, right = (inner_products(a, b.matrices(dtype), dtype) for a, b in zip(mine, second.sides, strict=True))
+    return (left * right).sum((2, 3, 4))
+
+
+def own_pairs(left: Tensor, right: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+    """The inner products of each side's positions, (..., features, T), in strips that cover one triangle.
+
+    The left's are doubled where they also stand for their mirror image."""
+    length = left.shape[-1]
+    width = -(-length // max(1, min(_STRIPS, length // _THINNEST)))
+    for start in range(0, length, width):
+        tails = left[..., start:], right[..., start:]
+        first, second = (inner_products(tail, tail[..., :width], dtype) for tail in tails)
+        if start + width < length:
+            first[..., width:, :].mul_(2)
+        yield first, second
 
 
 def all_pairs(first: OuterTerm, second: OuterTerm, dtype: torch.dtype) -> Tensor:

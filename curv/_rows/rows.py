@@ -89,7 +89,7 @@ class Rows:
     @property
     def nbytes(self) -> int:
         """The size once patches are copied out, as they are when batches are joined."""
-        return sum(tensor.numel() * tensor.element_size() for term in self.terms for tensor in term.tensors)
+        return sum(prod(part.shape) * part.dtype.itemsize for term in self.terms for part in term.parts)
 
     def to(self, dtype: torch.dtype) -> "Rows":
         return replace(self, dtype=dtype)
@@ -125,7 +125,7 @@ class Rows:
 
     def compact(self, keep_factors: bool = False) -> "Rows":
         """The same rows in whichever form is smaller to keep."""
-        stored = sum(term.tensors[0].numel() for term in self.terms if isinstance(term, OuterTerm))
+        stored = sum(prod(term.backprops.shape) for term in self._outer)
         if not keep_factors and stored >= len(self) * self.size > 0:
             return self.densified()
         terms = (term.prepared(self.dtype) if isinstance(term, DenseTerm) else term for term in self.terms)
@@ -160,7 +160,7 @@ class Rows:
     @property
     def _captured(self) -> torch.dtype:
         """Forming the rows in the type that they were captured in adds no more error than they have."""
-        return coarsest([self.dtype, *(working_dtype(term.tensors[0].dtype) for term in self.terms)])
+        return coarsest([self.dtype, *(working_dtype(term.parts[0].dtype) for term in self.terms)])
 
     def _column_chunks(self, layout: Layout, count: int) -> Iterator[Tensor]:
         """Chunks (k·n, G, span of L, R), each valid until the next. `_by_example` decides the order of the rows."""
@@ -183,7 +183,7 @@ class Rows:
         return chunk.unflatten(0, (self.stacks, self.examples))
 
     def _example_spans(self, numbers: int, extra: int = 0) -> list[slice]:
-        stored = sum(tensor.numel() for term in self.terms for tensor in term.tensors) // self.examples
+        stored = sum(prod(part.shape) for term in self.terms for part in term.parts) // self.examples
         return batched_spans(self.examples, numbers // (stored + extra + 1))
 
     def chunks(self, numbers: int = _BOUNDED, extra: int = 0) -> Iterator["Rows"]:
@@ -194,7 +194,7 @@ class Rows:
     def _writing_spans(self) -> list[slice]:
         """The examples whose whole rows are written at a time. A convolution is slow on few, and copies little."""
         if (term := self.factored) and (patches := term.convolution(self.dtype)):
-            read = (term.sides[0].values.numel() + patches.images.numel()) // self.examples
+            read = (prod(term.sides[0].shape) + patches.images.numel()) // self.examples
             return batched_spans(self.examples, 2 * _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
         return self._example_spans(_CACHED, self.stacks * self.size)
 

@@ -24,7 +24,7 @@ class DenseTerm:
         return "dense"
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def parts(self) -> list[Tensor]:
         return [self.values]
 
     def take(self, stacks: slice = EVERYTHING, examples: slice = EVERYTHING) -> "DenseTerm":
@@ -75,7 +75,7 @@ class OuterTerm:
     @property
     def layout(self) -> Layout:
         left, right = self.sides
-        return left.values.shape[2], left.width, right.width
+        return left.shape[2], left.width, right.width
 
     @property
     def positions(self) -> int:
@@ -86,8 +86,8 @@ class OuterTerm:
         return self.inputs.vocabulary, self.layout, self.transposed
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [self.backprops.values, self.inputs.values]
+    def parts(self) -> list[Factor]:
+        return [self.backprops, self.inputs]
 
     def patches(self, dtype: torch.dtype) -> Patches | None:
         """The right side, if a convolution can take its products with the left in this type."""

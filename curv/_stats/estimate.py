@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from operator import mul
 from typing import SupportsFloat
 
 import numpy as np
@@ -60,7 +61,7 @@ def exact(value: float) -> Estimate:
 
 def mean_estimate(samples: Iterable[SupportsFloat], *, offset: float = 0.0) -> Estimate:
     """`offset` plus the mean of independent samples, with Student's interval."""
-    values = _floats(samples)
+    values = np.array(list(map(float, samples)))
     if not len(values) or not np.isfinite(values).all():
         return undefined("the samples are not finite" if len(values) else "there are no samples")
     mean = offset + float(values.mean())
@@ -84,8 +85,9 @@ def ratio_estimate(
     The interval holds each r for which `numerator − r · denominator` is within t jackknife errors of zero.
     `covariance_scale` multiplies the jackknife's covariance, as a finite population asks.
     """
-    replicates = np.stack([_floats(numerator_replicates), _floats(denominator_replicates)])
-    groups = replicates.shape[1]
+    # In builtins: the Monitor asks at each step, when NumPy's code has left the caches.
+    tops, bottoms = list(map(float, numerator_replicates)), list(map(float, denominator_replicates))
+    groups = len(tops)
     if not (math.isfinite(numerator) and math.isfinite(denominator)):
         return undefined("the gradients are not finite")
     if numerator == 0 and denominator == 0:
@@ -93,15 +95,17 @@ def ratio_estimate(
     value = numerator / denominator if denominator > 0 else math.inf
     if covariance_scale == 0 and denominator > 0:
         return exact(value)
-    if groups < 2 or not np.isfinite(replicates).all():
+    if groups < 2 or not math.isfinite(sum(tops) + sum(bottoms)):
         return Estimate(value, math.nan, math.nan, False, NO_INTERVAL)
 
     unit = max(abs(numerator), abs(denominator))  # fourth powers follow, which could underflow
-    spread = (replicates - replicates.mean(1, keepdims=True)) / unit
-    spread *= _student(groups) * math.sqrt(covariance_scale * (groups - 1) / groups)
+    tops, bottoms = _centred(tops, unit), _centred(bottoms, unit)
+    width = _student(groups) ** 2 * covariance_scale * (groups - 1) / groups
     # The truth is not negative, so a denominator below zero is no stronger evidence than one at zero.
-    point = np.array([numerator, max(denominator, 0.0)]) / unit
-    (c, b), (_, a) = (np.outer(point, point) - spread @ spread.T).tolist()  # a r² − 2 b r + c ≤ 0
+    top, bottom = numerator / unit, max(denominator, 0.0) / unit
+    a = bottom * bottom - width * sum(map(mul, bottoms, bottoms))  # the interval is where a r² − 2 b r + c ≤ 0
+    b = top * bottom - width * sum(map(mul, tops, bottoms))
+    c = top * top - width * sum(map(mul, tops, tops))
     root = math.sqrt(max(b * b - a * c, 0.0))
     if a > 0:
         low, high = min((b - root) / a, value), max((b + root) / a, value)
@@ -115,8 +119,9 @@ def rounded(number: float) -> str:
     return f"{number:,.0f}" if 999.5 <= abs(number) < 1e7 else f"{number:.3g}"
 
 
-def _floats(values: Iterable[SupportsFloat]) -> np.ndarray:
-    return values if isinstance(values, np.ndarray) else np.array([float(value) for value in values])
+def _centred(values: list[float], unit: float) -> list[float]:
+    mean = math.fsum(values) / len(values)
+    return [(value - mean) / unit for value in values]
 
 
 @cache
