@@ -2,13 +2,14 @@
 
 import copy
 import inspect
+import re
 import sys
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -198,10 +199,30 @@ def dtype_of(node: Any, output: int = 0) -> torch.dtype:
     return _metadata(node, output).dtype
 
 
-def backward_of(node: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """One node's own derivative, for each of its `next_functions`."""
-    found = node(gradient.to(dtype_of(node)))
+def backward_of(node: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """One node's own derivative, for each of its `next_functions`. Its hooks do not run."""
+    found = node(*(part if part is None else part.to(dtype_of(node, k)) for k, part in enumerate(gradients)))
     return found if isinstance(found, tuple) else (found,)
+
+
+def runs_twice_unseen(node: Any) -> bool:
+    """Whether it is torch's own, and holds what it saved itself: a checkpoint hands a tensor over once in a pass.
+
+    Older versions do not tell, so there only the nodes that save no tensor pass."""
+    kind: Any = type(node)
+    if (fields := _saved_fields(kind)) is None:
+        return False
+    values = (getattr(node, field) for field in fields)
+    saved = (each for value in values for each in (value if isinstance(value, tuple) else (value,)))
+    return all(getattr(each, "unpack_hook", True) is None for each in saved)
+
+
+@cache
+def _saved_fields(kind: type) -> list[str] | None:
+    """None for a node that may save more than it shows, as custom ones and `CopySlices` do."""
+    if not re.fullmatch(r"\w+Backward\d+|AccumulateGrad", kind.__name__):
+        return None
+    return [field for field in dir(kind) if field.startswith("_raw_saved_")]
 
 
 def saved_axes(node: Any) -> list[int]:

@@ -17,6 +17,7 @@ from curv._workload.owners import Owners
 _INDEXING = ("Index", "Take", "Put", "MaskedSelect", "MaskedScatter", "PackPadded", "Segment", "Sparse")
 _ALONG_AN_AXIS = ("Gather", "Scatter", "Sort", "Topk")
 _PICKING = ("Select", "Unbind")
+_REORDERING = _INDEXING + _ALONG_AN_AXIS + _PICKING
 
 
 class Survey:
@@ -91,10 +92,13 @@ class Survey:
     @cached_property
     def reorders(self) -> bool:
         """Whether the graph indexes by data after a call, and so may shuffle one batch's examples and not another's."""
-        kinds = {kind for kind in set(self._kinds) if kind.__name__.startswith(_INDEXING + _ALONG_AN_AXIS + _PICKING)}
-        follows_call = graph.Ancestry(lambda node: getattr(node, "taps", None) is self._taps)
-        suspects = (node for node in self.nodes if type(node) in kinds) if kinds else ()
-        return any(follows_call(node) and self._moves_positions(node) for node in suspects)
+        return self.reorders_after(lambda node: getattr(node, "taps", None) is self._taps)
+
+    def reorders_after(self, is_start: Callable[[graph.Node], bool]) -> bool:
+        if not (kinds := set(filter(_may_reorder, set(self._kinds)))):
+            return False
+        follows = graph.Ancestry(is_start)
+        return any(type(node) in kinds and follows(node) and self._moves_positions(node) for node in self.nodes)
 
     def find(
         self, cut: Cut, cotangent: Cotangent, calls: Iterable[Call], others: Mapping[Any, Site] = {}
@@ -165,6 +169,10 @@ class Survey:
             user.register_prehook(partial(_catch, self._taps, call, rest))
         call.broadcast = True
         return [user for user, _ in found]
+
+
+def _may_reorder(kind: type) -> bool:
+    return kind.__name__.startswith(_REORDERING)
 
 
 def _catch(taps: Taps, call: Call, shape: list[int], gradients: tuple[Tensor | None, ...]) -> None:

@@ -100,9 +100,9 @@ class BackwardPass:
             squared = squares_of if weighted else sq_norm
             of_pass, of_examples = squared(gradient), None
             if name in plan.by_signs:
-                signed, of_examples = plan.by_signs.pop(name), of_pass / plan.examples
-                if signed is not None:
-                    of_examples += squared(signed)
+                of_examples = of_pass / plan.examples
+                if (signed := plan.pop_signed(name)) is not None:
+                    of_examples.add_(squared(signed), alpha=plan.spread_factor)
             elif plan.examples == 1:
                 of_examples = of_pass
             elif name in self._terms and (weighted or plan.verify):

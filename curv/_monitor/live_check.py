@@ -1,8 +1,8 @@
 """The Monitor's self-check, on the graph that is about to be backpropagated: who owns each position."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from math import prod
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
+from curv._monitor.axes import SHARED, axis_of, describes, owners_along
+from curv._monitor.junctions import Junctions, Signer
 from curv._monitor.micro_batch import MicroBatch, outputs_among
 from curv._torch import saved_by, shape_of
 from curv._workload import graph
@@ -23,8 +25,6 @@ from curv._workload.parameters import describe
 from curv._workload.summands import Reduction, learned_weights, reductions_in, summands_of
 
 _BATCH_NORMS = graph.kinds("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit")
-_SHARED = -1  # beside the axes in `Layout.axes`
-_IN_BLOCKS, _IN_TURN = -2, -3  # flattened, from the examples first and from time first
 
 
 @dataclass
@@ -36,18 +36,16 @@ class Layout:
     interaction: str = ""  # why the examples have no gradients of their own, beyond BatchNorm
     normalised: bool = False  # whether a batch norm couples them
     lasting: bool = True  # whether it holds for other data
+    junctions: Junctions | None = None  # of the parameters without a rule
 
     def owners(self, calls: Sequence[Call], examples: int) -> list[Owners | None] | None:
         """Each call's in another batch, with None for a shared call; or None if the shapes do not allow it."""
         found: list[Owners | None] = []
         for call, axis in zip(calls, self.axes, strict=True):
-            shape = call.output_shape
-            if axis == _SHARED or call.broadcast:
+            if axis == SHARED or call.broadcast:
                 found.append(Owners(examples) if axis == 0 else None)
-            elif axis >= 0 and shape[axis : axis + 1] == (examples,):
-                found.append(Owners(examples, prod(shape[:axis])))
-            elif axis < 0 and shape[0] % examples == 0:
-                found.append(Owners(examples, 1 if axis == _IN_BLOCKS else shape[0] // examples))
+            elif owners := owners_along(axis, call.output_shape, examples):
+                found.append(owners)
             else:
                 return None
         return found
@@ -108,10 +106,8 @@ class LiveGraph:
         with _uncoupled(couplers):
             for tried, (guess, cut, anchors) in enumerate(self._candidates()):
                 self.count(cut.examples)
-                cotangent = list(self._summands.values())
-                found = (
-                    self.survey.find(cut, cotangent, self.survey.calls, outputs) if outputs or self.survey.calls else {}
-                )
+                is_plain = guess in GUESSES and guess[1] == "in order" and cut.examples == first_count
+                found, junctions = self._find(cut, outputs, self._junctions if is_plain and not couplers else None)
                 by_edge = {
                     (self.survey.taps[key], 0) if isinstance(key, Call) else key: each for key, each in found.items()
                 }
@@ -119,12 +115,38 @@ class LiveGraph:
                 owned = {edge: each.owners for edge, each in by_edge.items() if each.owners}
                 if not shared and agrees_with(anchors, owned) and self._keeps_input_axis(by_edge):  # type: ignore[arg-type]
                     self._cut, self.owners = cut, [found[call].owners for call in self.survey.calls]
-                    is_plain = guess in GUESSES and guess[1] == "in order" and cut.examples == first_count
-                    return self._layout(found, guess, is_plain, bool(couplers))
+                    return replace(self._layout(found, guess, is_plain), normalised=bool(couplers), junctions=junctions)
                 if shared and not tried:
                     layout.interaction = _interaction(shared)
         self.examples = first_count
         return layout
+
+    @cached_property
+    def _junctions(self) -> Junctions | None:
+        if self.survey.reorders or not all(batch.has_lineage for batch in self.batches):
+            return None
+        return Junctions.find(self.nodes, self._summands, self._leaves_of(self.survey.strays))
+
+    def signer(self, junctions: Junctions, names: Collection[str], draw: Callable[[], Tensor]) -> Signer | None:
+        """For these parameters, if the junctions hold in this graph. `draw` gives the examples' signs."""
+        steps = junctions.steps_in(self.nodes, self._leaves_of(names), self.examples)
+        if not steps or self.survey.reorders_after({step.node for step in steps}.__contains__):
+            return None
+        return Signer(steps, draw(), junctions.confirmed)
+
+    def _leaves_of(self, names: Collection[str]) -> dict[str, graph.Node]:
+        return {name: node for name, node in self.survey.leaves.items() if name in names}
+
+    def _find(
+        self, cut: Cut, outputs: Mapping[graph.Edge, Site], junctions: Junctions | None
+    ) -> tuple[dict[object, Found], Junctions | None]:
+        """The owners of the calls and `outputs`; and the junctions, if the same passes have found theirs."""
+        sites = junctions.sites(self.nodes, self.examples) if junctions else {}
+        if not (outputs or self.survey.calls):
+            return {}, None
+        found = self.survey.find(cut, list(self._summands.values()), self.survey.calls, {**outputs, **sites})
+        at_sites = {key: found.pop(key) for key in sites}
+        return found, junctions if junctions and junctions.learn(sites, at_sites) else None
 
     def _keeps_input_axis(self, found: Mapping[object, Found]) -> bool:
         """Where the model has swapped its input's first two axes, the examples must be on the second."""
@@ -175,21 +197,18 @@ class LiveGraph:
         owners = [each for edge in summands if (each := reached.get(edge))]
         return Cut(summands, owners, self.examples, self.device) if len(owners) == len(summands) else None
 
-    def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool, normalised: bool) -> Layout:
-        layout = Layout([], guess, "", normalised, is_plain and not self.survey.reorders)
+    def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool) -> Layout:
+        layout = Layout(guess=guess, lasting=is_plain and not self.survey.reorders)
         for call in self.survey.calls:
             (owners, reached), shape = found[call], call.output_shape
-            axis = 0 if call.broadcast else owners and owners.axis_in(shape[: call.axes])
-            if owners is None:
-                axis = _SHARED
-            elif axis is None:
-                axis = _IN_BLOCKS if owners.outer == 1 else _IN_TURN
-                layout.lasting &= owners.index is None and (
-                    owners.outer == 1 or owners.outer * self.examples == shape[0]
-                )
+            if owners is None or call.broadcast:
+                axis = SHARED if owners is None else 0
+            else:
+                axis = axis_of(owners, shape[: call.axes])
+                layout.lasting &= describes(axis, owners, shape)
             # Without backprops, as LoRA's first factor is at first, only an unmistakable shape can be trusted.
             layout.lasting &= reached or (axis == 0 and self.examples not in shape[1 : call.axes])
-            layout.axes.append(axis)  # type: ignore[arg-type]
+            layout.axes.append(axis)
         assert self._cut is not None
         layout.lasting &= all(owners.index is None for owners in self._cut.owners)
         return layout

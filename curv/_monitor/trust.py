@@ -8,6 +8,7 @@ from torch import Tensor
 
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
+from curv._monitor.junctions import Signer
 from curv._monitor.live_check import Layout, LiveGraph
 from curv._monitor.reruns import collective_in, repeatable, undisturbed
 from curv._torch import saved_by
@@ -25,13 +26,25 @@ class Plan:
 
     examples: int
     interaction: str = ""  # why the examples have no gradients of their own
-    by_signs: dict[str, Tensor | None] = field(default_factory=dict)  # Σ ±cᵢ, scaled to the norm of all cᵢ − c̄
+    by_signs: dict[str, Tensor | None] = field(default_factory=dict)  # Σ ±cᵢ, unless the `signer` is to find it
     left_out: dict[str, str] = field(default_factory=dict)
-    verify: bool = False  # whether to test that the rules' rows add up to the gradient
+    verify: bool = False  # whether to test that the rules' rows add up to the gradient, and the signer's sums
+    signer: Signer | None = None
 
     @property
     def by_rules(self) -> bool:
         return not self.interaction and self.examples > 1
+
+    @property
+    def spread_factor(self) -> float:
+        """With m of n signs ±1, and their sum zero, Σ‖cᵢ − c̄‖² = (n − 1) / m · E‖Σ ±cᵢ‖²."""
+        return (self.examples - 1) / (self.examples // 2 * 2)
+
+    def pop_signed(self, name: str) -> Tensor | None:
+        signed = self.by_signs.pop(name)
+        if self.signer and self.verify:
+            self.signer.confirm(name, signed)
+        return self.signer.pop(name) if self.signer and not self.verify else signed
 
 
 @dataclass
@@ -83,9 +96,9 @@ class Trust:
         is_known = layout is not None and bool(layout.interaction or owners is not None)
         if layout and is_known:
             live.owners = owners or []
-            if layout.interaction or not (reason or layout.normalised or self._names_by_signs(live)):
+            if plan := self._without_extra_pass(live, layout, reason):
                 self.wants_lineage = False
-                return self._placed(live, Plan(live.examples, layout.interaction))
+                return self._placed(live, plan)
         if self.ranks > 1 and (function := collective_in(live.nodes)):
             return Plan(live.examples, f"the backward of {function} seems to involve the other ranks")
         with undisturbed(model, live.device), repeatable(live.nodes):
@@ -97,6 +110,18 @@ class Trust:
                 self._add_signs(live, layout, plan, parameters)
         self.wants_lineage = bool(plan.by_signs) or key not in self._layouts
         return self._placed(live, plan)
+
+    def _without_extra_pass(self, live: LiveGraph, layout: Layout, reason: str) -> Plan | None:
+        if layout.interaction:
+            return Plan(live.examples, layout.interaction)
+        if reason or layout.normalised:
+            return None
+        if not (names := self._names_by_signs(live)):
+            return Plan(live.examples)
+        if layout.junctions and layout.junctions.confirmed >= names:
+            signer = live.signer(layout.junctions, names, lambda: self._signs(live))
+            return Plan(live.examples, by_signs=dict.fromkeys(names), signer=signer) if signer else None
+        return None
 
     def _checked(self, live: LiveGraph, key: Hashable) -> Layout:
         layout = live.check()
@@ -116,18 +141,21 @@ class Trust:
         )
 
     def _add_signs(self, live: LiveGraph, layout: Layout, plan: Plan, parameters: Mapping[str, Tensor]) -> None:
-        """With m of n signs ±1, and their sum zero, E‖Σ ±cᵢ‖² = m / (n − 1) · Σ‖cᵢ − c̄‖²."""
-        leaves, count = live.survey.leaves, live.examples
+        leaves = live.survey.leaves
         plan.left_out = dict.fromkeys(live.learned_weights(parameters), _LEARNED_WEIGHT)
         wanted = leaves.keys() if plan.interaction else self._names_by_signs(live)
         if names := [name for name in leaves if name in wanted and name not in plan.left_out]:
-            order = torch.randperm(count, generator=self._generator, device="cpu")
-            signs = (order < count // 2).float() - (order >= count - count // 2).float()
-            found = live.signed_gradients(layout, signs.to(live.device), [leaves[name].variable for name in names])
-            factor = ((count - 1) / (count // 2 * 2)) ** 0.5
-            plan.by_signs = {
-                name: None if part is None else part * factor for name, part in zip(names, found, strict=True)
-            }
+            signs = self._signs(live)
+            found = live.signed_gradients(layout, signs, [leaves[name].variable for name in names])
+            plan.by_signs = dict(zip(names, found, strict=True))
+            if plan.verify and layout.lasting and layout.junctions and not (plan.interaction or plan.left_out):
+                plan.signer = live.signer(layout.junctions, names, lambda: signs)
+
+    def _signs(self, live: LiveGraph) -> Tensor:
+        """As many of +1 as of −1, with one 0 if the examples are an odd number."""
+        count = live.examples
+        order = torch.randperm(count, generator=self._generator, device="cpu")
+        return ((order < count // 2).float() - (order >= count - count // 2).float()).to(live.device)
 
     def _placed(self, live: LiveGraph, plan: Plan) -> Plan:
         for call, owners in zip(live.survey.calls, live.owners, strict=False):

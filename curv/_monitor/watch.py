@@ -238,6 +238,8 @@ class Watch:
             with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
                 for name, node in survey.leaves.items() if norms.takes_gradients else ():
                     hooks.enter_context(node.register_prehook(partial(self._guarded, norms.accumulate, name)))
+                for node, hook in plan.signer.prehooks(on_trial=plan.verify) if plan.signer else ():
+                    hooks.enter_context(node.register_prehook(partial(self._guarded, hook)))
                 yield
         except BaseException:
             tally.flaw, self._uncounted = "a backward pass failed half-way", True

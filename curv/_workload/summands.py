@@ -144,7 +144,7 @@ def _kind(node: graph.Node) -> str:
     return "sum" if name in _SUMS else "mean" if name in _MEANS else ""
 
 
-def _shaped(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
+def shaped(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Undoing a broadcast is the engine's work, not a node's."""
     return gradient.reshape(shape) if gradient.numel() == prod(shape) else gradient.sum_to_size(shape)
 
@@ -152,7 +152,7 @@ def _shaped(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
 @torch.no_grad()
 def _inputs(node: graph.Node, gradient: Tensor) -> list[tuple[graph.Edge, Tensor]]:
     pairs = zip(node.next_functions, backward_of(node, gradient), strict=True)
-    return [(edge, _shaped(part, shape_of(*edge))) for edge, part in pairs if edge[0] and part is not None]
+    return [(edge, shaped(part, shape_of(*edge))) for edge, part in pairs if edge[0] and part is not None]
 
 
 def summands_of(reductions: Sequence[Reduction]) -> dict[graph.Edge, Tensor]:

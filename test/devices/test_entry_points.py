@@ -6,6 +6,7 @@ import importlib
 import io
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -213,6 +214,18 @@ def monitor(run, variant):
         monitor.load_state_dict(monitor.state_dict())
         assert not monitor.skipped_steps
         return monitor.noise_scale
+
+
+@case(draws=True)
+def monitor_without_rules(run):
+    model = run.model(general=True)
+    optimizer = run.adam(model)
+    with mock.patch("curv._monitor.junctions._MOST", 1), curv.Monitor(model, optimizer=optimizer) as monitor:
+        for seed in range(3):
+            run.step(model, optimizer, seed)
+            monitor.step()
+        assert not monitor.skipped_steps
+        return [torch.tensor(step["moments"], device=CPU) for step in monitor.state_dict()["window"]]
 
 
 @case()

@@ -1,0 +1,255 @@
+"""Parameters without a rule get their signed gradients within the user's own backward pass, wherever that is safe."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import ranks
+import torch
+import torch.nn.functional as F
+import transformers
+from loop import Net, gradients, normal
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import curv
+from curv._monitor import junctions
+from curv._monitor.trust import Trust
+
+pytestmark = [
+    pytest.mark.filterwarnings("error:curv.Monitor"),
+    pytest.mark.skipif(not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="torch hides checkpoints"),
+]
+CHECKED = 4  # backward passes of a first step: two for the owners, one with signs, and the user's
+
+
+def signs_of(count):
+    return torch.tensor([1.0, -1.0] * (count // 2) + [0.0] * (count % 2))
+
+
+@pytest.fixture(autouse=True)
+def _known_signs_and_small_graphs(monkeypatch):
+    monkeypatch.setattr(Trust, "_signs", lambda self, live: signs_of(live.examples))
+    monkeypatch.setattr(junctions, "_MOST", 1)
+
+
+def losses_of(output):
+    return (getattr(output, "logits", output) - 3).square().flatten(1).mean(1)
+
+
+def moments(rows):
+    """‖∇L‖² and tr Σ as the signs give them, from each example's own gradient."""
+    count, rows = len(rows), rows.reshape(len(rows), -1)
+    variance = (signs_of(count).double() @ rows).square().sum() / (count // 2 * 2)
+    return torch.stack([rows.mean(0).square().sum() - variance / count, variance])
+
+
+def passes_over(model, names, batches):
+    """Each step's backward passes. Its moments must be the oracle's, and its gradients those without a Monitor."""
+    passes, twin = [], copy.deepcopy(model)
+    with curv.Monitor(model) as monitor:
+        for step, x in enumerate(batches):
+            for each in (model, twin):
+                each.zero_grad()
+                each.step = step
+            rows = gradients(twin, losses_of(twin(x)))
+            losses_of(twin(x)).mean().backward()
+            passes.append(0)
+            output = model(x)
+            getattr(output, "logits", output).register_hook(lambda _: passes.append(passes.pop() + 1))
+            losses_of(output).mean().backward()
+            monitor.step()
+            state = monitor.state_dict()
+            found = dict(zip(state["parameters"], state["window"][step]["moments"], strict=True))
+            for name in names:
+                assert found[name] == pytest.approx(moments(rows[name]).tolist(), rel=1e-9, abs=1e-20), (step, name)
+            for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+                assert torch.equal(ours.grad, theirs.grad)
+    return passes
+
+
+def sequences(*shapes):
+    return [normal(examples, length, 4) for examples, length in shapes or [(6, 6), (6, 3), (5, 10), (2, 1)]]
+
+
+def attention():
+    model = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True)).double()
+    return model, [name for name, _ in model.named_parameters() if "self_attn" in name], sequences()
+
+
+def recurrent():
+    def forward(m, x):
+        states, last = m.rnn(m.a(x))
+        return states.sum(1) + last[0]
+
+    model = Net(forward, a=nn.Linear(4, 4), rnn=nn.GRU(4, 3, batch_first=True))
+    return model, [name for name, _ in model.named_parameters() if "rnn" in name], sequences((6, 3), (5, 3))
+
+
+def own_norm(m, x):
+    return m.b(F.layer_norm(m.a(x), (4,), 1 + m.gain, m.shift) * m.log_scale.exp())
+
+
+def normed(forward=own_norm):
+    parts = {"gain": normal(4), "shift": normal(4), "log_scale": normal()}
+    return Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), **parts), list(parts), sequences()
+
+
+def tied_head():
+    model = Net(
+        lambda m, ids: F.linear(m.a(m.words(ids)).tanh(), m.words.weight), words=nn.Embedding(7, 4), a=nn.Linear(4, 4)
+    )
+    return model, ["words.weight"], [torch.randint(7, shape) for shape in [(6, 6), (5, 3)]]
+
+
+def first_layer_by_hand():
+    model = Net(lambda m, x: m.a((x @ m.weight.T).tanh()), weight=normal(3, 4), a=nn.Linear(3, 2))
+    return model, ["weight"], sequences()
+
+
+def vit():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=4, patch_size=2)).double()
+    names = [f"vit.embeddings.{name}" for name in ("cls_token", "position_embeddings")]
+    return model, names, [normal(count, 3, 4, 4) for count in (5, 8, 3)]
+
+
+@pytest.mark.parametrize("problem", [attention, recurrent, normed, tied_head, first_layer_by_hand, vit])
+def test_after_the_check_a_step_has_one_backward_pass_whatever_its_sizes(problem):
+    model, names, batches = problem()
+    first, *later = passes_over(model, names, batches[:3])
+    assert first >= CHECKED and set(later) == {1}
+
+
+def test_a_graph_that_is_mostly_junctions_takes_a_whole_pass(monkeypatch):
+    monkeypatch.setattr(junctions, "_MOST", 0.1)
+    assert passes_over(*normed())[1:] == [2, 2, 2]
+
+
+def under_ddp(rank, world_size):
+    results = []
+    for junctions._MOST in (1, 0):
+        torch.manual_seed(0)
+        model, passes = DistributedDataParallel(attention()[0]), []
+        with curv.Monitor(model) as monitor:
+            for x in normal(3, world_size, 4, 3, 4):
+                passes.clear()
+                model.zero_grad()
+                (output := model(x[rank])).register_hook(lambda _, passes=passes: passes.append(1))
+                losses_of(output).mean().backward()
+                monitor.step()
+        results.append((len(passes), monitor.noise_scale.value))
+    return results
+
+
+def test_ranks_give_what_whole_passes_give():
+    for (few, found), (many, expected) in ranks.run(under_ddp):
+        assert (few, many) == (1, 2)
+        assert found == pytest.approx(expected, rel=1e-9)
+
+
+def test_checkpointing_that_comes_and_goes():
+    def forward(m, x):
+        def block(h):
+            return F.layer_norm(h, (4,), 1 + m.gain, m.shift) * m.log_scale.exp()
+
+        return m.b(checkpoint(block, m.a(x), use_reentrant=False) if m.step == 2 else block(m.a(x)))
+
+    assert passes_over(*normed(forward))[1:] == [1, 2, 1]
+
+
+def test_a_retained_gradient_is_not_added_to_twice():
+    def forward(m, x):
+        gains.append(1 + m.gain)
+        if m.step == 2:
+            gains[-1].retain_grad()
+        return m.b(F.layer_norm(m.a(x), (4,), gains[-1], m.shift) * m.log_scale.exp())
+
+    gains = []
+    model, names, batches = normed(forward)
+    assert passes_over(model, names, batches[:3])[1:] == [1, 2]
+    assert torch.equal(gains.pop().grad, model.gain.grad)
+    gains.clear()  # while any such tensor lives, junctions are not used
+
+
+def test_hooks_on_the_output_and_on_the_parameter_count_once():
+    def forward(m, x):
+        scaled = m.a(x) * m.gain
+        scaled.register_hook(lambda gradient: 2 * gradient)
+        if not m.gain._backward_hooks:
+            m.gain.register_hook(lambda gradient: gradient * torch.tensor([0, 1, 2, 3]))
+        return m.b(scaled.tanh())
+
+    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4))
+    assert passes_over(model, ["gain"], sequences())[1:] == [1, 1, 1]
+
+
+def test_a_hook_on_the_node_is_found_out_by_the_whole_pass():
+    def forward(m, x):
+        scaled = m.a(x) * m.gain
+        scaled.grad_fn.register_hook(lambda parts, _: (parts[0], None if parts[1] is None else 2 * parts[1]))
+        return m.b(scaled.tanh())
+
+    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4))
+    assert passes_over(model, ["gain"], sequences())[1:] == [2, 2, 2]
+
+
+def test_the_same_operations_wired_differently():
+    def forward(m, x):
+        first = m.a(x) * (m.gain if m.step == 1 else x.new_ones(4))
+        return m.b(first.tanh() * m.gain)
+
+    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4))
+    assert passes_over(model, ["gain"], sequences())[1:] == [2, 1, 1]
+
+
+def test_an_order_that_depends_on_the_data():
+    def forward(m, x):
+        order = x[:, 0, 0].argsort()
+        return m.b((x[order] * m.gain).tanh()[order.argsort()])
+
+    batches = sequences((6, 3), (6, 3))
+    batches[0][:, 0, 0] = torch.arange(6)
+    assert passes_over(Net(forward, b=nn.Linear(4, 2), gain=normal(4)), ["gain"], batches)[1:] == [2]
+
+
+def test_a_penalty_on_the_parameter_is_no_noise():
+    def forward(m, x):
+        return m.b((m.a(x) * m.gain).tanh())
+
+    model, (x, *_) = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4)), sequences()
+    expected = moments(gradients(model, losses_of(model(x)) + model.gain.square().sum())["gain"])
+    with curv.Monitor(model, params="gain") as monitor:
+        for _ in range(3):
+            model.zero_grad()
+            (losses_of(model(x)).mean() + model.gain.square().sum()).backward()
+            monitor.step()
+    assert [step["moments"][0] for step in monitor.state_dict()["window"]] == [pytest.approx(expected.tolist())] * 3
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_adam_micro_batches_and_autocast_give_what_whole_passes_give(monkeypatch, autocast):
+    def run(most):
+        monkeypatch.setattr(junctions, "_MOST", most)
+        torch.manual_seed(0)
+        model, passes = attention()[0].float(), []
+        optimizer = torch.optim.Adam(model.parameters())
+        losses_of(model(torch.randn(4, 3, 4))).mean().backward()
+        optimizer.step()
+        with curv.Monitor(model, optimizer=optimizer) as monitor:
+            for step in torch.randn(12, 2, 4, 3, 4):
+                optimizer.zero_grad()
+                passes.clear()
+                for x in step:
+                    with torch.autocast("cpu", torch.bfloat16) if autocast else nullcontext():
+                        output = model(x)
+                    output.register_hook(lambda _: passes.append(1))
+                    losses_of(output.float()).mean().backward()
+                monitor.step()
+                optimizer.step()
+        return len(passes), torch.tensor([step["moments"] for step in monitor.state_dict()["window"]])
+
+    (few, found), (many, expected) = run(1), run(0)
+    assert (few, many) == (2, 4)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
