@@ -205,23 +205,20 @@ def backward_of(node: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ..
     return found if isinstance(found, tuple) else (found,)
 
 
-def runs_twice_unseen(node: Any) -> bool:
-    """Whether it is torch's own, and holds what it saved itself: a checkpoint hands a tensor over once in a pass.
+def is_builtin(node: Any) -> bool:
+    """Whether it is one of torch's own that show all they save, unlike custom ones and `CopySlices`."""
+    return bool(re.fullmatch(r"\w+Backward\d+|AccumulateGrad", type(node).__name__))
 
-    Older versions do not tell, so there only the nodes that save no tensor pass."""
-    kind: Any = type(node)
-    if (fields := _saved_fields(kind)) is None:
-        return False
-    values = (getattr(node, field) for field in fields)
+
+def holds_what_it_saved(node: Any) -> bool:
+    """A checkpoint does not, and hands each tensor over only once in a pass. Older versions do not tell."""
+    values = (getattr(node, field) for field in _saved_fields(node.__class__))
     saved = (each for value in values for each in (value if isinstance(value, tuple) else (value,)))
     return all(getattr(each, "unpack_hook", True) is None for each in saved)
 
 
 @cache
-def _saved_fields(kind: type) -> list[str] | None:
-    """None for a node that may save more than it shows, as custom ones and `CopySlices` do."""
-    if not re.fullmatch(r"\w+Backward\d+|AccumulateGrad", kind.__name__):
-        return None
+def _saved_fields(kind: type) -> list[str]:
     return [field for field in dir(kind) if field.startswith("_raw_saved_")]
 
 

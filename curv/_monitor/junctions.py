@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curv import _torch
+from curv._capture.taps import Call
 from curv._errors import attempt
 from curv._monitor.axes import axis_of, describes, owners_along
 from curv._rows import coarsest, tolerance
@@ -99,7 +100,7 @@ class Junctions:
         for place, slots, behind, axes in self._junctions:
             node, others = nodes[place], [nodes[each] for each in behind]
             owners = {k: owners_along(axis, _torch.shape_of(node, k), examples) for k, axis in axes.items()}
-            if not (all(owners.values()) and all(map(_torch.runs_twice_unseen, (node, *others)))):
+            if not (all(owners.values()) and all(_runs_twice_unseen(each, self.names) for each in (node, *others))):
                 return []
             steps.append(Step(node, owners, slots, {names[n]: n.variable for n in others if n in names}))  # type: ignore[arg-type]
         return steps
@@ -142,6 +143,13 @@ class Signer:
         for name, part in zip(step.parameters, found, strict=True):
             if part is not None:
                 self._sums[name] = self._sums[name] + part if name in self._sums else part
+
+
+def _runs_twice_unseen(node: graph.Node, names: set[str]) -> bool:
+    """A tap does if all its parameters go by signs, as a table of relative positions does."""
+    call = getattr(node, "call", None)
+    is_idle_tap = isinstance(call, Call) and not call.broadcast and names.issuperset(call.names.values())
+    return (is_idle_tap or _torch.is_builtin(node)) and _torch.holds_what_it_saved(node)
 
 
 def _places(nodes: Sequence[graph.Node]) -> dict[graph.Node, int]:

@@ -125,7 +125,8 @@ class LiveGraph:
     def _junctions(self) -> Junctions | None:
         if self.survey.reorders or not all(batch.has_lineage for batch in self.batches):
             return None
-        return Junctions.find(self.nodes, self._summands, self._leaves_of(self.survey.strays))
+        tables = (call.names.values() for call in self.survey.unplaced if not self._is_data(call))
+        return Junctions.find(self.nodes, self._summands, self._leaves_of(self.survey.strays.union(*tables)))
 
     def signer(self, junctions: Junctions, names: Collection[str], draw: Callable[[], Tensor]) -> Signer | None:
         """For these parameters, if the junctions hold in this graph. `draw` gives the examples' signs."""

@@ -96,7 +96,7 @@ def find_owners(
             if not (exact | negligible).all():
                 shared.add(key)
         if place == 1 and verify and all(_fits(verify[k], digits, codes[k], lost[k]) for k in sites.keys() - shared):
-            return {key: Found(None if key in shared else verify[key], not lost[key].all()) for key in sites}
+            return {k: Found(None, True) if k in shared else Found(verify[k], not lost[k].all()) for k in sites}
 
     def found(key: Key) -> Found:
         if key in shared or (~lost[key] & (codes[key] >= cut.examples)).any():

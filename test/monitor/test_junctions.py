@@ -115,7 +115,19 @@ def vit():
     return model, names, [normal(count, 3, 4, 4) for count in (5, 8, 3)]
 
 
-@pytest.mark.parametrize("problem", [attention, recurrent, normed, tied_head, first_layer_by_hand, vit])
+def relative_positions():
+    def forward(m, x):
+        places = torch.arange(x.shape[1])
+        scores = m.a(x) @ x.mT + m.table((places - places[:, None]).abs())[..., 0]
+        return m.b(scores.softmax(2) @ x)
+
+    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), table=nn.Embedding(8, 1))
+    return model, ["table.weight"], sequences((6, 3), (5, 5), (4, 8))
+
+
+@pytest.mark.parametrize(
+    "problem", [attention, recurrent, normed, tied_head, first_layer_by_hand, vit, relative_positions]
+)
 def test_after_the_check_a_step_has_one_backward_pass_whatever_its_sizes(problem):
     model, names, batches = problem()
     first, *later = passes_over(model, names, batches[:3])

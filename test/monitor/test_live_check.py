@@ -58,6 +58,19 @@ def test_language_models_whose_length_is_the_batch_size(name):
     assert_covers(repeated(model, lambda: model(**batch).loss, 25), gradients(model, losses))
 
 
+def test_a_table_that_all_examples_share_is_not_checked_at_every_step():
+    model, ids, passes = LANGUAGE_MODELS["t5"]().eval(), torch.randint(3, 8, (4, 4)), []
+
+    def loss():
+        passes.append(0)
+        output = model(input_ids=ids, labels=ids)
+        output.logits.register_hook(lambda _: passes.append(passes.pop() + 1))
+        return output.loss
+
+    repeated(model, loss, 3)
+    assert passes[0] >= 4 and max(passes[1:]) <= 2
+
+
 def test_identical_examples_have_no_noise_in_a_table_of_relative_positions():
     model, ids = LANGUAGE_MODELS["t5"]().double().eval(), torch.randint(3, 8, (1, 4)).repeat(4, 1)
     monitor = repeated(model, lambda: model(input_ids=ids, labels=ids).loss, 1)
