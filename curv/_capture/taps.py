@@ -1,7 +1,7 @@
 """Taps on the layers that have a rule, which hand over each call's input and backprops."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -91,7 +91,7 @@ class _Tap(torch.autograd.Function):
                 inputs = ctx.saved_tensors[0].detach()
             except RuntimeError:
                 inputs = None
-            with torch.no_grad():
+            with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
                 backprops = sum(spread[1:], spread[0]) if spread else gradient
                 if spread and inputs is not None:
                     inputs = inputs.expand(len(backprops), *inputs.shape)

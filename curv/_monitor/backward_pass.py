@@ -145,7 +145,8 @@ class BackwardPass:
 
 def held_norms(gradients: Mapping[str, Tensor]) -> Sums:
     """This rank's share of each squared norm. The plain gradients are taken together."""
-    sums, groups = Sums(), defaultdict[Hashable, dict[str, Tensor]](dict)
+    sums = Sums()
+    groups: dict[Hashable, dict[str, Tensor]] = defaultdict(dict)
     for name, gradient in gradients.items():
         if type(gradient) is Tensor and not (gradient.is_sparse or gradient.is_complex() or is_half(gradient.dtype)):
             groups[gradient.device, gradient.dtype][name] = gradient if gradient.numel() <= _SMALL else folded(gradient)

@@ -1,5 +1,6 @@
 """The simple noise scale over the last steps of a run."""
 
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,16 +25,17 @@ class Window:
     def __init__(self, length: int, steps: Sequence[Step] = ()) -> None:
         self.length = length
         self.steps: deque[Step] = deque(maxlen=length)
-        self._sq_norms: deque[float] = deque(maxlen=length)
-        self._variances: deque[float] = deque(maxlen=length)
+        # The steps' totals. They are read at each step, and numbers that lie together are quicker to fetch.
+        self._sq_norms, self._variances, self._examples, self._tokens = self._columns = [array("d") for _ in range(4)]
         for step in steps:
             self.add(step)
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
-        sq_norms, variances = zip(*step.moments.tolist(), strict=True)
-        self._sq_norms.append(sum(sq_norms))
-        self._variances.append(sum(variances))
+        totals = *map(sum, zip(*step.moments.tolist(), strict=True)), step.examples, step.tokens
+        for column, total in zip(self._columns, totals, strict=True):
+            column.append(total)
+            del column[: -self.length]
 
     def total(self) -> Estimate:
         return _ratio(self._sq_norms, self._variances)
@@ -43,7 +45,7 @@ class Window:
         return {name: _ratio(*moments[:, index].T.tolist()) for index, name in columns}
 
     def tokens_per_example(self) -> float:
-        return sum(step.tokens for step in self.steps) / sum(step.examples for step in self.steps)
+        return sum(self._tokens) / sum(self._examples)
 
 
 def _ratio(sq_norms: Sequence[float], variances: Sequence[float]) -> Estimate:
