@@ -21,14 +21,18 @@ _SKETCHED_ABOVE = 2**14  # multiplications for one example's row
 _FAINTEST = 2.0**24  # beyond this factor from 1, the squares of an example's backprops may leave float32's range
 
 
-def add_up(rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype) -> bool | None:
-    """Whether the rows, each times its weight, add up to `gradient`. None if all is zero, or not finite."""
+def add_up(
+    rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype, total: Tensor | None = None
+) -> bool | None:
+    """Whether the rows, each times its weight, add up to `gradient`. None if all is zero, or not finite.
+
+    `total` is their sum, if it is known already."""
     outer, weights = [term for term in rows.terms if isinstance(term, OuterTerm)], weights.to(rows.dtype)
     work = rows.size * sum(term.positions for term in outer)
-    if len(outer) == len(rows.terms) and work > _SKETCHED_ABOVE and outer[0].layout[0] == 1:
+    if total is None and len(outer) == len(rows.terms) and work > _SKETCHED_ABOVE and outer[0].layout[0] == 1:
         error = _sketched_error(rows, weights, gradient.reshape(outer[0].layout[1:]))
     else:
-        error = sq_norm(gradient.flatten() - rows.rmatvec(weights))
+        error = sq_norm(gradient.flatten() - (rows.rmatvec(weights) if total is None else total))
     error, scale = torch.stack([error, sq_norm(gradient)]).sqrt_().tolist()
     # Autograd adds up a convolution's bias gradient pixel by pixel, so its own error grows with their number.
     summands = sum(term.values.shape[-1] for term in rows.terms if isinstance(term, DenseTerm)) * rows.examples
@@ -75,14 +79,27 @@ def row_verdicts(
     del gradients
 
     def judge(name: str, rows: Rows) -> bool | None:
+        total = None
         if telling:
-            norms[name] = rows.sq_norms()
-        return add_up(rows, weights, expected.pop(name), tapped.precision)
+            norms[name], total = _norms_and_total(rows, weights)
+        return add_up(rows, weights, expected.pop(name), tapped.precision, total)
 
     verdicts = tapped.fast_rows(cotangent, judge, chosen)
     if False not in verdicts.values():
         tapped.checked_sq_norms = norms
     return verdicts
+
+
+def _norms_and_total(rows: Rows, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The squared norms of one stack; and its weighted sum, where they write the rows out anyway."""
+    total, left = None, weights.to(rows.dtype)
+
+    def add(written: Tensor) -> None:
+        nonlocal total, left
+        each, left = left.tensor_split([written.shape[1]])
+        total = each @ written[0] if total is None else total.addmv_(written[0].T, each)
+
+    return rows.sq_norms(add), total
 
 
 def _telling_gradient(tapped: TappedPass) -> tuple[Cotangent, Tensor] | None:

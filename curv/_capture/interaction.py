@@ -87,9 +87,9 @@ def same_in_pieces(tapped: TappedPass, pieces: Sequence[slice], with_slopes: boo
 
     with tapped.taps.active():
         whole = described(tapped.objective)
-    with attempt():
+    with attempt(), tapped.evaluation.random_state.replayed():
         for span in pieces:
-            piece = tapped.workload.replay(tapped.evaluation, tapped.evaluation.batch.select(span))
+            piece = tapped.workload.evaluate(tapped.evaluation.batch.select(span)).objective
             if not piece.value.isfinite().all():  # as where a mean divides by its count of targets, and it has none
                 return False
             pairs = zip(described(piece), whole, strict=True)

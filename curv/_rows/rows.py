@@ -1,7 +1,7 @@
 """One parameter's rows, and the products that every statistic is made of."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -246,21 +246,28 @@ class Rows:
             return only.prepared(self.dtype).values.reshape(len(self), self.size).to(self.dtype)
         return None
 
-    def sq_norms(self) -> Tensor:
-        """(k·n,), from inner products of positions or from the rows, whichever is less work."""
+    def sq_norms(self, see: Callable[[Tensor], None] = lambda rows: None) -> Tensor:
+        """(k·n,), from inner products of positions or from the rows, whichever is less work.
+
+        If the rows are written out, `see` gets them on the way, (k, some examples, P) at a time."""
         if not self.terms:
             return self._zeros(len(self))
         if (term := self.factored) and term.positions == 1:
             return term.mass(self.dtype).flatten()
         if (vectors := self._short_vectors()) is not None:
+            see(vectors.view(self.stacks, self.examples, self.size))
             return torch.linalg.vector_norm(vectors, dim=1).square_()
         if self._pair_cost(self) < self._row_cost + _ROUND_TRIP * self.size:
             # Three arrays, and room for the freed ones of earlier chunks, which glibc is slow to reuse.
             workspace = self.stacks * 12 * self._layout[0] * self._positions**2
             chunks = self.chunks(_PAIRED_BYTES // self.dtype.itemsize, workspace)
             return self._side_by_side(chunk._paired_sq_norms() for chunk in chunks)
-        # `norm` drifts over millions of float32 values.
-        return self._side_by_side(values.square_().sum((2, 3, 4)) for values in self._written())
+
+        def of_written(values: Tensor) -> Tensor:
+            see(values.flatten(2))
+            return values.square_().sum((2, 3, 4))  # `norm` drifts over millions of float32 values
+
+        return self._side_by_side(map(of_written, self._written()))
 
     def _side_by_side(self, parts: Iterable[Tensor]) -> Tensor:
         """(k·n,), from (k, some examples) at a time. Kept in a list, they would pin freed chunks in the heap."""

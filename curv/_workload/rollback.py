@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from curv import _torch
-from curv._workload.tree import tensors_in
+from curv._workload.tree import map_branches, tensors_in
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CONTAINERS = list, dict, defaultdict, deque
@@ -37,7 +37,7 @@ class RandomState:
 
     def is_current(self) -> bool:
         now = RandomState(self._device)
-        numpy = all(map(np.array_equal, self._numpy, now._numpy))
+        numpy = _comparable(self._numpy) == _comparable(now._numpy)
         return numpy and self._python == now._python and all(map(torch.equal, self._states, now._states))
 
     @contextmanager
@@ -49,6 +49,11 @@ class RandomState:
             yield
         finally:
             now.restore()
+
+
+def _comparable(state: Any) -> Any:
+    """NumPy's state is a tuple with an array, or for a generator other than its default a dict."""
+    return state.tobytes() if isinstance(state, np.ndarray) else map_branches(_comparable, state, records=False)
 
 
 def _overwritten_by(layer: nn.Module) -> list[Tensor]:
