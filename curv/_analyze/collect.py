@@ -9,11 +9,9 @@ from torch import Tensor
 
 from curv._analyze.plan import Plan
 from curv._analyze.summaries import BlockRows
-from curv._capture import Capture, root_of
+from curv._capture import TappedPass, root_of
 from curv._capture.activity import Activity
 from curv._rows import Rows, Stacks, coarsest, concatenate
-from curv._workload import Batch
-from curv._workload.rollback import RandomState
 
 
 class Collection:
@@ -31,13 +29,12 @@ class Collection:
         self.weight = 0.0
         self.has_targets = False
 
-    def add_batch(self, capture: Capture, batch: Batch, plan: Plan, seed: int, first_example: int) -> RandomState:
-        """Returns the random state that repeats this batch's forward pass."""
-        tapped = capture.run(batch)
-        root = root_of(tapped.objective, capture.parameters)
-        scale = tapped.objective.weight / batch.size
+    def add_pass(self, tapped: TappedPass, plan: Plan, seed: int, first_example: int) -> None:
+        parameters = tapped.workload.parameters
+        root = root_of(tapped.objective, parameters)
+        scale = tapped.objective.weight / tapped.size
         stacks, drawn = Stacks(), Stacks()
-        masses: list[tuple[dict[str, float], str, Tensor]] = []  # read at the end, in one wait for the device
+        masses: list[tuple[dict[str, float], str, Tensor]] = []  # read in one wait; they also show NaN
 
         def keep(totals: dict[str, float], name: str, rows: Rows) -> None:
             masses.append((totals, name, rows.mass.sum()))
@@ -49,26 +46,27 @@ class Collection:
             else:
                 drawn.add(name, rows)
 
-        tapped.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch)
-        if names := capture.parameters.keys() - plan.sampled:
+        tapped.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch, finite=False)
+        if names := parameters.keys() - plan.sampled:
             for cotangent in root.exact():
-                tapped.rows([part * scale**0.5 for part in cotangent], partial(keep, self.root_mass), names)
+                tapped.rows(
+                    [part * scale**0.5 for part in cotangent], partial(keep, self.root_mass), names, finite=False
+                )
         if names := plan.sampled | plan.also_drawn:
             for cotangent in root.sampled(plan.samples, seed, first_example, scale):
-                tapped.rows(cotangent, keep_drawn, names)
+                tapped.rows(cotangent, keep_drawn, names, finite=False)
         values = torch.stack([mass for _, _, mass in masses]).tolist()
         for (totals, name, mass), value in zip(masses, values, strict=True):
             if not math.isfinite(value):
                 tapped.require_finite(name, mass)
             totals[name] += value
-        self.general |= capture.general
+        self.general |= tapped.general
         self.precision = coarsest([self.precision, tapped.precision])
         self.weight += tapped.objective.weight
         self.has_targets |= not tapped.objective.empty
         for parts, gathered in ((self.rows, stacks), (self.drawn, drawn)):
             for name, rows in gathered.joined().items():
                 parts[name].append(rows)
-        return tapped.evaluation.random_state
 
     def rows_of(self, name: str) -> Rows:
         """The parameter's rows for all examples, which take the place of their parts."""

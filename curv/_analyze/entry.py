@@ -1,6 +1,7 @@
 """All statistics and spectra of a model, for each parameter and in total."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,10 +19,11 @@ from curv._capture.activity import count_not_positive
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._options import choice, integer, number
-from curv._planning import Data, Splitter, Trial
+from curv._planning import CutShows, Data, Demand, Splitter, Trial
 from curv._report.report import Block, Report
 from curv._stats.statistics import ALONG_GRADIENT, FROM_MEASURES, Settings, Summary
-from curv._workload import LossFunction, TrainingStep, Workload, require_targets
+from curv._workload import Batch, LossFunction, TrainingStep, Workload, require_targets
+from curv._workload.rollback import RandomState
 
 _METHODS = ("auto", "exact", "kron", "ekfac")
 _progress = partial(tqdm, delay=2, leave=False, disable=None)
@@ -79,22 +81,12 @@ def analyze(
             batches = Data(workload, data, capture.budget)
             trial = _read(batches, capture, make_plan)
         sizes, trials = zip(*ranks.gather((batches.examples, trial)), strict=True)
-        collection = Collection()
         with ranks.together():
             if not any(trials):
                 raise InputError("`data` is empty: it has no batch.")
             plan = make_plan(max(filter(None, trials), key=lambda trial: trial.width), sum(sizes))
             demand = plan.require_memory(capture.budget, batches.nbytes)
-            splitter = Splitter(workload, capture.budget, plan.trial.width)
-            pieces = [
-                piece
-                for batch in batches
-                for piece in splitter.quick_pieces(batch, demand, plan.quickest_piece(batch.size, workload.device))
-            ]
-            first_example, passes = sum(sizes[: ranks.index]), []
-            for piece in _progress(pieces, "Capturing", unit="batch"):
-                passes.append((piece, collection.add_batch(capture, piece, plan, seed, first_example)))
-                first_example += piece.size
+            collection, passes = _collected(capture, batches, plan, demand, seed, sum(sizes[: ranks.index]))
         if ranks.count > 1:
             collection = Collection.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
@@ -112,6 +104,33 @@ def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan])
             if data.examples * ahead > MAX_EXACT_SIDE:  # below that, more examples can lead to a cheaper method
                 make_plan(trial, int(data.examples * ahead)).require_memory(capture.budget, data.nbytes * ahead)
     return Trial.run(capture, data.widest) if data.widest and data.widest is not data.held[0] else trial
+
+
+def _collected(
+    capture: Capture, data: Data, plan: Plan, demand: Demand, seed: int, first_example: int
+) -> tuple[Collection, list[tuple[Batch, RandomState]]]:
+    """The rows, and each pass's examples with the random state that repeats it."""
+    splitter, start = Splitter(capture.workload, capture.budget, plan.trial.width), RandomState(capture.device)
+
+    def collect() -> tuple[Collection, list[tuple[Batch, RandomState]]]:
+        collection, passes, done = Collection(), [], 0
+        with _progress(desc="Capturing", total=data.examples, unit="example") as progress:
+            for batch in data:
+                for piece in splitter.quick_pieces(batch, demand, plan.quickest_piece(batch.size, capture.device)):
+                    tapped = piece.run(capture)
+                    collection.add_pass(tapped, plan, seed, first_example + done)
+                    passes.append((piece.batch, tapped.evaluation.random_state))
+                    done += tapped.size
+                    progress.update(tapped.size)
+                    del tapped  # before the next graph is built
+        return collection, passes
+
+    with suppress(CutShows):
+        return collect()
+    splitter.stop_quick_cuts()
+    capture.forget()
+    start.restore()
+    return collect()
 
 
 def _report(

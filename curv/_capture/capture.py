@@ -50,6 +50,11 @@ class Capture:
     def __exit__(self, *error: object) -> None:
         self.workload.__exit__(*error)
 
+    def forget(self) -> None:
+        """Drop what the batches so far have shown, so that the next is checked."""
+        self.general, self.relaid, self._checked = set(), set(), set()
+        self.workload.forget()
+
     def _install(self) -> Taps:
         token = torch.zeros((), device=self.device, requires_grad=True)
         taps, cleanup = Taps(self.workload.model, self.parameters, token, self._observe), self.workload.cleanup

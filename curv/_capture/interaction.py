@@ -33,8 +33,7 @@ def require_independence(tapped: TappedPass) -> None:
     """An example's outputs, and the loss's gradients at them, must not depend on which others are in the batch."""
     batch, tested = tapped.evaluation.batch, False
     if not batch.is_packed:
-        pieces = [slice(start, None, _PIECES) for start in range(_PIECES)]
-        if tapped.size >= 2 * _PIECES and same_in_pieces(tapped, pieces, _loss_may_couple(tapped)):
+        if tapped.size >= 2 * _PIECES and pieces_can_tell(tapped) and _same_in_pieces(tapped):
             return
         error = None
         with attempt():  # the user's code may not take the altered batch
@@ -73,30 +72,37 @@ def _loss_may_couple(tapped: TappedPass) -> bool:
     return tapped.workload.training_step is None and not named_by_call(tapped.objective)
 
 
-def same_in_pieces(tapped: TappedPass, pieces: Sequence[slice], with_slopes: bool) -> bool:
-    """Whether they give the same outputs, and gradients of the loss at those. It costs one forward pass in all.
+def pieces_can_tell(tapped: TappedPass) -> bool:
+    """Whether pieces that give the same prove anything. They do not with random draws, or behind a weight of zero."""
+    return tapped.deterministic and not hiding_parameters(tapped)
 
-    False where that would prove nothing: with random draws, or behind a weight of zero."""
-    if not tapped.deterministic or hiding_parameters(tapped):
+
+def by_example(objective: Objective, with_slopes: bool) -> list[Tensor]:
+    """The outputs, and the gradients of the loss at those, with a row for each example."""
+    slopes = zip(objective.output_owners, objective.gradient(), strict=True) if with_slopes else ()
+    share = objective.weight / objective.size if with_slopes else 1
+    return objective.outputs_by_example() + [owners.flat(slope) * share for owners, slope in slopes]
+
+
+def is_reproduced(piece: Objective, expected: Sequence[Tensor], precision: torch.dtype, with_slopes: bool) -> bool:
+    """`expected` holds the piece's rows of the whole batch's `by_example`."""
+    if not piece.value.isfinite().all():  # as where a mean divides by its count of targets, and it has none
         return False
+    return all(agree(*pair, precision) for pair in zip(by_example(piece, with_slopes), expected, strict=True))
 
-    def described(objective: Objective) -> list[Tensor]:
-        slopes = zip(objective.output_owners, objective.gradient(), strict=True) if with_slopes else ()
-        share = objective.weight / objective.size if with_slopes else 1
-        return objective.outputs_by_example() + [owners.flat(slope) * share for owners, slope in slopes]
 
+def _same_in_pieces(tapped: TappedPass) -> bool:
+    """It costs one forward pass in all, with one spare graph at a time."""
+    with_slopes, batch = _loss_may_couple(tapped), tapped.evaluation.batch
     with tapped.taps.active():
-        whole = described(tapped.objective)
+        whole = by_example(tapped.objective, with_slopes)
+
+    def is_same(span: slice) -> bool:
+        piece = tapped.workload.evaluate(batch.select(span)).objective
+        return is_reproduced(piece, [rows[span] for rows in whole], tapped.precision, with_slopes)
+
     with attempt(), tapped.evaluation.random_state.replayed():
-        for span in pieces:
-            piece = tapped.workload.evaluate(tapped.evaluation.batch.select(span)).objective
-            if not piece.value.isfinite().all():  # as where a mean divides by its count of targets, and it has none
-                return False
-            pairs = zip(described(piece), whole, strict=True)
-            if not all(agree(found, rows[span], tapped.precision) for found, rows in pairs):
-                return False
-            del piece, pairs  # one spare graph at a time
-        return bool(whole)
+        return bool(whole) and all(is_same(slice(start, None, _PIECES)) for start in range(_PIECES))
     return False
 
 

@@ -60,10 +60,11 @@ class TappedPass:
         names: Collection[str] | None = None,
         watch: Receiver | None = None,
         extra: Mapping[str, Tensor] = {},
+        finite: bool = True,
     ) -> dict[str, T]:
         """One stack of rows for each parameter in `names`, by default all: example i's part of `cotangent`
         times its Jacobian, plus `extra`. `reduce` gets each as soon as it is complete, so that it can be
-        freed; `watch` sees every call. NaN and infinity are refused."""
+        freed; `watch` sees every call. NaN and infinity are refused, unless `finite` leaves that to the caller."""
         totals: list[tuple[str, Any]] = []
 
         def see(call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
@@ -72,7 +73,7 @@ class TappedPass:
             if watch:
                 watch(call, inputs, backprops)
 
-        results = self.fast_rows(cotangent, reduce, names, see, extra)
+        results = self.fast_rows(cotangent, reduce, names, see if finite else watch, extra)
         self._require_all_finite(totals)
         if slow := self._remaining(names, results):
             sizes = [self.workload.parameters[name].numel() for name in slow]
@@ -102,14 +103,14 @@ class TappedPass:
         return self._finite_in_order(norms)
 
     def gradient_rows(
-        self, reduce: Reducer[T] = _keep, scale: float = 1, watch: Receiver | None = None
+        self, reduce: Reducer[T] = _keep, scale: float = 1, watch: Receiver | None = None, finite: bool = True
     ) -> dict[str, T]:
         """The rows of `scale` times the per-example gradients, penalties in the loss included."""
         cotangent, penalties = self.gradient()
         if scale != 1:
             cotangent = [part * scale for part in cotangent]
             penalties = {name: rows * scale for name, rows in penalties.items()}
-        return self.rows(cotangent, reduce, watch=watch, extra=penalties)
+        return self.rows(cotangent, reduce, watch=watch, extra=penalties, finite=finite)
 
     def gradient_sq_norms(self) -> dict[str, Tensor]:
         if len(self.checked_sq_norms) < len(self.workload.parameters):

@@ -1,19 +1,18 @@
 """Whether pieces of a batch, each times its weight, give the loss and the gradient of the whole."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 import torch
 
 from curv._budget import Budget
 from curv._capture import Capture
-from curv._capture.interaction import same_in_pieces
 from curv._errors import attempt
 from curv._planning.footprint import saved_tensors
 from curv._rows import coarsest, tolerance
 from curv._rows.norms import sq_norm
-from curv._workload import Batch, Objective, Workload, graph
+from curv._workload import Batch, Objective, Workload
 from curv._workload.rollback import RandomState
 
 _FINEST = torch.float16  # batches of different sizes take different kernels, which may round as coarsely (TF32)
@@ -39,19 +38,7 @@ def is_additive(workload: Workload, budget: Budget, batch: Batch) -> bool:
     return False
 
 
-def changes_nothing(workload: Workload, budget: Budget, batch: Batch, pieces: Sequence[slice]) -> bool:
-    """Whether these very pieces stand for the whole, for a batch that need not be cut, and so can be run whole too."""
-    with Capture(workload.fresh(), budget, check=False) as spare, attempt():
-        tapped = spare.run(batch)
-        # What only a backward pass does would not show.
-        is_hooked = any(call[0] == "register_hook" for call in tapped.trace or ())
-        if is_hooked or any(map(graph.is_foreign, tapped.survey.nodes)) or not _may_add_up(tapped.objective, workload):
-            return False
-        return same_in_pieces(tapped, pieces, with_slopes=True)
-    return False
-
-
-def _may_add_up(objective: Objective, workload: Workload) -> bool:
+def may_add_up(objective: Objective, workload: Workload) -> bool:
     repeats_penalty = objective.reduction == "sum" and objective.reached_directly(workload.parameters)
     return objective.splittable and not repeats_penalty
 
@@ -65,7 +52,7 @@ def _pieces_add_up(workload: Workload, few: Batch) -> bool | None:
         for sign, batch in ((-1, few), (1, few.select(slice(2))), (1, few.select(slice(2, None)))):
             with saved_tensors(workload.model) as saved:
                 objective = spare.evaluate(batch).objective
-            if not _may_add_up(objective, workload):
+            if not may_add_up(objective, workload):
                 return False
             whole_weight = whole_weight or objective.weight
             share = sign * objective.weight / (whole_weight or 1)

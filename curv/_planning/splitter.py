@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from curv._budget import Budget
-from curv._planning.additive import changes_nothing, is_additive
+from curv._planning.additive import is_additive
 from curv._planning.footprint import width_of
+from curv._planning.quick_cut import Piece, quick_cut
 from curv._workload import Batch, Workload
 
 
@@ -31,7 +32,7 @@ class Splitter:
     def __init__(self, workload: Workload, budget: Budget, width: float) -> None:
         self._workload, self._budget, self._width = workload, budget, width
         self._additive: bool | None = None
-        self._harmless = True  # until one batch shows otherwise
+        self._cuts_for_speed = True
 
     def may_split(self, batch: Batch) -> bool:
         """The first batch that is large enough to be cut decides for all."""
@@ -64,15 +65,20 @@ class Splitter:
         fitting = bisect_left(range(1, size + 1), True, key=too_many)
         return even_pieces(batch, math.ceil(size / int(max(2, min(fitting, preferred)))))
 
-    def quick_pieces(self, batch: Batch, demand: Demand, quickest: float) -> list[Batch]:
-        """As `pieces`, but a batch that fits is cut for speed only if that is seen to change nothing."""
+    def quick_pieces(self, batch: Batch, demand: Demand, quickest: float) -> list[Piece]:
+        """As `pieces`, but a batch that fits is cut for speed too, until `stop_quick_cuts`."""
         if batch.size <= quickest or batch.is_packed:
-            return self.pieces(batch, demand)
+            return list(map(Piece, self.pieces(batch, demand)))
         if not self._budget.fits(demand.of(batch.size, width_of(batch) / self._width)):
-            return self.pieces(batch, demand, quickest)
+            return list(map(Piece, self.pieces(batch, demand, quickest)))
         spans = _piece_spans(batch.size, math.ceil(batch.size / int(quickest)))
-        self._harmless = self._harmless and changes_nothing(self._workload, self._budget, batch, spans)
-        return list(map(batch.select, spans)) if self._harmless else [batch]
+        if self._cuts_for_speed and (pieces := quick_cut(self._workload, self._budget, batch, spans)):
+            return pieces
+        self.stop_quick_cuts()
+        return [Piece(batch)]
+
+    def stop_quick_cuts(self) -> None:
+        self._cuts_for_speed = False
 
 
 def even_pieces(batch: Batch, count: int) -> list[Batch]:

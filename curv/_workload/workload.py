@@ -84,6 +84,7 @@ class Workload:
         self._size_at: Path | None = None  # where in a step's batches the number of examples is read
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._entries: list[tuple[ModelState, ExitStack]] = []
         self._start(precise)
 
     def _start(self, precise: bool) -> None:
@@ -95,11 +96,15 @@ class Workload:
         self._output_loss = None if self.loss_function is None else OutputLoss(self.loss_function, dtype, self.trace)
         self._step_loss = StepLoss(self.model, self.parameters, dtype)
         self.by_outputs = self._output_loss is not None  # until the loss turns out to need more
-        self._entries: list[tuple[ModelState, ExitStack]] = []
+
+    def forget(self) -> None:
+        """Drop what it has learnt about the loss."""
+        self._start(self.precise)
 
     def fresh(self, precise: bool | None = None) -> "Workload":
         """A closed copy that has learnt nothing about the loss, for trials on too few examples to learn from."""
         twin = copy.copy(self)
+        twin._entries = []
         twin._start(self.precise if precise is None else precise)
         return twin
 

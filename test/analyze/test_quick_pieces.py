@@ -11,7 +11,7 @@ from torch import nn
 import curv
 from curv._analyze import plan
 
-N = 24
+N, LATE = 24, 0.125
 
 
 def with_a_hook(m, x):
@@ -29,7 +29,9 @@ def analyzed(function, loss=padded_loss):
     torch.manual_seed(0)
     model, sizes = Net(function, a=nn.Linear(4, 4)), []
     model.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
-    return dict(curv.analyze(model, (normal(N, 4), torch.arange(N) % 4), loss, samples=2).total), sizes
+    inputs = normal(N, 4)
+    inputs[-6, 0] = LATE
+    return dict(curv.analyze(model, (inputs, torch.arange(N) % 4), loss, samples=2).total), sizes
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,8 @@ def analyzed(function, loss=padded_loss):
         pytest.param(lambda m, x: m.a(F.dropout(x)), N, id="dropout"),
         pytest.param(with_a_hook, N, id="hook"),
         pytest.param(lambda m, x: m.a(x * (2 if len(x) > 8 else 1)), N, id="other code for large batches"),
+        pytest.param(lambda m, x: m.a(x * (len(x) > 8 or x[0, 0] != LATE)), N, id="only the last piece differs"),
+        pytest.param(lambda m, x: m.a(x.view(N, 4) if len(x) > 2 else x), N, id="a piece raises"),
     ],
 )
 def test_the_result_is_that_of_the_whole_batch(function, last_size, monkeypatch):
