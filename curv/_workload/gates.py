@@ -41,10 +41,12 @@ class _Gate(torch.autograd.Function):
 
 
 class Gates:
-    """`outputs` has each gate's tensor by its edge, in the order of the forward pass; `names` has its module."""
+    """By each gate's edge, in the order of the forward pass: `outputs` has the tensor that went in, `gated` the one
+    that came out, and `names` its module."""
 
     def __init__(self) -> None:
         self.outputs: dict[graph.Edge, Tensor] = {}
+        self.gated: dict[graph.Edge, Tensor] = {}
         self.names: dict[graph.Edge, str] = {}
         self._switch, self._depth = _Switch(), 0
         self._losses: set[graph.Node] = set()
@@ -76,7 +78,7 @@ class Gates:
         if graph.edge_of(tensor) in self.outputs or not is_data(node) or self._follows_loss(node):
             return tensor
         gated = _Gate.apply(tensor, self._switch)
-        self.outputs[graph.edge_of(gated)] = tensor
+        self.outputs[graph.edge_of(gated)], self.gated[graph.edge_of(gated)] = tensor, gated
         if name:
             self.names[graph.edge_of(gated)] = name
         return gated
@@ -92,7 +94,7 @@ class Gates:
 
     def keep_only(self, edges: list[graph.Edge]) -> None:
         """Let go of the other tensors, which the graph may not need."""
-        self.outputs = {edge: self.outputs[edge] for edge in edges}
+        self.outputs, self.gated = ({edge: each[edge] for edge in edges} for each in (self.outputs, self.gated))
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         self._depth += 1

@@ -90,12 +90,14 @@ class OutputLoss:
 
     def _applied(self, output: Any, batch: Batch) -> Objective:
         pairs: list[tuple[Tensor, GradientEdge]] = []
+        copies: dict[graph.Edge, Tensor] = {}
 
         def enter(tensor: Tensor) -> Tensor:
             # A node of its own for each output, even if one is computed from another or the loss overwrites it.
             entered = tensor.to(torch.promote_types(tensor.dtype, self._dtype), copy=True)
             if entered.requires_grad:
                 pairs.append((tensor, get_gradient_edge(entered)))
+                copies[graph.edge_of(entered)] = entered
             return entered
 
         entered = _map_outputs(enter, output)
@@ -110,7 +112,8 @@ class OutputLoss:
         follows_outputs = graph.Ancestry({node for node, _ in met}.__contains__)
         outputs, points = [tensor for tensor, _ in used], [point for _, point in used]
         find = partial(self._find_reduction, output, batch)
-        return Objective(batch.size, value, outputs, points, watcher.terms, find, follows_outputs)
+        given = [copies[point[:2]] for point in points]
+        return Objective(batch.size, value, outputs, points, given, watcher.terms, find, follows_outputs)
 
     def _find_reduction(self, output: Any, batch: Batch, objective: Objective) -> str:
         def copied(copies: int, shrink: float = 0.0) -> tuple[Any, Batch]:
@@ -157,10 +160,11 @@ class StepLoss:
         met = graph.reaches(graph.edge_of(value), gates.outputs)
         edges = [edge for edge in gates.outputs if edge in met]
         outputs, points = [gates.outputs[edge] for edge in edges], [GradientEdge(*edge) for edge in edges]
+        entered = [gates.gated[edge] for edge in edges]
         gates.keep_only(edges)
         find = partial(self._find_reduction, again, batch)
         rest = gates, self._parameters, self.guesses
-        return StepObjective(batch.size, value, outputs, points, watcher.terms, find, is_data, *rest)
+        return StepObjective(batch.size, value, outputs, points, entered, watcher.terms, find, is_data, *rest)
 
     def _find_reduction(self, again: Callable[[Batch], Objective], batch: Batch, objective: Objective) -> str:
         """Never `neither`: whether the examples have terms of their own is for the graph to say."""

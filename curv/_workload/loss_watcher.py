@@ -36,9 +36,10 @@ class SoftmaxTerm:
     result: Tensor
     empty: bool  # all targets are ignored
 
-    def is_normalised(self, precision: torch.dtype) -> bool:
-        totals = self.logits.detach().to(widest_float(self.logits.device)).logsumexp(1)
-        return bool(totals.abs().max() <= tolerance(precision))
+
+def is_normalised(logits: Tensor, axis: int, precision: torch.dtype) -> bool:
+    totals = logits.detach().to(widest_float(logits.device)).logsumexp(axis)
+    return bool(totals.abs().max() <= tolerance(precision))
 
 
 class LossWatcher(TorchFunctionMode):

@@ -12,12 +12,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from curv._errors import CurvError, InputError, InteractionError
 from curv._workload import graph
 from curv._workload.cut import Cotangent, Cut
+from curv._workload.log_probabilities import with_softmax_curvature
 from curv._workload.loss_watcher import SoftmaxTerm
 from curv._workload.owners import Owners
 from curv._workload.summands import Reduction, reductions_in
 
 USE_HESSIAN = 'For the true Hessian of any loss, use `curv.curvature(..., kind="hessian")`.'
-_NORMALISING = graph.kinds("LogSoftmax", "Logsumexp", "Softmax")
 
 
 @dataclass(eq=False)
@@ -28,6 +28,7 @@ class Objective:
     value: Tensor  # what the user's loss returned: a scalar, or (n,)
     outputs: list[Tensor]  # those of the model's outputs that the loss depends on
     points: list[GradientEdge]  # where they enter the loss
+    entered: list[Tensor]  # what the loss got at those points, and may have overwritten since
     softmax_terms: list[SoftmaxTerm]
     find_reduction: Callable[["Objective"], str]
     is_data: Callable[[graph.Node], bool]  # whether a node of the loss depends on the batch
@@ -44,16 +45,8 @@ class Objective:
 
     @cached_property
     def curved_total(self) -> Tensor:
-        """`total`, for second derivatives in the outputs. `nll_loss` is flat in a model's log-probabilities, so their
-        log-sum-exp is added, which is zero for all parameters and has the softmax's curvature."""
-        total = self.total
-        for term in self.softmax_terms:
-            if term.applies_softmax or term.logits.ndim < 2 or self.steps_to(term) & _NORMALISING:
-                continue
-            (slopes,) = torch.autograd.grad(self.total, term.losses, retain_graph=True, allow_unused=True)
-            if slopes is not None and term.is_normalised(self.outputs[0].dtype):
-                total = total + (slopes * term.target_mass() * term.logits.to(slopes.dtype).logsumexp(1)).sum()
-        return total
+        """`total`, for second derivatives in the outputs."""
+        return with_softmax_curvature(self)
 
     @property
     def mean(self) -> Tensor:

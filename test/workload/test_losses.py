@@ -202,3 +202,51 @@ def test_nll_loss_on_a_model_that_ends_in_log_softmax_is_cross_entropy(terms, cl
     assert curv.analyze(model, batch, samples=1, **options).total["grad_curv"] == pytest.approx(expected["grad_curv"])
     if classes == 4:
         assert curv.analyze(model, batch, **options).total["H_fro"] == pytest.approx(expected["H_fro"])
+
+
+def soft_labels(y, classes):
+    return F.one_hot(y, classes).double() * 0.9 + 0.1 / classes
+
+
+FLAT_IN_LOG_PROBABILITIES = {
+    "kl_div": lambda log_p, y: F.kl_div(log_p, soft_labels(y, log_p.shape[1]), reduction="batchmean"),
+    "gather": lambda log_p, y: -log_p.gather(1, y[:, None]).mean(),
+    "distillation": lambda log_p, y: F.nll_loss(log_p, y) + FLAT_IN_LOG_PROBABILITIES["kl_div"](log_p, 3 - y) / 2,
+}
+
+
+@pytest.mark.parametrize("as_step", [False, True])
+@pytest.mark.parametrize("classes", [4, 2100])
+@pytest.mark.parametrize("name", FLAT_IN_LOG_PROBABILITIES)
+def test_a_loss_that_is_flat_in_the_models_log_probabilities_has_the_curvature_of_its_logits(name, classes, as_step):
+    logits = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, classes).requires_grad_(False)).double()
+    model, (x, y) = nn.Sequential(logits, nn.LogSoftmax(1)), (normal(3, 2), torch.tensor([0, 1, 3]))
+    loss, rows = FLAT_IN_LOG_PROBABILITIES[name], []
+    for example in x:
+        p, hidden = logits(example).detach().softmax(0), logits[:2](example).detach()
+        inner = (1 - hidden**2)[:, None] * torch.cat([example, example.new_ones(1)])
+        jacobian = (logits[2].weight[:, :, None] * inner).flatten(1)
+        rows.append(p.sqrt()[:, None] * (jacobian - p @ jacobian))
+    top = float(torch.linalg.matrix_norm(torch.cat(rows), 2)) ** 2 / 3 * (1.5 if name == "distillation" else 1)
+
+    options = {"training_step": lambda b: loss(model(b[0]), b[1])} if as_step else {"loss": loss}
+    assert float(curv.curvature(model, (x, y), kind="ggn", **options).eigenpairs(1).values) == pytest.approx(top)
+    expected = curv.analyze(logits, (x, y), lambda o, y: loss(o.log_softmax(1), y), samples=1).total["grad_curv"]
+    assert curv.analyze(model, (x, y), samples=1, **options).total["grad_curv"] == pytest.approx(expected)
+    if classes == 4:
+        assert curv.analyze(model, (x, y), **options).total["H_l2"] == pytest.approx(top)
+
+
+def test_a_loss_that_is_curved_in_the_models_log_probabilities_begins_at_them():
+    model, x, targets = nn.Sequential(nn.Linear(2, 3), nn.LogSoftmax(1)).double(), normal(4, 2), normal(4, 3)
+    jacobian = torch.autograd.functional.jacobian(
+        lambda b: F.linear(x, model[0].weight, b).log_softmax(1), model[0].bias
+    )
+    expected = 2 / 12 * float((jacobian.flatten(0, 1).T @ jacobian.flatten(0, 1)).norm())
+    assert curv.analyze(model, (x, targets), F.mse_loss)["0.bias"]["H_fro"] == pytest.approx(expected)
+
+
+def test_a_policy_gradient_on_the_models_log_probabilities_is_not_convex():
+    model, batch = nn.Sequential(nn.Linear(2, 3), nn.LogSoftmax(1)), (torch.randn(4, 2), torch.tensor([1.0, -1, 2, -2]))
+    with pytest.raises(curv.CurvError, match="not convex"):
+        curv.analyze(model, batch, lambda log_p, advantages: -(log_p[:, 0] * advantages).mean())

@@ -10,7 +10,7 @@ from curv._capture.roots.base import Root, not_convex, pull_back
 from curv._rows import working_dtype
 from curv._workload import graph
 from curv._workload.cut import Cotangent
-from curv._workload.loss_watcher import SoftmaxTerm
+from curv._workload.loss_watcher import SoftmaxTerm, is_normalised
 from curv._workload.objective import Objective
 
 _CACHED = 2**19  # logits in a chunk that should stay in the CPU's cache
@@ -121,11 +121,11 @@ def softmax_root(objective: Objective) -> SoftmaxRoot | None:
         return None
     precision = objective.outputs[0].dtype
     (slopes,) = torch.autograd.grad(objective.total, term.losses, create_graph=True)
-    if slopes.requires_grad or not (term.applies_softmax or term.is_normalised(precision)):
+    if slopes.requires_grad or not (term.applies_softmax or is_normalised(term.logits, 1, precision)):
         return None
     kinds = objective.steps_to(term)
     # log_softmax only shifts the logits, which changes neither the loss nor its root.
-    shifted = "LogSoftmaxBackward0" in kinds and term.is_normalised(precision)
+    shifted = "LogSoftmaxBackward0" in kinds and is_normalised(term.logits, 1, precision)
     if not kinds - ({"LogSoftmaxBackward0"} if shifted else set()) <= graph.REARRANGING:
         pulled = pull_back(objective, term.logits, torch.zeros_like(term.logits, requires_grad=True), True)
         if any(graph.reaches(graph.edge_of(part), edges) for part in pulled):
