@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from curv._analyze.collect import Collection
@@ -30,7 +31,7 @@ class AlongGradient:
     ) -> None:
         self._workload, self._pieces, self._ranks = workload, pieces, ranks
         self._weight, self._precision = collection.weight, collection.precision
-        gradient = [_summed(collection.rows_of(name)).view(p.shape) for name, p in workload.parameters.items()]
+        gradient = [_summed(collection.rows[name]).view(p.shape) for name, p in workload.parameters.items()]
         length = sum(norm(part.flatten()) ** 2 for part in gradient) ** 0.5
         self._direction = [part.div_(length or 1) for part in gradient]
         self._slope = length / self._weight  # of the loss along it
@@ -79,6 +80,7 @@ class AlongGradient:
         return [product.along(self._direction) * objective.weight / piece.size]
 
 
-def _summed(rows: Rows) -> Tensor:
-    """Of the gradients, which are the first stack."""
-    return rows.take(slice(1)).mean().mul_(rows.examples)
+def _summed(parts: Sequence[Rows]) -> Tensor:
+    """Of the gradients, which are the first stack of each part."""
+    gradients = (rows.take(slice(1)) for rows in parts)
+    return reduce(Tensor.add_, (rows.rmatvec(torch.ones(len(rows), device=rows.device)) for rows in gradients))

@@ -68,11 +68,6 @@ class Collection:
             for name, rows in gathered.joined().items():
                 parts[name].append(rows)
 
-    def rows_of(self, name: str) -> Rows:
-        """The parameter's rows for all examples, which take the place of their parts."""
-        self.rows[name] = [concatenate(self.rows[name])]
-        return self.rows[name][0]
-
     def pop(self, name: str, parameter: Tensor, method: str) -> BlockRows:
         """The parameter's rows for all examples. Their parts are let go."""
         drawn = concatenate(self.drawn.pop(name)) if name in self.drawn else None
