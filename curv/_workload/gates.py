@@ -1,10 +1,10 @@
 """Gates on the outputs of a training step's modules: the places at which its loss can begin."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,14 +40,21 @@ class _Gate(torch.autograd.Function):
         return tangent.clone()  # an operation in place after the gate must leave the output's tangent as it was
 
 
-class Gates:
-    """By each gate's edge, in the order of the forward pass: `outputs` has the tensor that went in, `gated` the one
-    that came out, and `names` its module."""
+class Gated(NamedTuple):
+    output: Tensor  # what went into a gate
+    entered: Tensor  # and what came out
 
-    def __init__(self) -> None:
-        self.outputs: dict[graph.Edge, Tensor] = {}
-        self.gated: dict[graph.Edge, Tensor] = {}
+
+class Gates:
+    """`tensors` has each gate's by its edge, in the order of the forward pass; `names` has its module.
+
+    Holding every module's output can double a pass's memory. So if it is known which modules `lead_to_loss`, the
+    others' entries are None."""
+
+    def __init__(self, lead_to_loss: Collection[str]) -> None:
+        self.tensors: dict[graph.Edge, Gated | None] = {}
         self.names: dict[graph.Edge, str] = {}
+        self._lead_to_loss = lead_to_loss
         self._switch, self._depth = _Switch(), 0
         self._losses: set[graph.Node] = set()
         self._follows_loss = graph.Ancestry(self._losses.__contains__)
@@ -75,26 +82,29 @@ class Gates:
         node = tensor.grad_fn
         if node is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
             return tensor
-        if graph.edge_of(tensor) in self.outputs or not is_data(node) or self._follows_loss(node):
+        if graph.edge_of(tensor) in self.tensors or not is_data(node) or self._follows_loss(node):
             return tensor
         gated = _Gate.apply(tensor, self._switch)
-        self.outputs[graph.edge_of(gated)], self.gated[graph.edge_of(gated)] = tensor, gated
+        is_kept = not (name and self._lead_to_loss) or name in self._lead_to_loss
+        self.tensors[graph.edge_of(gated)] = Gated(tensor, gated) if is_kept else None
         if name:
             self.names[graph.edge_of(gated)] = name
         return gated
 
     def around_loss(self, function: Callable[[Tensor], Tensor], prediction: Tensor, gated: bool) -> Tensor:
         """A loss function's result. If `gated`, the loss begins here, or at the output that this only rearranges."""
-        nodes = graph.walk([graph.edge_of(prediction)], stop=self.outputs)
+        nodes = graph.walk([graph.edge_of(prediction)], stop=self.tensors)
         if gated and not all(graph.kind_of(node) in _SELECTING or graph.is_scaling(node) for node in nodes):
             prediction = self.gate(None, prediction)
         result = function(prediction)
         self._losses.add(result.grad_fn)
         return result
 
-    def keep_only(self, edges: list[graph.Edge]) -> None:
-        """Let go of the other tensors, which the graph may not need."""
-        self.outputs, self.gated = ({edge: each[edge] for edge in edges} for each in (self.outputs, self.gated))
+    def pop_last_before(self, loss: Tensor) -> dict[graph.Edge, Gated | None]:
+        """The gates that the loss reaches without crossing another. All tensors are let go."""
+        tensors, self.tensors = self.tensors, {}
+        met = graph.reaches(graph.edge_of(loss), tensors)
+        return {edge: each for edge, each in tensors.items() if edge in met}
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         self._depth += 1

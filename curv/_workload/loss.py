@@ -142,26 +142,31 @@ class OutputLoss:
 
 
 class StepLoss:
-    """A loss of which only the code is known: `step(batch)` runs the model too. `dtype` is for cross-entropy."""
+    """A loss of which only the code is known: `step(batch)` runs the model too. `dtype` is for cross-entropy.
 
-    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        self._model, self._parameters, self._dtype = model, parameters, dtype
+    It adds to `lead_to_loss` the modules whose outputs the loss is seen to take."""
+
+    def __init__(
+        self, model: nn.Module, parameters: Mapping[str, Tensor], dtype: torch.dtype, lead_to_loss: set[str]
+    ) -> None:
+        self._model, self._parameters, self._dtype, self._lead_to_loss = model, parameters, dtype, lead_to_loss
         self._reduction: str | None = None
         self.guesses = GUESSES
 
-    def objective(self, step: Forward, batch: Batch, again: Callable[[Batch], Objective]) -> StepObjective:
-        """`again` evaluates another batch from the same start."""
+    def objective(self, step: Forward, batch: Batch, again: Callable[[Batch], Objective]) -> StepObjective | None:
+        """`again` evaluates another batch from the same start. None if a further module's output was needed."""
         lineage = Lineage(self._model, (batch.inputs, batch.targets))
-        gates = Gates()
+        gates = Gates(self._lead_to_loss)
         with gates.on(self._model), lineage, LossWatcher(self._dtype, False, gates) as watcher:
             value = checked(step(batch), batch.size)
         if not value.requires_grad:
             raise _no_gradient()
-        met = graph.reaches(graph.edge_of(value), gates.outputs)
-        edges = [edge for edge in gates.outputs if edge in met]
-        outputs, points = [gates.outputs[edge] for edge in edges], [GradientEdge(*edge) for edge in edges]
-        entered = [gates.gated[edge] for edge in edges]
-        gates.keep_only(edges)
+        last = gates.pop_last_before(value)
+        self._lead_to_loss.update(gates.names[edge] for edge in last if edge in gates.names)
+        if len(kept := [each for each in last.values() if each]) < len(last):
+            return None
+        outputs, entered = [each.output for each in kept], [each.entered for each in kept]
+        points = [GradientEdge(*edge) for edge in last]
         find = partial(self._find_reduction, again, batch)
         rest = gates, self._parameters, self.guesses
         return StepObjective(batch.size, value, outputs, points, entered, watcher.terms, find, is_data, *rest)

@@ -84,6 +84,7 @@ class Workload:
         self._size_at: Path | None = None  # where in a step's batches the number of examples is read
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._lead_to_loss: set[str] = set()  # shared with fresh copies: it only spares memory
         self._entries: list[tuple[ModelState, ExitStack]] = []
         self._start(precise)
 
@@ -94,7 +95,7 @@ class Workload:
         )
         self.trace = Trace()
         self._output_loss = None if self.loss_function is None else OutputLoss(self.loss_function, dtype, self.trace)
-        self._step_loss = StepLoss(self.model, self.parameters, dtype)
+        self._step_loss = StepLoss(self.model, self.parameters, dtype, self._lead_to_loss)
         self.by_outputs = self._output_loss is not None  # until the loss turns out to need more
 
     def forget(self) -> None:
@@ -205,8 +206,12 @@ class Workload:
 
     def step_objective(self, batch: Batch) -> StepObjective:
         """The loss of any form, taken as a training step."""
+        random_state = RandomState(self.device)
         with self._from_the_start(), self._entries[-1][0].guarding_weights() if self.training_step else nullcontext():
-            return self._step_loss.objective(self._step, batch.copied_to(self.device), self.step_objective)
+            if objective := self._step_loss.objective(self._step, batch.copied_to(self.device), self.step_objective):
+                return objective
+        random_state.restore()
+        return self.step_objective(batch)
 
     def evaluate(self, batch: Batch) -> Evaluation:
         """The model and the loss. The random state moves on, as in the user's own loop."""

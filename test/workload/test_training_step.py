@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 
 import lightning
 import numpy as np
@@ -425,3 +426,23 @@ def test_a_step_that_runs_the_model_on_one_chunk_at_a_time(size):
         return sum(F.mse_loss(model(x), y, reduction="sum") for x, y in chunks) / len(batch[0])
 
     assert_job(model, (x, y), lambda: (model(x) - y).square().sum(1), training_step=step)
+
+
+def test_an_output_that_only_larger_batches_bring_into_the_loss():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 2)).double(), normal(5, 3)
+
+    def losses(x):
+        hidden = model[0](x)
+        own = model[1:](hidden).square().sum(1)
+        return own + hidden.square().sum(1) if len(x) > 2 else own
+
+    found = curv.per_example_grads(model, x, training_step=lambda x: losses(x).mean(), check=False)
+    assert_close(found, gradients(model, losses(x)))
+
+
+def test_a_step_does_not_hold_the_outputs_that_its_loss_does_not_take():
+    model, outputs, held = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 2)), [], []
+    model[0].register_forward_hook(lambda layer, args, output: outputs.append(weakref.ref(output)))
+    model[2].register_forward_hook(lambda *_: held.append(outputs[-1]() is not None))
+    curv.per_example_grads(model, torch.randn(5, 3), training_step=lambda x: model(x).square().mean(), check=False)
+    assert held[0] and not held[-1]  # the trial finds out
