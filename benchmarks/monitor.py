@@ -22,6 +22,7 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "narrow": {"default": {}},
     "batch_norm": {"default": {}},
     "attention": {"default": {}},
+    "checkpointed": {"default": {}},
     "denoiser": {"default": {}, "optimizer=": {"optimizer": True}},
 }
 
@@ -71,7 +72,7 @@ def main() -> None:
             variants = {"plain": None, **VARIANTS[workload]}
             contenders = {name: apart(workload, options, cleanup) for name, options in variants.items()}
             for name, timing in paired(contenders, args.rounds).items():
-                print(f"{workload:12}{name:12}{timing} for {STEPS.get(workload, 1)} steps", flush=True)
+                print(f"{workload:14}{name:12}{timing} for {STEPS.get(workload, 1)} steps", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """The models that the benchmarks share. Each function gives `(model, (inputs, targets), loss)`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 Workload = tuple[nn.Module, tuple[Tensor, Tensor], Callable[[Tensor, Tensor], Tensor]]
 
@@ -82,6 +84,14 @@ def attention(batch: int = 32) -> Workload:
     return model, (torch.randint(256, (batch, 64)), torch.randint(256, (batch, 64))), _token_loss
 
 
+def checkpointed(batch: int = 32) -> Workload:
+    """The same with its blocks checkpointed, so that no node of them can be run twice in one pass."""
+    model, data, loss = attention(batch)
+    for block in list(model.children())[1:-1]:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    return model, data, loss
+
+
 def denoiser(batch: int = 32) -> Workload:
     torch.manual_seed(0)
     layers = [layer for _ in range(4) for layer in (nn.GroupNorm(8, 32), nn.SiLU(), nn.Conv2d(32, 32, 3, padding=1))]
@@ -90,4 +100,4 @@ def denoiser(batch: int = 32) -> Workload:
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {"mlp": mlp, "cnn": cnn, "lm": lm}
-OTHER_WORKLOADS = {function.__name__: function for function in (narrow, batch_norm, attention, denoiser)}
+OTHER_WORKLOADS = {function.__name__: function for function in (narrow, batch_norm, attention, checkpointed, denoiser)}

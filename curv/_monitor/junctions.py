@@ -26,7 +26,7 @@ from curv._workload.lineage import is_data
 from curv._workload.owners import Owners
 from curv._workload.summands import shaped
 
-_MOST = 0.2  # of the nodes that hold data; with more junctions, a whole pass is as quick
+_MOST = 2  # junctions for each parameter; with more, as in a loop over time, a whole pass is quicker
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -72,7 +72,7 @@ class Junctions:
                 behind = list(graph.walk(slots.values()))
                 junctions.append(_Junction(places[node], list(slots), [places[each] for each in behind], {}))
                 reached.update(behind)
-        if len(junctions) > _MOST * len(data) or not reached.isdisjoint(data) or set(leaves.values()) - reached:
+        if len(junctions) > _MOST * len(leaves) or not reached.isdisjoint(data) or set(leaves.values()) - reached:
             return None
         return cls(set(leaves), _wiring(nodes), junctions)
 

@@ -6,7 +6,6 @@ import importlib
 import io
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -220,7 +219,7 @@ def monitor(run, variant):
 def monitor_without_rules(run):
     model = run.model(general=True)
     optimizer = run.adam(model)
-    with mock.patch("curv._monitor.junctions._MOST", 1), curv.Monitor(model, optimizer=optimizer) as monitor:
+    with curv.Monitor(model, optimizer=optimizer) as monitor:
         for seed in range(3):
             run.step(model, optimizer, seed)
             monitor.step()

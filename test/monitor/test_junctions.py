@@ -29,9 +29,8 @@ def signs_of(count):
 
 
 @pytest.fixture(autouse=True)
-def _known_signs_and_small_graphs(monkeypatch):
+def _known_signs(monkeypatch):
     monkeypatch.setattr(Trust, "_signs", lambda self, live: signs_of(live.examples))
-    monkeypatch.setattr(junctions, "_MOST", 1)
 
 
 def losses_of(output):
@@ -134,14 +133,21 @@ def test_after_the_check_a_step_has_one_backward_pass_whatever_its_sizes(problem
     assert first >= CHECKED and set(later) == {1}
 
 
-def test_a_graph_that_is_mostly_junctions_takes_a_whole_pass(monkeypatch):
-    monkeypatch.setattr(junctions, "_MOST", 0.1)
-    assert passes_over(*normed())[1:] == [2, 2, 2]
+def test_a_loop_over_time_takes_a_whole_pass():
+    def forward(m, x):
+        state = None
+        for step in x.unbind(1):
+            state = m.cell(step, state)
+        return m.b(state)
+
+    model = Net(forward, cell=nn.RNNCell(4, 3), b=nn.Linear(3, 2))
+    assert passes_over(model, ["cell.weight_hh"], sequences((6, 9), (5, 9)))[1:] == [2]
 
 
 def under_ddp(rank, world_size):
     results = []
-    for junctions._MOST in (1, 0):
+    for most in (junctions._MOST, 0):
+        junctions._MOST = most  # each rank is a process of its own
         torch.manual_seed(0)
         model, passes = DistributedDataParallel(attention()[0]), []
         with curv.Monitor(model) as monitor:
@@ -262,6 +268,6 @@ def test_adam_micro_batches_and_autocast_give_what_whole_passes_give(monkeypatch
                 optimizer.step()
         return len(passes), torch.tensor([step["moments"] for step in monitor.state_dict()["window"]])
 
-    (few, found), (many, expected) = run(1), run(0)
+    (few, found), (many, expected) = run(junctions._MOST), run(0)
     assert (few, many) == (2, 4)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
