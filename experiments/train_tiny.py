@@ -1,6 +1,7 @@
 """Train a small MLP on MNIST digits, and log the curvature and gradient noise of every layer."""
 
 import argparse
+import gc
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ import sysconfig
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -179,6 +181,30 @@ def run_rounds(flags: argparse.Namespace, training: Training, held_out: Split, o
         observer.validated(validation)
 
 
+def train(flags: argparse.Namespace) -> None:
+    splits = load_digits(width=flags.data_width, train_size=flags.dataset_size, folder=flags.data, seed=flags.seed)
+    seen, held_out = (Split(x.to(flags.device), y.to(flags.device)) for x, y in splits)
+    training = Training(flags, seen)
+    observer = Observer(flags, training) if training.rank == 0 else None
+    try:
+        run_rounds(flags, training, held_out, observer)
+    finally:
+        if observer:
+            observer.finish()
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Its threads end with the block. One that is still at work when Python exits aborts the process."""
+    import_module("torch.distributed.nn")  # imported later, it would hold the group in its default arguments
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    try:
+        yield
+    finally:
+        gc.collect()  # DDP holds the group too, and is part of a cycle
+        dist.destroy_process_group()
+
+
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_flags(argv)
@@ -195,15 +221,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if flags.device.type != "cpu":
                 flags.device = torch.device(flags.device.type, local_rank)
                 torch.get_device_module(flags.device).set_device(flags.device)
-            dist.init_process_group(dist.get_default_backend_for_device(flags.device))  # waits for the download
-            stack.callback(dist.destroy_process_group)
-        splits = load_digits(width=flags.data_width, train_size=flags.dataset_size, folder=flags.data, seed=flags.seed)
-        train, held_out = (Split(x.to(flags.device), y.to(flags.device)) for x, y in splits)
-        training = Training(flags, train)
-        observer = Observer(flags, training) if training.rank == 0 else None
-        if observer:
-            stack.callback(observer.finish)
-        run_rounds(flags, training, held_out, observer)
+            stack.enter_context(process_group(flags.device))  # waits for the download
+        train(flags)
 
 
 if __name__ == "__main__":

@@ -156,21 +156,33 @@ def test_wandb_gets_the_run(tmp_path):
     assert read_logs.wandb_rows(tmp_path / "named")[-1]["val_loss"] == frame["val_loss"][640]
 
 
-def test_two_ranks_train_like_one_and_log_the_noise_scale(tmp_path):
+def on_two_ranks(script, *arguments):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
-    command = [
-        sys.executable,
-        *torchrun.split(),
-        train_tiny.__file__,
-        "--logdir",
-        tmp_path / "two",
-        *SMALL.split(),
-    ]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    command = [sys.executable, *torchrun.split(), script, *arguments]
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": loopback})
+
+
+NO_THREAD_IS_LEFT = """
+from pathlib import Path
+from curv_experiments import train_tiny
+
+train_tiny.main()
+assert not [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the threads' names are read from /proc")
+def test_the_ranks_threads_end_before_python_does(tmp_path):
+    (script := tmp_path / "script.py").write_text(NO_THREAD_IS_LEFT)
+    on_two_ranks(script, "--logdir", tmp_path / "run", "--stats_steps", "1", "--skip_stats")
+
+
+def test_two_ranks_train_like_one_and_log_the_noise_scale(tmp_path):
+    on_two_ranks(train_tiny.__file__, "--logdir", tmp_path / "two", *SMALL.split())
     assert [path.name for path in tmp_path.iterdir()] == ["two"]
     two, one = read_logs.frame(tmp_path / "two"), run(tmp_path / "one", SMALL)
     columns = ["val_loss", "total/H_l2"]
