@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from types import FrameType
@@ -199,9 +199,10 @@ def dtype_of(node: Any, output: int = 0) -> torch.dtype:
     return _metadata(node, output).dtype
 
 
-def backward_of(node: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    """One node's own derivative, for each of its `next_functions`. Its hooks do not run."""
-    found = node(*(part if part is None else part.to(dtype_of(node, k)) for k, part in enumerate(gradients)))
+def backward_of(node: Any, gradients: Mapping[int, Tensor]) -> tuple[Tensor | None, ...]:
+    """One node's own derivative, from the gradients of some outputs to its `next_functions`. No hook runs."""
+    outputs = enumerate(node._input_metadata)
+    found = node(*(gradients[k].to(output.dtype) if k in gradients else None for k, output in outputs))
     return found if isinstance(found, tuple) else (found,)
 
 

@@ -101,6 +101,10 @@ class _Tap(torch.autograd.Function):
         return gradient, None, None, None, None
 
 
+def is_tap(node: Any) -> bool:
+    return isinstance(getattr(node, "call", None), Call)
+
+
 class Taps:
     """On every layer that has a rule and holds one of `parameters`, until `remove`.
 

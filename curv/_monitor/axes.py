@@ -1,5 +1,6 @@
 """Where the examples lie in a tensor, as one number that also serves batches of other sizes and lengths."""
 
+from collections.abc import Container
 from math import prod
 
 from curv._workload.owners import Owners
@@ -9,7 +10,7 @@ _IN_BLOCKS, _IN_TURN = -2, -3  # flattened, from the examples first and from tim
 
 
 def axis_of(owners: Owners, shape: tuple[int, ...]) -> int:
-    """`shape` is that of the positions. The number may be no more than a guess: see `describes`."""
+    """`shape` is that of the positions. The number may be no more than a guess: see `lasts`."""
     axis = owners.axis_in(shape)
     return axis if axis is not None else _IN_BLOCKS if owners.outer == 1 else _IN_TURN
 
@@ -23,6 +24,10 @@ def owners_along(axis: int, shape: tuple[int, ...], examples: int) -> Owners | N
     return Owners(examples, 1 if axis == _IN_BLOCKS else shape[0] // examples)
 
 
-def describes(axis: int, owners: Owners, shape: tuple[int, ...]) -> bool:
+def lasts(axis: int, owners: Owners, shape: tuple[int, ...], cut: Container[int]) -> bool:
+    """Whether `axis` describes these owners, and not just by chance.
+
+    `cut` has the lengths of the first axes that the graph cuts. Such blocks may be equally long in this batch alone."""
     found = owners_along(axis, shape, owners.examples)
-    return owners.index is None and found is not None and found.outer == owners.outer
+    is_regular = owners.index is None and found is not None and found.outer == owners.outer
+    return is_regular and not (axis == _IN_BLOCKS and shape[0] in cut)

@@ -5,19 +5,21 @@ a pass with signs on the examples' losses would bring it the user's own backprop
 node need run twice.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import NamedTuple
+from graphlib import TopologicalSorter
+from itertools import filterfalse
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
 from curv import _torch
-from curv._capture.taps import Call
+from curv._capture.taps import is_tap
 from curv._errors import attempt
-from curv._monitor.axes import axis_of, describes, owners_along
+from curv._monitor.axes import axis_of, lasts, owners_along
 from curv._rows import coarsest, tolerance
 from curv._rows.norms import sq_norm
 from curv._workload import graph
@@ -26,14 +28,14 @@ from curv._workload.lineage import is_data
 from curv._workload.owners import Owners
 from curv._workload.summands import shaped
 
-_MOST = 2  # junctions for each parameter; with more, as in a loop over time, a whole pass is quicker
+_MOST = 2  # junctions for a parameter, on average; with more, as in a loop over time, a whole pass is quicker
 Gradients = tuple[Tensor | None, ...]
 
 
 class _Junction(NamedTuple):
     place: int  # of its node in the walk of the graph
     slots: list[int]  # those of its inputs that lead to the parameters
-    behind: list[int]  # the places of the nodes that they lead to
+    behind: list[int]  # the places of the nodes on the way there, each before its sources
     axes: dict[int, int]  # of the examples, for each output that has a gradient
 
 
@@ -43,7 +45,8 @@ class Step(NamedTuple):
     node: graph.Node
     owners: dict[int, Owners]
     slots: list[int]
-    parameters: dict[str, Tensor]
+    behind: list[graph.Node]
+    names: Mapping[graph.Node, str]  # of the parameters, by their nodes
 
 
 @dataclass
@@ -69,10 +72,14 @@ class Junctions:
         for node in data:
             sources = enumerate(node.next_functions)
             if slots := {slot: edge for slot, edge in sources if edge[0] not in data and leads_to_leaf(edge[0])}:
-                behind = list(graph.walk(slots.values()))
+                behind = _users_first(dict.fromkeys(filter(leads_to_leaf, graph.walk(slots.values()))))
                 junctions.append(_Junction(places[node], list(slots), [places[each] for each in behind], {}))
                 reached.update(behind)
         if len(junctions) > _MOST * len(leaves) or not reached.isdisjoint(data) or set(leaves.values()) - reached:
+            return None
+        if any(
+            _torch.dtype_of(nodes[junction.place]).is_complex for junction in junctions
+        ):  # owners are sought in reals
             return None
         return cls(set(leaves), _wiring(nodes), junctions)
 
@@ -82,27 +89,32 @@ class Junctions:
         edges = (edge for node in nodes for edge in node.next_functions if edge[0] in own)
         return {(places[edge[0]], edge[1]): Site.of_vectors(edge, examples) for edge in edges}
 
-    def learn(self, sites: Mapping[tuple[int, int], Site], found: Mapping[tuple[int, int], Found]) -> bool:
-        """Returns whether every site had backprops to judge by, and a regular layout."""
+    def learn(
+        self, sites: Mapping[tuple[int, int], Site], found: Mapping[tuple[int, int], Found], cut: Container[int]
+    ) -> bool:
+        """Returns whether every site had backprops to judge by, and a layout that lasts. `cut` is as for `lasts`."""
         axes = {junction.place: junction.axes for junction in self._junctions}
         for (place, output), site in sites.items():
             (owners, reached), shape = found[place, output], _torch.shape_of(*site.edge)[: site.axes]
-            if not (owners and reached and describes(axis := axis_of(owners, shape), owners, shape)):
+            if not (owners and reached and lasts(axis := axis_of(owners, shape), owners, shape, cut)):
                 return False
             axes[place][output] = axis
         return True
 
     def steps_in(self, nodes: Sequence[graph.Node], leaves: Mapping[str, graph.Node], examples: int) -> list[Step]:
-        """Empty if this graph differs, or if running a part of it twice could leave a trace."""
-        if leaves.keys() != self.names or _torch.retaining_gradients() or _wiring(nodes) != self._wiring:
+        """Empty if this graph differs, if a parameter has hooks, or if running a node twice could leave a trace."""
+        if leaves.keys() != self.names or _wiring(nodes) != self._wiring:
+            return []
+        if any(_torch.gradient_hooks(leaf.variable) for leaf in leaves.values()):
             return []
         names, steps = {node: name for name, node in leaves.items()}, []
         for place, slots, behind, axes in self._junctions:
             node, others = nodes[place], [nodes[each] for each in behind]
-            owners = {k: owners_along(axis, _torch.shape_of(node, k), examples) for k, axis in axes.items()}
-            if not (all(owners.values()) and all(_runs_twice_unseen(each, self.names) for each in (node, *others))):
+            found = ((k, owners_along(axis, _torch.shape_of(node, k), examples)) for k, axis in axes.items())
+            owners = {k: each for k, each in found if each}
+            if len(owners) < len(axes) or not all(map(_runs_twice_unseen, (node, *filterfalse(is_tap, others)))):
                 return []
-            steps.append(Step(node, owners, slots, {names[n]: n.variable for n in others if n in names}))  # type: ignore[arg-type]
+            steps.append(Step(node, owners, slots, others, names))
         return steps
 
 
@@ -129,27 +141,39 @@ class Signer:
 
     @torch.no_grad()
     def _add(self, step: Step, gradients: Gradients) -> None:
-        if all(part is None for part in gradients):
-            return
-        each = enumerate(gradients)
-        signed = [part if part is None else step.owners[k].weighted(part, self._signs) for k, part in each]
-        sources, parts = step.node.next_functions, _torch.backward_of(step.node, *signed)
-        given = [(sources[slot], part) for slot in step.slots if (part := parts[slot]) is not None]
-        if not given:
-            return
-        seeds = [shaped(part, _torch.shape_of(*edge)).to(_torch.dtype_of(*edge)) for edge, part in given]
-        roots, targets = [GradientEdge(*edge) for edge, _ in given], list(step.parameters.values())
-        found = torch.autograd.grad(roots, targets, seeds, retain_graph=True, allow_unused=True)
-        for name, part in zip(step.parameters, found, strict=True):
-            if part is not None:
-                self._sums[name] = self._sums[name] + part if name in self._sums else part
+        """The nodes are called directly, since the engine would run the user's hooks on them once more."""
+        arrived: dict[graph.Node, dict[int, Tensor]] = defaultdict(dict)
+
+        def run(node: graph.Node, given: Mapping[int, Tensor], slots: Iterable[int]) -> None:
+            parts = (given[0],) if is_tap(node) else _torch.backward_of(node, given)
+            for slot in slots:
+                (source, output), part = node.next_functions[slot], parts[slot] if slot < len(parts) else None
+                if source is not None and part is not None:
+                    _add_to(arrived[source], output, shaped(part, _torch.shape_of(source, output)))
+
+        signed = {k: step.owners[k].weighted(part, self._signs) for k, part in enumerate(gradients) if part is not None}
+        if signed:
+            run(step.node, signed, step.slots)
+        for node in step.behind:
+            if not (given := arrived.pop(node, None)):
+                continue
+            if node in step.names:
+                _add_to(self._sums, step.names[node], given[0].to(node.variable.dtype))
+            else:
+                run(node, given, range(len(node.next_functions)))
 
 
-def _runs_twice_unseen(node: graph.Node, names: set[str]) -> bool:
-    """A tap does if all its parameters go by signs, as a table of relative positions does."""
-    call = getattr(node, "call", None)
-    is_idle_tap = isinstance(call, Call) and not call.broadcast and names.issuperset(call.names.values())
-    return (is_idle_tap or _torch.is_builtin(node)) and _torch.holds_what_it_saved(node)
+def _add_to(sums: dict[Any, Tensor], key: object, part: Tensor) -> None:
+    sums[key] = sums[key] + part if key in sums else part
+
+
+def _runs_twice_unseen(node: graph.Node) -> bool:
+    return _torch.is_builtin(node) and _torch.holds_what_it_saved(node)
+
+
+def _users_first(nodes: Collection[graph.Node]) -> list[graph.Node]:
+    sources = {node: [source for source, _ in node.next_functions if source in nodes] for node in nodes}
+    return list(TopologicalSorter(sources).static_order())[::-1]
 
 
 def _places(nodes: Sequence[graph.Node]) -> dict[graph.Node, int]:

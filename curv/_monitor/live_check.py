@@ -12,10 +12,10 @@ from torch import Tensor
 
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
-from curv._monitor.axes import SHARED, axis_of, describes, owners_along
+from curv._monitor.axes import SHARED, axis_of, lasts, owners_along
 from curv._monitor.junctions import Junctions, Signer
 from curv._monitor.micro_batch import MicroBatch, outputs_among
-from curv._torch import saved_by, shape_of
+from curv._torch import saved_axes, saved_by, shape_of
 from curv._workload import graph
 from curv._workload.cut import Cut, Found, Site
 from curv._workload.grouping import GUESSES, Guess, agrees_with, anchors_of, by_reach, groupings
@@ -25,6 +25,7 @@ from curv._workload.parameters import describe
 from curv._workload.summands import Reduction, learned_weights, reductions_in, summands_of
 
 _BATCH_NORMS = graph.kinds("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit")
+_CUTTING = graph.kinds("Slice", "Split", "SplitWithSizes", "UnsafeSplit", "UnsafeSplitWithSizes")
 
 
 @dataclass
@@ -122,6 +123,13 @@ class LiveGraph:
         return layout
 
     @cached_property
+    def _cut_lengths(self) -> set[int]:
+        """Of the first axes that are sliced or split, as joined sequences are to give each example its own."""
+        cuts = (node for node in self.nodes if graph.kind_of(node) in _CUTTING and saved_axes(node) == [0])
+        lengths = ((shape_of(*node.next_functions[0])[0], shape_of(node)[0]) for node in cuts)
+        return {whole for whole, part in lengths if part < whole}
+
+    @cached_property
     def _junctions(self) -> Junctions | None:
         if self.survey.reorders or not all(batch.has_lineage for batch in self.batches):
             return None
@@ -147,7 +155,7 @@ class LiveGraph:
             return {}, None
         found = self.survey.find(cut, list(self._summands.values()), self.survey.calls, {**outputs, **sites})
         at_sites = {key: found.pop(key) for key in sites}
-        return found, junctions if junctions and junctions.learn(sites, at_sites) else None
+        return found, junctions if junctions and junctions.learn(sites, at_sites, self._cut_lengths) else None
 
     def _keeps_input_axis(self, found: Mapping[object, Found]) -> bool:
         """Where the model has swapped its input's first two axes, the examples must be on the second."""
@@ -206,7 +214,7 @@ class LiveGraph:
                 axis = SHARED if owners is None else 0
             else:
                 axis = axis_of(owners, shape[: call.axes])
-                layout.lasting &= describes(axis, owners, shape)
+                layout.lasting &= lasts(axis, owners, shape, self._cut_lengths)
             # Without backprops, as LoRA's first factor is at first, only an unmistakable shape can be trusted.
             layout.lasting &= reached or (axis == 0 and self.examples not in shape[1 : call.axes])
             layout.axes.append(axis)

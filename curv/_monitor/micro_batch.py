@@ -27,6 +27,7 @@ class MicroBatch:
     tokens: Tensor | int = 0
     second_axes: frozenset[int] = frozenset()  # the lengths of its inputs' second axes
     flat_lengths: frozenset[int] = frozenset()  # of its inputs, with any number of leading axes flattened
+    single_axes: frozenset[tuple[int, int]] = frozenset()  # its inputs' axes of length 1, each with the input's rank
     flaw: str = ""  # why its examples cannot be counted
 
     def runs_along_first_axis(self, sequences: Tensor) -> bool:
@@ -47,6 +48,8 @@ class MicroBatch:
             return
         self.second_axes = frozenset(tensor.shape[1] for tensor in tensors if tensor.ndim > 1)
         self.flat_lengths = frozenset(length for tensor in tensors for length in accumulate(tensor.shape, mul))
+        shapes = (tensor.shape for tensor in tensors if 1 in tensor.shape)
+        self.single_axes = frozenset((k, len(shape)) for shape in shapes for k, size in enumerate(shape) if size == 1)
         lengths = {len(output) for output in outputs if output.ndim}
         first = next((tensor for tensor in tensors if len(tensor) in lengths), tensors[0])
         named = next((part for part in inputs if isinstance(part, Mapping) and "input_ids" in part), {})

@@ -90,7 +90,8 @@ class Trust:
         live.count(live.examples)
         if not all(batch.may_rerun for batch in batches):
             return self._by_shapes(live, reason)
-        key = survey.structure, len(batches), mixing
+        # An axis of length 1 hides which side of the examples it is flattened on.
+        key = survey.structure, len(batches), mixing, batches[0].single_axes
         layout = self._layouts.get(key)
         owners = layout.owners(survey.calls, live.examples) if layout and not layout.interaction else None
         is_known = layout is not None and bool(layout.interaction or owners is not None)

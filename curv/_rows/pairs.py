@@ -31,7 +31,7 @@ def own_pairs(left: Tensor, right: Tensor, dtype: torch.dtype) -> Iterator[tuple
     """The inner products of each side's positions, (..., features, T), in strips that cover one triangle.
 
     The left's are doubled where they also stand for their mirror image."""
-    length = left.shape[-1]
+    length = max(1, left.shape[-1])  # no positions give one empty strip
     width = -(-length // max(1, min(_STRIPS, length // _THINNEST)))
     for start in range(0, length, width):
         tails = left[..., start:], right[..., start:]

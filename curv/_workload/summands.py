@@ -151,7 +151,7 @@ def shaped(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 @torch.no_grad()
 def _inputs(node: graph.Node, gradient: Tensor) -> list[tuple[graph.Edge, Tensor]]:
-    pairs = zip(node.next_functions, backward_of(node, gradient), strict=True)
+    pairs = zip(node.next_functions, backward_of(node, {0: gradient}), strict=True)
     return [(edge, shaped(part, shape_of(*edge))) for edge, part in pairs if edge[0] and part is not None]
 
 

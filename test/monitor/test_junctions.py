@@ -69,7 +69,7 @@ def passes_over(model, names, batches):
 
 
 def sequences(*shapes):
-    return [normal(examples, length, 4) for examples, length in shapes or [(6, 6), (6, 3), (5, 10), (2, 1)]]
+    return [normal(examples, length, 4) for examples, length in shapes or [(6, 6), (6, 3), (5, 10), (2, 2)]]
 
 
 def attention():
@@ -186,21 +186,61 @@ def test_a_retained_gradient_is_not_added_to_twice():
 
     gains = []
     model, names, batches = normed(forward)
-    assert passes_over(model, names, batches[:3])[1:] == [1, 2]
-    assert torch.equal(gains.pop().grad, model.gain.grad)
-    gains.clear()  # while any such tensor lives, junctions are not used
+    assert passes_over(model, names, batches[:3])[1:] == [1, 1]
+    assert torch.equal(gains[-1].grad, model.gain.grad)
 
 
-def test_hooks_on_the_output_and_on_the_parameter_count_once():
+def scaled_by_gain(forward):
+    return Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4))
+
+
+def test_a_hook_on_the_output_counts_once():
     def forward(m, x):
         scaled = m.a(x) * m.gain
         scaled.register_hook(lambda gradient: 2 * gradient)
-        if not m.gain._backward_hooks:
-            m.gain.register_hook(lambda gradient: gradient * torch.tensor([0, 1, 2, 3]))
         return m.b(scaled.tanh())
 
-    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4))
-    assert passes_over(model, ["gain"], sequences())[1:] == [1, 1, 1]
+    assert passes_over(scaled_by_gain(forward), ["gain"], sequences((6, 6), (5, 3)))[1:] == [1]
+
+
+def test_a_parameter_that_gets_a_hook_takes_a_whole_pass():
+    def forward(m, x):
+        if m.step == 2 and not m.gain._backward_hooks:
+            m.gain.register_hook(lambda gradient: gradient * torch.arange(4))
+        return m.b((m.a(x) * m.gain).tanh())
+
+    assert passes_over(scaled_by_gain(forward), ["gain"], sequences()[:3])[1:] == [1, 2]
+
+
+@pytest.mark.parametrize("on_parameter", [False, True])
+def test_a_hook_that_adds_noise_draws_what_it_draws_without_a_monitor(on_parameter):
+    def forward(m, x):
+        gain = m.gain if on_parameter else m.gain.exp()
+        if m.step and not gain._backward_hooks:
+            gain.register_hook(lambda gradient: gradient + torch.randn_like(gradient))
+        return m.b((m.a(x) * gain).tanh())
+
+    found = []
+    for monitored in (False, True):
+        torch.manual_seed(0)
+        model = scaled_by_gain(forward)
+        with curv.Monitor(model) if monitored else nullcontext() as monitor:
+            for step in range(3):
+                model.step = step
+                model.zero_grad()
+                losses_of(model(normal(6, 4))).mean().backward()
+                if monitor:
+                    monitor.step()
+        found.append(torch.cat([model.gain.grad, normal(1)]))
+    assert torch.equal(*found)
+
+
+def test_complex_numbers_take_a_whole_pass():
+    def forward(m, x):
+        return m.b(torch.fft.irfft(torch.fft.rfft(m.a(x)) * torch.view_as_complex(m.filter)))
+
+    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), filter=normal(3, 2))
+    assert passes_over(model, ["filter"], sequences((6, 6), (5, 3)))[1:] == [2]
 
 
 def test_a_hook_on_the_node_is_found_out_by_the_whole_pass():
@@ -209,8 +249,7 @@ def test_a_hook_on_the_node_is_found_out_by_the_whole_pass():
         scaled.grad_fn.register_hook(lambda parts, _: (parts[0], None if parts[1] is None else 2 * parts[1]))
         return m.b(scaled.tanh())
 
-    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4))
-    assert passes_over(model, ["gain"], sequences())[1:] == [2, 2, 2]
+    assert passes_over(scaled_by_gain(forward), ["gain"], sequences())[1:] == [2, 2, 2]
 
 
 def test_the_same_operations_wired_differently():
@@ -218,8 +257,35 @@ def test_the_same_operations_wired_differently():
         first = m.a(x) * (m.gain if m.step == 1 else x.new_ones(4))
         return m.b(first.tanh() * m.gain)
 
-    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4))
-    assert passes_over(model, ["gain"], sequences())[1:] == [2, 1, 1]
+    assert passes_over(scaled_by_gain(forward), ["gain"], sequences())[1:] == [2, 1, 1]
+
+
+def joined(m, x):
+    lengths = [3, 3, 3, 3] if m.step == 0 else [9, 1, 1, 1]
+    tokens = m.first(torch.cat([row[:length] for row, length in zip(x, lengths, strict=True)])).tanh()
+    return m.b(torch.stack([part.mean(0) for part in tokens.split(lengths)]))
+
+
+def frames_first(m, x):
+    frames = x.unflatten(1, (-1, 3)).transpose(0, 1)
+    return m.b(m.first(frames.reshape(-1, 4)).tanh().view(frames.shape).mean((0, 2)))
+
+
+@pytest.mark.parametrize("has_rule", [False, True])
+@pytest.mark.parametrize("forward", [joined, frames_first])
+def test_a_layout_that_is_regular_by_chance_in_the_first_batch(forward, has_rule):
+    first = nn.Linear(4, 4, bias=False) if has_rule else Net(lambda m, x: x @ m.weight, weight=normal(4, 4))
+    model = Net(lambda m, x: forward(m, x.flatten(1, 2)), first=first, b=nn.Linear(4, 2))
+    with curv.Monitor(model) as monitor:
+        for step in range(2):
+            model.step = step
+            losses = losses_of(model(normal(4, 3 if model.step or forward is joined else 1, 3, 4)))
+            rows = gradients(model, losses)["first.weight"]
+            model.zero_grad()
+            losses.mean().backward()
+            monitor.step()
+    expected = rows.var(0).sum() if has_rule else moments(rows)[1]
+    assert monitor.state_dict()["window"][1]["moments"][0][1] == pytest.approx(float(expected), rel=1e-9)
 
 
 def test_an_order_that_depends_on_the_data():
@@ -236,7 +302,7 @@ def test_a_penalty_on_the_parameter_is_no_noise():
     def forward(m, x):
         return m.b((m.a(x) * m.gain).tanh())
 
-    model, (x, *_) = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 2), gain=normal(4)), sequences()
+    model, (x, *_) = scaled_by_gain(forward), sequences()
     expected = moments(gradients(model, losses_of(model(x)) + model.gain.square().sum())["gain"])
     with curv.Monitor(model, params="gain") as monitor:
         for _ in range(3):

@@ -300,3 +300,12 @@ def test_reruns_move_no_buffer_of_a_checkpointed_block_and_no_retained_gradient(
         return [output.grad, *model.buffers(), *(p.grad for p in model.parameters())]
 
     assert all(map(torch.equal, run(True), run(False)))
+
+
+def test_a_sequence_of_no_positions():
+    model = Net(lambda m, x: m.a(x[:, 0]) + m.b(x[:, 1:]).sum(1), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    x = 1 + normal(6, 1, 8) / 3
+    with pytest.warns(UserWarning, match="covers 100.0%"):
+        monitor = repeated(model, lambda: model(x).square().mean(), 2)
+    each = {name: rows.flatten(1) for name, rows in gradients(model, model(x).square().mean(1)).items()}
+    assert not monitor.skipped_steps and monitor.noise_scale.value == pytest.approx(noise_scale(each))

@@ -105,7 +105,7 @@ def _parts_of(objective: Objective, node: graph.Node) -> Iterator[SoftmaxPart]:
         if graph.reaches(graph.edge_of(slopes), [(node, 0)]):
             (curvatures,) = torch.autograd.grad(slopes.sum(), result, retain_graph=True)
         with torch.no_grad():
-            weighted = [backward_of(node, factor)[0] for factor in (torch.ones_like(slopes), slopes, curvatures)]
+            weighted = [backward_of(node, {0: factor})[0] for factor in (torch.ones_like(slopes), slopes, curvatures)]
     classes = weighted[0].shape[axis]
     pulled = [pull_back(objective, GradientEdge(*node.next_functions[0]), each) for each in weighted]
     for index, (output, owners) in enumerate(zip(objective.outputs, objective.output_owners, strict=True)):
