@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, optim
 
 from curv._errors import InputError
-from curv._torch import is_sharded
+from curv._torch import as_real, is_sharded
 
 _STALE = 9  # a batch that adds this many times the stored second moment shows that moment to be out of date
 _STALE_FROM_STEP = 10  # before it, a moment of a few gradients is often that small by chance
@@ -38,6 +38,7 @@ class Divisor:
 
     def __init__(self, parameter: Tensor, state: Mapping[str, Any], group: Mapping[str, Any]) -> None:
         self.steps, self._eps = int(state.get("step", 0)), group["eps"]
+        parameter = as_real(parameter.detach())
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         # A further step with gradient g would make v̂ into `kept`·v̂ + `gained`·g².
         if "betas" in group:
@@ -89,7 +90,7 @@ class Divisor:
         return whole
 
     def _squared(self, gradient: Tensor) -> Tensor:
-        return gradient.detach().to(self._moment.dtype).square()
+        return as_real(gradient.detach()).to(self._moment.dtype).square()
 
     def _filled_in(self, squares: Tensor, factor: float) -> Tensor:
         gain = squares * (self._gained * factor)
@@ -114,10 +115,10 @@ def as_rows(tensors: Sequence[Tensor]) -> Tensor:
 def _second_moment(state: Mapping[str, Any], group: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
     """v̂, as a new tensor."""
     if "betas" in group:
-        moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"].to(dtype)
+        moment = as_real(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]).to(dtype)
         return moment / (1 - float(group["betas"][1]) ** float(state["step"]))
-    moment = state["square_avg"].to(dtype, copy=True)
-    return (moment - state["grad_avg"].to(dtype).square()).clamp_min(0) if group["centered"] else moment
+    moment = as_real(state["square_avg"]).to(dtype, copy=True)
+    return (moment - as_real(state["grad_avg"]).to(dtype).square()).clamp_min(0) if group["centered"] else moment
 
 
 def divisors(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[str, Divisor]:

@@ -86,6 +86,11 @@ def in_float64(tensor: Tensor) -> Tensor:
     return tensor.to(float64_device(tensor.device)).double()
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """With complex numbers as pairs, which is how optimizers treat them."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 

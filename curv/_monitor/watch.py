@@ -221,7 +221,9 @@ class Watch:
     def _held(self, name: str) -> Tensor | None:
         """`.grad`, in the optimizer's coordinates."""
         gradient, divisor = self.parameters[name].grad, self._divisors.get(name)
-        return gradient if gradient is None or not divisor else gradient * divisor.on(gradient / self._scale).rsqrt_()
+        if gradient is None or not divisor:
+            return gradient
+        return _torch.as_real(gradient) * divisor.on(gradient / self._scale).rsqrt_()
 
     @contextmanager
     def _measuring(self, survey: Survey, plan: Plan, batches: list[MicroBatch]) -> Iterator[None]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from curv._rows.precision import working_dtype
+from curv._torch import as_real
 
 _CHUNK = 512
 SKETCH_SIZE = 4
@@ -31,10 +32,6 @@ def squares_of(tensor: Tensor) -> Tensor:
     """Of each real number in it, in at least float32."""
     values = as_real(tensor)
     return values.to(working_dtype(values.dtype)).square()
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def sketching_directions(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:

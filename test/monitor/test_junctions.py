@@ -243,6 +243,30 @@ def test_complex_numbers_take_a_whole_pass():
     assert passes_over(model, ["filter"], sequences((6, 6), (5, 3)))[1:] == [2]
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop])
+def test_a_complex_parameter_in_the_optimizers_coordinates_is_two_real_ones(kind):
+    def forward(m, x):
+        weights = m.filter if m.filter.is_complex() else torch.view_as_complex(m.filter)
+        return m.b(torch.fft.irfft(torch.fft.rfft(x) * weights))
+
+    found = []
+    for view in (torch.view_as_complex, torch.clone):
+        torch.manual_seed(0)
+        model = Net(forward, b=nn.Linear(4, 2), filter=view(normal(3, 2)))
+        optimizer = kind(model.parameters())
+        with curv.Monitor(model, optimizer=optimizer) as monitor:
+            for _ in range(13):
+                optimizer.zero_grad()
+                for x in normal(2, 6, 4):
+                    losses_of(model(x)).mean().backward()
+                model.filter.grad = model.filter.grad.resolve_conj()
+                monitor.step()
+                optimizer.step()
+        assert monitor.skipped_steps == 1  # before the optimizer's first
+        found.append(monitor.per_parameter["filter"].value)
+    assert found[0] == pytest.approx(found[1], rel=1e-9)
+
+
 def test_a_hook_on_the_node_is_found_out_by_the_whole_pass():
     def forward(m, x):
         scaled = m.a(x) * m.gain
