@@ -34,7 +34,7 @@ class Collection:
         root = root_of(tapped.objective, parameters)
         scale = tapped.objective.weight / tapped.size
         stacks, drawn = Stacks(), Stacks()
-        masses: list[tuple[dict[str, float], str, Tensor]] = []  # read in one wait; they also show NaN
+        masses: list[tuple[dict[str, float], str, Tensor]] = []  # read in one wait; they show NaN in the roots
 
         def keep(totals: dict[str, float], name: str, rows: Rows) -> None:
             masses.append((totals, name, rows.mass.sum()))
@@ -46,7 +46,7 @@ class Collection:
             else:
                 drawn.add(name, rows)
 
-        tapped.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch, finite=False)
+        tapped.gradient_rows(partial(keep, self.gradient_mass), scale, self.activity.watch)
         if names := parameters.keys() - plan.sampled:
             for cotangent in root.exact():
                 tapped.rows(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from curv._budget import Budget
 from curv._capture import check, interaction
-from curv._capture.rules import mixes_examples
+from curv._capture.rules import mixes_examples, rule_for
 from curv._capture.tapped_pass import TappedPass
 from curv._capture.taps import Call, Taps
 from curv._capture.verdicts import Verdict, Verdicts
@@ -26,6 +26,12 @@ def _differ(batch: Batch) -> bool:
     inputs = [tensor for tensor in tensors_in(batch.inputs) if tensor.ndim and tensor.layout == torch.strided]
     main = max(inputs, key=Tensor.numel, default=None)
     return batch.size > 1 and main is not None and (len(main) == 1 or not torch.equal(main[1:], main[:-1]))
+
+
+def _with_data_copied(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A step may keep its data in a buffer that it fills anew in each pass, while earlier rows and graphs live on."""
+    is_trained = torch.is_grad_enabled() and any(value.requires_grad for value in layer.parameters(recurse=False))
+    return tuple(x.clone() if is_trained and isinstance(x, Tensor) and not x.requires_grad else x for x in args)
 
 
 class Capture:
@@ -68,6 +74,8 @@ class Capture:
         for name, layer in self.workload.model.named_modules():
             if reason := mixes_examples(layer):
                 cleanup.enter_context(layer.register_forward_pre_hook(partial(refuse, name, reason)))
+            if self.workload.given_step and rule_for(layer):
+                cleanup.enter_context(layer.register_forward_pre_hook(_with_data_copied))
         return taps
 
     def _tapped(self, batch: Batch) -> TappedPass:

@@ -103,14 +103,14 @@ class TappedPass:
         return self._finite_in_order(norms)
 
     def gradient_rows(
-        self, reduce: Reducer[T] = _keep, scale: float = 1, watch: Receiver | None = None, finite: bool = True
+        self, reduce: Reducer[T] = _keep, scale: float = 1, watch: Receiver | None = None
     ) -> dict[str, T]:
         """The rows of `scale` times the per-example gradients, penalties in the loss included."""
         cotangent, penalties = self.gradient()
         if scale != 1:
             cotangent = [part * scale for part in cotangent]
             penalties = {name: rows * scale for name, rows in penalties.items()}
-        return self.rows(cotangent, reduce, watch=watch, extra=penalties, finite=finite)
+        return self.rows(cotangent, reduce, watch=watch, extra=penalties)
 
     def gradient_sq_norms(self) -> dict[str, Tensor]:
         if len(self.checked_sq_norms) < len(self.workload.parameters):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,19 +40,14 @@ class _Gate(torch.autograd.Function):
         return tangent.clone()  # an operation in place after the gate must leave the output's tangent as it was
 
 
-class Gated(NamedTuple):
-    output: Tensor  # what went into a gate
-    entered: Tensor  # and what came out
-
-
 class Gates:
-    """`tensors` has each gate's by its edge, in the order of the forward pass; `names` has its module.
+    """`outputs` has each gate's tensor by its edge, in the order of the forward pass; `names` has its module.
 
     Holding every module's output can double a pass's memory. So if it is known which modules `lead_to_loss`, the
     others' entries are None."""
 
     def __init__(self, lead_to_loss: Collection[str]) -> None:
-        self.tensors: dict[graph.Edge, Gated | None] = {}
+        self.outputs: dict[graph.Edge, Tensor | None] = {}
         self.names: dict[graph.Edge, str] = {}
         self._lead_to_loss = lead_to_loss
         self._switch, self._depth = _Switch(), 0
@@ -82,29 +77,29 @@ class Gates:
         node = tensor.grad_fn
         if node is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
             return tensor
-        if graph.edge_of(tensor) in self.tensors or not is_data(node) or self._follows_loss(node):
+        if graph.edge_of(tensor) in self.outputs or not is_data(node) or self._follows_loss(node):
             return tensor
         gated = _Gate.apply(tensor, self._switch)
         is_kept = not (name and self._lead_to_loss) or name in self._lead_to_loss
-        self.tensors[graph.edge_of(gated)] = Gated(tensor, gated) if is_kept else None
+        self.outputs[graph.edge_of(gated)] = tensor if is_kept else None
         if name:
             self.names[graph.edge_of(gated)] = name
         return gated
 
     def around_loss(self, function: Callable[[Tensor], Tensor], prediction: Tensor, gated: bool) -> Tensor:
         """A loss function's result. If `gated`, the loss begins here, or at the output that this only rearranges."""
-        nodes = graph.walk([graph.edge_of(prediction)], stop=self.tensors)
+        nodes = graph.walk([graph.edge_of(prediction)], stop=self.outputs)
         if gated and not all(graph.kind_of(node) in _SELECTING or graph.is_scaling(node) for node in nodes):
             prediction = self.gate(None, prediction)
         result = function(prediction)
         self._losses.add(result.grad_fn)
         return result
 
-    def pop_last_before(self, loss: Tensor) -> dict[graph.Edge, Gated | None]:
+    def pop_last_before(self, loss: Tensor) -> dict[graph.Edge, Tensor | None]:
         """The gates that the loss reaches without crossing another. All tensors are let go."""
-        tensors, self.tensors = self.tensors, {}
-        met = graph.reaches(graph.edge_of(loss), tensors)
-        return {edge: each for edge, each in tensors.items() if edge in met}
+        outputs, self.outputs = self.outputs, {}
+        met = graph.reaches(graph.edge_of(loss), outputs)
+        return {edge: each for edge, each in outputs.items() if edge in met}
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         self._depth += 1

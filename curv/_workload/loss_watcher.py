@@ -43,7 +43,8 @@ def is_normalised(logits: Tensor, axis: int, precision: torch.dtype) -> bool:
 
 
 class LossWatcher(TorchFunctionMode):
-    """Computes cross-entropy in `dtype`, position by position, and records it in `terms`.
+    """Computes cross-entropy in `dtype`, position by position, and records it in `terms`, and the first
+    argument of each `kl_div` from a fixed teacher in `students`.
 
     With `widen`, all other arithmetic is brought to `dtype` too, since the loss's own constants
     (class weights, targets) are still in the model's type. `gates` are told of each loss function.
@@ -53,6 +54,7 @@ class LossWatcher(TorchFunctionMode):
         super().__init__()
         self._dtype, self._widen, self._gates = dtype, widen, gates
         self.terms: list[SoftmaxTerm] = []
+        self.students: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -63,6 +65,10 @@ class LossWatcher(TorchFunctionMode):
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in (F.cross_entropy, F.nll_loss) and kwargs.get("size_average") is kwargs.get("reduce") is None:
             return self._softmax(func, *args, **kwargs)
+        if func is F.kl_div and args[0].requires_grad and not args[1].requires_grad:
+            student = self._widened(args[0]) if self._widen else args[0]
+            self.students.append(student.view_as(student))  # a node of its own, which only this term's slopes reach
+            args = self.students[-1], *args[1:]
         if func is Tensor.float and args[0].dtype == torch.float64 and args[0].requires_grad:
             return args[0]  # Hugging Face's losses mean this as an upcast
         if (

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from curv._errors import CurvError, InputError, InteractionError
 from curv._workload import graph
 from curv._workload.cut import Cotangent, Cut
-from curv._workload.log_probabilities import with_softmax_curvature
+from curv._workload.log_probabilities import log_sum_exps
 from curv._workload.loss_watcher import SoftmaxTerm
 from curv._workload.owners import Owners
 from curv._workload.summands import Reduction, reductions_in
@@ -28,8 +28,8 @@ class Objective:
     value: Tensor  # what the user's loss returned: a scalar, or (n,)
     outputs: list[Tensor]  # those of the model's outputs that the loss depends on
     points: list[GradientEdge]  # where they enter the loss
-    entered: list[Tensor]  # what the loss got at those points, and may have overwritten since
     softmax_terms: list[SoftmaxTerm]
+    students: list[Tensor]  # what each `kl_div` from a fixed teacher was given
     find_reduction: Callable[["Objective"], str]
     is_data: Callable[[graph.Node], bool]  # whether a node of the loss depends on the batch
 
@@ -46,7 +46,7 @@ class Objective:
     @cached_property
     def curved_total(self) -> Tensor:
         """`total`, for second derivatives in the outputs."""
-        return with_softmax_curvature(self)
+        return sum(log_sum_exps(self), self.total)
 
     @property
     def mean(self) -> Tensor:
@@ -123,9 +123,9 @@ class Objective:
         """Within this, a derivative in one of the `points` holds the other outputs fixed."""
         return nullcontext()
 
-    def steps_to(self, term: SoftmaxTerm) -> set[str]:
-        """The kinds of operation between the outputs and the term's logits."""
-        return {graph.kind_of(node) for node in graph.walk([graph.edge_of(term.logits)], stop=self.edges)}
+    def steps_to(self, inner: Tensor) -> set[str]:
+        """The kinds of operation between the outputs and a tensor inside the loss."""
+        return {graph.kind_of(node) for node in graph.walk([graph.edge_of(inner)], stop=self.edges)}
 
     def gradient(self, create_graph: bool = False) -> list[Tensor]:
         """∂ℓᵢ/∂output."""

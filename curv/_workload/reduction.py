@@ -14,7 +14,7 @@ _GROWTH = {1.0: "mean", 2.0: "sum"}
 def named_by_call(objective: Objective) -> str | None:
     """The `reduction` of a cross-entropy that is the whole loss."""
     for term in objective.softmax_terms:
-        if term.result is objective.value and objective.steps_to(term) <= graph.REARRANGING:
+        if term.result is objective.value and objective.steps_to(term.logits) <= graph.REARRANGING:
             return term.reduction
     return None
 

@@ -65,7 +65,7 @@ class StepObjective(Objective):
         if list(self._summands) != [term.losses[:2]] or term.logits.ndim < 2 or output.shape[:1] != (self.size,):
             return False
         kinds = set(map(graph.kind_of, graph.walk(self._summands, stop=self.edges)))
-        return kinds <= _ON_LABELS and self.steps_to(term) <= graph.ORDER_PRESERVING
+        return kinds <= _ON_LABELS and self.steps_to(term.logits) <= graph.ORDER_PRESERVING
 
     @cached_property
     def passes_outputs(self) -> bool:

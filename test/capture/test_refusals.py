@@ -148,3 +148,10 @@ def test_interaction_behind_a_weight_of_zero():
     nn.init.zeros_(model.last.weight)
     with pytest.raises(curv.CurvError, match=r"examples interact.*`middle"):
         curv.per_example_grads(model, (normal(8, 4), normal(8, 4)), squared_error)
+
+
+def test_analyze_refuses_an_infinite_input_that_only_a_frozen_weight_multiplies():
+    model, x = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2)), torch.randn(4, 2)
+    x[3, 0] = torch.inf
+    with pytest.raises(curv.CurvError, match="first appear in the inputs"):
+        curv.analyze(model, (x, torch.zeros(4).long()), nn.CrossEntropyLoss(), params="*.bias")

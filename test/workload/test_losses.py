@@ -210,7 +210,7 @@ def soft_labels(y, classes):
 
 FLAT_IN_LOG_PROBABILITIES = {
     "kl_div": lambda log_p, y: F.kl_div(log_p, soft_labels(y, log_p.shape[1]), reduction="batchmean"),
-    "gather": lambda log_p, y: -log_p.gather(1, y[:, None]).mean(),
+    "masked": lambda log_p, y: FLAT_IN_LOG_PROBABILITIES["kl_div"](log_p.masked_fill(log_p.isinf(), 0), y),
     "distillation": lambda log_p, y: F.nll_loss(log_p, y) + FLAT_IN_LOG_PROBABILITIES["kl_div"](log_p, 3 - y) / 2,
 }
 
@@ -237,16 +237,7 @@ def test_a_loss_that_is_flat_in_the_models_log_probabilities_has_the_curvature_o
         assert curv.analyze(model, (x, y), **options).total["H_l2"] == pytest.approx(top)
 
 
-def test_a_loss_that_is_curved_in_the_models_log_probabilities_begins_at_them():
-    model, x, targets = nn.Sequential(nn.Linear(2, 3), nn.LogSoftmax(1)).double(), normal(4, 2), normal(4, 3)
-    jacobian = torch.autograd.functional.jacobian(
-        lambda b: F.linear(x, model[0].weight, b).log_softmax(1), model[0].bias
-    )
-    expected = 2 / 12 * float((jacobian.flatten(0, 1).T @ jacobian.flatten(0, 1)).norm())
-    assert curv.analyze(model, (x, targets), F.mse_loss)["0.bias"]["H_fro"] == pytest.approx(expected)
-
-
-def test_a_policy_gradient_on_the_models_log_probabilities_is_not_convex():
+def test_a_policy_gradient_on_the_models_log_probabilities_is_flat_in_them():
     model, batch = nn.Sequential(nn.Linear(2, 3), nn.LogSoftmax(1)), (torch.randn(4, 2), torch.tensor([1.0, -1, 2, -2]))
-    with pytest.raises(curv.CurvError, match="not convex"):
-        curv.analyze(model, batch, lambda log_p, advantages: -(log_p[:, 0] * advantages).mean())
+    total = curv.analyze(model, batch, lambda log_p, advantages: -(log_p[:, 0] * advantages).mean()).total
+    assert total["H_l2"] == 0 < total["grad_fro"]

@@ -446,3 +446,19 @@ def test_a_step_does_not_hold_the_outputs_that_its_loss_does_not_take():
     model[2].register_forward_hook(lambda *_: held.append(outputs[-1]() is not None))
     curv.per_example_grads(model, torch.randn(5, 3), training_step=lambda x: model(x).square().mean(), check=False)
     assert held[0] and not held[-1]  # the trial finds out
+
+
+@pytest.mark.parametrize("method", ["exact", "kron"])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_step_that_refills_a_buffer_of_its_own(padding, method):
+    model, buffer = nn.Conv1d(8, 8, 3, padding=padding).double(), torch.empty(4, 8, 3, dtype=torch.float64).numpy()
+    data = [(normal(4, 8, 3), normal(4, 8, 1 + 2 * padding)) for _ in range(3)]
+
+    def step(batch):
+        buffer[: len(batch[0])] = batch[0].numpy()
+        return F.mse_loss(model(torch.from_numpy(buffer[: len(batch[0])])), batch[1])
+
+    found = curv.analyze(model, data, training_step=step, method=method)["weight"]
+    assert dict(found) == pytest.approx(
+        dict(curv.analyze(model, data, F.mse_loss, method=method)["weight"]), nan_ok=True
+    )

@@ -123,7 +123,7 @@ def softmax_root(objective: Objective) -> SoftmaxRoot | None:
     (slopes,) = torch.autograd.grad(objective.total, term.losses, create_graph=True)
     if slopes.requires_grad or not (term.applies_softmax or is_normalised(term.logits, 1, precision)):
         return None
-    kinds = objective.steps_to(term)
+    kinds = objective.steps_to(term.logits)
     # log_softmax only shifts the logits, which changes neither the loss nor its root.
     shifted = "LogSoftmaxBackward0" in kinds and is_normalised(term.logits, 1, precision)
     if not kinds - ({"LogSoftmaxBackward0"} if shifted else set()) <= graph.REARRANGING:
