@@ -93,13 +93,18 @@ def is_reproduced(piece: Objective, expected: Sequence[Tensor], precision: torch
 
 def _same_in_pieces(tapped: TappedPass) -> bool:
     """It costs one forward pass in all, with one spare graph at a time."""
-    with_slopes, batch = _loss_may_couple(tapped), tapped.evaluation.batch
+    workload, batch, with_slopes = tapped.workload, tapped.evaluation.batch, _loss_may_couple(tapped)
+    skips_loss = workload.by_outputs and not with_slopes and len(tapped.outputs) == 1
     with tapped.taps.active():
         whole = by_example(tapped.objective, with_slopes)
 
     def is_same(span: slice) -> bool:
-        piece = tapped.workload.evaluate(batch.select(span)).objective
-        return is_reproduced(piece, [rows[span] for rows in whole], tapped.precision, with_slopes)
+        nonlocal skips_loss
+        piece, expected = batch.select(span), [rows[span] for rows in whole]
+        if skips_loss and len(outputs := workload.model_outputs(piece)) == 1:
+            return agree(Owners(piece.size).flat(outputs[0]), expected[0], tapped.precision)
+        skips_loss = False  # only it tells which of several outputs counts
+        return is_reproduced(workload.evaluate(piece).objective, expected, tapped.precision, with_slopes)
 
     with attempt(), tapped.evaluation.random_state.replayed():
         return bool(whole) and all(is_same(slice(start, None, _PIECES)) for start in range(_PIECES))

@@ -22,7 +22,7 @@ from curv._workload.rollback import ModelState, RandomState, differentiable
 from curv._workload.step_objective import StepObjective
 from curv._workload.trace import Trace
 from curv._workload.training_step import TrainingStep, loss_in_output, loss_in_result, shadowed, step_of
-from curv._workload.tree import branches
+from curv._workload.tree import branches, tensors_in
 
 # Not a ContextVar, which autograd's device threads would not see when they rerun a checkpointed block.
 open_workloads: list["Workload"] = []
@@ -226,6 +226,11 @@ class Workload:
             self.by_outputs = False
             random_state.restore()
         return Evaluation(batch, self.step_objective(batch), random_state)
+
+    def model_outputs(self, batch: Batch) -> list[Tensor]:
+        """The differentiable ones, without the loss. Only for a workload that goes `by_outputs`."""
+        with self._from_the_start():
+            return [output for output in tensors_in(self._run(batch.copied_to(self.device))) if output.requires_grad]
 
     @contextmanager
     def time_first(self) -> Iterator[None]:
