@@ -14,7 +14,7 @@ from workloads import OTHER_WORKLOADS, WORKLOADS
 import curv
 
 # A timing spans this many steps, so that the median does not hide the work that only some steps do.
-STEPS = {"mlp": 10, "narrow": 10}
+STEPS = {"mlp": 10, "narrow": 10, "recurrent": 10}
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "mlp": {"default": {}},
     "lm": {"default": {}, "norm layers": {"params": "*norm*"}},
@@ -23,6 +23,7 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "batch_norm": {"default": {}},
     "attention": {"default": {}},
     "checkpointed": {"default": {}},
+    "recurrent": {"default": {}},
     "denoiser": {"default": {}, "optimizer=": {"optimizer": True}},
 }
 

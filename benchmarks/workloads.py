@@ -85,11 +85,29 @@ def attention(batch: int = 32) -> Workload:
 
 
 def checkpointed(batch: int = 32) -> Workload:
-    """The same with its blocks checkpointed, so that no node of them can be run twice in one pass."""
+    """The same, with its blocks checkpointed."""
     model, data, loss = attention(batch)
     for block in list(model.children())[1:-1]:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     return model, data, loss
+
+
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(64, 128), nn.Linear(128, 10)
+
+    def forward(self, sequences: Tensor) -> Tensor:
+        state = None
+        for x in sequences.unbind(1):
+            state = self.cell(x, state)
+        return self.head(state)
+
+
+def recurrent(batch: int = 32) -> Workload:
+    """Its cell has no rule, and runs too often for anything but a whole extra backward pass."""
+    torch.manual_seed(0)
+    return _Recurrent(), (torch.randn(batch, 40, 64), torch.randint(10, (batch,))), nn.CrossEntropyLoss()
 
 
 def denoiser(batch: int = 32) -> Workload:
@@ -100,4 +118,6 @@ def denoiser(batch: int = 32) -> Workload:
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {"mlp": mlp, "cnn": cnn, "lm": lm}
-OTHER_WORKLOADS = {function.__name__: function for function in (narrow, batch_norm, attention, checkpointed, denoiser)}
+OTHER_WORKLOADS = {
+    function.__name__: function for function in (narrow, batch_norm, attention, checkpointed, recurrent, denoiser)
+}

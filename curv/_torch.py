@@ -27,6 +27,8 @@ from curv import _plain_forms
 BatchNorm = nn.modules.batchnorm._BatchNorm
 DDP_OUTPUT_NODE = "_DDPSinkBackward"
 MEMBER_TABLES = "_parameters", "_buffers", "_modules"  # keys of a module's `vars`
+# A mistake in `keeping_saved` would stop the user's training, so raise this only once its tests pass on a later one.
+_CHECKPOINTS_ARE_KNOWN = torch.__version__ < "2.14.0.dev0"
 
 
 # Modules and tensors
@@ -216,11 +218,39 @@ def is_builtin(node: Any) -> bool:
     return bool(re.fullmatch(r"\w+Backward\d+|AccumulateGrad", type(node).__name__))
 
 
-def holds_what_it_saved(node: Any) -> bool:
-    """A checkpoint does not, and hands each tensor over only once in a pass. Older versions do not tell."""
+def can_keep_saved(node: Any) -> bool:
+    """Whether `keeping_saved` works on it. Older versions do not tell who holds a saved tensor."""
+    return all(getattr(saved, "unpack_hook", True) is None or _is_checkpointed(saved) for saved in _saved_in(node))
+
+
+@contextmanager
+def keeping_saved(node: Any) -> Iterator[None]:
+    """The node can run within this, and again in the same pass. A checkpoint would hand each tensor over only once."""
+    holders = [saved.data for saved in _saved_in(node) if saved.unpack_hook is not None]
+    for holder in holders:
+        holder.handles = _Unspent(holder.handles)
+    try:
+        yield
+    finally:
+        for holder in holders:
+            holder.handles = dict(holder.handles)
+
+
+class _Unspent(dict[Any, Any]):
+    """A checkpoint marks a recomputed tensor as spent by setting its handle to None."""
+
+    def __setitem__(self, backward_pass: Any, handle: Any) -> None:
+        if handle is not None:
+            super().__setitem__(backward_pass, handle)
+
+
+def _is_checkpointed(saved: Any) -> bool:
+    return _CHECKPOINTS_ARE_KNOWN and type(getattr(saved, "data", None)) is torch.utils.checkpoint._Holder
+
+
+def _saved_in(node: Any) -> list[Any]:
     values = (getattr(node, field) for field in _saved_fields(node.__class__))
-    saved = (each for value in values for each in (value if isinstance(value, tuple) else (value,)))
-    return all(getattr(each, "unpack_hook", True) is None for each in saved)
+    return [saved for value in values for saved in (value if isinstance(value, tuple) else (value,))]
 
 
 @cache

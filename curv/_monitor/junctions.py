@@ -145,7 +145,7 @@ class Signer:
         arrived: dict[graph.Node, dict[int, Tensor]] = defaultdict(dict)
 
         def run(node: graph.Node, given: Mapping[int, Tensor], slots: Iterable[int]) -> None:
-            parts = (given[0],) if is_tap(node) else _torch.backward_of(node, given)
+            parts = _derivative(node, given)
             for slot in slots:
                 (source, output), part = node.next_functions[slot], parts[slot] if slot < len(parts) else None
                 if source is not None and part is not None:
@@ -163,12 +163,19 @@ class Signer:
                 run(node, given, range(len(node.next_functions)))
 
 
+def _derivative(node: graph.Node, given: Mapping[int, Tensor]) -> Gradients:
+    if is_tap(node):
+        return (given[0],)
+    with _torch.keeping_saved(node):
+        return _torch.backward_of(node, given)
+
+
 def _add_to(sums: dict[Any, Tensor], key: object, part: Tensor) -> None:
     sums[key] = sums[key] + part if key in sums else part
 
 
 def _runs_twice_unseen(node: graph.Node) -> bool:
-    return _torch.is_builtin(node) and _torch.holds_what_it_saved(node)
+    return _torch.is_builtin(node) and _torch.can_keep_saved(node)
 
 
 def _users_first(nodes: Collection[graph.Node]) -> list[graph.Node]:

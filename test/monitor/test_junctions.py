@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import ranks
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import curv
+from curv import _torch
 from curv._monitor import junctions
 from curv._monitor.trust import Trust
 
@@ -167,14 +169,52 @@ def test_ranks_give_what_whole_passes_give():
         assert found == pytest.approx(expected, rel=1e-9)
 
 
-def test_checkpointing_that_comes_and_goes():
+def saved_on_the_cpu(block, h):
+    with torch.autograd.graph.save_on_cpu():
+        return block(h)
+
+
+@pytest.mark.parametrize(
+    ("wrapped", "passes"),
+    [
+        pytest.param(partial(checkpoint, use_reentrant=False), 1, id="checkpoint"),
+        pytest.param(
+            partial(checkpoint, partial(checkpoint, use_reentrant=False), use_reentrant=False), 1, id="nested"
+        ),
+        pytest.param(saved_on_the_cpu, 2, id="other hooks"),
+    ],
+)
+def test_hooks_on_saved_tensors_that_come_and_go(wrapped, passes):
     def forward(m, x):
         def block(h):
             return F.layer_norm(h, (4,), 1 + m.gain, m.shift) * m.log_scale.exp()
 
-        return m.b(checkpoint(block, m.a(x), use_reentrant=False) if m.step == 2 else block(m.a(x)))
+        return m.b(wrapped(block, m.a(x)) if m.step == 2 else block(m.a(x)))
 
-    assert passes_over(*normed(forward))[1:] == [1, 2, 1]
+    assert passes_over(*normed(forward))[1:] == [1, passes if _torch._CHECKPOINTS_ARE_KNOWN else 2, 1]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_block_with_dropout_runs_as_often_as_without_a_monitor(reentrant):
+    def forward(m, x):
+        return checkpoint(m.block, m.a(x), use_reentrant=reentrant)
+
+    found, runs = [], []
+    for monitored in (False, True):
+        torch.manual_seed(0)
+        model = Net(forward, a=nn.Linear(4, 4), block=nn.TransformerEncoderLayer(4, 2, 8, 0.5, batch_first=True))
+        model.block.register_forward_pre_hook(lambda *_: runs.append(1))
+        with curv.Monitor(model) if monitored else nullcontext() as monitor:
+            for x in normal(3, 6, 3, 4):
+                runs.clear()
+                model.zero_grad()
+                losses_of(model(x)).mean().backward()
+                if monitor:
+                    monitor.step()
+                    assert not monitor.skipped_steps
+        found.append(torch.cat([*(p.grad.flatten() for p in model.parameters()), normal(1)]))
+        assert len(runs) == (2 if _torch._CHECKPOINTS_ARE_KNOWN or not monitored else 3)
+    assert torch.equal(*found)
 
 
 def test_a_retained_gradient_is_not_added_to_twice():
