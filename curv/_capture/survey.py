@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curv._capture.taps import Call, Taps
 from curv._errors import attempt
-from curv._torch import saved_axes, saved_by, shape_of
+from curv._torch import AccumulateGrad, saved_axes, saved_by, shape_of
 from curv._workload import graph
 from curv._workload.cut import Cotangent, Cut, Found, Site, find_owners
 from curv._workload.owners import Owners
@@ -49,9 +49,12 @@ class Survey:
         self.taps: dict[Call, graph.Node] = {tap.call: tap for tap in tapped}
         self.sites: dict[Call, list[Site]] = {}
         """Where each call's backprops are read."""
+        self.inside_layers: list[graph.Node] = []
+        """What `nodes` goes around."""
         for call, tap in self.taps.items():
             inside, entrance, *_ = tap.next_functions
-            used = self._leaves_in(graph.walk([inside], stop=[entrance]))
+            self.inside_layers += (nodes := list(graph.walk([inside], stop=[entrance])))
+            used = self._leaves_in(nodes)
             self.strays |= used.keys() ^ call.names.values()
             self.leaves |= used
 
@@ -142,7 +145,7 @@ class Survey:
     def _leaves_in(self, nodes: Iterable[graph.Node]) -> dict[str, graph.Node]:
         names, found = self._taps.names, {}
         for node in nodes:
-            if graph.kind_of(node) == "AccumulateGrad" and (name := names.get(id(node.variable))) is not None:
+            if type(node) is AccumulateGrad and (name := names.get(id(node.variable))) is not None:
                 found[name] = node
         return found
 

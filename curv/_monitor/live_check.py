@@ -37,7 +37,13 @@ class Layout:
     interaction: str = ""  # why the examples have no gradients of their own, beyond BatchNorm
     normalised: bool = False  # whether a batch norm couples them
     lasting: bool = True  # whether it holds for other data
+    needs_lineage: bool = True  # to tell the examples' terms in the loss from penalties
     junctions: Junctions | None = None  # of the parameters without a rule
+
+    @property
+    def has_shared_calls(self) -> bool:
+        """If so, the next check cannot do without the lineage, and any step may bring one."""
+        return SHARED in self.axes
 
     def owners(self, calls: Sequence[Call], examples: int) -> list[Owners | None] | None:
         """Each call's in another batch, with None for a shared call; or None if the shapes do not allow it."""
@@ -64,7 +70,7 @@ class LiveGraph:
 
     @cached_property
     def nodes(self) -> list[graph.Node]:
-        return list(graph.walk(edge for edge, _ in self._roots))
+        return list(dict.fromkeys(self.survey.nodes + self.survey.inside_layers))
 
     @cached_property
     def _reductions(self) -> list[Reduction]:
@@ -206,8 +212,16 @@ class LiveGraph:
         owners = [each for edge in summands if (each := reached.get(edge))]
         return Cut(summands, owners, self.examples, self.device) if len(owners) == len(summands) else None
 
+    def _has_loss_of_outputs(self) -> bool:
+        """Whether the model only returns data, and the loss takes it apart, so that marking the outputs is enough."""
+        outputs = outputs_among(self.nodes)
+        if not (all(batch.has_lineage for batch in self.batches) and outputs.keys() == self._outputs.keys()):
+            return False
+        return all(is_data(node) for node, _ in outputs) and all(graph.reaches(e, outputs) for e in self._summands)
+
     def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool) -> Layout:
         layout = Layout(guess=guess, lasting=is_plain and not self.survey.reorders)
+        layout.needs_lineage = not self._has_loss_of_outputs()
         for call in self.survey.calls:
             (owners, reached), shape = found[call], call.output_shape
             if owners is None or call.broadcast:

@@ -53,7 +53,7 @@ class Trust:
     suspects: dict[str, str] = field(default_factory=dict)  # parameters whose rule has failed, with the reason
     interaction: str = ""  # found by a probe
     steps: int = 0
-    wants_lineage: bool = True  # whether the next forward pass is likely to be checked, or backpropagated with signs
+    wants_lineage: bool = True  # whether the next forward pass is likely to need it
     has_several_units: bool = False  # whether the last step had whole micro-batches or ranks to compare
     _layouts: dict[Hashable, Layout] = field(default_factory=dict)
     _verified: set[Hashable] = field(default_factory=set)
@@ -98,7 +98,7 @@ class Trust:
         if layout and is_known:
             live.owners = owners or []
             if plan := self._without_extra_pass(live, layout, reason):
-                self.wants_lineage = False
+                self.wants_lineage = layout.has_shared_calls
                 return self._placed(live, plan)
         if self.ranks > 1 and (function := collective_in(live.nodes)):
             return Plan(live.examples, f"the backward of {function} seems to involve the other ranks")
@@ -109,7 +109,8 @@ class Trust:
             if not layout.interaction:
                 plan.interaction = reason or ("a batch norm mixes the examples" if layout.normalised else "")
                 self._add_signs(live, layout, plan, parameters)
-        self.wants_lineage = bool(plan.by_signs) or key not in self._layouts
+        needs_lineage = layout.has_shared_calls or (bool(plan.by_signs) and layout.needs_lineage)
+        self.wants_lineage = needs_lineage or key not in self._layouts
         return self._placed(live, plan)
 
     def _without_extra_pass(self, live: LiveGraph, layout: Layout, reason: str) -> Plan | None:

@@ -309,3 +309,29 @@ def test_a_sequence_of_no_positions():
         monitor = repeated(model, lambda: model(x).square().mean(), 2)
     each = {name: rows.flatten(1) for name, rows in gradients(model, model(x).square().mean(1)).items()}
     assert not monitor.skipped_steps and monitor.noise_scale.value == pytest.approx(noise_scale(each))
+
+
+def test_a_shared_table_is_still_known_for_one_when_the_graph_changes():
+    model, lengths = LANGUAGE_MODELS["t5"]().eval(), iter([3, 3, 3, 1, 3])
+
+    def loss():
+        return model(input_ids=torch.randint(3, 8, (4, 5)), labels=torch.randint(3, 8, (4, next(lengths)))).loss
+
+    assert not repeated(model, loss, 5).skipped_steps
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_a_penalty_is_no_noise_under_batch_norm_after_the_first_step(returned):
+    def forward(m, x):
+        return m.net(x), sum(p.square().sum() for p in m.parameters()) if returned else 0
+
+    def variances(weight):
+        def loss():
+            output, penalty = model(x)
+            penalty = penalty if returned else sum(p.square().sum() for p in model.parameters())
+            return (output - 3).square().mean() + weight * penalty
+
+        return [[pair[1] for pair in step["moments"]] for step in repeated(model, loss, 3).state_dict()["window"]]
+
+    model, x = Net(forward, net=nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))), normal(6, 3)
+    torch.testing.assert_close(torch.tensor(variances(1.0)), torch.tensor(variances(0.0)))
