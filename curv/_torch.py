@@ -281,6 +281,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def in_single_use_checkpoint() -> bool:
+    """Whether the caller runs in a checkpoint that can recompute only once: a selective one, or one with `debug`."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__name__ in ("_CachingTorchDispatchMode", "LoggingTensorMode") for mode in modes)
+
+
 def in_custom_function() -> bool:
     """Whether the caller runs inside the `forward` of a `torch.autograd.Function`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

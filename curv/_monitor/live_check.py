@@ -37,13 +37,7 @@ class Layout:
     interaction: str = ""  # why the examples have no gradients of their own, beyond BatchNorm
     normalised: bool = False  # whether a batch norm couples them
     lasting: bool = True  # whether it holds for other data
-    needs_lineage: bool = True  # to tell the examples' terms in the loss from penalties
     junctions: Junctions | None = None  # of the parameters without a rule
-
-    @property
-    def has_shared_calls(self) -> bool:
-        """If so, the next check cannot do without the lineage, and any step may bring one."""
-        return SHARED in self.axes
 
     def owners(self, calls: Sequence[Call], examples: int) -> list[Owners | None] | None:
         """Each call's in another batch, with None for a shared call; or None if the shapes do not allow it."""
@@ -160,6 +154,9 @@ class LiveGraph:
         if not (outputs or self.survey.calls):
             return {}, None
         found = self.survey.find(cut, list(self._summands.values()), self.survey.calls, {**outputs, **sites})
+        # A layer that only a penalty uses has no backprops here, and may be as long as the batch by chance.
+        of_examples = set(graph.walk(self._summands))
+        found |= {call: Found(None, True) for call, tap in self.survey.taps.items() if tap not in of_examples}
         at_sites = {key: found.pop(key) for key in sites}
         return found, junctions if junctions and junctions.learn(sites, at_sites, self._cut_lengths) else None
 
@@ -212,16 +209,8 @@ class LiveGraph:
         owners = [each for edge in summands if (each := reached.get(edge))]
         return Cut(summands, owners, self.examples, self.device) if len(owners) == len(summands) else None
 
-    def _has_loss_of_outputs(self) -> bool:
-        """Whether the model only returns data, and the loss takes it apart, so that marking the outputs is enough."""
-        outputs = outputs_among(self.nodes)
-        if not (all(batch.has_lineage for batch in self.batches) and outputs.keys() == self._outputs.keys()):
-            return False
-        return all(is_data(node) for node, _ in outputs) and all(graph.reaches(e, outputs) for e in self._summands)
-
     def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool) -> Layout:
         layout = Layout(guess=guess, lasting=is_plain and not self.survey.reorders)
-        layout.needs_lineage = not self._has_loss_of_outputs()
         for call in self.survey.calls:
             (owners, reached), shape = found[call], call.output_shape
             if owners is None or call.broadcast:

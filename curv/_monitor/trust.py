@@ -53,7 +53,8 @@ class Trust:
     suspects: dict[str, str] = field(default_factory=dict)  # parameters whose rule has failed, with the reason
     interaction: str = ""  # found by a probe
     steps: int = 0
-    wants_lineage: bool = True  # whether the next forward pass is likely to need it
+    wants_lineage: bool = True  # whether the next forward pass is likely to be checked, or backpropagated with signs
+    may_rerun: bool = True  # until a checkpoint is seen that allows only one backward pass
     has_several_units: bool = False  # whether the last step had whole micro-batches or ranks to compare
     _layouts: dict[Hashable, Layout] = field(default_factory=dict)
     _verified: set[Hashable] = field(default_factory=set)
@@ -88,7 +89,7 @@ class Trust:
             self.wants_lineage = False
             return Plan(live.examples, reason)
         live.count(live.examples)
-        if not all(batch.may_rerun for batch in batches):
+        if not (self.may_rerun and all(batch.may_rerun for batch in batches)):
             return self._by_shapes(live, reason)
         # An axis of length 1 hides which side of the examples it is flattened on.
         key = survey.structure, len(batches), mixing, batches[0].single_axes
@@ -98,7 +99,7 @@ class Trust:
         if layout and is_known:
             live.owners = owners or []
             if plan := self._without_extra_pass(live, layout, reason):
-                self.wants_lineage = layout.has_shared_calls
+                self.wants_lineage = bool(plan.by_signs)
                 return self._placed(live, plan)
         if self.ranks > 1 and (function := collective_in(live.nodes)):
             return Plan(live.examples, f"the backward of {function} seems to involve the other ranks")
@@ -109,8 +110,7 @@ class Trust:
             if not layout.interaction:
                 plan.interaction = reason or ("a batch norm mixes the examples" if layout.normalised else "")
                 self._add_signs(live, layout, plan, parameters)
-        needs_lineage = layout.has_shared_calls or (bool(plan.by_signs) and layout.needs_lineage)
-        self.wants_lineage = needs_lineage or key not in self._layouts
+        self.wants_lineage = bool(plan.by_signs) or key not in self._layouts
         return self._placed(live, plan)
 
     def _without_extra_pass(self, live: LiveGraph, layout: Layout, reason: str) -> Plan | None:
@@ -166,7 +166,7 @@ class Trust:
         return plan
 
     def _by_shapes(self, live: LiveGraph, interaction: str) -> Plan:
-        """Where one more backward pass could leave the ranks waiting for each other."""
+        """Where one more backward pass would fail, or could leave the ranks waiting for each other."""
         survey, count = live.survey, live.examples
         self.wants_lineage = False
         if len(live.batches) > 1:

@@ -141,6 +141,7 @@ class Watch:
     def _stop_following(self) -> None:
         for lineage in self._lineages:
             lineage.following = False
+            self._trust.may_rerun &= not lineage.met_single_use_checkpoint
         self._lineages = [lineage for lineage in self._lineages if not _torch.remove_mode(lineage)]
         self._following.close()
 
@@ -166,6 +167,7 @@ class Watch:
 
     def _observe(self, output: Tensor) -> MicroBatch | None:
         self._look_for_compiler()
+        self._trust.may_rerun &= not _torch.in_single_use_checkpoint()
         return self._running[0] if self._running else None
 
     def _look_for_compiler(self) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from curv._torch import own_buffers
+from curv._torch import in_single_use_checkpoint, own_buffers
 from curv._workload import graph
 from curv._workload.tree import tensors_in
 
@@ -59,6 +59,7 @@ class Lineage(TorchFunctionMode):
                     self._known[value] = False
         self._swapped: Any = WeakIdKeyDictionary()
         self.following = True
+        self.met_single_use_checkpoint = False
         for tensor in tensors_in(batch):
             self._mark(tensor, True)
 
@@ -67,6 +68,7 @@ class Lineage(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if not self.following:
             return result
+        self.met_single_use_checkpoint |= in_single_use_checkpoint()
         changed = args[0] if name == "__setitem__" else result
         if isinstance(changed, Tensor | tuple | list) and (outputs := tensors_in(changed)):
             sources = args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs)

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import transformers
 from loop import Net, gradients, normal
 from monitored import examples, hooks_in, mlp, noise_scale
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import curv
 
@@ -320,18 +321,42 @@ def test_a_shared_table_is_still_known_for_one_when_the_graph_changes():
     assert not repeated(model, loss, 5).skipped_steps
 
 
-@pytest.mark.parametrize("returned", [False, True])
-def test_a_penalty_is_no_noise_under_batch_norm_after_the_first_step(returned):
-    def forward(m, x):
-        return m.net(x), sum(p.square().sum() for p in m.parameters()) if returned else 0
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, lambda _: nn.PReLU()], ids=["batch norm", "no rule"])
+@pytest.mark.parametrize("steps", [{0, 1, 2, 3}, {0, 2}, {1, 3}, {2, 3}], ids=str)
+def test_a_penalty_that_the_model_computes_is_no_noise_in_any_step(norm, steps):
+    """Its table has as many rows as the batch."""
 
-    def variances(weight):
+    def forward(m, x, penalised):
+        return m.net(x), m.table(torch.arange(6)).square().mean() if penalised else 0
+
+    def variances(steps):
         def loss():
-            output, penalty = model(x)
-            penalty = penalty if returned else sum(p.square().sum() for p in model.parameters())
-            return (output - 3).square().mean() + weight * penalty
+            output, penalty = model(x, next(count) in steps)
+            return (output - 3).square().mean() + penalty
 
-        return [[pair[1] for pair in step["moments"]] for step in repeated(model, loss, 3).state_dict()["window"]]
+        count = iter(range(4))
+        return [sum(pair[1] for pair in step["moments"]) for step in repeated(model, loss, 4).state_dict()["window"]]
 
-    model, x = Net(forward, net=nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))), normal(6, 3)
-    torch.testing.assert_close(torch.tensor(variances(1.0)), torch.tensor(variances(0.0)))
+    model = Net(forward, net=nn.Sequential(nn.Linear(3, 4), norm(4), nn.Linear(4, 2)), table=nn.Embedding(6, 2))
+    x = normal(6, 3)
+    assert variances(steps) == pytest.approx(variances(()))
+
+
+SELECTIVE = {"context_fn": partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])}
+
+
+@pytest.mark.parametrize(("options", "params"), [(SELECTIVE, None), (SELECTIVE, "a"), ({"debug": True}, None)])
+def test_a_checkpoint_that_recomputes_only_once(options, params):
+    def forward(m, x):
+        return checkpoint(m.block, m.a(x), use_reentrant=False, **options)
+
+    model = Net(forward, a=nn.Linear(3, 4), block=nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)))
+    x = 1 + normal(6, 3) / 3
+    rows = gradients(model, (model.block(model.a(x)) - 3).square().mean(1))
+    with curv.Monitor(model, params=params) as monitor:
+        for _ in range(3):
+            model.zero_grad()
+            (model(x) - 3).square().mean().backward()
+            monitor.step()
+    assert_covers(monitor, {name: each for name, each in rows.items() if name.startswith(params or "")})
+    torch.testing.assert_close(model.a.weight.grad, rows["a.weight"].mean(0))
