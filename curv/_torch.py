@@ -25,7 +25,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from curv import _plain_forms
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
-AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 DDP_OUTPUT_NODE = "_DDPSinkBackward"
 MEMBER_TABLES = "_parameters", "_buffers", "_modules"  # keys of a module's `vars`
 # A mistake in `keeping_saved` would stop the user's training, so raise this only once its tests pass on a later one.

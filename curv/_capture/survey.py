@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curv._capture.taps import Call, Taps
 from curv._errors import attempt
-from curv._torch import AccumulateGrad, saved_axes, saved_by, shape_of
+from curv._torch import saved_axes, saved_by, shape_of
 from curv._workload import graph
 from curv._workload.cut import Cotangent, Cut, Found, Site, find_owners
 from curv._workload.owners import Owners
@@ -98,7 +98,7 @@ class Survey:
         return self.reorders_after(lambda node: getattr(node, "taps", None) is self._taps)
 
     def reorders_after(self, is_start: Callable[[graph.Node], bool]) -> bool:
-        if not (kinds := set(filter(_may_reorder, set(self._kinds)))):
+        if not (kinds := {kind for kind in set(self._kinds) if kind.__name__.startswith(_REORDERING)}):
             return False
         follows = graph.Ancestry(is_start)
         return any(type(node) in kinds and follows(node) and self._moves_positions(node) for node in self.nodes)
@@ -145,7 +145,7 @@ class Survey:
     def _leaves_in(self, nodes: Iterable[graph.Node]) -> dict[str, graph.Node]:
         names, found = self._taps.names, {}
         for node in nodes:
-            if type(node) is AccumulateGrad and (name := names.get(id(node.variable))) is not None:
+            if graph.kind_of(node) == "AccumulateGrad" and (name := names.get(id(node.variable))) is not None:
                 found[name] = node
         return found
 
@@ -172,10 +172,6 @@ class Survey:
             user.register_prehook(partial(_catch, self._taps, call, rest))
         call.broadcast = True
         return [user for user, _ in found]
-
-
-def _may_reorder(kind: type) -> bool:
-    return kind.__name__.startswith(_REORDERING)
 
 
 def _catch(taps: Taps, call: Call, shape: list[int], gradients: tuple[Tensor | None, ...]) -> None:

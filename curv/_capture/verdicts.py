@@ -1,5 +1,6 @@
 """What the self-check has found, kept from one call to the next for as long as nothing that it depends on changes."""
 
+import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -94,8 +95,7 @@ def _module(module: nn.Module, depth: int, gates: list[Tensor]) -> Any:
         gates += (value for value in own if not nn.parameter.is_lazy(value) and value.numel() in (1, *value.shape))
     # A loss of torch's own is no more than its options, and is often made anew for each call.
     identity = type(module) if type(module).__module__ == nn.MSELoss.__module__ else weakref.ref(module)
-    forward = next(vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind))
-    code = _described(forward, 0, gates)
+    code = _described(inspect.getattr_static(type(module), "forward"), 0, gates)
     return identity, code, *public, *hooks
 
 

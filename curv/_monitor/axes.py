@@ -16,10 +16,10 @@ def axis_of(owners: Owners, shape: tuple[int, ...]) -> int:
 
 
 def owners_along(axis: int, shape: tuple[int, ...], examples: int) -> Owners | None:
-    """None if the shape does not allow it."""
+    """For a number from `axis_of`. None if the shape does not allow it."""
     if axis >= 0:
         return Owners(examples, prod(shape[:axis])) if shape[axis : axis + 1] == (examples,) else None
-    if axis == SHARED or not shape or shape[0] % examples:
+    if not shape or shape[0] % examples:
         return None
     return Owners(examples, 1 if axis == _IN_BLOCKS else shape[0] // examples)
 

@@ -80,7 +80,9 @@ class BackwardPass:
         is_alone = len(names) == len(call.names) and all(self._awaited[n] == 1 and n not in self._terms for n in names)
         if not (is_alone and inputs.shape[:-1] == backprops.shape[:-1] and inputs.layout == torch.strided):
             return False
-        return inputs.ndim == 2 or (inputs.ndim == 3 and _is_short(inputs.shape, backprops.shape[2]))
+        if inputs.ndim == 3:  # a bias alone needs no products of positions
+            return "weight" in call.names and _is_short(inputs.shape, backprops.shape[2])
+        return inputs.ndim == 2
 
     def _add_sequences(self, call: Call, inputs: Tensor, backprops: Tensor) -> None:
         """The bias is a weight whose input is 1, so it needs no second look at the backprops."""

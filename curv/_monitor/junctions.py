@@ -77,9 +77,8 @@ class Junctions:
                 reached.update(behind)
         if len(junctions) > _MOST * len(leaves) or not reached.isdisjoint(data) or set(leaves.values()) - reached:
             return None
-        if any(
-            _torch.dtype_of(nodes[junction.place]).is_complex for junction in junctions
-        ):  # owners are sought in reals
+        # Owners are sought in real numbers only.
+        if any(_torch.dtype_of(nodes[junction.place]).is_complex for junction in junctions):
             return None
         return cls(set(leaves), _wiring(nodes), junctions)
 

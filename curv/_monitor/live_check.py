@@ -150,9 +150,9 @@ class LiveGraph:
         self, cut: Cut, outputs: Mapping[graph.Edge, Site], junctions: Junctions | None
     ) -> tuple[dict[object, Found], Junctions | None]:
         """The owners of the calls and `outputs`; and the junctions, if the same passes have found theirs."""
-        sites = junctions.sites(self.nodes, self.examples) if junctions else {}
         if not (outputs or self.survey.calls):
             return {}, None
+        sites = junctions.sites(self.nodes, self.examples) if junctions else {}
         found = self.survey.find(cut, list(self._summands.values()), self.survey.calls, {**outputs, **sites})
         # A layer that only a penalty uses has no backprops here, and may be as long as the batch by chance.
         of_examples = set(graph.walk(self._summands))
