@@ -491,7 +491,7 @@ _retaining: Any = WeakIdKeyDictionary()
 
 @SharedPatch
 @contextmanager
-def _announced_backward() -> Iterator[None]:
+def announced_backward() -> Iterator[None]:
     run, retain = torch.autograd._engine_run_backward, Tensor.retain_grad
 
     def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
@@ -526,7 +526,7 @@ def before_backward(listen: BackwardListener) -> Iterator[None]:
     """
     _backward_listeners.append(reference := weakref.ref(listen))
     try:
-        with _announced_backward:
+        with announced_backward:
             yield
     finally:
         _backward_listeners.remove(reference)

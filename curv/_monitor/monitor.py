@@ -27,7 +27,7 @@ from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
 from curv._optimizers import Divisor, NoStepYet, divisors, unwrapped
 from curv._stats.estimate import Estimate, undefined
-from curv._torch import eager, is_sharded, own_parameters, unwrap
+from curv._torch import announced_backward, eager, own_parameters, unwrap, with_visible_checkpoints
 from curv._workload.parameters import reusable, select_parameters
 
 _PARAMETER_LOG_STEPS = 10
@@ -109,6 +109,7 @@ class Monitor:
         self._watch: Watch | None = None  # while a step is measured
         self._hooked: Watch | None = None  # from one measured step to the next
         self._hooks, self._closed = ExitStack(), False
+        self._patches = ExitStack()  # as lasting as `_hooked`: patching a class empties Python's caches of its methods
         self._unlogged: list[int] = []  # steps since the parameters' estimates were written
         self._log = MonitorLog(logdir, wandb_project, self._ranks.index == 0)
         if every == "auto":  # the first interval needs it, and its price would pass for that of every measurement
@@ -207,6 +208,7 @@ class Monitor:
         """A Monitor that is dropped unclosed, with its model, must not leave torch patched."""
         if hooks := vars(self).get("_hooks"):
             hooks.close()
+            self._patches.close()
 
     def __repr__(self) -> str:
         return f"<Monitor after {self._state.steps} steps: noise scale {self.noise_scale}>"
@@ -264,20 +266,25 @@ class Monitor:
             self._hooks.enter_context(eager)
         if self._hooked and list(map(id, self._hooked.parameters.values())) != list(map(id, self._parameters.values())):
             self._unhook()
-        self._watch = self._hooked = self._hooked or Watch(
-            unwrap(self._model),
-            self._parameters,
-            self._trust,
-            self._conditions,
-            by_hand=self._by_hand,
-            compiled=self._compiled,
-        )
+        if not self._hooked:
+            self._hooked = Watch(
+                unwrap(self._model),
+                self._parameters,
+                self._trust,
+                self._conditions,
+                by_hand=self._by_hand,
+                compiled=self._compiled,
+            )
+            self._patches.enter_context(with_visible_checkpoints)
+            self._patches.enter_context(announced_backward)
+        self._watch = self._hooked
         self._hooks.enter_context(self._watch.step())
 
     def _unhook(self) -> None:
         if self._hooked:
             self._hooked.close()
         self._hooked = None
+        self._patches.close()
 
     def _finish_step(self, step: int) -> None:
         watch, sharpness = self._watch, self._sharpness.watch
@@ -301,9 +308,9 @@ class Monitor:
                 self._probe.check(list(self._parameters), self._trust)
         if self._compiled and self._every == 1:
             self._log.warn_once("runs a compiled model eagerly in the steps that it measures. Try every=20")
-        state, sharded = self._state, {name: is_sharded(value) for name, value in self._parameters.items()}
+        state = self._state
         try:
-            measurement = measure(self._ranks.gather(watch.reading()), sharded)
+            measurement = measure(self._ranks.gather(watch.reading()), watch.sharded)
         except Unusable as reason:
             state.skipped += 1
             self._trouble = str(reason)

@@ -51,7 +51,8 @@ class Watch:
     ) -> None:
         self.parameters, self.compiled = parameters, compiled
         self._model, self._trust, self._conditions = model, trust, conditions
-        self._is_sharded = any(map(_torch.is_sharded, parameters.values()))
+        self.sharded = {name: _torch.is_sharded(value) for name, value in parameters.items()}
+        self._is_sharded = any(self.sharded.values())
         self._running: list[MicroBatch] = []
         self._lineages: list[Lineage] = []
         self._following = ExitStack()
@@ -84,11 +85,7 @@ class Watch:
         self.failure = ""
         self._finding_out = self.compiled is None
         try:
-            with (
-                self._taps.active(),
-                _torch.with_visible_checkpoints,
-                _torch.before_backward(partial(self._guarded, self._before_backward)),
-            ):
+            with self._taps.active(), _torch.before_backward(partial(self._guarded, self._before_backward)):
                 yield
         finally:
             self._running.clear()
