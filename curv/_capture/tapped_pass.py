@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from curv._budget import Budget
 from curv._capture.diagnosis import not_finite
+from curv._capture.example_norms import ExampleNorms
 from curv._capture.general import GeneralRoute
 from curv._capture.survey import Survey
 from curv._capture.taps import Call, Receiver, Taps
@@ -95,8 +96,10 @@ class TappedPass:
         self, cotangent: Cotangent, extra: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
     ) -> dict[str, Tensor]:
         """The squared norms of those rows, (n,), without keeping any. Those that are `known` are passed on."""
-        missing = self._remaining(None, known)
-        norms = dict(known) | self.fast_rows(cotangent, lambda name, rows: rows.sq_norms(), missing, extra=extra)
+        norms, fast = dict(known), ExampleNorms()
+        self.fast_rows(cotangent, fast.add, self._remaining(None, known), extra=extra, shortcut=fast.add_linear)
+        for names, squares in fast.finish():
+            norms |= {name: squares[index] for index, name in enumerate(names) if name}
         if slow := self._remaining(None, norms):
             each = [[part.square().sum() for part in row] for row in self._general_rows(cotangent, slow, extra)]
             norms |= {name: torch.stack(values) for name, *values in zip(slow, *each, strict=True)}
@@ -133,8 +136,11 @@ class TappedPass:
         names: Collection[str] | None = None,
         watch: Receiver | None = None,
         extra: Mapping[str, Tensor] = {},
+        shortcut: Callable[[Call, Tensor | None, Tensor], bool] | None = None,
     ) -> dict[str, T]:
-        """As `rows`, for the parameters that the layer rules cover, in the order of the backward pass."""
+        """As `rows`, for the parameters that the layer rules cover, in the order of the backward pass.
+
+        `shortcut` is offered each call that is the only use of its parameters. Those that it takes get no rows."""
         wanted = set(self.workload.parameters if names is None else names)
         calls, (cotangent, boost) = self.survey.sites, self._boosted(cotangent)
         awaited = Counter(name for call in calls for name in call.names.values())
@@ -153,6 +159,12 @@ class TappedPass:
             if watch:
                 watch(call, inputs, backprops)
             chosen = [name for name in call.names.values() if name in wanted and name not in self.general]
+            is_only_use = call in calls and all(
+                n in chosen and awaited[n] == 1 and n not in terms for n in call.names.values()
+            )
+            if shortcut and is_only_use and shortcut(call, inputs, backprops):
+                wanted.difference_update(chosen)
+                return
             given = call.terms(inputs, backprops) if chosen and call in calls else {}
             for name in chosen:
                 if name not in given:
@@ -166,7 +178,7 @@ class TappedPass:
         if any(name in wanted and name not in self.general for name in awaited) or (calls and watch):
             with self.taps.active(receive):
                 self.cut.pull(cotangent, [self.taps.token])
-        for name in self._remaining(names, results):
+        for name in self._remaining(wanted, results):
             if name not in self.general:
                 finish(name)
         return results

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curv import _torch
 from curv._capture.check import add_up
-from curv._capture.rules import is_linear
+from curv._capture.example_norms import ExampleNorms
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
 from curv._monitor.preconditioned import Preconditioned
@@ -17,7 +17,7 @@ from curv._monitor.tally import Sums
 from curv._monitor.trust import Plan
 from curv._monitor.wrappers import local_sq_norm
 from curv._optimizers import Divisor
-from curv._rows import Rows, Term, coarsest, is_half, pairs, working_dtype
+from curv._rows import Rows, Term, coarsest, is_half
 from curv._rows.norms import folded, sq_norm, squares_of
 
 _SMALL = 2**17  # numbers, up to which one float32 sum of squares stays accurate
@@ -47,22 +47,18 @@ class BackwardPass:
         self._awaited = Counter(name for call in survey.taps for name in call.names.values())
         self._terms: dict[str, list[Term]] = defaultdict(list)
         self._dtypes = {call.output_dtype for call in survey.taps}
-        self._vector_layers: dict[torch.device, list[tuple[Call, Tensor, Tensor]]] = defaultdict(list)
+        self._norms = ExampleNorms()
         self._only_verified: set[str] = set()
 
     def receive(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
         names = [name for name in call.names.values() if name in self.by_rules]
         if not names:
             return
-        if inputs is not None and self._is_plain(call, inputs, backprops, names):
-            if inputs.ndim == 2:
-                self._vector_layers[inputs.device].append((call, _row_norms(inputs), _row_norms(backprops)))
-            else:
-                self._add_sequences(call, inputs, backprops)
-            if not self._plan.verify:
-                return
-            self._only_verified.update(names)
         with _without_autocast(backprops.device):
+            if self._is_only_use(call, names) and self._norms.add_linear(call, inputs, backprops):
+                if not self._plan.verify:
+                    return
+                self._only_verified.update(names)
             terms = call.terms(inputs, backprops)
             for name in names:
                 self._awaited[name] -= 1
@@ -71,27 +67,12 @@ class BackwardPass:
                     continue
                 self._terms[name].append(terms[name])
                 if not (self._awaited[name] or self._preconditioned or self._plan.verify):
-                    self.of_examples.add([name], self._rows(name).sq_norms().sum())
+                    self._norms.add(name, self._rows(name))
 
-    def _is_plain(self, call: Call, inputs: Tensor, backprops: Tensor, names: list[str]) -> bool:
-        """A Linear layer's only call, on vectors or short sequences, where two sets of inner products say all."""
-        if self._preconditioned or call.owners or not is_linear(call.rule):
+    def _is_only_use(self, call: Call, names: list[str]) -> bool:
+        if self._preconditioned or len(names) < len(call.names):
             return False
-        is_alone = len(names) == len(call.names) and all(self._awaited[n] == 1 and n not in self._terms for n in names)
-        if not (is_alone and inputs.shape[:-1] == backprops.shape[:-1] and inputs.layout == torch.strided):
-            return False
-        if inputs.ndim == 3:  # a bias alone needs no products of positions
-            return "weight" in call.names and _is_short(inputs.shape, backprops.shape[2])
-        return inputs.ndim == 2
-
-    def _add_sequences(self, call: Call, inputs: Tensor, backprops: Tensor) -> None:
-        """The bias is a weight whose input is 1, so it needs no second look at the backprops."""
-        dtype = working_dtype(backprops.dtype)
-        with _without_autocast(backprops.device):
-            for of_backprops, of_inputs in pairs.own_pairs(backprops.mT.to(dtype), inputs.mT.to(dtype), dtype):
-                for local, name in call.names.items():
-                    terms = of_backprops if local == "bias" else of_inputs.mul_(of_backprops)
-                    self.of_examples.add([name], terms.sum())
+        return all(self._awaited[name] == 1 and name not in self._terms for name in names)
 
     @torch.no_grad()
     def accumulate(self, name: str, gradients: tuple[Tensor | None, ...]) -> None:
@@ -111,8 +92,10 @@ class BackwardPass:
                 rows = self._rows(name)
                 if plan.verify:
                     self._verify(name, rows, gradient)
-                if name not in self._only_verified:
-                    of_examples = rows.column_sq_sums() if weighted else rows.sq_norms().sum()
+                if weighted:
+                    of_examples = rows.column_sq_sums()
+                elif name not in self._only_verified:
+                    self._norms.add(name, rows)
             if weighted:
                 weighted.add(name, of_pass, of_examples)
             else:
@@ -126,13 +109,9 @@ class BackwardPass:
             self._preconditioned.finish()
         elif not self._plan.verify:
             for name in list(self._terms):  # some of its calls got no backprops
-                self.of_examples.add([name], self._rows(name).sq_norms().sum())
+                self._norms.add(name, self._rows(name))
         self._terms.clear()
-        for layers in self._vector_layers.values():
-            calls, inputs, backprops = zip(*layers, strict=True)
-            squares = torch.stack(inputs + backprops).square_()
-            squares[: len(calls)].mul_(squares[len(calls) :])
-            names = [call.names.get(local) for local in ("weight", "bias") for call in calls]
+        for names, squares in self._norms.finish():
             self.of_examples.add(names, squares.sum(1))
 
     def _rows(self, name: str) -> Rows:
@@ -161,13 +140,3 @@ def held_norms(gradients: Mapping[str, Tensor]) -> Sums:
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
-
-
-def _is_short(shape: torch.Size, outputs: int) -> bool:
-    """Whether the products of all pairs of positions are less work than the rows, and fit in the CPU's cache."""
-    examples, length, inputs = shape
-    return length * (inputs + outputs) < inputs * outputs and examples * length**2 <= 2**20
-
-
-def _row_norms(matrix: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(matrix, dim=1, dtype=working_dtype(matrix.dtype))

@@ -1,6 +1,6 @@
 """Inner products of outer terms without forming their rows: ⟨Σ l⊗r, Σ l'⊗r'⟩ = Σ ⟨l, l'⟩⟨r, r'⟩."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -21,24 +21,29 @@ def matching_pairs(first: OuterTerm, second: OuterTerm, dtype: torch.dtype) -> T
     """Each row with the same row of `second`, (k, n)."""
     mine = [side.matrices(dtype) for side in first.sides]
     if first is second:
-        head, *rest = ((left * right).sum((2, 3, 4)) for left, right in own_pairs(mine[0], mine[1], dtype))
+        strips = own_pairs(mine[0].mT, mine[1].mT, lambda a, b: inner_products(a.mT, b.mT, dtype))
+        head, *rest = ((left * right).sum((2, 3, 4)) for left, right in strips)
         return sum(rest, head)
     left, right = (inner_products(a, b.matrices(dtype), dtype) for a, b in zip(mine, second.sides, strict=True))
     return (left * right).sum((2, 3, 4))
 
 
-def own_pairs(left: Tensor, right: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-    """The inner products of each side's positions, (..., features, T), in strips that cover one triangle.
+def own_pairs(
+    left: Tensor, right: Tensor, products: Callable[[Tensor, Tensor], Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The inner products of each side's positions, (..., T, features), in strips that cover one triangle.
 
-    The left's are doubled where they also stand for their mirror image."""
-    length = max(1, left.shape[-1])  # no positions give one empty strip
+    `products` takes S and S' positions to (..., S, S'). The left's are doubled where they also stand for their
+    mirror image."""
+    length = left.shape[-2]
     width = -(-length // max(1, min(_STRIPS, length // _THINNEST)))
-    for start in range(0, length, width):
-        tails = left[..., start:], right[..., start:]
-        first, second = (inner_products(tail, tail[..., :width], dtype) for tail in tails)
-        if start + width < length:
-            first[..., width:, :].mul_(2)
-        yield first, second
+    while left.shape[-2] > width:
+        (left_head, left_rest), (right_head, right_rest) = (side.tensor_split((width,), -2) for side in (left, right))
+        first = products(left_head, left)
+        first[..., width:].mul_(2)
+        yield first, products(right_head, right)
+        left, right = left_rest, right_rest
+    yield products(left, left), products(right, right)
 
 
 def all_pairs(first: OuterTerm, second: OuterTerm, dtype: torch.dtype) -> Tensor:
