@@ -26,27 +26,13 @@ class Survey:
     def __init__(self, taps: Taps, edges: Iterable[graph.Edge]) -> None:
         self._taps, self._examples = taps, 0
         self._users: dict[graph.Node, list[graph.Node]] = defaultdict(list)
-        users, tapped = self._users, []
-
-        def around_layers(node: graph.Node) -> Iterable[graph.Edge]:
-            sources = node.next_functions
-            if getattr(node, "taps", None) is taps:
-                tapped.append(node)
-                sources = sources[1:2]
-            for source, _ in sources:
-                users[source].append(node)
-            return sources
-
-        starts = list(edges)
-        for node, _ in starts:
-            users[node].append(None)
-        self.nodes = list(graph.walk(starts, follow=around_layers))
+        self.taps: dict[Call, graph.Node] = {}
+        self.nodes = self._walk_around_layers([node for node, _ in edges if node is not None])
         self._kinds = tuple(map(type, self.nodes))
         self.leaves = self._leaves_in(self.nodes)
         """The node that writes `.grad`, for each parameter that is used."""
         self.strays = set(self.leaves)
         """The parameters that are also used where no call sees it."""
-        self.taps: dict[Call, graph.Node] = {tap.call: tap for tap in tapped}
         self.sites: dict[Call, list[Site]] = {}
         """Where each call's backprops are read."""
         self.inside_layers: list[graph.Node] = []
@@ -125,6 +111,23 @@ class Survey:
         as_assumed = owners.first and (call.broadcast or (call.axes and call.output_shape[0] == self._examples))
         call.owners = None if as_assumed else owners
 
+    def _walk_around_layers(self, pending: list[graph.Node]) -> list[graph.Node]:
+        """In the order of `graph.walk`, without its calls for each node: the Monitor does this in each step."""
+        users, taps, seen = self._users, self._taps, dict[graph.Node, None]()
+        for node in pending:
+            users[node].append(None)
+        while pending:
+            if (node := pending.pop()) in seen:
+                continue
+            seen[node], sources = None, node.next_functions
+            if getattr(node, "taps", None) is taps:
+                self.taps[node.call], sources = node, sources[1:2]
+            for source, _ in sources:
+                if source is not None:
+                    users[source].append(node)
+                    pending.append(source)
+        return list(seen)
+
     def _moves_positions(self, node: graph.Node) -> bool:
         kind = graph.kind_of(node)
         if kind == "IndexBackward0":  # `logits[:, last]` and `logits[arange(n), last]` leave each example in its place
@@ -143,11 +146,8 @@ class Survey:
         return len(shape) < 2 or axes != [len(shape) - 1]
 
     def _leaves_in(self, nodes: Iterable[graph.Node]) -> dict[str, graph.Node]:
-        names, found = self._taps.names, {}
-        for node in nodes:
-            if graph.kind_of(node) == "AccumulateGrad" and (name := names.get(id(node.variable))) is not None:
-                found[name] = node
-        return found
+        names, leaves = self._taps.names, [node for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        return {name: node for node in leaves if (name := names.get(id(node.variable))) is not None}
 
     def _follow_broadcasts(self, tap: graph.Node, examples: int) -> list[graph.Node]:
         """If the tap's output is only ever spread over the batch: the nodes that do it, which then hand over the

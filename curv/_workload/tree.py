@@ -8,6 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution
 
+# `tensors_in` sees the arguments of every torch call in a pass, so the common cases come first.
+_PLAIN = {int, float, bool, str, slice, type(None)}
+_SEQUENCES, _MAPPINGS = (tuple, list), (dict, Mapping)
+
 
 def _fields(value: Any) -> dict[str, Any]:
     """The attributes of an object that is a record of tensors; else nothing."""
@@ -26,9 +30,15 @@ def branches(tree: Any) -> dict[Any, Any]:
 def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    if not isinstance(tree, tuple | list):
-        tree = (tree if isinstance(tree, Mapping) else _fields(tree)).values()
-    return [tensor for branch in tree for tensor in tensors_in(branch)]
+    if not isinstance(tree, _SEQUENCES):
+        tree = (tree if isinstance(tree, _MAPPINGS) else _fields(tree)).values()
+    found = []
+    for branch in tree:
+        if isinstance(branch, Tensor):
+            found.append(branch)
+        elif type(branch) not in _PLAIN:
+            found += tensors_in(branch)
+    return found
 
 
 def map_branches(function: Callable[[Any], Any], tree: Any, records: bool = True) -> Any:

@@ -30,7 +30,7 @@ open_workloads: list["Workload"] = []
 
 def is_borrowed(module: nn.Module) -> bool:
     """Whether curv itself is running the module, so that hooks which follow the user's passes stand aside."""
-    return any(module in workload.modules for workload in open_workloads)
+    return bool(open_workloads) and any(module in workload.modules for workload in open_workloads)
 
 
 @dataclass(eq=False)
