@@ -236,6 +236,14 @@ def keeping_saved(node: Any) -> Iterator[None]:
             holder.handles = dict(holder.handles)
 
 
+def saved_tensor(node: Any, argument: str) -> Tensor:
+    """For a node that `can_keep_saved`, and is yet to run."""
+    if getattr(node, f"_raw_saved_{argument}").unpack_hook is None:
+        return saved_by(node, argument)
+    with keeping_saved(node):
+        return saved_by(node, argument)
+
+
 class _Unspent(dict[Any, Any]):
     """A checkpoint marks a recomputed tensor as spent by setting its handle to None."""
 
@@ -249,8 +257,10 @@ def _is_checkpointed(saved: Any) -> bool:
 
 
 def _saved_in(node: Any) -> list[Any]:
-    values = (getattr(node, field) for field in _saved_fields(node.__class__))
-    return [saved for value in values for saved in (value if isinstance(value, tuple) else (value,))]
+    found: list[Any] = []
+    for field in _saved_fields(node.__class__):
+        found += value if isinstance(value := getattr(node, field), tuple) else (value,)
+    return found
 
 
 @cache
@@ -491,7 +501,7 @@ _retaining: Any = WeakIdKeyDictionary()
 
 @SharedPatch
 @contextmanager
-def announced_backward() -> Iterator[None]:
+def _announced_backward() -> Iterator[None]:
     run, retain = torch.autograd._engine_run_backward, Tensor.retain_grad
 
     def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
@@ -526,7 +536,7 @@ def before_backward(listen: BackwardListener) -> Iterator[None]:
     """
     _backward_listeners.append(reference := weakref.ref(listen))
     try:
-        with announced_backward:
+        with _announced_backward:
             yield
     finally:
         _backward_listeners.remove(reference)

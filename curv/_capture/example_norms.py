@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from curv._capture.rules import is_linear
+from curv._capture.rules import is_layer_norm, is_linear, layer_normalised
 from curv._capture.taps import Call
 from curv._rows import Rows, pairs, working_dtype
+from curv._rows.precision import without_autocast
 
+_OWN_PARAMETERS = {"weight", "bias"}
 _MOST_PAIRS = 2**20  # of positions, which then stay in the CPU's cache
 _MOST_COPIED = 2**22  # numbers
 
@@ -38,30 +40,27 @@ class ExampleNorms:
         else:
             waiting.squares[name] = rows.sq_norms()
 
-    def add_linear(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> bool:
-        """For a call that is the only use of its parameters. Returns whether it is a Linear layer's, on vectors or
-        short sequences. Then two sets of inner products say all: the bias is a weight whose input is 1."""
-        if inputs is None or call.owners or not is_linear(call.rule) or inputs.layout != torch.strided:
+    def add_only_use(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> bool:
+        """For a call that is the only use of its parameters. Returns whether it is of a kind that needs no rows."""
+        if inputs is None or call.owners or inputs.layout != torch.strided or inputs.shape[:-1] != backprops.shape[:-1]:
             return False
-        *positions, outputs = backprops.shape
-        if [*inputs.shape[:-1]] != positions:
+        if not call.names.keys() <= _OWN_PARAMETERS:  # as after pruning or `weight_norm`
             return False
-        dtype = working_dtype(backprops.dtype)
-        if len(positions) == 1:
-            norms = [torch.linalg.vector_norm(side, dim=1, dtype=dtype) for side in (inputs, backprops)]
-            self._waiting[inputs.device, dtype].layers.append((call, norms[0], norms[1]))
+        dtype, linear = working_dtype(backprops.dtype), is_linear(call.rule)
+        waiting = self._waiting[inputs.device, dtype]
+        if linear and inputs.ndim == 2:
+            of_inputs = torch.linalg.vector_norm(inputs, dim=1, dtype=dtype)
+            waiting.layers.append((call, of_inputs, torch.linalg.vector_norm(backprops, dim=1, dtype=dtype)))
             return True
-        if len(positions) != 2 or "weight" not in call.names or not _is_short(inputs.shape, outputs):
+        if inputs.ndim != 3:
             return False
-        if not inputs.dtype == backprops.dtype == dtype:
-            if inputs.numel() + backprops.numel() > _MOST_COPIED:
+        with without_autocast(inputs.device):
+            if linear and "weight" in call.names and _are_short(inputs, backprops, dtype):
+                waiting.squares |= _of_sequences(call, inputs.to(dtype), backprops.to(dtype))
+            elif is_layer_norm(call.rule) and call.axes == 2:
+                waiting.norms |= _of_layer_norm(call, inputs, backprops, dtype)
+            else:
                 return False
-            inputs, backprops = inputs.to(dtype), backprops.to(dtype)
-        squares = self._waiting[inputs.device, dtype].squares
-        for of_backprops, of_inputs in pairs.own_pairs(backprops, inputs, _products):
-            for local, name in call.names.items():
-                part = (of_backprops if local == "bias" else of_inputs.mul_(of_backprops)).sum((1, 2))
-                squares[name] = squares[name].add_(part) if name in squares else part
         return True
 
     def finish(self) -> Iterator[tuple[list[str | None], Tensor]]:
@@ -78,11 +77,26 @@ class ExampleNorms:
                 yield [*waiting.squares], torch.stack([*waiting.squares.values()]).clamp_min_(0)
 
 
-def _products(first: Tensor, second: Tensor) -> Tensor:
-    return torch.bmm(first, second.mT)
+def _of_sequences(call: Call, inputs: Tensor, backprops: Tensor) -> dict[str, Tensor]:
+    """A Linear layer's squared norms. Its bias is a weight whose input is 1, so it needs no products of its own."""
+    squares: dict[str, Tensor] = {}
+    for of_backprops, of_inputs in pairs.own_pairs(backprops, inputs, lambda a, b: torch.bmm(a, b.mT)):
+        for local, name in call.names.items():
+            part = (of_backprops if local == "bias" else of_inputs.mul_(of_backprops)).sum((1, 2))
+            squares[name] = squares[name].add_(part) if name in squares else part
+    return squares
 
 
-def _is_short(shape: torch.Size, outputs: int) -> bool:
-    """Whether the products of all pairs of positions are less work than the rows, and few."""
-    examples, length, inputs = shape
-    return length * (inputs + outputs) < inputs * outputs and examples * length**2 <= _MOST_PAIRS
+def _of_layer_norm(call: Call, inputs: Tensor, backprops: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    norms = {}
+    for local, name in call.names.items():
+        parts = backprops if local == "bias" else layer_normalised(call.layer, inputs).mul_(backprops)
+        norms[name] = torch.linalg.vector_norm(parts.sum(1, dtype=dtype), dim=1)
+    return norms
+
+
+def _are_short(inputs: Tensor, backprops: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the pairs of positions are less work than the rows, and need little memory."""
+    (examples, length, before), after = inputs.shape, backprops.shape[2]
+    copied = sum(side.numel() for side in (inputs, backprops) if side.dtype != dtype or 1 not in side.stride()[1:])
+    return length * (before + after) < before * after and examples * length**2 <= _MOST_PAIRS and copied <= _MOST_COPIED

@@ -82,6 +82,10 @@ def is_linear(rule: Rule) -> bool:
     return rule is _linear or rule is _transposed_linear
 
 
+def is_layer_norm(rule: Rule) -> bool:
+    return rule is _layer_norm
+
+
 def may_mix_examples(layer: nn.Module) -> bool:
     """In some mode."""
     return isinstance(layer, _torch.BatchNorm | nn.Embedding | nn.EmbeddingBag)
@@ -185,15 +189,20 @@ def _layer_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]
     shape = torch.Size(layer.normalized_shape)
     if inputs.ndim <= len(shape):
         return {}
-    inputs = _widened(inputs)
-    if isinstance(layer, nn.RMSNorm):
-        weight = F.rms_norm(inputs, shape, eps=layer.eps).mul_(backprops)
-    else:  # without a weight, the CPU's kernel takes twice as long
-        weight = F.layer_norm(inputs, shape, inputs.new_ones(shape), eps=layer.eps).mul_(backprops)
     return {
-        "weight": _over_last_axes(weight, shape.numel()),
+        "weight": _over_last_axes(layer_normalised(layer, inputs).mul_(backprops), shape.numel()),
         "bias": _over_last_axes(backprops, shape.numel()),
     }
+
+
+def layer_normalised(layer: Any, inputs: Tensor) -> Tensor:
+    """What a LayerNorm or RMSNorm multiplies by its weight, as a new tensor in at least float32."""
+    inputs, shape = _widened(inputs), layer.normalized_shape
+    if isinstance(layer, nn.RMSNorm):
+        return F.rms_norm(inputs, shape, eps=layer.eps)
+    return F.layer_norm(
+        inputs, shape, inputs.new_ones(shape), eps=layer.eps
+    )  # on the CPU, twice as slow with no weight
 
 
 def _scaled_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:

@@ -97,7 +97,7 @@ class TappedPass:
     ) -> dict[str, Tensor]:
         """The squared norms of those rows, (n,), without keeping any. Those that are `known` are passed on."""
         norms, fast = dict(known), ExampleNorms()
-        self.fast_rows(cotangent, fast.add, self._remaining(None, known), extra=extra, shortcut=fast.add_linear)
+        self.fast_rows(cotangent, fast.add, self._remaining(None, known), extra=extra, shortcut=fast.add_only_use)
         for names, squares in fast.finish():
             norms |= {name: squares[index] for index, name in enumerate(names) if name}
         if slow := self._remaining(None, norms):

@@ -39,7 +39,8 @@ class ScriptMonitor(Monitor):
         return trained or self._trainee.parameters
 
     def _start_watch(self) -> None:
-        self._hooks.enter_context(_torch.before_backward(self._before_backward))  # ahead of the watch's own
+        self._unhook()  # so that these hooks come ahead of the watch's own
+        self._hooks.enter_context(_torch.before_backward(self._before_backward))
         self._opener, trained = None, set(map(id, self._parameters.values()))
         for layer in self._model.modules():
             if held := trained.intersection(map(id, layer.parameters())):

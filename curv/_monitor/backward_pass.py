@@ -1,30 +1,30 @@
 """The squared norms of one of the user's backward passes: of each example's gradient, and of their sum."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from curv import _torch
 from curv._capture.check import add_up
 from curv._capture.example_norms import ExampleNorms
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
+from curv._monitor.gradient_norms import gradient_norms, shortened
+from curv._monitor.junctions import Gradients
 from curv._monitor.preconditioned import Preconditioned
 from curv._monitor.tally import Sums
 from curv._monitor.trust import Plan
-from curv._monitor.wrappers import local_sq_norm
 from curv._optimizers import Divisor
-from curv._rows import Rows, Term, coarsest, is_half
-from curv._rows.norms import folded, sq_norm, squares_of
-
-_SMALL = 2**17  # numbers, up to which one float32 sum of squares stays accurate
+from curv._rows import Rows, Term, coarsest
+from curv._rows.norms import squares_of
+from curv._rows.precision import without_autocast
+from curv._workload import graph
 
 
 class BackwardPass:
-    """`receive` takes the taps' calls. If `takes_gradients`, `accumulate` takes each parameter's gradient too.
+    """`receive` takes the taps' calls. If `takes_gradients`, the `prehooks` take each parameter's gradient too.
 
     `divisors` and `excess` are those of `Preconditioned`. A pass that is verified adds up as any other does, so that a
     resumed run gives the same bits."""
@@ -45,20 +45,31 @@ class BackwardPass:
         self._plan, self._suspects, self._leaves = plan, suspects, survey.leaves
         self.by_rules = survey.leaves.keys() - plan.by_signs.keys() - plan.left_out.keys() if plan.by_rules else set()
         self._awaited = Counter(name for call in survey.taps for name in call.names.values())
+        used_once = set() if divisors else {name for name in self.by_rules if self._awaited[name] == 1}
+        self._only_uses = {call for call in survey.taps if used_once.issuperset(call.names.values())}
         self._terms: dict[str, list[Term]] = defaultdict(list)
         self._dtypes = {call.output_dtype for call in survey.taps}
         self._norms = ExampleNorms()
         self._only_verified: set[str] = set()
+        # Those for which the examples' squares follow from their sum's, and from the signed sum's if there is one.
+        self._from_sum = set(survey.leaves if plan.examples == 1 else plan.by_signs)
+        self._of_gradients: list[tuple[str, Tensor]] = []
+        self._of_signed: list[tuple[str, Tensor]] = []
+
+    def prehooks(self) -> list[tuple[graph.Node, Callable[[Gradients], None]]]:
+        plan, leaves = self._plan, self._leaves if self.takes_gradients else {}
+        signing = plan.signer.prehooks(on_trial=plan.verify) if plan.signer else ()
+        return [*((node, partial(self._accumulate, name)) for name, node in leaves.items()), *signing]
 
     def receive(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
+        if call in self._only_uses and self._norms.add_only_use(call, inputs, backprops):
+            if not self._plan.verify:
+                return
+            self._only_verified.update(call.names.values())
         names = [name for name in call.names.values() if name in self.by_rules]
         if not names:
             return
-        with _without_autocast(backprops.device):
-            if self._is_only_use(call, names) and self._norms.add_linear(call, inputs, backprops):
-                if not self._plan.verify:
-                    return
-                self._only_verified.update(names)
+        with without_autocast(backprops.device):
             terms = call.terms(inputs, backprops)
             for name in names:
                 self._awaited[name] -= 1
@@ -69,41 +80,33 @@ class BackwardPass:
                 if not (self._awaited[name] or self._preconditioned or self._plan.verify):
                     self._norms.add(name, self._rows(name))
 
-    def _is_only_use(self, call: Call, names: list[str]) -> bool:
-        if self._preconditioned or len(names) < len(call.names):
-            return False
-        return all(self._awaited[name] == 1 and name not in self._terms for name in names)
-
     @torch.no_grad()
-    def accumulate(self, name: str, gradients: tuple[Tensor | None, ...]) -> None:
+    def _accumulate(self, name: str, gradients: Gradients) -> None:
         if (gradient := gradients[0]) is None:
             return
-        plan, weighted = self._plan, self._preconditioned
-        with _without_autocast(gradient.device):
-            squared = squares_of if weighted else sq_norm
-            of_pass, of_examples = squared(gradient), None
-            if name in plan.by_signs:
-                of_examples = of_pass / plan.examples
-                if (signed := plan.pop_signed(name)) is not None:
-                    of_examples.add_(squared(signed), alpha=plan.spread_factor)
-            elif plan.examples == 1:
-                of_examples = of_pass
-            elif name in self._terms and (weighted or plan.verify):
-                rows = self._rows(name)
-                if plan.verify:
-                    self._verify(name, rows, gradient)
-                if weighted:
-                    of_examples = rows.column_sq_sums()
-                elif name not in self._only_verified:
-                    self._norms.add(name, rows)
-            if weighted:
-                weighted.add(name, of_pass, of_examples)
-            else:
-                self.of_pass.add([name], of_pass)
-                if of_examples is not None:
-                    self.of_examples.add([name], of_examples)
+        plan = self._plan
+        with without_autocast(gradient.device):
+            signed = plan.pop_signed(name) if name in plan.by_signs else None
+            rows = self._rows(name) if name in self._terms and (self._preconditioned or plan.verify) else None
+            if rows is not None and plan.verify:
+                self._verify(name, rows, gradient)
+            if self._preconditioned:
+                squares = squares_of(gradient)
+                self._preconditioned.add(name, squares, self._example_squares(name, squares, signed, rows))
+                return
+            self._of_gradients.append((name, shortened(gradient)))
+            if signed is not None:
+                self._of_signed.append((name, shortened(signed)))
+            if rows is not None and name not in self._only_verified:
+                self._norms.add(name, rows)
 
-    @torch.no_grad()
+    def _example_squares(self, name: str, squares: Tensor, signed: Tensor | None, rows: Rows | None) -> Tensor | None:
+        """For each coordinate, summed over the examples. `squares` are those of their sum."""
+        if name not in self._from_sum:
+            return None if rows is None else rows.column_sq_sums()
+        of_mean = squares / self._plan.examples
+        return of_mean if signed is None else of_mean.add_(squares_of(signed), alpha=self._plan.spread_factor)
+
     def finish(self) -> None:
         if self._preconditioned:
             self._preconditioned.finish()
@@ -113,6 +116,11 @@ class BackwardPass:
         self._terms.clear()
         for names, squares in self._norms.finish():
             self.of_examples.add(names, squares.sum(1))
+        if self._of_gradients:
+            self.of_pass.extend(gradient_norms(self._of_gradients))
+            self.of_examples.extend(self.of_pass.scaled(self._from_sum, 1 / self._plan.examples))
+        if self._of_signed:
+            self.of_examples.extend(gradient_norms(self._of_signed).scaled(self._from_sum, self._plan.spread_factor))
 
     def _rows(self, name: str) -> Rows:
         return Rows.of(self._leaves[name].variable, self._plan.examples, self._terms.pop(name))
@@ -122,21 +130,3 @@ class BackwardPass:
         precision = coarsest([gradient.dtype, *self._dtypes, torch.float16])  # TF32 products have float16's precision
         if add_up(rows, ones, gradient.to_dense(), precision) is False:
             self._suspects[name] = "its rule's rows do not add up to its gradient"
-
-
-def held_norms(gradients: Mapping[str, Tensor]) -> Sums:
-    """This rank's share of each squared norm. The plain gradients are taken together."""
-    sums = Sums()
-    groups: dict[Hashable, dict[str, Tensor]] = defaultdict(dict)
-    for name, gradient in gradients.items():
-        if type(gradient) is Tensor and not (gradient.is_sparse or gradient.is_complex() or is_half(gradient.dtype)):
-            groups[gradient.device, gradient.dtype][name] = gradient if gradient.numel() <= _SMALL else folded(gradient)
-        else:
-            sums.add([name], local_sq_norm(gradient))
-    for group in groups.values():
-        sums.add(list(group), torch.stack(list(_torch.norms_of(list(group.values())))).square_())
-    return sums
-
-
-def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()

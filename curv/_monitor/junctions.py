@@ -20,6 +20,7 @@ from curv import _torch
 from curv._capture.taps import is_tap
 from curv._errors import attempt
 from curv._monitor.axes import axis_of, lasts, owners_along
+from curv._monitor.matrix_products import Factors, Product, data_of, starts_a_graph
 from curv._rows import coarsest, tolerance
 from curv._rows.norms import sq_norm
 from curv._workload import graph
@@ -28,7 +29,7 @@ from curv._workload.lineage import is_data
 from curv._workload.owners import Owners
 from curv._workload.summands import shaped
 
-_MOST = 2  # junctions for a parameter, on average; with more, as in a loop over time, a whole pass is quicker
+_MOST = 2  # junctions for a parameter, on average; with more, a whole pass is quicker, unless they are products
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -47,6 +48,7 @@ class Step(NamedTuple):
     slots: list[int]
     behind: list[graph.Node]
     names: Mapping[graph.Node, str]  # of the parameters, by their nodes
+    product: Product | None
 
 
 @dataclass
@@ -60,10 +62,16 @@ class Junctions:
 
     @classmethod
     def find(
-        cls, nodes: Sequence[graph.Node], summands: Collection[graph.Edge], leaves: Mapping[str, graph.Node]
+        cls,
+        nodes: Sequence[graph.Node],
+        summands: Collection[graph.Edge],
+        leaves: Mapping[str, graph.Node],
+        loops: bool,
     ) -> "Junctions | None":
-        """None unless they are few, and every way from the `summands` to the `leaves` passes exactly one."""
-        holds_data = cache(lambda node: node is not None and is_data(node))
+        """None unless they are few, and every way from the `summands` to the `leaves` passes exactly one.
+
+        With `loops` there may be any number of products, though each makes the check dearer."""
+        holds_data = cache(lambda node: node is not None and is_data(node, starts_a_graph))
         if not (leaves and all(holds_data(node) for node, _ in summands)):
             return None
         data = dict.fromkeys(graph.walk(summands, follow=lambda n: [e for e in n.next_functions if holds_data(e[0])]))
@@ -75,7 +83,9 @@ class Junctions:
                 behind = _users_first(dict.fromkeys(filter(leads_to_leaf, graph.walk(slots.values()))))
                 junctions.append(_Junction(places[node], list(slots), [places[each] for each in behind], {}))
                 reached.update(behind)
-        if len(junctions) > _MOST * len(leaves) or not reached.isdisjoint(data) or set(leaves.values()) - reached:
+        names = {node: name for name, node in leaves.items()}
+        count = sum(not (loops and Product.at(nodes[each.place], each.slots, names)) for each in junctions)
+        if count > _MOST * len(leaves) or not reached.isdisjoint(data) or set(leaves.values()) - reached:
             return None
         # Owners are sought in real numbers only.
         if any(_torch.dtype_of(nodes[junction.place]).is_complex for junction in junctions):
@@ -111,9 +121,15 @@ class Junctions:
             node, others = nodes[place], [nodes[each] for each in behind]
             found = ((k, owners_along(axis, _torch.shape_of(node, k), examples)) for k, axis in axes.items())
             owners = {k: each for k, each in found if each}
-            if len(owners) < len(axes) or not all(map(_runs_twice_unseen, (node, *filterfalse(is_tap, others)))):
+            product = Product.at(node, slots, names) if axes.get(0) != 1 else None  # its examples must be rows
+            is_safe = (
+                _torch.can_keep_saved(node)
+                if product
+                else all(map(_runs_twice_unseen, (node, *filterfalse(is_tap, others))))
+            )
+            if len(owners) < len(axes) or not is_safe:
                 return []
-            steps.append(Step(node, owners, slots, others, names))
+            steps.append(Step(node, owners, slots, others, names, product))
         return steps
 
 
@@ -123,6 +139,7 @@ class Signer:
     def __init__(self, steps: list[Step], signs: Tensor, confirmed: set[str]) -> None:
         self._steps, self._signs, self._confirmed = steps, signs, confirmed
         self._sums: dict[str, Tensor] = {}
+        self._factors = Factors(signs)
 
     def prehooks(self, on_trial: bool) -> Iterator[tuple[graph.Node, Callable[[Gradients], None]]]:
         """`on_trial`, a failure only leaves the parameters unconfirmed."""
@@ -130,6 +147,7 @@ class Signer:
         return ((step.node, partial(add, step)) for step in self._steps)
 
     def pop(self, name: str) -> Tensor | None:
+        self._collect(self._factors.pop(name))
         return self._sums.pop(name, None)
 
     def confirm(self, name: str, expected: Tensor | None) -> None:
@@ -138,8 +156,18 @@ class Signer:
             if sq_norm(found - expected) <= slack**2 * sq_norm(expected):
                 self._confirmed.add(name)
 
-    @torch.no_grad()
     def _add(self, step: Step, gradients: Gradients) -> None:
+        if step.product and gradients[0] is not None and (data := data_of(step.node)).layout == torch.strided:
+            self._collect(self._factors.add(step.product, step.owners[0], data.detach(), gradients[0].detach()))
+        else:
+            self._rerun(step, gradients)
+
+    def _collect(self, parts: Iterable[tuple[str, Tensor]]) -> None:
+        for name, part in parts:
+            _add_to(self._sums, name, part)
+
+    @torch.no_grad()
+    def _rerun(self, step: Step, gradients: Gradients) -> None:
         """The nodes are called directly, since the engine would run the user's hooks on them once more."""
         arrived: dict[graph.Node, dict[int, Tensor]] = defaultdict(dict)
 

@@ -98,8 +98,10 @@ class LiveGraph:
         cut = self._cut or next(groupings(edges, (), self.examples, self.device, [layout.guess]))[1]
         return cut.pull(cut.weighted(list(self._summands.values()), signs), leaves)
 
-    def check(self) -> Layout:
-        """Try each way to count and group the examples, until one leaves no position shared that depends on them."""
+    def check(self, loops: bool) -> Layout:
+        """Try each way to count and group the examples, until one leaves no position shared that depends on them.
+
+        `loops` is as for `Junctions.find`."""
         layout, first_count = Layout(interaction="the loss is no sum of one term for each example"), self.examples
         couplers = [node for node in self.nodes if graph.kind_of(node) in _BATCH_NORMS and _couples(node)]
         outputs = {edge: Site.of_vectors(edge, self.examples) for edge in self._outputs if is_data(edge[0])}
@@ -108,7 +110,9 @@ class LiveGraph:
             for tried, (guess, cut, anchors) in enumerate(self._candidates()):
                 self.count(cut.examples)
                 is_plain = guess in GUESSES and guess[1] == "in order" and cut.examples == first_count
-                found, junctions = self._find(cut, outputs, self._junctions if is_plain and not couplers else None)
+                found, junctions = self._find(
+                    cut, outputs, self._junctions(loops) if is_plain and not couplers else None
+                )
                 by_edge = {
                     (self.survey.taps[key], 0) if isinstance(key, Call) else key: each for key, each in found.items()
                 }
@@ -129,12 +133,11 @@ class LiveGraph:
         lengths = ((shape_of(*node.next_functions[0])[0], shape_of(node)[0]) for node in cuts)
         return {whole for whole, part in lengths if part < whole}
 
-    @cached_property
-    def _junctions(self) -> Junctions | None:
+    def _junctions(self, loops: bool) -> Junctions | None:
         if self.survey.reorders or not all(batch.has_lineage for batch in self.batches):
             return None
         tables = (call.names.values() for call in self.survey.unplaced if not self._is_data(call))
-        return Junctions.find(self.nodes, self._summands, self._leaves_of(self.survey.strays.union(*tables)))
+        return Junctions.find(self.nodes, self._summands, self._leaves_of(self.survey.strays.union(*tables)), loops)
 
     def signer(self, junctions: Junctions, names: Collection[str], draw: Callable[[], Tensor]) -> Signer | None:
         """For these parameters, if the junctions hold in this graph. `draw` gives the examples' signs."""

@@ -25,10 +25,22 @@ class MicroBatch:
     may_rerun: bool  # whether its graph can take more backward passes than the user's
     examples: int = 0
     tokens: Tensor | int = 0
-    second_axes: frozenset[int] = frozenset()  # the lengths of its inputs' second axes
-    flat_lengths: frozenset[int] = frozenset()  # of its inputs, with any number of leading axes flattened
-    single_axes: frozenset[tuple[int, int]] = frozenset()  # its inputs' axes of length 1, each with the input's rank
+    shapes: tuple[torch.Size, ...] = ()  # of its inputs
     flaw: str = ""  # why its examples cannot be counted
+
+    @property
+    def second_axes(self) -> set[int]:
+        return {shape[1] for shape in self.shapes if len(shape) > 1}
+
+    @property
+    def flat_lengths(self) -> set[int]:
+        """Of its inputs, with any number of leading axes flattened."""
+        return {length for shape in self.shapes for length in accumulate(shape, mul)}
+
+    @property
+    def single_axes(self) -> frozenset[tuple[int, int]]:
+        """Its inputs' axes of length 1, each with the input's rank."""
+        return frozenset((k, len(shape)) for shape in self.shapes for k, size in enumerate(shape) if size == 1)
 
     def runs_along_first_axis(self, sequences: Tensor) -> bool:
         """Whether a time-first layer's input has the axes of the model's, so that time would pass for the batch."""
@@ -46,10 +58,7 @@ class MicroBatch:
         tensors = [tensor for tensor in tensors_in(inputs) if tensor.ndim]
         if not tensors:
             return
-        self.second_axes = frozenset(tensor.shape[1] for tensor in tensors if tensor.ndim > 1)
-        self.flat_lengths = frozenset(length for tensor in tensors for length in accumulate(tensor.shape, mul))
-        shapes = (tensor.shape for tensor in tensors if 1 in tensor.shape)
-        self.single_axes = frozenset((k, len(shape)) for shape in shapes for k, size in enumerate(shape) if size == 1)
+        self.shapes = tuple(tensor.shape for tensor in tensors)
         lengths = {len(output) for output in outputs if output.ndim}
         first = next((tensor for tensor in tensors if len(tensor) in lengths), tensors[0])
         named = next((part for part in inputs if isinstance(part, Mapping) and "input_ids" in part), {})

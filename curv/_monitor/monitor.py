@@ -27,7 +27,7 @@ from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
 from curv._optimizers import Divisor, NoStepYet, divisors, unwrapped
 from curv._stats.estimate import Estimate, undefined
-from curv._torch import announced_backward, eager, own_parameters, unwrap, with_visible_checkpoints
+from curv._torch import before_backward, eager, own_parameters, unwrap, with_visible_checkpoints
 from curv._workload.parameters import reusable, select_parameters
 
 _PARAMETER_LOG_STEPS = 10
@@ -206,8 +206,8 @@ class Monitor:
 
     def __del__(self) -> None:
         """A Monitor that is dropped unclosed, with its model, must not leave torch patched."""
-        if hooks := vars(self).get("_hooks"):
-            hooks.close()
+        if "_patches" in vars(self):
+            self._end_step()
             self._patches.close()
 
     def __repr__(self) -> str:
@@ -276,9 +276,9 @@ class Monitor:
                 compiled=self._compiled,
             )
             self._patches.enter_context(with_visible_checkpoints)
-            self._patches.enter_context(announced_backward)
+            self._patches.enter_context(before_backward(self._hooked.listen))
         self._watch = self._hooked
-        self._hooks.enter_context(self._watch.step())
+        self._watch.start_step()
 
     def _unhook(self) -> None:
         if self._hooked:
@@ -298,6 +298,7 @@ class Monitor:
 
     def _end_step(self) -> None:
         if self._watch:
+            self._watch.end_step()
             self._compiled = self._watch.compiled
         self._watch = None
         self._hooks.close()

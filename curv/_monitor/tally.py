@@ -1,7 +1,7 @@
 """The squared norms that one rank adds up over the backward passes of one optimizer step."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,6 +47,13 @@ class Sums:
     def extend(self, other: "Sums") -> None:
         self.names += other.names
         self.values += other.values
+
+    def scaled(self, chosen: Container[str | None], factor: float) -> "Sums":
+        """The `chosen` parameters' parts, times the factor."""
+        part = Sums()
+        part.names = [name if name in chosen else None for name in self.names]
+        part.values = [values * factor for values in self.values]
+        return part
 
     def of(self, name: str) -> Tensor | float:
         """The first entry for this parameter."""

@@ -56,6 +56,7 @@ class Trust:
     wants_lineage: bool = True  # whether the next forward pass is likely to be checked, or backpropagated with signs
     may_rerun: bool = True  # until a checkpoint is seen that allows only one backward pass
     has_several_units: bool = False  # whether the last step had whole micro-batches or ranks to compare
+    _has_checked: bool = False  # since the layouts were last forgotten
     _layouts: dict[Hashable, Layout] = field(default_factory=dict)
     _verified: set[Hashable] = field(default_factory=set)
     _generator: torch.Generator = field(default_factory=torch.Generator)
@@ -70,7 +71,7 @@ class Trust:
         if self.steps % _RECHECK_STEPS == 0 or not (finite or self._verified):
             self._layouts.clear()
             self._verified.clear()
-            self.wants_lineage = True
+            self.wants_lineage, self._has_checked = True, False
         elif finite:
             self._verified.update(self._layouts)
         for key in self._layouts.keys() - self._verified:
@@ -126,7 +127,8 @@ class Trust:
         return None
 
     def _checked(self, live: LiveGraph, key: Hashable) -> Layout:
-        layout = live.check()
+        # A loop whose length varies has a new graph in most steps, so its many junctions would seldom be used.
+        layout, self._has_checked = live.check(loops=not self._has_checked), True
         self._layouts.pop(key, None)
         self._verified.discard(key)
         # Without the lineage, a table that all examples share cannot be told from their data.

@@ -13,7 +13,8 @@ from curv import _torch
 from curv._capture.rules import may_mix_examples, mixes_examples
 from curv._capture.survey import Survey
 from curv._capture.taps import Taps
-from curv._monitor.backward_pass import BackwardPass, held_norms
+from curv._monitor.backward_pass import BackwardPass
+from curv._monitor.gradient_norms import gradient_norms
 from curv._monitor.live_check import LiveGraph
 from curv._monitor.micro_batch import MicroBatch, outputs_among
 from curv._monitor.tally import Reading, Tally
@@ -32,7 +33,7 @@ _HIDDEN = "a custom Function hides its use from the graph"
 
 
 class Watch:
-    """Tallies one optimizer step after another, each inside `step()`. Its hooks stay until `close`.
+    """Tallies one optimizer step after another, from `start_step` to `end_step`. Its hooks stay until `close`.
 
     A forward pass is a call of the model or, with `by_hand`, whatever runs between `begin` and `end`.
     `conditions` gives a step's loss scale and each parameter's divisor, before its first backward pass.
@@ -79,18 +80,21 @@ class Watch:
             if is_fsdp(layer):
                 self._keep(layer.register_forward_pre_hook(self._name_whole_parameters))
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
+    def listen(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> AbstractContextManager[None] | None:
+        """For `before_backward`."""
+        return self._guarded(self._before_backward, roots, gradients) if self._taps.enabled else None
+
+    def start_step(self) -> None:
         self._start_tally()
         self.failure = ""
         self._finding_out = self.compiled is None
-        try:
-            with self._taps.active(), _torch.before_backward(partial(self._guarded, self._before_backward)):
-                yield
-        finally:
-            self._running.clear()
-            self._stop_following()
-            self._divisors = {}  # as large as the model
+        self._taps.enabled = True
+
+    def end_step(self) -> None:
+        self._taps.enabled = False
+        self._running.clear()
+        self._stop_following()
+        self._divisors = {}  # as large as the model
 
     def close(self) -> None:
         self._taps.remove()
@@ -235,16 +239,18 @@ class Watch:
         )
         excess = self._scale * self._trust.ranks
         norms = BackwardPass(survey, plan, self._divisors, excess, needs_gradients, self._trust.suspects)
+        handles: list[RemovableHandle] = []
+        self._taps.receive = partial(self._guarded, norms.receive)
         try:
-            with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
-                for name, node in survey.leaves.items() if norms.takes_gradients else ():
-                    hooks.enter_context(node.register_prehook(partial(self._guarded, norms.accumulate, name)))
-                for node, hook in plan.signer.prehooks(on_trial=plan.verify) if plan.signer else ():
-                    hooks.enter_context(node.register_prehook(partial(self._guarded, hook)))
-                yield
+            handles += (node.register_prehook(partial(self._guarded, hook)) for node, hook in norms.prehooks())
+            yield
         except BaseException:
             tally.flaw, self._uncounted = "a backward pass failed half-way", True
             raise
+        finally:
+            self._taps.receive = None
+            for handle in handles:
+                handle.remove()
         tally.by_signs &= by_signs or not plan.interaction
         self._guarded(self._count, norms, plan, batches, set(survey.leaves), absent)
 
@@ -265,8 +271,8 @@ class Watch:
         if is_alone and norms.needs_gradients:
             tally.of_gradient = norms.of_pass
         else:
-            held = {name: gradient for name in self.parameters if (gradient := self._held(name)) is not None}
-            tally.of_gradient = held_norms(held)
+            held = [(name, gradient) for name in self.parameters if (gradient := self._held(name)) is not None]
+            tally.of_gradient = gradient_norms(held)
         if self._trust.ranks == 1:  # else another rank may have used them
             hidden = [name for name in absent if name not in used and self.parameters[name].grad is not None]
             tally.left_out |= dict.fromkeys(hidden, _HIDDEN)

@@ -1,6 +1,7 @@
 """What rounding can explain, for each floating-point type."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -20,3 +21,7 @@ def tolerance(dtype: torch.dtype) -> float:
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return max(set(dtypes), key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()

@@ -1,6 +1,6 @@
 """Which parts of a graph depend on the batch. Autograd cannot tell, since data takes no gradient."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ _CONSTANTS = {"arange", "linspace", "eye", "tril_indices", "triu_indices"} | {
     form.format(name) for name in ("zeros", "ones", "empty", "full") for form in ("{}", "{}_like", "new_{}")
 }
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_QUERY_RESULTS = {int, bool, torch.Size, torch.dtype, torch.device}  # most calls only ask for these
+_WITH_TENSORS = Tensor, tuple, list
 _MARK = "curv.is_data"  # in a node's metadata, which goes with the graph
 _TIME_FIRST = "curv.time_first"
 
@@ -24,10 +26,14 @@ def mark_as_data(node: graph.Node) -> None:
     node.metadata[_MARK] = True
 
 
-def is_data(node: graph.Node) -> bool:
-    """Whether the node was made from data, as far as a `Lineage` or `mark_as_data` has seen."""
+def is_data(node: graph.Node, presumed: Callable[[graph.Node], bool] = lambda node: False) -> bool:
+    """Whether the node was made from data, as far as a `Lineage` or `mark_as_data` has seen.
+
+    `presumed` decides for the nodes that neither has seen, such as those within one of torch's functions."""
+    if (mark := node.metadata.get(_MARK)) is not None:
+        return mark
     nodes = graph.walk([(node, 0)], follow=lambda node: () if _MARK in node.metadata else node.next_functions)
-    return any(node.metadata.get(_MARK) for node in nodes)
+    return any(node.metadata[_MARK] if _MARK in node.metadata else presumed(node) for node in nodes)
 
 
 def time_first_entrances(nodes: Iterable[graph.Node]) -> list[graph.Edge]:
@@ -64,41 +70,43 @@ class Lineage(TorchFunctionMode):
             self._mark(tensor, True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        result = func(*args, **(kwargs or {}))
-        if not self.following:
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if not self.following or type(result) in _QUERY_RESULTS:
             return result
-        self.met_single_use_checkpoint |= in_single_use_checkpoint()
+        name = getattr(func, "__name__", "")
         changed = args[0] if name == "__setitem__" else result
-        if isinstance(changed, Tensor | tuple | list) and (outputs := tensors_in(changed)):
-            sources = args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs)
-            inputs = tensors_in(sources)
+        if isinstance(changed, _WITH_TENSORS) and (outputs := tensors_in(changed)):
+            self.met_single_use_checkpoint |= in_single_use_checkpoint()
+            inputs = tensors_in(args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs) if kwargs else args)
             origin = False if name in _CONSTANTS else self._origin(inputs, outputs)
             for output in outputs:
                 self._mark(output, origin)
-                if origin and inputs and inputs[0].grad_fn is None:
-                    self._follow_axes(inputs[0], output)
+            if origin and inputs and inputs[0].grad_fn is None:
+                self._follow_axes(inputs[0], outputs)
         return result
 
-    def _follow_axes(self, source: Tensor, result: Tensor) -> None:
+    def _follow_axes(self, source: Tensor, results: list[Tensor]) -> None:
         """The graph cannot show a swap that comes before it."""
         was_swapped = source in self._swapped
-        if result.grad_fn is None and _is_swap(source, result):
-            if not was_swapped:
-                self._swapped[result] = True
-        elif was_swapped and result.shape[:2] == source.shape[:2]:
-            if result.grad_fn is None:
-                self._swapped[result] = True
-            else:
-                graph.notes_on(result).setdefault(_TIME_FIRST, []).append(result.output_nr)
+        for result in results:
+            if result.grad_fn is None and _is_swap(source, result):
+                if not was_swapped:
+                    self._swapped[result] = True
+            elif was_swapped and result.shape[:2] == source.shape[:2]:
+                if result.grad_fn is None:
+                    self._swapped[result] = True
+                else:
+                    graph.notes_on(result).setdefault(_TIME_FIRST, []).append(result.output_nr)
 
     def _origin(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool | None:
         """Whether what is made of `inputs` is data; None if that is unknown."""
-        origins = [self._of(tensor) for tensor in inputs]
-        if any(origins):
-            return True
+        unknown = []
+        for tensor in inputs:
+            if origin := self._of(tensor):
+                return True
+            if origin is None:
+                unknown.append(tensor)
         shapes = {(), *(tensor.shape for tensor in inputs if tensor.requires_grad)}
-        unknown = [tensor for tensor, origin in zip(inputs, origins, strict=True) if origin is None]
         return None if any(tensor.shape not in shapes for tensor in (unknown if inputs else outputs)) else False
 
     def _of(self, tensor: Tensor) -> bool | None:

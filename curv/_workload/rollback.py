@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from curv import _torch
+from curv._rows.precision import without_autocast
 from curv._workload.tree import map_branches, tensors_in
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -157,8 +158,7 @@ def differentiable(device: torch.device) -> Iterator[None]:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(without_autocast(device))
         if device.type == "cuda":
             stack.enter_context(_torch.without_tf32)
         if _torch.compiler_is_loaded():

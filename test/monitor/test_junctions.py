@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import curv
 from curv import _torch
-from curv._monitor import junctions
+from curv._monitor import junctions, matrix_products
 from curv._monitor.trust import Trust
 
 pytestmark = [
@@ -135,20 +135,77 @@ def test_after_the_check_a_step_has_one_backward_pass_whatever_its_sizes(problem
     assert first >= CHECKED and set(later) == {1}
 
 
-def test_a_loop_over_time_takes_a_whole_pass():
+def looped(advance, **parts):
     def forward(m, x):
-        state = None
+        state = x.new_zeros(len(x), 3)
         for step in x.unbind(1):
-            state = m.cell(step, state)
+            state = advance(m, step, state)
         return m.b(state)
 
-    model = Net(forward, cell=nn.RNNCell(4, 3), b=nn.Linear(3, 2))
-    assert passes_over(model, ["cell.weight_hh"], sequences((6, 9), (5, 9)))[1:] == [2]
+    return Net(forward, b=nn.Linear(3, 2), **parts)
+
+
+def cell(kind, **options):
+    model = looped(lambda m, x, h: m.cell(x, h), cell=kind(4, 3, **options))
+    return model, [name for name, _ in model.named_parameters() if "cell" in name]
+
+
+def by_hand(advance):
+    return looped(advance, u=normal(4, 3), w=normal(3, 3), c=normal(3)), ["u", "w", "c"]
+
+
+@pytest.mark.parametrize("most_waiting", [matrix_products._MOST_WAITING, 100])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        partial(cell, nn.RNNCell),
+        partial(cell, nn.GRUCell),
+        partial(cell, nn.GRUCell, bias=False),
+        partial(by_hand, lambda m, x, h: torch.addmm(m.c, x, m.u).tanh() + (h @ m.w).sin() + F.linear(h, m.w, m.c)),
+    ],
+)
+def test_a_loop_of_matrix_products_has_one_backward_pass(monkeypatch, problem, most_waiting):
+    monkeypatch.setattr(matrix_products, "_MOST_WAITING", most_waiting)
+    assert passes_over(*problem(), sequences((6, 9), (5, 9), (3, 9)))[1:] == [1, 1]
+
+
+def test_a_loop_of_other_operations_takes_a_whole_pass():
+    problem = by_hand(lambda m, x, h: (x @ m.u + h @ m.w).tanh() * m.c)
+    assert passes_over(*problem, sequences((6, 9), (5, 9)))[1:] == [2]
+
+
+def test_only_the_first_of_a_loops_lengths_pays_for_finding_its_junctions():
+    assert passes_over(*cell(nn.GRUCell), sequences((6, 9), (6, 8), (5, 9), (5, 8)))[2:] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda m, x: torch.addmm(m.c, x, m.u, alpha=1 + m.step),
+        lambda m, x: torch.addmm(m.c, x, m.u, beta=1 + m.step),
+        lambda m, x: torch.addmm(m.one, x, m.u) + m.c,
+        lambda m, x: torch.addmm(m.c.exp(), x, m.u),
+        lambda m, x: torch.addmm(x[:, :3], x, m.u) + m.c,
+        lambda m, x: torch.addmm(m.c, x.to_sparse(), m.u),
+        lambda m, x: (m.u.T @ x.T).T + m.c,
+        lambda m, x: checkpoint(F.linear, x, m.u.T, m.c, use_reentrant=False),
+        lambda m, x: checkpoint(torch.addmm, m.c, x, m.u, use_reentrant=False),
+    ],
+)
+def test_the_forms_of_a_matrix_product(product):
+    model = Net(
+        lambda m, x: m.b(product(m, x).tanh() + 0 * m.one),
+        b=nn.Linear(3, 2),
+        u=normal(4, 3),
+        c=normal(3),
+        one=normal(1),
+    )
+    passes_over(model, ["u", "c", "one"], [normal(examples, 4) for examples in (6, 5, 3, 4)])
 
 
 def under_ddp(rank, world_size):
     results = []
-    for most in (junctions._MOST, 0):
+    for most in (junctions._MOST, -1):
         junctions._MOST = most  # each rank is a process of its own
         torch.manual_seed(0)
         model, passes = DistributedDataParallel(attention()[0]), []
@@ -398,6 +455,6 @@ def test_adam_micro_batches_and_autocast_give_what_whole_passes_give(monkeypatch
                 optimizer.step()
         return len(passes), torch.tensor([step["moments"] for step in monitor.state_dict()["window"]])
 
-    (few, found), (many, expected) = run(junctions._MOST), run(0)
+    (few, found), (many, expected) = run(junctions._MOST), run(-1)
     assert (few, many) == (2, 4)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)

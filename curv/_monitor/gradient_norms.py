@@ -1,0 +1,42 @@
+"""The squared norms of many gradients, in few operations."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch import Tensor
+
+from curv import _torch
+from curv._monitor.tally import Sums
+from curv._monitor.wrappers import local_sq_norm
+from curv._rows import is_half
+from curv._rows.norms import folded, sq_norm
+
+_SMALL = 2**17  # numbers, up to which one float32 sum of squares stays accurate
+
+
+def gradient_norms(gradients: Iterable[tuple[str, Tensor]]) -> Sums:
+    """This rank's share of each. The plain gradients are taken together."""
+    sums = Sums()
+    groups: dict[Hashable, list[tuple[str, Tensor]]] = defaultdict(list)
+    for name, gradient in gradients:
+        if _is_plain(gradient):
+            short = gradient if gradient.numel() <= _SMALL else folded(gradient)
+            groups[gradient.device, gradient.dtype].append((name, short))
+        else:
+            sums.add([name], local_sq_norm(gradient))
+    for group in groups.values():
+        names, tensors = zip(*group, strict=True)
+        sums.add(names, torch.stack(list(_torch.norms_of(list(tensors)))).square_())
+    return sums
+
+
+def shortened(gradient: Tensor) -> Tensor:
+    """A small tensor with the same norm, to keep in its place: autograd would copy a gradient that is still held."""
+    if not _is_plain(gradient):
+        return sq_norm(gradient).sqrt()
+    return torch.linalg.vector_norm(gradient) if gradient.numel() <= _SMALL else folded(gradient)
+
+
+def _is_plain(gradient: Tensor) -> bool:
+    return type(gradient) is Tensor and not (gradient.is_sparse or gradient.is_complex() or is_half(gradient.dtype))
