@@ -19,10 +19,9 @@ from curv import _torch
 from curv._monitor import junctions, matrix_products
 from curv._monitor.trust import Trust
 
-pytestmark = [
-    pytest.mark.filterwarnings("error:curv.Monitor"),
-    pytest.mark.skipif(not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="torch hides checkpoints"),
-]
+pytestmark = pytest.mark.filterwarnings("error:curv.Monitor")
+HAS_JUNCTIONS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+needs_junctions = pytest.mark.skipif(not HAS_JUNCTIONS, reason="torch hides checkpoints")
 CHECKED = 4  # backward passes of a first step: two for the owners, one with signs, and the user's
 
 
@@ -67,6 +66,8 @@ def passes_over(model, names, batches):
                 assert found[name] == pytest.approx(moments(rows[name]).tolist(), rel=1e-9, abs=1e-20), (step, name)
             for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
                 assert torch.equal(ours.grad, theirs.grad)
+    if not HAS_JUNCTIONS:
+        pytest.skip("the values are right, but this torch always takes a whole pass")
     return passes
 
 
@@ -220,6 +221,7 @@ def under_ddp(rank, world_size):
     return results
 
 
+@needs_junctions
 def test_ranks_give_what_whole_passes_give():
     for (few, found), (many, expected) in ranks.run(under_ddp):
         assert (few, many) == (1, 2)
@@ -252,6 +254,7 @@ def test_hooks_on_saved_tensors_that_come_and_go(wrapped, passes):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@needs_junctions
 def test_a_checkpointed_block_with_dropout_runs_as_often_as_without_a_monitor(reentrant):
     def forward(m, x):
         return checkpoint(m.block, m.a(x), use_reentrant=reentrant)
@@ -434,6 +437,7 @@ def test_a_penalty_on_the_parameter_is_no_noise():
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@needs_junctions
 def test_adam_micro_batches_and_autocast_give_what_whole_passes_give(monkeypatch, autocast):
     def run(most):
         monkeypatch.setattr(junctions, "_MOST", most)
