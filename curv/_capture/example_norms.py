@@ -1,7 +1,7 @@
 """The squared norm of each example's gradient, for all parameters of one backward pass."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -28,17 +28,19 @@ class _Waiting:
 
 class ExampleNorms:
     """Amid a pass the caches are cold, and each small operation is dear. So what all layers have in common waits
-    for `finish`, and is done for all at once."""
+    for `finish`, and is done for all at once.
 
-    def __init__(self) -> None:
+    With `rough`, a bias on sequences is taken for a weight whose input is 1. That spares a pass over its backprops,
+    but loses twice the digits where they cancel."""
+
+    def __init__(self, rough: bool = False) -> None:
+        self.arrived: list[str] = []  # the parameters, in the order of the pass
+        self._rough = rough
         self._waiting: dict[Hashable, _Waiting] = defaultdict(_Waiting)
 
     def add(self, name: str, rows: Rows) -> None:
-        waiting = self._waiting[rows.device, rows.dtype]
-        if (vectors := rows.short_vectors()) is not None:
-            waiting.norms[name] = torch.linalg.vector_norm(vectors, dim=1)
-        else:
-            waiting.squares[name] = rows.sq_norms()
+        self._waiting[rows.device, rows.dtype].squares[name] = rows.sq_norms()
+        self.arrived.append(name)
 
     def add_only_use(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> bool:
         """For a call that is the only use of its parameters. Returns whether it is of a kind that needs no rows."""
@@ -51,17 +53,27 @@ class ExampleNorms:
         if linear and inputs.ndim == 2:
             of_inputs = torch.linalg.vector_norm(inputs, dim=1, dtype=dtype)
             waiting.layers.append((call, of_inputs, torch.linalg.vector_norm(backprops, dim=1, dtype=dtype)))
-            return True
-        if inputs.ndim != 3:
+        elif inputs.ndim == 3 and linear and "weight" in call.names and _are_short(inputs, backprops, dtype):
+            with without_autocast(inputs.device):
+                self._add_sequences(waiting, call.names, inputs.to(dtype), backprops.to(dtype))
+        elif inputs.ndim == 3 and is_layer_norm(call.rule) and call.axes == 2:
+            with without_autocast(inputs.device):
+                for local, name in call.names.items():
+                    parts = backprops if local == "bias" else layer_normalised(call.layer, inputs).mul_(backprops)
+                    waiting.norms[name] = _norms_of_sums(parts, dtype)
+        else:
             return False
-        with without_autocast(inputs.device):
-            if linear and "weight" in call.names and _are_short(inputs, backprops, dtype):
-                waiting.squares |= _of_sequences(call, inputs.to(dtype), backprops.to(dtype))
-            elif is_layer_norm(call.rule) and call.axes == 2:
-                waiting.norms |= _of_layer_norm(call, inputs, backprops, dtype)
-            else:
-                return False
+        self.arrived += call.names.values()
         return True
+
+    def _add_sequences(self, waiting: _Waiting, names: Mapping[str, str], inputs: Tensor, backprops: Tensor) -> None:
+        paired, squares = dict(names), waiting.squares
+        if "bias" in paired and not self._rough:
+            waiting.norms[paired.pop("bias")] = _norms_of_sums(backprops, backprops.dtype)
+        for of_backprops, of_inputs in pairs.own_pairs(backprops, inputs, lambda a, b: torch.bmm(a, b.mT)):
+            for local, name in paired.items():
+                part = (of_backprops if local == "bias" else of_inputs.mul_(of_backprops)).sum((1, 2))
+                squares[name] = squares[name].add_(part) if name in squares else part
 
     def finish(self) -> Iterator[tuple[list[str | None], Tensor]]:
         """Names, with a row (n,) for each. A row whose name is None belongs to no parameter."""
@@ -77,22 +89,8 @@ class ExampleNorms:
                 yield [*waiting.squares], torch.stack([*waiting.squares.values()]).clamp_min_(0)
 
 
-def _of_sequences(call: Call, inputs: Tensor, backprops: Tensor) -> dict[str, Tensor]:
-    """A Linear layer's squared norms. Its bias is a weight whose input is 1, so it needs no products of its own."""
-    squares: dict[str, Tensor] = {}
-    for of_backprops, of_inputs in pairs.own_pairs(backprops, inputs, lambda a, b: torch.bmm(a, b.mT)):
-        for local, name in call.names.items():
-            part = (of_backprops if local == "bias" else of_inputs.mul_(of_backprops)).sum((1, 2))
-            squares[name] = squares[name].add_(part) if name in squares else part
-    return squares
-
-
-def _of_layer_norm(call: Call, inputs: Tensor, backprops: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    norms = {}
-    for local, name in call.names.items():
-        parts = backprops if local == "bias" else layer_normalised(call.layer, inputs).mul_(backprops)
-        norms[name] = torch.linalg.vector_norm(parts.sum(1, dtype=dtype), dim=1)
-    return norms
+def _norms_of_sums(sequences: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.linalg.vector_norm(sequences.sum(1, dtype=dtype), dim=1)
 
 
 def _are_short(inputs: Tensor, backprops: Tensor, dtype: torch.dtype) -> bool:

@@ -200,9 +200,8 @@ def layer_normalised(layer: Any, inputs: Tensor) -> Tensor:
     inputs, shape = _widened(inputs), layer.normalized_shape
     if isinstance(layer, nn.RMSNorm):
         return F.rms_norm(inputs, shape, eps=layer.eps)
-    return F.layer_norm(
-        inputs, shape, inputs.new_ones(shape), eps=layer.eps
-    )  # on the CPU, twice as slow with no weight
+    # Without a weight, the CPU's kernel takes twice as long.
+    return F.layer_norm(inputs, shape, inputs.new_ones(shape), eps=layer.eps)
 
 
 def _scaled_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:

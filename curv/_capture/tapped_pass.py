@@ -98,8 +98,9 @@ class TappedPass:
         """The squared norms of those rows, (n,), without keeping any. Those that are `known` are passed on."""
         norms, fast = dict(known), ExampleNorms()
         self.fast_rows(cotangent, fast.add, self._remaining(None, known), extra=extra, shortcut=fast.add_only_use)
-        for names, squares in fast.finish():
-            norms |= {name: squares[index] for index, name in enumerate(names) if name}
+        found = {name: row for names, squares in fast.finish() for name, row in zip(names, squares, strict=True)}
+        for name in fast.arrived:  # so that an error names the layer in which a NaN began
+            norms[name] = found[name].to(working_dtype(self.workload.parameters[name].dtype), copy=True)
         if slow := self._remaining(None, norms):
             each = [[part.square().sum() for part in row] for row in self._general_rows(cotangent, slow, extra)]
             norms |= {name: torch.stack(values) for name, *values in zip(slow, *each, strict=True)}
@@ -153,16 +154,18 @@ class TappedPass:
         def finish(name: str) -> None:
             results[name] = reduce(name, self._rows_of(name, terms.pop(name, ())))
 
+        def is_only_use(call: Call, chosen: list[str]) -> bool:
+            return call in calls and all(
+                n in chosen and awaited[n] == 1 and n not in terms for n in call.names.values()
+            )
+
         def receive(call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
             if boost != 1:
                 backprops = backprops.to(working_dtype(backprops.dtype)) / boost
             if watch:
                 watch(call, inputs, backprops)
             chosen = [name for name in call.names.values() if name in wanted and name not in self.general]
-            is_only_use = call in calls and all(
-                n in chosen and awaited[n] == 1 and n not in terms for n in call.names.values()
-            )
-            if shortcut and is_only_use and shortcut(call, inputs, backprops):
+            if shortcut and is_only_use(call, chosen) and shortcut(call, inputs, backprops):
                 wanted.difference_update(chosen)
                 return
             given = call.terms(inputs, backprops) if chosen and call in calls else {}

@@ -49,7 +49,7 @@ class BackwardPass:
         self._only_uses = {call for call in survey.taps if used_once.issuperset(call.names.values())}
         self._terms: dict[str, list[Term]] = defaultdict(list)
         self._dtypes = {call.output_dtype for call in survey.taps}
-        self._norms = ExampleNorms()
+        self._norms = ExampleNorms(rough=True)
         self._only_verified: set[str] = set()
         # Those for which the examples' squares follow from their sum's, and from the signed sum's if there is one.
         self._from_sum = set(survey.leaves if plan.examples == 1 else plan.by_signs)

@@ -240,7 +240,7 @@ class Rows:
     def _row_cost(self) -> int:
         return self.size * (1 + sum(term.positions for term in self._outer if not term.inputs.vocabulary))
 
-    def short_vectors(self) -> Tensor | None:
+    def _short_vectors(self) -> Tensor | None:
         """(k·n, P) for a bias or a norm layer, where planning chunks would cost more than the work."""
         if len(self.terms) == 1 and isinstance(only := self.terms[0], DenseTerm) and self.size <= _SHORT:
             return only.prepared(self.dtype).values.reshape(len(self), self.size).to(self.dtype)
@@ -254,7 +254,7 @@ class Rows:
             return self._zeros(len(self))
         if (term := self.factored) and term.positions == 1:
             return term.mass(self.dtype).flatten()
-        if (vectors := self.short_vectors()) is not None:
+        if (vectors := self._short_vectors()) is not None:
             see(vectors.view(self.stacks, self.examples, self.size))
             return torch.linalg.vector_norm(vectors, dim=1).square_()
         if self._pair_cost(self) < self._row_cost + _ROUND_TRIP * self.size:
@@ -330,7 +330,7 @@ class Rows:
             return torch.einsum(f"ngb,nga->g{'ab' if term.transposed else 'ba'}", backprops, inputs).flatten()
         if isinstance(term, LookupTerm):
             return term.column_sq_sums(self.dtype)
-        if (vectors := self.short_vectors()) is not None:
+        if (vectors := self._short_vectors()) is not None:
             return vectors.square().sum(0)
         if self.stacks * self.size <= _CACHED // 2 and self._captured == self.dtype:
             return _sq_sums(values.view(-1, self.size) for values in self._written())

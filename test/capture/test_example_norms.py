@@ -89,3 +89,22 @@ def test_each_parameter_keeps_its_type():
     found = curv.per_example_sq_norms(model, batch, squared_error, check=False)
     assert [each.dtype for each in found.values()] == [torch.float32] * 2 + [torch.float64] * 2
     assert_close(found, sq_norms(gradients(twin, squared_error(twin.b(twin.a(batch[0])), batch[1]))), rtol=1e-5)
+
+
+def test_a_bias_whose_backprops_nearly_cancel():
+    model = Net(lambda m, x: (h := m.a(x)) - 0.99 * h.mean(1, keepdim=True), a=nn.Linear(24, 24))
+    x, y = normal(4, 8, 24), normal(4, 8, 24)
+    expected = sq_norms(gradients(model, squared_error(model(x), y)))["a.bias"]
+    found = curv.per_example_sq_norms(model.float(), (x.float(), y.float()), squared_error, check=False)["a.bias"]
+    torch.testing.assert_close(found.double(), expected, rtol=5e-5, atol=0)
+
+
+def test_a_nan_is_blamed_on_the_layer_that_meets_it_first():
+    model = Net(lambda m, x: (0 * m.a(m.norm(x))).sqrt(), norm=nn.LayerNorm(24), a=nn.Linear(24, 24))
+    with pytest.raises(curv.CurvError, match=r"`a\.weight`"):
+        curv.per_example_sq_norms(model, (normal(4, 3, 24), normal(4, 3, 24)), squared_error, check=False)
+
+
+def test_the_results_share_no_memory():
+    found = curv.per_example_sq_norms(block(nn.LayerNorm), (normal(4, 24), normal(4, 22)), squared_error, check=False)
+    assert len({each.untyped_storage().data_ptr() for each in found.values()}) == len(found)
