@@ -118,6 +118,7 @@ class BackwardPass:
             self.of_examples.add(names, squares.sum(1))
         if self._of_gradients:
             self.of_pass.extend(gradient_norms(self._of_gradients))
+        if self._of_gradients and self._from_sum:
             self.of_examples.extend(self.of_pass.scaled(self._from_sum, 1 / self._plan.examples))
         if self._of_signed:
             self.of_examples.extend(gradient_norms(self._of_signed).scaled(self._from_sum, self._plan.spread_factor))

@@ -10,9 +10,7 @@ from curv import _torch
 from curv._monitor.tally import Sums
 from curv._monitor.wrappers import local_sq_norm
 from curv._rows import is_half
-from curv._rows.norms import folded, sq_norm
-
-_SMALL = 2**17  # numbers, up to which one float32 sum of squares stays accurate
+from curv._rows.norms import SHORT, folded, sq_norm
 
 
 def gradient_norms(gradients: Iterable[tuple[str, Tensor]]) -> Sums:
@@ -21,8 +19,7 @@ def gradient_norms(gradients: Iterable[tuple[str, Tensor]]) -> Sums:
     groups: dict[Hashable, list[tuple[str, Tensor]]] = defaultdict(list)
     for name, gradient in gradients:
         if _is_plain(gradient):
-            short = gradient if gradient.numel() <= _SMALL else folded(gradient)
-            groups[gradient.device, gradient.dtype].append((name, short))
+            groups[gradient.device, gradient.dtype].append((name, _short(gradient)))
         else:
             sums.add([name], local_sq_norm(gradient))
     for group in groups.values():
@@ -35,7 +32,13 @@ def shortened(gradient: Tensor) -> Tensor:
     """A small tensor with the same norm, to keep in its place: autograd would copy a gradient that is still held."""
     if not _is_plain(gradient):
         return sq_norm(gradient).sqrt()
-    return torch.linalg.vector_norm(gradient) if gradient.numel() <= _SMALL else folded(gradient)
+    return gradient.clone() if gradient.numel() <= SHORT else folded(gradient)
+
+
+def _short(gradient: Tensor) -> Tensor:
+    while gradient.numel() > SHORT:
+        gradient = folded(gradient)
+    return gradient
 
 
 def _is_plain(gradient: Tensor) -> bool:

@@ -7,6 +7,7 @@ node need run twice.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from graphlib import TopologicalSorter
@@ -20,7 +21,7 @@ from curv import _torch
 from curv._capture.taps import is_tap
 from curv._errors import attempt
 from curv._monitor.axes import axis_of, lasts, owners_along
-from curv._monitor.matrix_products import Factors, Product, data_of, starts_a_graph
+from curv._monitor.matrix_products import Factors, Overwritten, Product, data_of, starts_a_graph
 from curv._rows import coarsest, tolerance
 from curv._rows.norms import sq_norm
 from curv._workload import graph
@@ -71,7 +72,8 @@ class Junctions:
         """None unless they are few, and every way from the `summands` to the `leaves` passes exactly one.
 
         With `loops` there may be any number of products, though each makes the check dearer."""
-        holds_data = cache(lambda node: node is not None and is_data(node, starts_a_graph))
+        test = partial(is_data, presumed=starts_a_graph) if loops else is_data
+        holds_data = cache(lambda node: node is not None and test(node))
         if not (leaves and all(holds_data(node) for node, _ in summands)):
             return None
         data = dict.fromkeys(graph.walk(summands, follow=lambda n: [e for e in n.next_functions if holds_data(e[0])]))
@@ -151,10 +153,11 @@ class Signer:
         return self._sums.pop(name, None)
 
     def confirm(self, name: str, expected: Tensor | None) -> None:
-        if (found := self.pop(name)) is not None and expected is not None:
-            slack = tolerance(coarsest([found.dtype, torch.float16]))  # TF32 products have float16's precision
-            if sq_norm(found - expected) <= slack**2 * sq_norm(expected):
-                self._confirmed.add(name)
+        with suppress(Overwritten):
+            if (found := self.pop(name)) is not None and expected is not None:
+                slack = tolerance(coarsest([found.dtype, torch.float16]))  # TF32 products have float16's precision
+                if sq_norm(found - expected) <= slack**2 * sq_norm(expected):
+                    self._confirmed.add(name)
 
     def _add(self, step: Step, gradients: Gradients) -> None:
         if step.product and gradients[0] is not None and (data := data_of(step.node)).layout == torch.strided:
@@ -163,8 +166,12 @@ class Signer:
             self._rerun(step, gradients)
 
     def _collect(self, parts: Iterable[tuple[str, Tensor]]) -> None:
-        for name, part in parts:
-            _add_to(self._sums, name, part)
+        try:
+            for name, part in parts:
+                _add_to(self._sums, name, part)
+        except Overwritten:
+            self._confirmed.clear()  # so that later steps take a whole pass
+            raise
 
     @torch.no_grad()
     def _rerun(self, step: Step, gradients: Gradients) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from math import prod
 
@@ -26,6 +26,8 @@ from curv._workload.summands import Reduction, learned_weights, reductions_in, s
 
 _BATCH_NORMS = graph.kinds("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit")
 _CUTTING = graph.kinds("Slice", "Split", "SplitWithSizes", "UnsafeSplit", "UnsafeSplitWithSizes")
+
+_MATRIX_PRODUCTS = graph.kinds("Mm", "Addmm", "Bmm", "Baddbmm", "Mv")
 
 
 @dataclass
@@ -101,7 +103,7 @@ class LiveGraph:
     def check(self, loops: bool) -> Layout:
         """Try each way to count and group the examples, until one leaves no position shared that depends on them.
 
-        `loops` is as for `Junctions.find`."""
+        `loops` allows the junctions of a loop, if there are no fewer."""
         layout, first_count = Layout(interaction="the loss is no sum of one term for each example"), self.examples
         couplers = [node for node in self.nodes if graph.kind_of(node) in _BATCH_NORMS and _couples(node)]
         outputs = {edge: Site.of_vectors(edge, self.examples) for edge in self._outputs if is_data(edge[0])}
@@ -128,16 +130,19 @@ class LiveGraph:
 
     @cached_property
     def _cut_lengths(self) -> set[int]:
-        """Of the first axes that are sliced or split, as joined sequences are to give each example its own."""
+        """Of the first axes that are sliced, split or pooled by a matrix, to give joined examples each their own."""
         cuts = (node for node in self.nodes if graph.kind_of(node) in _CUTTING and saved_axes(node) == [0])
         lengths = ((shape_of(*node.next_functions[0])[0], shape_of(node)[0]) for node in cuts)
-        return {whole for whole, part in lengths if part < whole}
+        factors = (node.next_functions[-2:] for node in self.nodes if graph.kind_of(node) in _MATRIX_PRODUCTS)
+        pooled = (shape_of(*right) for left, right in factors if not left[0] and right[0] and is_data(right[0]))
+        return {whole for whole, part in lengths if part < whole} | {shape[-2:][0] for shape in pooled}
 
     def _junctions(self, loops: bool) -> Junctions | None:
         if self.survey.reorders or not all(batch.has_lineage for batch in self.batches):
             return None
         tables = (call.names.values() for call in self.survey.unplaced if not self._is_data(call))
-        return Junctions.find(self.nodes, self._summands, self._leaves_of(self.survey.strays.union(*tables)), loops)
+        find = partial(Junctions.find, self.nodes, self._summands, self._leaves_of(self.survey.strays.union(*tables)))
+        return find(loops=False) or (find(loops=True) if loops else None)
 
     def signer(self, junctions: Junctions, names: Collection[str], draw: Callable[[], Tensor]) -> Signer | None:
         """For these parameters, if the junctions hold in this graph. `draw` gives the examples' signs."""

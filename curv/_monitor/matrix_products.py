@@ -54,18 +54,26 @@ def data_of(node: graph.Node) -> Tensor:
     return _torch.saved_tensor(node, _FORMS[graph.kind_of(node)][0])
 
 
+class Overwritten(Exception):
+    """A factor has changed while it waited: an addition hands the same backprops to another branch."""
+
+
+def _version(data: Tensor, backprops: Tensor) -> int:
+    return _torch.version_of(data) + _torch.version_of(backprops)
+
+
 class Factors:
     """The data and backprops of products, until their signed gradients are needed. It gives those by name."""
 
     def __init__(self, signs: Tensor) -> None:
         self._signs = signs
         # By product, rows and `Owners.outer`, so that they can be stacked.
-        self._waiting: dict[tuple[Product, int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._waiting: dict[tuple[Product, int, int], list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
 
     def add(self, product: Product, owners: Owners, data: Tensor, backprops: Tensor) -> Iterator[tuple[str, Tensor]]:
         """`owners` are those of the rows."""
         alike = self._waiting[key := (product, len(data), owners.outer)]
-        alike.append((data, backprops))
+        alike.append((data, backprops, _version(data, backprops)))
         if len(alike) * (data.numel() + backprops.numel()) > _MOST_WAITING:
             yield from self._multiplied(*key)
 
@@ -76,7 +84,10 @@ class Factors:
 
     def _multiplied(self, product: Product, rows: int, outer: int) -> Iterator[tuple[str, Tensor]]:
         alike = self._waiting.pop((product, rows, outer))
-        data, backprops = map(torch.cat, zip(*alike, strict=True)) if alike[1:] else alike[0]
+        if any(_version(data, backprops) != version for data, backprops, version in alike):
+            raise Overwritten("a hook changed a gradient in place")
+        *sides, _ = zip(*alike, strict=True)
+        data, backprops = (torch.cat(side) if side[1:] else side[0] for side in sides)
         signs = Owners(len(self._signs), len(alike) * outer).weighted(data.new_ones(len(data), 1), self._signs)
         if product.bias:
             yield product.bias, (signs.T @ backprops)[0]

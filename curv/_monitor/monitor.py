@@ -169,12 +169,16 @@ class Monitor:
         if self._closed:
             raise CurvError("This Monitor is closed. Make a new one, and resume it with load_state_dict().")
         step = self._state.steps
-        if self._watch or self._sharpness.watch:
-            with self._schedule.timing():
-                self._finish_step(step)
-        if self._probe and self._analyze_every and step % self._analyze_every == 0:
-            self._probe.analyze(step, self._log, list(self._parameters), self._optimizer)
-            self._waiting_room.wait()
+        try:
+            if self._watch or self._sharpness.watch:
+                with self._schedule.timing():
+                    self._finish_step(step)
+            if self._probe and self._analyze_every and step % self._analyze_every == 0:
+                self._probe.analyze(step, self._log, list(self._parameters), self._optimizer)
+                self._waiting_room.wait()
+        except BaseException:
+            self._unhook()
+            raise
         self._state.steps += 1
         self._schedule.advance()
         self._start_step()

@@ -7,13 +7,14 @@ from curv._rows.precision import working_dtype
 from curv._torch import as_real
 
 _CHUNK = 512
+SHORT = 8 * _CHUNK  # numbers, up to which one float32 sum of squares does not drift
 SKETCH_SIZE = 4
 
 
 def sq_norm(tensor: Tensor) -> Tensor:
     """‖tensor‖² in at least float32, for a dense or sparse tensor."""
     values = as_real(tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
-    if values.numel() > 8 * _CHUNK:
+    if values.numel() > SHORT:
         return folded(values).square_().sum()
     flat = values.reshape(-1).to(working_dtype(values.dtype))
     return flat.dot(flat)

@@ -175,6 +175,30 @@ def test_a_loop_of_other_operations_takes_a_whole_pass():
     assert passes_over(*problem, sequences((6, 9), (5, 9)))[1:] == [2]
 
 
+def test_a_recurrent_layer_on_the_data_of_which_one_direction_is_hardly_read():
+    rnn = nn.GRU(4, 3, batch_first=True, bidirectional=True)
+    model = Net(lambda m, x: m.b(m.rnn(x)[0][:, -1]), rnn=rnn, b=nn.Linear(6, 2))
+    assert passes_over(model, ["rnn.weight_hh_l0", "rnn.weight_ih_l0_reverse"], sequences((6, 9), (5, 9)))[1:] == [1]
+
+
+@needs_junctions
+def test_a_hook_that_overwrites_waiting_backprops_costs_one_step():
+    def advance(m, x, h):
+        (driven := (x @ m.u + m.c).sin()).register_hook(lambda gradient: gradient.mul_(0.5) if m.step else None)
+        return (driven + h @ m.w).tanh()
+
+    model, x, passes = by_hand(advance)[0], normal(6, 9, 4), []
+    model.c.requires_grad_(False)
+    with curv.Monitor(model) as monitor, pytest.warns(match="changed a gradient in place"):
+        for model.step in range(3):
+            passes.clear()
+            model.zero_grad()
+            (output := model(x)).register_hook(lambda _: passes.append(1))
+            losses_of(output).mean().backward()
+            monitor.step()
+    assert (monitor.skipped_steps, len(passes)) == (1, 2)
+
+
 def test_only_the_first_of_a_loops_lengths_pays_for_finding_its_junctions():
     assert passes_over(*cell(nn.GRUCell), sequences((6, 9), (6, 8), (5, 9), (5, 8)))[2:] == [1, 2]
 
@@ -390,20 +414,26 @@ def joined(m, x):
     return m.b(torch.stack([part.mean(0) for part in tokens.split(lengths)]))
 
 
+def pooled_by_a_matrix(m, x):
+    lengths = torch.tensor([3, 3, 3, 3] if m.step == 0 else [9, 1, 1, 1])
+    tokens = m.first(torch.cat([row[:length] for row, length in zip(x, lengths, strict=True)])).tanh()
+    return m.b(torch.eye(4).double().repeat_interleave(lengths, 1) @ tokens)
+
+
 def frames_first(m, x):
     frames = x.unflatten(1, (-1, 3)).transpose(0, 1)
     return m.b(m.first(frames.reshape(-1, 4)).tanh().view(frames.shape).mean((0, 2)))
 
 
 @pytest.mark.parametrize("has_rule", [False, True])
-@pytest.mark.parametrize("forward", [joined, frames_first])
+@pytest.mark.parametrize("forward", [joined, pooled_by_a_matrix, frames_first])
 def test_a_layout_that_is_regular_by_chance_in_the_first_batch(forward, has_rule):
     first = nn.Linear(4, 4, bias=False) if has_rule else Net(lambda m, x: x @ m.weight, weight=normal(4, 4))
     model = Net(lambda m, x: forward(m, x.flatten(1, 2)), first=first, b=nn.Linear(4, 2))
     with curv.Monitor(model) as monitor:
         for step in range(2):
             model.step = step
-            losses = losses_of(model(normal(4, 3 if model.step or forward is joined else 1, 3, 4)))
+            losses = losses_of(model(normal(4, 3 if model.step or forward is not frames_first else 1, 3, 4)))
             rows = gradients(model, losses)["first.weight"]
             model.zero_grad()
             losses.mean().backward()

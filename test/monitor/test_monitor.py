@@ -409,3 +409,16 @@ def test_an_abandoned_monitor_goes_with_its_model_and_leaves_torch_as_it_was():
     model = weakref.ref(model)
     gc.collect()
     assert model() is None and patched() == before
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_float32_norms_do_not_drift_where_the_examples_nearly_agree(set_to_none):
+    model, x = nn.Linear(512, 256, bias=False), torch.randn(512) + 0.01 * torch.randn(64, 512)
+    backprops = 2 * (x.double() @ model.weight.detach().double().T)
+    expected = (backprops[:, :, None] * x.double()[:, None]).var(0).sum()
+    with curv.Monitor(model) as monitor:
+        for _ in range(2):
+            model.zero_grad(set_to_none)
+            model(x).square().sum(1).mean().backward()
+            monitor.step()
+    assert monitor.state_dict()["window"][1]["moments"][0][1] == pytest.approx(float(expected), rel=5e-3)
