@@ -1,6 +1,7 @@
 """Where the examples lie in a tensor, as one number that also serves batches of other sizes and lengths."""
 
 from collections.abc import Container
+from functools import lru_cache
 from math import prod
 
 from curv._workload.owners import Owners
@@ -15,6 +16,7 @@ def axis_of(owners: Owners, shape: tuple[int, ...]) -> int:
     return axis if axis is not None else _IN_BLOCKS if owners.outer == 1 else _IN_TURN
 
 
+@lru_cache(maxsize=256)  # a loop asks the same for each iteration
 def owners_along(axis: int, shape: tuple[int, ...], examples: int) -> Owners | None:
     """For a number from `axis_of`. None if the shape does not allow it."""
     if axis >= 0:

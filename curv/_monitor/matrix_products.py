@@ -72,7 +72,7 @@ class Factors:
 
     def add(self, product: Product, owners: Owners, data: Tensor, backprops: Tensor) -> Iterator[tuple[str, Tensor]]:
         """`owners` are those of the rows."""
-        alike = self._waiting[key := (product, len(data), owners.outer)]
+        alike = self._waiting[key := (product, data.shape[0], owners.outer)]
         alike.append((data, backprops, _version(data, backprops)))
         if len(alike) * (data.numel() + backprops.numel()) > _MOST_WAITING:
             yield from self._multiplied(*key)

@@ -87,7 +87,7 @@ class Lineage(TorchFunctionMode):
 
     def _follow_axes(self, source: Tensor, results: list[Tensor]) -> None:
         """The graph cannot show a swap that comes before it."""
-        was_swapped = source in self._swapped
+        was_swapped = bool(self._swapped) and source in self._swapped
         for result in results:
             if result.grad_fn is None and _is_swap(source, result):
                 if not was_swapped:
