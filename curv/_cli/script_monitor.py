@@ -76,6 +76,6 @@ class ScriptMonitor(Monitor):
 
     def _details(self, step: int) -> dict[str, float]:
         state = self._state
-        variances = np.sum([each.moments[:, 1] for each in state.window.steps], 0).clip(min=0).tolist()
+        variances = np.sum([each.variances for each in state.window.steps], 0).clip(min=0).tolist()
         covered = {name: size for name, size in zip(state.names, variances, strict=True) if name not in state.left_out}
         return {"train/batch_size": state.window.steps[-1].examples} | layer_shares("noise_share", covered)

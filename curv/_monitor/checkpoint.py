@@ -49,7 +49,7 @@ class MonitorState:
             "steps": self.steps,
             "skipped": self.skipped,
             "left_out": dict(self.left_out),
-            "window": [{**step._asdict(), "moments": step.moments.tolist()} for step in self.window.steps],
+            "window": [_entry(step) for step in self.window.steps],
         }
 
     def resumed(self, saved: Mapping[str, Any]) -> "MonitorState":
@@ -72,9 +72,14 @@ class MonitorState:
         return MonitorState(names, preconditioned, Window(self.window.length, steps), *rest)
 
 
+def _entry(step: Step) -> dict[str, Any]:
+    moments = [list(pair) for pair in zip(step.sq_norms, step.variances, strict=True)]
+    return {"moments": moments, "covered": step.covered, "examples": step.examples, "tokens": step.tokens}
+
+
 def _step(entry: Mapping[str, Any], parameters: int) -> Step:
     moments = np.array(entry["moments"], dtype=float).reshape(parameters, 2)
-    step = Step(moments, *(float(entry[key]) for key in Step._fields[1:]))
+    step = Step.of(moments.tolist(), *(float(entry[key]) for key in ("covered", "examples", "tokens")))
     if not (np.isfinite(moments).all() and step.examples > 0):
         raise ValueError("a step has no examples, or moments that are not finite")
     return step

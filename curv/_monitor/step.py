@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from statistics import harmonic_mean
 from typing import NamedTuple
 
-import numpy as np
-
 from curv._monitor.tally import Reading
 from curv._monitor.window import Step
 from curv._stats.noise_scale import two_batch
@@ -67,7 +65,7 @@ def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measure
     share = _covered(left_out, of_sum) / whole if whole else float(left_out.keys().isdisjoint(of_sum))
     tokens = sum(reading.tokens for reading in readings)
     joined = any(reading.joined for reading in readings)
-    return Measurement(Step(np.array(moments, float), share, sum(sizes), tokens), left_out, coarse, joined)
+    return Measurement(Step.of(moments, share, sum(sizes), tokens), left_out, coarse, joined)
 
 
 def _of_sum(held: Sequence[float], in_shards: bool) -> float:

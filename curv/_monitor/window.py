@@ -2,10 +2,8 @@
 
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from curv._stats.estimate import Estimate, ratio_estimate
 
@@ -13,10 +11,17 @@ from curv._stats.estimate import Estimate, ratio_estimate
 class Step(NamedTuple):
     """One optimizer step's measurement."""
 
-    moments: np.ndarray  # (parameters, 2): unbiased ‖∇L‖² and tr Σ, zero for a parameter that is left out
+    sq_norms: Sequence[float]  # for each parameter: unbiased ‖∇L‖², or zero if it is left out
+    variances: Sequence[float]  # likewise, tr Σ
     covered: float  # the share of the squared gradient norm in the parameters that are not left out
     examples: float
     tokens: float
+
+    @classmethod
+    def of(cls, moments: Iterable[Sequence[float]], covered: float, examples: float, tokens: float) -> "Step":
+        """From a pair for each parameter. Not in NumPy, whose code would have to come back into the caches."""
+        sq_norms, variances = zip(*moments, strict=True)
+        return cls(array("d", sq_norms), array("d", variances), covered, examples, tokens)
 
 
 class Window:
@@ -32,7 +37,7 @@ class Window:
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
-        totals = *map(sum, zip(*step.moments.tolist(), strict=True)), step.examples, step.tokens
+        totals = sum(step.sq_norms), sum(step.variances), step.examples, step.tokens
         for column, total in zip(self._columns, totals, strict=True):
             column.append(total)
             del column[: -self.length]
@@ -41,8 +46,9 @@ class Window:
         return _ratio(self._sq_norms, self._variances)
 
     def per_parameter(self, columns: Sequence[tuple[int, str]]) -> dict[str, Estimate]:
-        moments = np.array([step.moments for step in self.steps])
-        return {name: _ratio(*moments[:, index].T.tolist()) for index, name in columns}
+        sq_norms = list(zip(*(step.sq_norms for step in self.steps), strict=True))
+        variances = list(zip(*(step.variances for step in self.steps), strict=True))
+        return {name: _ratio(sq_norms[index], variances[index]) for index, name in columns}
 
     def tokens_per_example(self) -> float:
         return sum(self._tokens) / sum(self._examples)
