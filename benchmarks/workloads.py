@@ -105,7 +105,7 @@ class _Recurrent(nn.Module):
 
 
 def recurrent(batch: int = 32) -> Workload:
-    """Its cell has no rule, and runs too often for anything but a whole extra backward pass."""
+    """Its cell has no rule, and leaves a long graph of tiny operations."""
     torch.manual_seed(0)
     return _Recurrent(), (torch.randn(batch, 40, 64), torch.randint(10, (batch,))), nn.CrossEntropyLoss()
 
