@@ -26,10 +26,10 @@ def owners_along(axis: int, shape: tuple[int, ...], examples: int) -> Owners | N
     return Owners(examples, 1 if axis == _IN_BLOCKS else shape[0] // examples)
 
 
-def lasts(axis: int, owners: Owners, shape: tuple[int, ...], cut: Container[int]) -> bool:
+def lasts(axis: int, owners: Owners, shape: tuple[int, ...], flattened: Container[int]) -> bool:
     """Whether `axis` describes these owners, and not just by chance.
 
-    `cut` has the lengths of the first axes that the graph cuts. Such blocks may be equally long in this batch alone."""
+    Blocks may be equally long in this batch alone, unless the length of their axis is in `flattened`."""
     found = owners_along(axis, shape, owners.examples)
     is_regular = owners.index is None and found is not None and found.outer == owners.outer
-    return is_regular and not (axis == _IN_BLOCKS and shape[0] in cut)
+    return is_regular and (axis != _IN_BLOCKS or shape[0] in flattened)

@@ -101,13 +101,13 @@ class Junctions:
         return {(places[edge[0]], edge[1]): Site.of_vectors(edge, examples) for edge in edges}
 
     def learn(
-        self, sites: Mapping[tuple[int, int], Site], found: Mapping[tuple[int, int], Found], cut: Container[int]
+        self, sites: Mapping[tuple[int, int], Site], found: Mapping[tuple[int, int], Found], flattened: Container[int]
     ) -> bool:
-        """Returns whether every site had backprops to judge by, and a layout that lasts. `cut` is as for `lasts`."""
+        """Returns whether every site had backprops to judge by, and a layout that `lasts`."""
         axes = {junction.place: junction.axes for junction in self._junctions}
         for (place, output), site in sites.items():
             (owners, reached), shape = found[place, output], _torch.shape_of(*site.edge)[: site.axes]
-            if not (owners and reached and lasts(axis := axis_of(owners, shape), owners, shape, cut)):
+            if not (owners and reached and lasts(axis := axis_of(owners, shape), owners, shape, flattened)):
                 return False
             axes[place][output] = axis
         return True

@@ -27,7 +27,7 @@ from curv._workload.summands import Reduction, learned_weights, reductions_in, s
 _BATCH_NORMS = graph.kinds("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit")
 _CUTTING = graph.kinds("Slice", "Split", "SplitWithSizes", "UnsafeSplit", "UnsafeSplitWithSizes")
 
-_MATRIX_PRODUCTS = graph.kinds("Mm", "Addmm", "Bmm", "Baddbmm", "Mv")
+_RESHAPING = graph.kinds("View", "UnsafeView", "ReshapeAlias")
 
 
 @dataclass
@@ -128,14 +128,19 @@ class LiveGraph:
         self.examples = first_count
         return layout
 
-    @cached_property
-    def _cut_lengths(self) -> set[int]:
-        """Of the first axes that are sliced, split or pooled by a matrix, to give joined examples each their own."""
+    def _flattened_lengths(self) -> set[int]:
+        """Of the first axes that hold equal blocks by construction: the loss's, and reshapes of the examples' axis.
+
+        Not those that are sliced or split, as joined sequences are to give each example its own."""
+        views = (node for node in self.nodes if graph.kind_of(node) in _RESHAPING)
+        pairs = [{*shape_of(node)[:1], *shape_of(*node.next_functions[0])[:1]} for node in views]
+        pairs = [pair for pair in pairs if not any(length % self.examples for length in pair)]
+        found = {self.examples, *(length for edge in self._summands for length in shape_of(*edge)[:1])}
+        while more := set().union(*(pair for pair in pairs if pair & found)) - found:
+            found |= more
         cuts = (node for node in self.nodes if graph.kind_of(node) in _CUTTING and saved_axes(node) == [0])
         lengths = ((shape_of(*node.next_functions[0])[0], shape_of(node)[0]) for node in cuts)
-        factors = (node.next_functions[-2:] for node in self.nodes if graph.kind_of(node) in _MATRIX_PRODUCTS)
-        pooled = (shape_of(*right) for left, right in factors if not left[0] and right[0] and is_data(right[0]))
-        return {whole for whole, part in lengths if part < whole} | {shape[-2:][0] for shape in pooled}
+        return found - {whole for whole, part in lengths if part < whole}
 
     def _junctions(self, loops: bool) -> Junctions | None:
         if self.survey.reorders or not all(batch.has_lineage for batch in self.batches):
@@ -166,7 +171,7 @@ class LiveGraph:
         of_examples = set(graph.walk(self._summands))
         found |= {call: Found(None, True) for call, tap in self.survey.taps.items() if tap not in of_examples}
         at_sites = {key: found.pop(key) for key in sites}
-        return found, junctions if junctions and junctions.learn(sites, at_sites, self._cut_lengths) else None
+        return found, junctions if junctions and junctions.learn(sites, at_sites, self._flattened_lengths()) else None
 
     def _keeps_input_axis(self, found: Mapping[object, Found]) -> bool:
         """Where the model has swapped its input's first two axes, the examples must be on the second."""
@@ -219,13 +224,14 @@ class LiveGraph:
 
     def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool) -> Layout:
         layout = Layout(guess=guess, lasting=is_plain and not self.survey.reorders)
+        flattened = self._flattened_lengths()
         for call in self.survey.calls:
             (owners, reached), shape = found[call], call.output_shape
             if owners is None or call.broadcast:
                 axis = SHARED if owners is None else 0
             else:
                 axis = axis_of(owners, shape[: call.axes])
-                layout.lasting &= lasts(axis, owners, shape, self._cut_lengths)
+                layout.lasting &= lasts(axis, owners, shape, flattened)
             # Without backprops, as LoRA's first factor is at first, only an unmistakable shape can be trusted.
             layout.lasting &= reached or (axis == 0 and self.examples not in shape[1 : call.axes])
             layout.axes.append(axis)

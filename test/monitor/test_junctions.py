@@ -414,10 +414,10 @@ def joined(m, x):
     return m.b(torch.stack([part.mean(0) for part in tokens.split(lengths)]))
 
 
-def pooled_by_a_matrix(m, x):
+def pooled(pool, m, x):
     lengths = torch.tensor([3, 3, 3, 3] if m.step == 0 else [9, 1, 1, 1])
     tokens = m.first(torch.cat([row[:length] for row, length in zip(x, lengths, strict=True)])).tanh()
-    return m.b(torch.eye(4).double().repeat_interleave(lengths, 1) @ tokens)
+    return m.b(pool(torch.eye(4).double().repeat_interleave(lengths, 1), tokens))
 
 
 def frames_first(m, x):
@@ -426,7 +426,17 @@ def frames_first(m, x):
 
 
 @pytest.mark.parametrize("has_rule", [False, True])
-@pytest.mark.parametrize("forward", [joined, pooled_by_a_matrix, frames_first])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        joined,
+        frames_first,
+        partial(pooled, torch.matmul),
+        partial(pooled, lambda members, tokens: F.linear(tokens.T, members).T),
+        partial(pooled, lambda members, tokens: (members[:, :, None] * tokens).sum(1)),
+        partial(pooled, lambda members, tokens: (tokens[:, 0] + members.log()).softmax(1) @ tokens),
+    ],
+)
 def test_a_layout_that_is_regular_by_chance_in_the_first_batch(forward, has_rule):
     first = nn.Linear(4, 4, bias=False) if has_rule else Net(lambda m, x: x @ m.weight, weight=normal(4, 4))
     model = Net(lambda m, x: forward(m, x.flatten(1, 2)), first=first, b=nn.Linear(4, 2))
