@@ -1,7 +1,7 @@
 """What a forward pass did with the chosen parameters, from a walk of its graph."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -63,6 +63,15 @@ class Survey:
     @property
     def used(self) -> set[str]:
         return self.strays.union(*(call.names.values() for call in self.taps))
+
+    @cached_property
+    def uses(self) -> Counter[str]:
+        """How many calls each parameter has."""
+        return Counter(name for call in self.taps for name in call.names.values())
+
+    def only_uses(self, names: Container[str]) -> set[Call]:
+        """The calls whose parameters are all among `names`, and have no other call."""
+        return {call for call in self.taps if all(n in names and self.uses[n] == 1 for n in call.names.values())}
 
     @property
     def unplaced(self) -> list[Call]:
@@ -146,7 +155,7 @@ class Survey:
         return len(shape) < 2 or axes != [len(shape) - 1]
 
     def _leaves_in(self, nodes: Iterable[graph.Node]) -> dict[str, graph.Node]:
-        names, leaves = self._taps.names, [node for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        names, leaves = self._taps.names, [node for node in nodes if graph.kind_of(node) == "AccumulateGrad"]
         return {name: node for node in leaves if (name := names.get(id(node.variable))) is not None}
 
     def _follow_broadcasts(self, tap: graph.Node, examples: int) -> list[graph.Node]:

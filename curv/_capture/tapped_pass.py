@@ -1,7 +1,7 @@
 """One tapped forward pass, and the rows of any cotangent through it."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -144,7 +144,8 @@ class TappedPass:
         `shortcut` is offered each call that is the only use of its parameters. Those that it takes get no rows."""
         wanted = set(self.workload.parameters if names is None else names)
         calls, (cotangent, boost) = self.survey.sites, self._boosted(cotangent)
-        awaited = Counter(name for call in calls for name in call.names.values())
+        awaited = self.survey.uses.copy()
+        only_uses = self.survey.only_uses(wanted - extra.keys()) if shortcut else ()
         terms: dict[str, list[Term]] = defaultdict(list)
         for name, values in extra.items():
             self.require_finite(name, values[0])
@@ -154,18 +155,13 @@ class TappedPass:
         def finish(name: str) -> None:
             results[name] = reduce(name, self._rows_of(name, terms.pop(name, ())))
 
-        def is_only_use(call: Call, chosen: list[str]) -> bool:
-            return call in calls and all(
-                n in chosen and awaited[n] == 1 and n not in terms for n in call.names.values()
-            )
-
         def receive(call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
             if boost != 1:
                 backprops = backprops.to(working_dtype(backprops.dtype)) / boost
             if watch:
                 watch(call, inputs, backprops)
             chosen = [name for name in call.names.values() if name in wanted and name not in self.general]
-            if shortcut and is_only_use(call, chosen) and shortcut(call, inputs, backprops):
+            if shortcut and call in only_uses and len(chosen) == len(call.names) and shortcut(call, inputs, backprops):
                 wanted.difference_update(chosen)
                 return
             given = call.terms(inputs, backprops) if chosen and call in calls else {}

@@ -1,6 +1,6 @@
 """The squared norms of one of the user's backward passes: of each example's gradient, and of their sum."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -44,9 +44,8 @@ class BackwardPass:
         self.takes_gradients = self.needs_gradients or plan.verify
         self._plan, self._suspects, self._leaves = plan, suspects, survey.leaves
         self.by_rules = survey.leaves.keys() - plan.by_signs.keys() - plan.left_out.keys() if plan.by_rules else set()
-        self._awaited = Counter(name for call in survey.taps for name in call.names.values())
-        used_once = set() if divisors else {name for name in self.by_rules if self._awaited[name] == 1}
-        self._only_uses = {call for call in survey.taps if used_once.issuperset(call.names.values())}
+        self._awaited = survey.uses.copy()
+        self._only_uses = set() if divisors else survey.only_uses(self.by_rules)
         self._terms: dict[str, list[Term]] = defaultdict(list)
         self._dtypes = {call.output_dtype for call in survey.taps}
         self._norms = ExampleNorms(rough=True)
@@ -118,8 +117,8 @@ class BackwardPass:
             self.of_examples.add(names, squares.sum(1))
         if self._of_gradients:
             self.of_pass.extend(gradient_norms(self._of_gradients))
-        if self._of_gradients and self._from_sum:
-            self.of_examples.extend(self.of_pass.scaled(self._from_sum, 1 / self._plan.examples))
+            if self._from_sum:
+                self.of_examples.extend(self.of_pass.scaled(self._from_sum, 1 / self._plan.examples))
         if self._of_signed:
             self.of_examples.extend(gradient_norms(self._of_signed).scaled(self._from_sum, self._plan.spread_factor))
 

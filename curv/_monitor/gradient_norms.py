@@ -32,7 +32,8 @@ def shortened(gradient: Tensor) -> Tensor:
     """A small tensor with the same norm, to keep in its place: autograd would copy a gradient that is still held."""
     if not _is_plain(gradient):
         return sq_norm(gradient).sqrt()
-    return gradient.clone() if gradient.numel() <= SHORT else folded(gradient)
+    short = _short(gradient)
+    return short.clone() if short is gradient else short
 
 
 def _short(gradient: Tensor) -> Tensor:

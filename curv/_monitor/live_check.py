@@ -26,7 +26,6 @@ from curv._workload.summands import Reduction, learned_weights, reductions_in, s
 
 _BATCH_NORMS = graph.kinds("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit")
 _CUTTING = graph.kinds("Slice", "Split", "SplitWithSizes", "UnsafeSplit", "UnsafeSplitWithSizes")
-
 _RESHAPING = graph.kinds("View", "UnsafeView", "ReshapeAlias")
 
 
@@ -128,10 +127,12 @@ class LiveGraph:
         self.examples = first_count
         return layout
 
+    @cached_property
     def _flattened_lengths(self) -> set[int]:
         """Of the first axes that hold equal blocks by construction: the loss's, and reshapes of the examples' axis.
 
-        Not those that are sliced or split, as joined sequences are to give each example its own."""
+        Not those that are sliced or split, as joined sequences are to give each example its own. Only a layout with the
+        first count of examples can last, so one answer serves the whole check."""
         views = (node for node in self.nodes if graph.kind_of(node) in _RESHAPING)
         pairs = [{*shape_of(node)[:1], *shape_of(*node.next_functions[0])[:1]} for node in views]
         pairs = [pair for pair in pairs if not any(length % self.examples for length in pair)]
@@ -171,7 +172,7 @@ class LiveGraph:
         of_examples = set(graph.walk(self._summands))
         found |= {call: Found(None, True) for call, tap in self.survey.taps.items() if tap not in of_examples}
         at_sites = {key: found.pop(key) for key in sites}
-        return found, junctions if junctions and junctions.learn(sites, at_sites, self._flattened_lengths()) else None
+        return found, junctions if junctions and junctions.learn(sites, at_sites, self._flattened_lengths) else None
 
     def _keeps_input_axis(self, found: Mapping[object, Found]) -> bool:
         """Where the model has swapped its input's first two axes, the examples must be on the second."""
@@ -224,14 +225,13 @@ class LiveGraph:
 
     def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool) -> Layout:
         layout = Layout(guess=guess, lasting=is_plain and not self.survey.reorders)
-        flattened = self._flattened_lengths()
         for call in self.survey.calls:
             (owners, reached), shape = found[call], call.output_shape
             if owners is None or call.broadcast:
                 axis = SHARED if owners is None else 0
             else:
                 axis = axis_of(owners, shape[: call.axes])
-                layout.lasting &= lasts(axis, owners, shape, flattened)
+                layout.lasting &= lasts(axis, owners, shape, self._flattened_lengths)
             # Without backprops, as LoRA's first factor is at first, only an unmistakable shape can be trusted.
             layout.lasting &= reached or (axis == 0 and self.examples not in shape[1 : call.axes])
             layout.axes.append(axis)

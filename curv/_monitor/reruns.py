@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from curv import _torch
+from curv._rows.precision import without_autocast
 from curv._workload import graph
 from curv._workload.rollback import RandomState
 
@@ -40,7 +41,7 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
                 stack.enter_context(module.register_forward_pre_hook(partial(before_rerun, stack), prepend=True))
         for tensor in _torch.retaining_gradients():
             stack.callback(setattr, tensor, "grad", None if tensor.grad is None else tensor.grad.clone())
-        with torch.enable_grad(), torch.autocast(device.type, enabled=False), RandomState(device).replayed():
+        with torch.enable_grad(), without_autocast(device), RandomState(device).replayed():
             yield
 
 

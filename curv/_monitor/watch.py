@@ -239,18 +239,14 @@ class Watch:
         )
         excess = self._scale * self._trust.ranks
         norms = BackwardPass(survey, plan, self._divisors, excess, needs_gradients, self._trust.suspects)
-        handles: list[RemovableHandle] = []
-        self._taps.receive = partial(self._guarded, norms.receive)
         try:
-            handles += (node.register_prehook(partial(self._guarded, hook)) for node, hook in norms.prehooks())
-            yield
+            with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
+                for node, hook in norms.prehooks():
+                    hooks.enter_context(node.register_prehook(partial(self._guarded, hook)))
+                yield
         except BaseException:
             tally.flaw, self._uncounted = "a backward pass failed half-way", True
             raise
-        finally:
-            self._taps.receive = None
-            for handle in handles:
-                handle.remove()
         tally.by_signs &= by_signs or not plan.interaction
         self._guarded(self._count, norms, plan, batches, set(survey.leaves), absent)
 
