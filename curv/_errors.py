@@ -1,9 +1,14 @@
 """The errors that curv raises."""
 
+import inspect
+import signal
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import torch
+from functools import partial
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any
 
 
 class CurvError(Exception):
@@ -24,7 +29,31 @@ class InteractionError(CurvError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """The CPU's allocator raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    from torch import OutOfMemoryError  # `curv run` imports this module before the script imports torch
+
+    return isinstance(error, MemoryError | OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def from_signal_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised it. Python runs handlers between any two lines, curv's included.
+
+    Code that catches `Exception` must raise such an error again, since it is meant for the user's program."""
+    installed = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A handler that has uninstalled itself is known by its argument, the frame that it interrupted.
+    return any(frame.f_code in installed or _receives(frame, caller) for caller, frame in pairwise(frames))
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    if isinstance(handler, partial):
+        return _code_of(handler.func)
+    return getattr(handler if inspect.isroutine(handler) else type(handler).__call__, "__code__", None)
+
+
+def _receives(frame: FrameType, value: object) -> bool:
+    names, rest, _, variables = inspect.getargvalues(frame)
+    packed = variables.get(rest or "")
+    return any(each is value for each in (*map(variables.get, names), *(packed if type(packed) is tuple else ())))
 
 
 @contextmanager
@@ -33,5 +62,5 @@ def attempt() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or from_signal_handler(error):
             raise
