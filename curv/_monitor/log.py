@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from curv._errors import from_signal_handler
 from curv._logs.entry import parameter_tag
 from curv._logs.run_log import RunLog
 from curv._monitor.sharpness import Sharpness
@@ -67,7 +68,13 @@ class MonitorLog:
         try:
             yield
         except Exception as error:
+            if from_signal_handler(error):
+                raise
             self.warn_once(f"could not {action}: {type(error).__name__}: {str(error).rstrip('.')}", action)
+
+    def scalars(self, step: int, values: Callable[[], Mapping[str, float]]) -> None:
+        """`values` is called only if there is a log to write to."""
+        self.write(lambda run: run.scalars(step, values()))
 
     def write(self, action: Callable[[RunLog], None]) -> None:
         if self.run:

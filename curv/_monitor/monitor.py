@@ -198,7 +198,7 @@ class Monitor:
             self._end_step()
             self._unhook()
             if self._unlogged:
-                self._log.write(lambda run: run.scalars(self._unlogged[-1], parameter_tags(self.per_parameter)))
+                self._log.scalars(self._unlogged[-1], lambda: parameter_tags(self.per_parameter))
             self._log.write(lambda run: run.close())
             self._waiting_room.close()
 
@@ -298,7 +298,7 @@ class Monitor:
         if sharpness:
             self._sharpness.finish(sharpness, step, self._log, self._schedule)
         if overhead := self._overhead:
-            self._log.write(lambda run: run.scalars(step, {"curv/overhead": overhead.share}))
+            self._log.scalars(step, lambda: {"curv/overhead": overhead.share})
 
     def _end_step(self) -> None:
         if self._watch:
@@ -319,14 +319,14 @@ class Monitor:
         except Unusable as reason:
             state.skipped += 1
             self._trouble = str(reason)
-            self._log.write(lambda run: run.scalars(step, {f"{self._label}/skipped_steps": state.skipped}))
+            self._log.scalars(step, lambda: {f"{self._label}/skipped_steps": state.skipped})
             if self._trouble != NOT_FINITE:
                 self._log.warn_once(f"skips a step: {reason}")
         else:
             state.window.add(measurement.step)
             state.left_out, state.joined = measurement.left_out, state.joined or measurement.joined
             self._log.explain(measurement)
-            self._log.write(lambda run: run.scalars(step, self._scalars(step)))
+            self._log.scalars(step, lambda: self._scalars(step))
 
     def _scalars(self, step: int) -> dict[str, float]:
         values = estimate_tags("noise_scale", self.noise_scale)

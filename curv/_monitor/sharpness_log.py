@@ -60,4 +60,4 @@ class SharpnessLog:
             values = {"hessian/sharpness": found.value} | layer_shares("sharpness_share", found.shares)
             if found.rate is not None:
                 self.rate = values["hessian/max_learning_rate"] = found.rate
-            log.write(lambda run: run.scalars(step, values))
+            log.scalars(step, lambda: values)
