@@ -1,57 +1,25 @@
-"""Curvature and gradient noise of PyTorch models. What is listed here is public; the rest may change."""
+"""Curvature and gradient noise of PyTorch models. What `__all__` lists is public; the rest may change.
 
-from importlib import import_module as _import_module
-from types import ModuleType as _ModuleType
+The names load on first use, so that `curv run` starts without importing torch before the script does.
+"""
 
-from curv._analyze.entry import analyze
-from curv._capture.rules import register_rule
-from curv._classic import least_squares, truncated_lyapunov_rho
-from curv._critical.entry import critical_batch
-from curv._curvature.entry import curvature
-from curv._curvature.operator import Operator
-from curv._errors import CurvError
-from curv._logs.run_log import RunLog
-from curv._monitor.ddp_hook import DDPGradientStatsHook
-from curv._monitor.monitor import Monitor
-from curv._per_example import gradient_variance, per_example_grads, per_example_gram, per_example_sq_norms
-from curv._report.report import Block, Report, load_report
-from curv._snr.entry import gradient_snr, policy_gradient_loss, rollout_snr
-from curv._stats.estimate import Estimate
-from curv._stats.noise_scale import GradientNoiseScale
-from curv._tune.entry import tune
-from curv._tune.result import load_tuning
+import importlib as _importlib
+import typing as _typing
 
-__all__ = [
-    "Block",
-    "CurvError",
-    "DDPGradientStatsHook",
-    "Estimate",
-    "GradientNoiseScale",
-    "Monitor",
-    "Operator",
-    "Report",
-    "RunLog",
-    "analyze",
-    "critical_batch",
-    "curvature",
-    "gradient_snr",
-    "gradient_variance",
-    "least_squares",
-    "load_report",
-    "load_tuning",
-    "per_example_grads",
-    "per_example_gram",
-    "per_example_sq_norms",
-    "policy_gradient_loss",
-    "register_rule",
-    "rollout_snr",
-    "truncated_lyapunov_rho",
-    "tune",
-]
+if _typing.TYPE_CHECKING:
+    from curv._api import *  # noqa: F403
 
 
-def __getattr__(name: str) -> _ModuleType:
-    """The callbacks import their framework, so they load on first use."""
+def __getattr__(name: str) -> _typing.Any:
     if name in ("huggingface", "lightning"):
-        return _import_module(f"curv.{name}")
+        return _importlib.import_module(f"curv.{name}")
+    if name == "__all__" or not name.startswith("_"):
+        api = _importlib.import_module("curv._api")
+        globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
+        if name in globals():
+            return globals()[name]
     raise AttributeError(f"module 'curv' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__getattr__("__all__"), *globals()})

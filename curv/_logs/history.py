@@ -11,7 +11,8 @@ import numpy as np
 import orjson
 
 from curv._errors import InputError
-from curv._logs.jsonl import FILE_NAME, RESERVED, VERSION
+from curv._logs.folders import FILE_NAME
+from curv._logs.jsonl import RESERVED, VERSION
 
 NUMBERS = frozenset({float, int, type(None)})
 

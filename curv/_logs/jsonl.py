@@ -1,13 +1,17 @@
 """The JSONL log: one JSON object a line."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from curv._logs.entry import Entry
+from curv._logs.folders import FILE_NAME
 
-FILE_NAME = "log.jsonl"
+if TYPE_CHECKING:
+    from curv._logs.entry import Entry
+
 VERSION = 1
 RESERVED = frozenset({"version", "step", "wall_time"})
 # NaN becomes null. JSON has no infinity either, but 1e999 is a valid number that readers round to it.
@@ -19,8 +23,8 @@ class JsonlLogger:
         self._path = folder / FILE_NAME
         self._path.touch()
 
-    def write(self, entries: list[Entry]) -> None:
-        lines = b"".join(_line(entry) for entry in entries if entry.scalars)
+    def write(self, entries: list["Entry"]) -> None:
+        lines = b"".join(encode(each.step, each.time, each.scalars, each.details) for each in entries if each.scalars)
         with self._path.open("a+b") as file:
             # A kill or a full disk can leave half a line, which must not end up in the middle.
             file.seek(max(file.tell() - 1, 0))
@@ -30,7 +34,9 @@ class JsonlLogger:
             file.write(lines)
 
 
-def _line(entry: Entry) -> bytes:
-    infinite = {tag: INFINITIES[value] for tag, value in entry.scalars.items() if math.isinf(value)}
-    record = {"version": VERSION, "step": entry.step, "wall_time": entry.time}
-    return orjson.dumps(record | entry.scalars | infinite | entry.details) + b"\n"
+def encode(step: int, time: float, scalars: Mapping[str, float], details: Mapping[str, Any]) -> bytes:
+    """One line of the log."""
+    record = {"version": VERSION, "step": step, "wall_time": time, **scalars, **details}
+    if not math.isfinite(sum(scalars.values())):
+        record |= {tag: INFINITIES[value] for tag, value in scalars.items() if math.isinf(value)}
+    return orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)

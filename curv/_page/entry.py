@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from curv._errors import InputError
+from curv._files import replacing
 from curv._page.charts import COLOURS, Json, colour
 from curv._page.layers import layer_table
 from curv._page.menus import other_tags_menu, spectra_menu
@@ -28,8 +29,8 @@ def write_page(sources: Sequence[Path], output: Path) -> Path:
         raise InputError(f"the page's name must end in .html, and {output} does not")
     page = _render(*read_sources(sources))
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(page, encoding="utf-8", errors="replace")
+        with replacing(output) as file:
+            file.write(page.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"cannot write the page {output}: {error.strerror}") from error
     return output

@@ -13,8 +13,8 @@ import numpy as np
 from curv._errors import InputError
 from curv._findings import Finding, findings
 from curv._logs.entry import Entry, tagged_blocks
+from curv._logs.folders import FILE_NAME
 from curv._logs.history import History, Series, read_history
-from curv._logs.jsonl import FILE_NAME
 from curv._report.report import Report, load_report
 from curv._tune.result import Tuning, load_tuning
 

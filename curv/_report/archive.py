@@ -1,16 +1,15 @@
 """The file of a saved report: a NumPy `.npz` archive with a JSON header, and no pickle."""
 
 import json
-import uuid
 import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from curv._errors import InputError
+from curv._files import replacing
 from curv._report.block import Block, LabelledBlocks
 
 FORMAT = "curv-report"
@@ -31,14 +30,8 @@ def write_archive(path: Path, blocks: LabelledBlocks, facts: dict[str, Any]) -> 
     header = json.dumps({"format": FORMAT, "version": VERSION, **facts, "blocks": described})
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the report a file name, such as {path / 'report.npz'}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with partial.open("wb") as file:
-            np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
 
 
 def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, dict[str, Any]]:
@@ -71,8 +64,10 @@ def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, di
 
 
 def _read_block(archive: Any, index: int, described: dict[str, Any]) -> Block:
+    from torch import from_numpy  # the process that writes the page of a run does not load torch
+
     values = dict(zip(described["statistics"], archive[f"{index}/values"], strict=True))
-    spectra = {kind: torch.from_numpy(archive[f"{index}/{kind}"]) for kind in described["spectra"]}
+    spectra = {kind: from_numpy(archive[f"{index}/{kind}"]) for kind in described["spectra"]}
     measured = values.keys() - described.get("rough", values)  # early files leave it to the method
     fields = {field: described[field] for field in ("method", "reasons", "size", "route")}
     return Block(values, spectra, measured=measured, **fields)

@@ -1,8 +1,10 @@
 """The statistics of one block of parameters."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _WITHOUT_H = frozenset(
     {"sigma_l2", "sigma_erank", "grad_fro", "param_fro", "fisher_l2", "diversity"}
@@ -26,7 +28,7 @@ class Block(Mapping[str, float]):
     def __init__(
         self,
         values: Mapping[str, float],
-        spectra: Mapping[str, Tensor],
+        spectra: Mapping[str, "Tensor"],
         method: str,
         reasons: Mapping[str, str],
         size: int,

@@ -1,7 +1,11 @@
 """A spectrum cut down to what a picture or a log needs."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Eigenvalues this far under the largest are rounding error of zeros, and would stretch every log axis.
 FLOOR = 1e-12
@@ -12,14 +16,14 @@ STYLES = {
 }
 
 
-def nonzero(spectrum: Tensor) -> np.ndarray:
+def nonzero(spectrum: "Tensor") -> np.ndarray:
     """The finite eigenvalues that are not zero up to rounding, largest first."""
     values = spectrum.numpy()
     values = values[np.isfinite(values)]
     return values[values > FLOOR * values.max(initial=0)]
 
 
-def thinned(spectrum: Tensor, points: int = 200) -> tuple[np.ndarray, np.ndarray]:
+def thinned(spectrum: "Tensor", points: int = 200) -> tuple[np.ndarray, np.ndarray]:
     """Ranks, from 1, and their nonzero eigenvalues: all of them, or at most `points` even in log rank."""
     values = nonzero(spectrum)
     if len(values) <= points:
