@@ -2,17 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from curv._budget import Budget
 from curv._capture import Capture, TappedPass
-from curv._errors import InputError, MemoryLimitError
+from curv._errors import CurvError, InputError, MemoryLimitError, attempt, from_signal_handler, is_out_of_memory
 from curv._planning import Demand, Splitter, Trial
 from curv._rows import Rows, concatenate
 from curv._workload import Batch, LossFunction, Patterns, TrainingStep, Workload, require_targets
@@ -49,6 +51,41 @@ def _setting(workload: Workload, batch: Batch, loss: Any) -> tuple[object, ...]:
     )
 
 
+@contextmanager
+def _refusing_several_batches(workload: Workload, data: Any) -> Iterator[None]:
+    """A list can be one batch or several. It is taken for several if it fails, and its first entry does not."""
+    several = InputError(
+        f"The per-example calls take one batch, and this {type(data).__name__} holds several. Call them on each in "
+        "turn, as in `for batch in loader: ...`."
+    )
+    if isinstance(data, Dataset) and not hasattr(data, "num_nodes"):
+        raise InputError(
+            "The per-example calls take one batch, not a Dataset. Call them on each batch of a DataLoader."
+        )
+    if isinstance(data, Iterable) and not isinstance(data, Tensor | Mapping | Sequence) and not workload.is_batch(data):
+        raise several
+    try:
+        yield
+    except Exception as error:
+        is_explained = isinstance(error, CurvError) and not isinstance(error, InputError)
+        if (
+            is_explained
+            or is_out_of_memory(error)
+            or from_signal_handler(error)
+            or not _starts_with_batch(workload, data)
+        ):
+            raise
+        raise several from None
+
+
+def _starts_with_batch(workload: Workload, data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        with attempt(), workload.fresh() as trial:
+            trial.evaluate(trial.batch(data[0]))
+            return True
+    return False
+
+
 class _Job:
     """Tapped passes over one batch, in as many pieces as memory demands."""
 
@@ -75,7 +112,7 @@ class _Job:
         for_norms: bool = False,
     ) -> float:
         """Visits each piece. Returns the factor that turns their scaled gradients into those of the whole batch."""
-        with self._capture:
+        with self._capture, _refusing_several_batches(self._workload, batch):
             batch = self._workload.batch(batch)
             pieces = self._pieces(batch, demand_of)
             if len(pieces) == 1:

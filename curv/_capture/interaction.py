@@ -32,8 +32,9 @@ class CoupledLoss(InteractionError):
 def require_independence(tapped: TappedPass) -> None:
     """An example's outputs, and the loss's gradients at them, must not depend on which others are in the batch."""
     batch, tested = tapped.evaluation.batch, False
-    if not batch.is_packed:
-        if tapped.size >= 2 * _PIECES and pieces_can_tell(tapped) and _same_in_pieces(tapped):
+    if batch.sources or not batch.is_packed:
+        may_cut = tapped.size >= 2 * _PIECES and not batch.sources
+        if may_cut and pieces_can_tell(tapped) and _same_in_pieces(tapped):
             return
         error = None
         with attempt():  # the user's code may not take the altered batch
@@ -116,10 +117,26 @@ def _may_be_shared(tensor: Tensor, size: int) -> bool:
     return tensor.shape == (size, size) or (tensor.shape == (size,) and tensor.tolist() == list(range(size)))
 
 
+def _by_source(batch: Batch) -> tuple[Tensor, ...]:
+    return torch.arange(batch.size, device="cpu").split(batch.sources or batch.size)
+
+
+def _halves(batch: Batch) -> list[Tensor]:
+    """The first, the second, and every other example, with at least one of each source."""
+    halves = [
+        [half if len(half) else source for half in (*source.tensor_split(2), source[1::2])]
+        for source in _by_source(batch)
+    ]
+    return [torch.cat(parts) for parts in zip(*halves, strict=True)][: 3 if batch.size > 2 else 2]
+
+
 def _with_others_replaced(batch: Batch, kept: Tensor, assume_shared: bool) -> Batch:
     """The examples in `kept` stay, and copies of them take the other places. All targets stay."""
-    places = torch.searchsorted(kept, torch.arange(batch.size, device="cpu"))
-    inputs = batch.select(kept[places.clamp_max(len(kept) - 1)]).inputs  # sorted stays sorted
+    index = []
+    for source in _by_source(batch):
+        own = kept[torch.isin(kept, source)]
+        index.append(own[torch.searchsorted(own, source).clamp_max(len(own) - 1)])  # sorted stays sorted
+    inputs = batch.select(torch.cat(index)).inputs
     if assume_shared:
         _, *originals = tensors_in(batch.inputs)
         shared = iter([None, *(tensor if _may_be_shared(tensor, batch.size) else None for tensor in originals)])
@@ -152,11 +169,10 @@ def _same_gradients(tapped: TappedPass, objective: Objective, kept: Tensor) -> b
 
 def _interaction(tapped: TappedPass, assume_shared: bool) -> CurvError | None:
     """Replace half of the examples, which keeps the shapes and so the random draws."""
-    indices, with_slopes = torch.arange(tapped.size, device="cpu"), _loss_may_couple(tapped)
+    with_slopes = _loss_may_couple(tapped)
     with tapped.taps.active():
         slopes = tapped.objective.gradient() if with_slopes else []
-    neighbours = [indices[1::2].contiguous()] if tapped.size > 2 else []
-    for kept in (*indices.tensor_split(2), *neighbours):
+    for kept in _halves(tapped.evaluation.batch):
         batch = _with_others_replaced(tapped.evaluation.batch, kept, assume_shared)
         objective = tapped.workload.replay(tapped.evaluation, batch)
         owners = list(zip(objective.output_owners, tapped.objective.output_owners, strict=True))

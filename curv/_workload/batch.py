@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -55,11 +56,14 @@ def is_batch(data: Any) -> bool:
 
 @dataclass(frozen=True)
 class Batch:
-    """Under a training step, `inputs` is the loader's batch as it came, and there are no `targets`."""
+    """Under a training step, `inputs` is the loader's batch as it came, and there are no `targets`.
+
+    `sources` has the lengths of its groups of examples, if there are several. They add up to `size`."""
 
     inputs: Any
     targets: Any
     size: int
+    sources: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.size == 0:
@@ -86,7 +90,9 @@ class Batch:
 
     @property
     def is_packed(self) -> bool:
-        """Whether `select` would leave the main input whole, as it does the nodes of packed graphs."""
+        """Whether it cannot be cut: `select` would drop a source, or leave whole the nodes of packed graphs."""
+        if self.sources:
+            return True
         tensors = tensors_in(self.inputs)
         if not tensors or all(tensor.shape[:1] in ((), (self.size,)) for tensor in tensors):
             return False
@@ -99,6 +105,7 @@ class Batch:
         lengths = [len(tensor) for tensor in tensors_in(self.inputs) if tensor.ndim]
         if (
             lengths
+            and not self.sources
             and self.size not in lengths
             and all(
                 output.shape[:1] == (lengths[0],)
@@ -112,9 +119,21 @@ class Batch:
             )
 
     def select(self, index: slice | Tensor) -> "Batch":
+        if self.sources:
+            return self._select_from_sources(torch.arange(self.size, device="cpu")[index])
         inputs = select_examples(self.inputs, self.size, index, fields=True)
         size = len(range(self.size)[index] if isinstance(index, slice) else index)
         return Batch(inputs, select_examples(self.targets, self.size, index), size)
+
+    def _select_from_sources(self, index: Tensor) -> "Batch":
+        starts = zip(self.sources, accumulate(self.sources, initial=0), strict=False)
+        rows = {length: index[(start <= index) & (index < start + length)] - start for length, start in starts}
+
+        def selected(tensor: Tensor) -> Tensor:
+            return take(tensor, rows[len(tensor)]) if tensor.ndim and len(tensor) in rows else tensor
+
+        inputs, targets = map_tensors(selected, (self.inputs, self.targets))
+        return Batch(inputs, targets, len(index), tuple(map(len, rows.values())))
 
     def copied_to(self, device: torch.device) -> "Batch":
         """A copy, because models may overwrite their input.

@@ -20,10 +20,10 @@ GUESSES = tuple(product((0, 1), ("in order", "by reach")))
 Guess = tuple[int, str]
 
 
-def anchors_of(summands: Collection[graph.Edge], outputs: Collection[graph.Edge], examples: int) -> set[graph.Edge]:
-    """The last of the modules' `outputs` that have an axis as long as the batch."""
+def anchors_of(summands: Collection[graph.Edge], outputs: Collection[graph.Edge], *lengths: int) -> set[graph.Edge]:
+    """The last of the modules' `outputs` that have an axis of one of the `lengths`, such as the batch's."""
     used = set(graph.walk(summands))  # older versions of torch free the other nodes
-    fitting = {edge for edge in outputs if edge[0] in used and examples in shape_of(*edge)[:2]}
+    fitting = {edge for edge in outputs if edge[0] in used and any(n in lengths for n in shape_of(*edge)[:2])}
     return set().union(*(graph.reaches(edge, fitting) for edge in summands))
 
 
@@ -54,15 +54,43 @@ def groupings(
         yield (0, "by reach"), cut
 
 
+def has_one_summand_each(summands: list[graph.Edge], examples: int) -> bool:
+    """Whether they look like the losses of sequences of different lengths, and not like a few terms of a batch."""
+    return len(summands) == examples > 3 and any((shape_of(*edge) or (1,))[0] % examples for edge in summands)
+
+
 def _call_after_call(summands: list[graph.Edge], examples: int, device: torch.device) -> Cut | None:
     """For a step that runs the model on one example or chunk at a time."""
     ordered = sorted(summands, key=lambda edge: sequence_number(edge[0]))
     lengths = [(shape_of(*edge) or (1,))[0] for edge in ordered]
-    if len(summands) < 2 or not sum(lengths) or sum(lengths) % examples:
+    if len(summands) == examples > 1:
+        index = tuple(torch.full((length,), number, device=device) for number, length in enumerate(lengths))
+    elif len(summands) < 2 or not sum(lengths) or sum(lengths) % examples:
         return None
-    index = (torch.arange(sum(lengths), device=device) // (sum(lengths) // examples)).split(lengths)
+    else:
+        index = (torch.arange(sum(lengths), device=device) // (sum(lengths) // examples)).split(lengths)
     owners = {edge: Owners(examples, index=part) for edge, part in zip(ordered, index, strict=True)}
     return Cut(summands, [owners[edge] for edge in summands], examples, device)
+
+
+def source_groupings(
+    summands: list[graph.Edge], outputs: Collection[graph.Edge], sources: tuple[int, ...], device: torch.device
+) -> Iterator[Cut]:
+    """As `groupings`, for a batch of several sources. A tensor holds the examples of one, or of all."""
+    examples = sum(sources)
+    numbers = torch.arange(examples, device=device)
+    numbers_for = dict(zip(sources, numbers.split(sources), strict=True)) | {examples: numbers}
+    anchors = {}
+    for edge in anchors_of(summands, outputs, *numbers_for):
+        shape = shape_of(*edge)
+        index = numbers_for[shape[0]] if shape[0] in numbers_for else numbers_for[shape[1]].repeat(shape[0])
+        anchors[edge] = Owners(examples, index=index)
+    reached = by_reach(summands, anchors, examples, device) if anchors else {}
+    if all(found := [reached.get(edge) for edge in summands]):
+        yield Cut(summands, [owners for owners in found if owners], examples, device)
+    lengths = [(shape_of(*edge) or (1,))[0] for edge in summands]
+    if all(length in numbers_for for length in lengths):
+        yield Cut(summands, [Owners(examples, index=numbers_for[length]) for length in lengths], examples, device)
 
 
 def agrees_with(anchors: Collection[graph.Edge], owners: Mapping[graph.Edge, Owners]) -> bool:

@@ -164,7 +164,7 @@ class StepLoss:
             return None
         points = [GradientEdge(*edge) for edge in last]
         find = partial(self._find_reduction, again, batch)
-        rest = gates, self._parameters, self.guesses
+        rest = gates, self._parameters, self.guesses, batch.sources
         return StepObjective(batch.size, value, outputs, points, watcher.terms, watcher.students, find, is_data, *rest)
 
     def _find_reduction(self, again: Callable[[Batch], Objective], batch: Batch, objective: Objective) -> str:

@@ -1,7 +1,7 @@
 """The loss of a training step, whose outputs and examples are found from its graph."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from curv._rows import working_dtype
 from curv._workload import graph
 from curv._workload.cut import Cotangent, Cut, Site, find_owners
 from curv._workload.gates import Gates
-from curv._workload.grouping import Guess, agrees_with, anchors_of, groupings
+from curv._workload.grouping import Guess, agrees_with, anchors_of, groupings, has_one_summand_each, source_groupings
 from curv._workload.objective import USE_HESSIAN, Objective
 from curv._workload.owners import Owners
 from curv._workload.summands import learned_weights, summands_of
@@ -31,6 +31,7 @@ class StepObjective(Objective):
     gates: Gates
     parameters: Mapping[str, Tensor]
     guesses: Sequence[Guess]
+    sources: tuple[int, ...]  # as the batch has them
 
     @cached_property
     def _summands(self) -> dict[graph.Edge, Tensor]:
@@ -39,12 +40,16 @@ class StepObjective(Objective):
     @cached_property
     def _grouping(self) -> tuple[Cut, list[Owners]]:
         """The cut at the summands, and the owners of the outputs."""
-        summands, size = list(self._summands), self.size
+        summands, size, device = list(self._summands), self.size, self.value.device
         if not summands:
             raise CurvError(f"The loss does not depend on the batch, so no example has a part in it. {USE_HESSIAN}")
-        anchors = anchors_of(summands, self.gates.names, size)
+        is_uneven = self.sources or has_one_summand_each(summands, size)  # then an axis is as long only by chance
+        anchors = set() if is_uneven else anchors_of(summands, self.gates.names, size)
         sites = {edge: Site.of_vectors(edge, size) for edge in (*self.edges, *anchors)}
-        for guess, cut in groupings(summands, anchors, size, self.value.device, self.guesses):
+        candidates: Iterator[tuple[Guess | None, Cut]] = groupings(summands, anchors, size, device, self.guesses)
+        if self.sources:
+            candidates = ((None, cut) for cut in source_groupings(summands, self.gates.names, self.sources, device))
+        for guess, cut in candidates:
             if size == 1 or not sites or (guess == (0, "in order") and self._is_plain_cross_entropy(sites)):
                 return cut, [Owners(size)] * len(self.edges)
             found = find_owners(cut, cut.random(), sites, dict.fromkeys(sites, Owners(size)))

@@ -1,0 +1,97 @@
+"""Counts the examples in the user's batches."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from curv._errors import InputError, attempt
+from curv._workload.batch import Batch, Path, lengths_in
+from curv._workload.objective import Objective
+from curv._workload.sources import SourceFinder
+from curv._workload.tree import branches, tensors_in
+
+_MOST_FIELDS = 3  # a list of so few tensors of one length holds fields, as `(x, y)` does, and not examples
+
+
+class ExampleCounter:
+    """Where a batch's fields differ in length, the first such batch is run once to see which lengths count.
+
+    `evaluate` must run the model and the loss as a training step, and leave both as they were."""
+
+    def __init__(self) -> None:
+        self._paths: list[Path] | None = None  # where the lengths are read: one for each source
+
+    def for_step(self, batch: Any, evaluate: Callable[[Batch], Objective]) -> Batch:
+        lengths = lengths_in(batch)
+        if not lengths:
+            raise InputError(
+                f"The batch, a {type(batch).__name__}, holds no tensor or list with an entry for each example."
+            )
+        parsed = Batch(batch, None, next(iter(lengths.values())))
+        if len(set(lengths.values())) == 1:
+            return parsed
+        if isinstance(batch, tuple | list):  # it may be a plain list of examples
+            lengths[()] = len(batch)
+        if self._paths is None or not lengths.keys() >= set(self._paths):
+            self._paths = _paths_of(_lengths_that_count(parsed, lengths, evaluate), lengths)
+        return _with_lengths(parsed, [lengths[path] for path in self._paths])
+
+    def for_loss(self, batch: Any, evaluate: Callable[[Batch], Objective]) -> Batch:
+        parsed = Batch.parse(batch)
+        if len({len(tensor) for tensor in tensors_in(parsed.inputs) if tensor.ndim}) < 2:
+            return parsed
+        lengths = lengths_in(parsed.inputs)
+        if self._paths is None or not lengths.keys() >= set(self._paths):
+            self._paths = []
+            with attempt():  # the call itself will report what is wrong
+                self._paths = _paths_of(_run(parsed, evaluate)[1], lengths)
+        return _with_lengths(parsed, [lengths[path] for path in self._paths]) if self._paths else parsed
+
+
+def _run(batch: Batch, evaluate: Callable[[Batch], Objective]) -> tuple[list[int], tuple[int, ...]]:
+    """The lengths of the tensors that the loss adds up, and of the batch's sources."""
+    with SourceFinder((batch.inputs, batch.targets)) as finder:
+        objective = evaluate(batch)
+    summands = [part for reduction in objective.reductions for _, part in reduction.summands]
+    return [len(part) if part.ndim else 1 for part in summands], finder.sources(objective)
+
+
+def _lengths_that_count(
+    batch: Batch, lengths: dict[Path, int], evaluate: Callable[[Batch], Objective]
+) -> tuple[int, ...]:
+    """The length that every field has; or else the sources' lengths, or the one that the loss's summands have."""
+    likely = {path: length for path, length in lengths.items() if path and not _holds_fields(path, lengths)}
+    fields = [{length for path, length in likely.items() if path[0] == key} for key in branches(batch.inputs)]
+    common = set.intersection(*filter(None, fields))
+    lists = [length for path, length in lengths.items() if path and length in common and _inside(path, lengths)]
+    if len(common) == 1 and not (len(lists) >= len(fields) and lists[0] <= _MOST_FIELDS):
+        return tuple(common)
+    lists = [length for length in lists if length > _MOST_FIELDS]
+    summands, sources = _run(batch, evaluate)
+    if len(set(summands)) > 1 and lists:  # sequences of different lengths
+        return (lists[0],)
+    if sources and not lists:
+        return sources
+    wanted = {len(summands)} if set(summands) == {1} and batch.size > 1 else set(summands)
+    return (next((length for length in lengths.values() if length in wanted), batch.size),)
+
+
+def _inside(path: Path, lengths: dict[Path, int]) -> list[int]:
+    """The lengths within the list at `path`. A tensor has none."""
+    return [length for at, length in lengths.items() if at[: len(path)] == path != at]
+
+
+def _holds_fields(path: Path, lengths: dict[Path, int]) -> bool:
+    return lengths[path] <= _MOST_FIELDS and len(set(_inside(path, lengths))) == 1
+
+
+def _paths_of(wanted: tuple[int, ...], lengths: dict[Path, int]) -> list[Path]:
+    """A list of fields comes last, since its length may be the same by chance."""
+    paths = sorted(lengths, key=lambda path: _holds_fields(path, lengths))
+    return [next(path for path in paths if lengths[path] == length) for length in wanted]
+
+
+def _with_lengths(batch: Batch, lengths: list[int]) -> Batch:
+    """Tensors of one length hold the same examples."""
+    distinct = tuple(dict.fromkeys(lengths))
+    return replace(batch, size=sum(distinct), sources=distinct if len(distinct) > 1 else ())

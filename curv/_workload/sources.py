@@ -1,0 +1,80 @@
+"""Finds the sources of a batch: groups of examples with different counts, such as 48 labelled and 16 unlabelled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from curv._torch import shape_of
+from curv._workload import graph
+from curv._workload.objective import Objective
+from curv._workload.summands import Reduction
+from curv._workload.tree import tensors_in
+
+_CONCATENATING = torch.cat, torch.concat, torch.concatenate, torch.vstack
+
+
+class SourceFinder(TorchFunctionMode):
+    """Within `with`, tracks for each tensor the lengths of the batch's tensors that it is computed from."""
+
+    def __init__(self, batch: Any) -> None:
+        super().__init__()
+        self._origins: Any = WeakIdKeyDictionary()
+        self._node_origins: dict[graph.Node, set[int]] = {}
+        self._concatenated: list[int] = []
+        self._lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.ndim]
+        for tensor in tensors_in(batch):
+            self._origins[tensor] = set(tensor.shape[:1])
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        inputs = tensors_in((args, kwargs or {}))
+        origins = set().union(*map(self._origins_of, inputs))
+        for output in tensors_in(args[:1] if func is Tensor.__setitem__ else [result]):
+            self._origins[output] = origins
+            if output.grad_fn:
+                self._node_origins[output.grad_fn] = origins
+        if func in _CONCATENATING and all(part.ndim and self._origins_of(part) == {len(part)} for part in inputs):
+            lengths = list(dict.fromkeys(map(len, inputs)))
+            self._concatenated = max(self._concatenated, lengths, key=len)
+        return result
+
+    def _origins_of(self, tensor: Tensor) -> set[int]:
+        if tensor in self._origins:
+            return self._origins[tensor]
+        nodes = graph.walk([graph.edge_of(tensor)], follow=self._beyond_unseen)  # a custom Function made it
+        return set().union(*(self._node_origins.get(node, ()) for node in nodes))
+
+    def _beyond_unseen(self, node: graph.Node) -> Any:
+        return () if node in self._node_origins else node.next_functions
+
+    def sources(self, objective: Objective) -> tuple[int, ...]:
+        """Each source's length, in the order of the examples. Empty if the batch has only one.
+
+        Sources are either concatenated, or go through the model separately to a term of the loss each."""
+        counts = [_first_length(reduction) for reduction in objective.reductions]
+        joined = self._concatenated
+        if len(joined) > 1 and (
+            any(count % sum(joined) == 0 for count in counts)
+            or (len(set(counts)) > 1 and all(any(count % length == 0 for count in counts) for length in joined))
+        ):
+            return tuple(joined)
+        origins = [self._model_origins(objective, reduction) for reduction in objective.reductions]
+        shared = set.intersection(*origins) if origins else set()  # such as a table that every source uses
+        found = set()
+        for lengths, count in zip(origins, counts, strict=True):
+            if len(own := lengths - shared) == 1 and (count > 1 or own == {1}):
+                found |= own
+        return tuple(length for length in dict.fromkeys(self._lengths) if length in found) if len(found) > 1 else ()
+
+    def _model_origins(self, objective: Objective, reduction: Reduction) -> set[int]:
+        """The origins of the model's outputs in this term, which leaves out those of its targets."""
+        nodes = graph.walk(graph.reaches(reduction.edge, objective.edges) or [reduction.edge])
+        return set().union(*(self._node_origins.get(node, ()) for node in nodes))
+
+
+def _first_length(reduction: Reduction) -> int:
+    return max(((shape_of(*edge) or (1,))[0] for edge, _ in reduction.summands), default=1)
