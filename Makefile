@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 TORCH ?= 2.13.0
 OLDEST ?= .venv-oldest
+NEWEST ?= .venv-newest
+NEWEST_TORCH := 2.16
 PYTEST := -m pytest --quiet --numprocesses 2
 # The peers come without their dependencies, because those include a torchvision that would replace torch.
 PEERS := --no-deps curvlinops-for-pytorch==3.0.1 backpack-for-pytorch==1.7.1
@@ -11,7 +13,7 @@ PEERS := --no-deps curvlinops-for-pytorch==3.0.1 backpack-for-pytorch==1.7.1
 # On Linux, the default build of torch brings gigabytes of CUDA libraries.
 CPU_ONLY := $(shell [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1 && echo yes)
 
-.PHONY: run test test-oldest lint wheel
+.PHONY: run test test-oldest test-newest lint wheel
 
 run: $(VENV)/installed
 	$(BIN)/python experiments/train_tiny.py --stats_steps 50
@@ -23,6 +25,12 @@ test: $(VENV)/installed-for-development
 # Needs micromamba. Python, torch and every other dependency are at their lower bounds in pyproject.toml.
 test-oldest: $(OLDEST)/installed
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) --dist loadfile
+
+# What `pip install` gives a new user. Delete the environment to pick up later releases.
+test-newest: $(NEWEST)/installed
+	$(NEWEST)/bin/python -c 'import torch; assert torch.__version__ >= "$(NEWEST_TORCH)", torch.__version__; print("torch", torch.__version__)'
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python $(PYTEST) --dist loadfile
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python $(PYTEST) test/devices --device standin
 
 lint: $(VENV)/installed-for-development
 	$(BIN)/ruff check
@@ -58,4 +66,12 @@ $(OLDEST)/installed: pyproject.toml | $(OLDEST)/bin/pip
 	sed -n '/^\[project\]/,/^\[project.scripts\]/p' $< | grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/bounds.txt --editable ".[test]"
 	$(OLDEST)/bin/pip install --quiet $(PEERS)
+	touch $@
+
+$(NEWEST)/bin/pip:
+	$(PYTHON) -m venv $(NEWEST)
+
+$(NEWEST)/installed: pyproject.toml | $(NEWEST)/bin/pip
+	$(NEWEST)/bin/pip install --quiet "torch>=$(NEWEST_TORCH)" --editable ".[test]"
+	$(NEWEST)/bin/pip install --quiet $(PEERS)
 	touch $@
