@@ -21,6 +21,7 @@ from curv._snr.methods import Point, exact_points, sampled_points
 from curv._snr.samples import gradient_snr
 from curv._snr.weighted_sums import CHUNK_NUMBERS
 from curv._workload import Workload
+from curv._workload.randomness import draws_undone
 
 __all__ = ["gradient_snr", "policy_gradient_loss", "rollout_snr"]
 
@@ -70,22 +71,23 @@ def rollout_snr(
 
     workload, advantages = Workload(model, _any_loss, params), list(named.values())
     capture = Capture(workload, Budget(memory_limit, workload.device), check)
-    with capture:
-        batch = workload.batch(batch)
-        trial = Trial.run(capture, batch, roots=False)
-        per_pass, demand = _fitted(capture.budget, trial, batch.size, len(counts), len(named), method)
-        parts = Splitter(workload, capture.budget, trial.width).pieces(batch, demand, mini_batch_size)
-    points = []
-    if method == "exact":
-        for start in range(0, len(counts), per_pass):
-            with capture:
-                points += exact_points(capture, parts, counts[start : start + per_pass], advantages, probes, seed)
-    else:
-        if check:
-            with capture:
-                capture.run(parts[0])
+    with draws_undone(workload.device):  # every pass gets the same dropout masks, whatever other threads draw
         with capture:
-            points = sampled_points(capture, parts, counts, advantages, samples, seed)
+            batch = workload.batch(batch)
+            trial = Trial.run(capture, batch, roots=False)
+            per_pass, demand = _fitted(capture.budget, trial, batch.size, len(counts), len(named), method)
+            parts = Splitter(workload, capture.budget, trial.width).pieces(batch, demand, mini_batch_size)
+        points = []
+        if method == "exact":
+            for start in range(0, len(counts), per_pass):
+                with capture:
+                    points += exact_points(capture, parts, counts[start : start + per_pass], advantages, probes, seed)
+        else:
+            if check:
+                with capture:
+                    capture.run(parts[0])
+            with capture:
+                points = sampled_points(capture, parts, counts, advantages, samples, seed)
 
     found = dict(zip(product(counts, named), points, strict=True))
     if undefined := [f"{name} at N = {n}" for (n, name), point in found.items() if math.isnan(point["snr"])]:

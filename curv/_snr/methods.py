@@ -21,7 +21,7 @@ from curv._stats.estimate import mean_estimate
 from curv._torch import float64_device
 from curv._workload import Batch
 from curv._workload.loss import OutputLoss
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import RandomState
 
 Point = dict[str, float]
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 from curv import _torch
 from curv._errors import InputError, attempt
 from curv._rows import working_dtype
-from curv._workload.batch import Batch, Path, batches_in, is_batch, lengths_in
+from curv._workload.batch import Batch, batches_in, is_batch
+from curv._workload.counting import ExampleCounter
 from curv._workload.grouping import GUESSES
 from curv._workload.loss import LossFunction, OutputLoss, StepLoss
 from curv._workload.objective import Objective
 from curv._workload.parameters import Patterns, select_parameters
-from curv._workload.rollback import ModelState, RandomState, differentiable
+from curv._workload.randomness import RandomState, draws_undone
+from curv._workload.reachable import Reachable
+from curv._workload.rollback import ModelState, differentiable
 from curv._workload.step_objective import StepObjective
 from curv._workload.trace import Trace
 from curv._workload.training_step import TrainingStep, loss_in_output, loss_in_result, shadowed, step_of
@@ -81,10 +84,13 @@ class Workload:
         self._wrappers = [
             module for module in (model, _torch.compiled_inner(model)) if isinstance(module, DistributedDataParallel)
         ]
-        self._size_at: Path | None = None  # where in a step's batches the number of examples is read
+        self._counter = ExampleCounter()
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self._lead_to_loss: set[str] = set()  # shared with fresh copies: it only spares memory
+        self._outside = Reachable([self.model, loss, training_step])
+        self.keeps_tf32 = False  # for timing, which needs the user's own settings
+        self._changed: set[int] = set()  # the tensors that passes wrote to; shared with fresh copies
         self._entries: list[tuple[ModelState, ExitStack]] = []
         self._start(precise)
 
@@ -97,6 +103,10 @@ class Workload:
         self._output_loss = None if self.loss_function is None else OutputLoss(self.loss_function, dtype, self.trace)
         self._step_loss = StepLoss(self.model, self.parameters, dtype, self._lead_to_loss)
         self.by_outputs = self._output_loss is not None  # until the loss turns out to need more
+
+    def also_restore(self, roots: Iterable[Any], ignored: Iterable[Any]) -> None:
+        """From the next `with` on, put back the state that `roots` lead to as well, unless it lies behind `ignored`."""
+        self._outside = Reachable([self.model, self.loss_function, self.given_step, *roots], ignored)
 
     def forget(self) -> None:
         """Drop what it has learnt about the loss."""
@@ -111,17 +121,28 @@ class Workload:
 
     def __enter__(self) -> "Workload":
         with ExitStack() as stack:
-            stack.enter_context(differentiable(self.device))
+            stack.enter_context(differentiable(self.device, self.keeps_tf32))
             open_workloads.append(self)
             stack.callback(open_workloads.remove, self)
-            stack.callback(RandomState(self.device).restore)
-            found = ModelState(self.model)
+            stack.enter_context(draws_undone(self.device))
+            found = ModelState(self.model, self._outside)
             stack.callback(found.restore)
             self._entries.append((found, stack.pop_all()))
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._changed.update(self.state.journal.changed)
         self._entries.pop()[1].close()
+
+    @property
+    def changes_tensors(self) -> bool:
+        """Whether a pass in an earlier `with` wrote to a weight. Its graph is then wrong once that is put back."""
+        return bool(self._changed)
+
+    @property
+    def state(self) -> ModelState:
+        """As the innermost `with` found it."""
+        return self._entries[-1][0]
 
     @property
     def cleanup(self) -> ExitStack:
@@ -130,29 +151,14 @@ class Workload:
 
     def batch(self, batch: Any) -> Batch:
         """One batch as the user's loader yields it."""
-        if self.training_step is None or isinstance(batch, Batch):
-            return Batch.parse(batch)
-        lengths = lengths_in(batch)
-        if not lengths:
-            raise InputError(
-                f"The batch, a {type(batch).__name__}, holds no tensor or list with an entry for each example."
-            )
-        if len(set(lengths.values())) == 1:
-            return Batch(batch, None, next(iter(lengths.values())))
-        if self._size_at not in lengths:
-            self._size_at = self._find_size(batch, lengths)
-        return Batch(batch, None, lengths[self._size_at])
+        if isinstance(batch, Batch):
+            return batch
+        count = self._counter.for_step if self.training_step else self._counter.for_loss
+        return count(batch, self._trial_objective)
 
-    def _find_size(self, batch: Any, lengths: dict[Path, int]) -> Path:
-        """The length that every field has, or else the one that the loss's summands have."""
-        fields = [{length for at, length in lengths.items() if at[:1] == (key,)} for key in branches(batch)]
-        wanted = set.intersection(*filter(None, fields))
-        if len(wanted) != 1:
-            with self.fresh() as trial:
-                objective = trial.evaluate(Batch(batch, None, next(iter(lengths.values())))).objective
-                summands = [part for reduction in objective.reductions for _, part in reduction.summands]
-            wanted = {len(part) for part in summands if part.ndim}
-        return next((at for at, length in lengths.items() if length in wanted), next(iter(lengths)))
+    def _trial_objective(self, batch: Batch) -> Objective:
+        with self.fresh() as trial:
+            return trial.step_objective(batch)
 
     def is_batch(self, data: Any) -> bool:
         """Whether `data` is one batch, not an iterable of them."""
@@ -178,13 +184,18 @@ class Workload:
         batch = batch.copied_to(self.device)
         if self._output_loss is None:
             return self._run(batch).mean()
-        return self._output_loss.plain(self._run(batch), batch).mean()
+        output = self._run(batch)
+        with self._autocast():
+            return self._output_loss.plain(output, batch).mean()
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        """The caller's. A cached cast made under their `no_grad` would have no gradient."""
+        return torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext()
 
     def _run(self, batch: Batch) -> Any:
         """The model's output if there is a loss function, and else the loss."""
         with ExitStack() as stack:
-            if self.autocast:  # a cached cast made under the caller's `no_grad` would have no gradient
-                stack.enter_context(torch.autocast(self.device.type, self.autocast, cache_enabled=False))
+            stack.enter_context(self._autocast())
             stack.enter_context(self.trace.watched())
             if self.training_step is None:
                 output = batch.feed(self.model, with_labels=self._output_loss is None)
@@ -200,14 +211,14 @@ class Workload:
     @contextmanager
     def _from_the_start(self) -> Iterator[None]:
         """A pass on the model as it was found, whose graph can be backpropagated any number of times."""
-        self._entries[-1][0].lend()
-        with _torch.without_reentrant_checkpoints, _torch.plain_rnns:
+        self.state.lend()
+        with _torch.without_reentrant_checkpoints, _torch.plain_rnns, self.state.journal.recording():
             yield
 
     def step_objective(self, batch: Batch) -> StepObjective:
         """The loss of any form, taken as a training step."""
         random_state = RandomState(self.device)
-        with self._from_the_start(), self._entries[-1][0].guarding_weights() if self.training_step else nullcontext():
+        with self._from_the_start():
             if objective := self._step_loss.objective(self._step, batch.copied_to(self.device), self.step_objective):
                 return objective
         random_state.restore()

@@ -1,0 +1,170 @@
+"""Records what the user's code overwrites, so that it can be put back."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from curv._torch import SharedPatch
+from curv._workload.reachable import Variables
+from curv._workload.tree import tensors_in
+
+_IN_PLACE_OPERATORS = frozenset(
+    f"__i{name}__"
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    )
+)
+
+
+def overwrites(function: Any) -> bool:
+    """Whether a torch function changes its first argument."""
+    name = getattr(function, "__name__", "")
+    return name in _IN_PLACE_OPERATORS or name.startswith("__set") or (name.endswith("_") and not name.endswith("__"))
+
+
+@lru_cache(4096)
+def _written_positions(function: Any) -> slice | None:
+    """Which positional arguments a torch function may change, whatever its options are."""
+    if function in (F.batch_norm, F.instance_norm):
+        return slice(1, 3)
+    return slice(1) if overwrites(function) or function is Tensor.numpy else None
+
+
+def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments that this call may change."""
+    if positions := _written_positions(function):
+        return (*args, *kwargs.values())[positions]
+    if kwargs.get("max_norm"):  # an embedding renormalises its table
+        return args[1:2]
+    return args[:1] if kwargs.get("inplace") else kwargs.get("out")
+
+
+def _address(tensor: Tensor) -> int:
+    """Of the tensor's storage, which its views and its `.data` share; 0 if it has no plain one."""
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
+    if is_plain and tensor.layout == torch.strided and torch._C._has_storage(tensor):
+        return tensor.untyped_storage()._cdata
+    return 0
+
+
+class TensorCopy:
+    """A tensor's storage and values, so that both an assignment to `.data` and a change in place can be undone."""
+
+    def __init__(self, tensor: Tensor, device: torch.device | None = None) -> None:
+        self._tensor, self._data = tensor, tensor.data
+        self.values = self._data.to(device or tensor.device, copy=True)
+
+    def restore(self) -> None:
+        # Memory that did not change may be read-only. Writing through `.data` leaves the user's graphs usable.
+        if not (self._data.is_cpu and torch.equal(self._data, self.values)):
+            with torch.inference_mode(self._data.is_inference()):
+                self._data.copy_(self.values)
+        self._tensor.data = self._data
+
+
+class Journal(TorchFunctionMode):
+    """Within `recording`, each of `tensors` is copied before its first change, and assigned `variables` are noted."""
+
+    def __init__(self, tensors: list[Tensor], variables: list[Variables], has_attention: bool) -> None:
+        super().__init__()
+        self._tensors, self._variables = tensors, variables
+        self._copies: dict[int, TensorCopy] = {}
+        self._assigned: dict[tuple[int, Any], tuple[Variables, Any]] = {}
+        self._has_attention, self._has_copied_all = has_attention, False
+
+    @property
+    def changed(self) -> set[int]:
+        """The ids of the tensors that may have changed."""
+        return set(self._copies)
+
+    @cached_property
+    def _by_address(self) -> dict[int, dict[int, Tensor]]:
+        """Made at the first write, since most passes have none."""
+        found: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        for tensor in self._tensors:
+            if address := _address(tensor):
+                found[address][id(tensor)] = tensor
+        return found
+
+    def keep(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
+        """Copy the tensor now, to `device`, unless it has been copied. Returns its values as found."""
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = TensorCopy(tensor, device)
+        return self._copies[id(tensor)].values
+
+    def keep_all_within(self, nbytes: float) -> None:
+        """Copy the other tensors now if they are that small, so that `recording` need not watch each operation."""
+        rest = [t for group in self._by_address.values() for key, t in group.items() if key not in self._copies]
+        if sum(tensor.nbytes for tensor in rest) <= nbytes:
+            for tensor in rest:
+                self.keep(tensor)
+            self._has_copied_all = True
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        before = [variables.read() for variables in self._variables]
+        try:
+            with (
+                nullcontext() if self._has_copied_all else self,
+                _hidden_from_attention if self._has_attention else nullcontext(),
+            ):
+                yield
+        finally:
+            for variables, values in zip(self._variables, before, strict=True):
+                for key, value in variables.changed_since(values):
+                    self._assigned.setdefault((id(variables.holder), key), (variables, value))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (written := _written_by(func, args, kwargs)) is not None:
+            is_attribute = func.__name__ == "__set__" and func.__self__.__name__ != "data"
+            for tensor in () if is_attribute else tensors_in(written):
+                if not torch.is_grad_enabled() or tensor.is_leaf:  # else it is an activation
+                    for known in self._by_address.get(_address(tensor), {}).values():
+                        self.keep(known)
+        return func(*args, **kwargs)
+
+    def undo(self) -> None:
+        for copy in reversed(self._copies.values()):  # where tensors overlap, the oldest copy wins
+            copy.restore()
+        while self._assigned:
+            (_, key), (variables, value) = self._assigned.popitem()
+            variables.write(key, value)
+
+
+@SharedPatch
+@contextmanager
+def _hidden_from_attention() -> Iterator[None]:
+    """Under a mode, torch's attention leaves its path for inference, which gives other values at the padding."""
+    original = torch.overrides.has_torch_function
+
+    def has_torch_function(args: Any) -> bool:
+        modes = torch.overrides._get_current_function_mode_stack()
+        if modes and all(isinstance(mode, Journal) for mode in modes):
+            return any(type(value) not in (Tensor, nn.Parameter, type(None)) for value in args)
+        return original(args)
+
+    try:
+        torch.overrides.has_torch_function = has_torch_function
+        yield
+    finally:
+        torch.overrides.has_torch_function = original

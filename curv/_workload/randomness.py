@@ -1,0 +1,132 @@
+"""Repeating curv's own random draws, without changing the user's or repeating another thread's.
+
+While a thread is alone, it draws from the global generators, which are rewound afterwards. Once there is another
+thread, it draws from private copies, and the global generators of the CPU are never set.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from curv._workload import private_generators
+from curv._workload.tree import map_branches
+
+# The modules whose threads run no user code and draw nothing.
+_NEVER_DRAW = "tqdm.", "multiprocessing.queues", "torch.utils.data._utils.pin_memory", "ipykernel.", "IPython."
+
+
+class _Thread(threading.local):
+    is_replaying = False
+
+
+_thread = _Thread()
+
+
+class RandomState:
+    """The state of the generators that dropout and augmentation draw from: torch's, Python's and NumPy's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, generators = device, private_generators.current()
+        self._torch, self._python = generators.torch.get_state(), generators.python.getstate()
+        self._numpy = generators.numpy.get_state(legacy=False)
+        self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        """Rewind to this state. Call it only within `draws_undone`, as in an open workload."""
+        self._set_on_cpu()
+        if self._has_moved_on_device():
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+    def _set_on_cpu(self) -> None:
+        generators = private_generators.current()
+        generators.torch.set_state(self._torch)
+        generators.python.setstate(self._python)
+        generators.numpy.set_state(self._numpy)
+
+    def _has_moved_on_device(self) -> bool:
+        if self._on_device is None:
+            return False
+        return not torch.equal(self._on_device, torch.get_device_module(self._device).get_rng_state(self._device))
+
+    def is_current(self) -> bool:
+        """Whether nothing was drawn since. Within `draws_undone`, other threads' draws on the CPU do not count."""
+        now = RandomState(torch.device("cpu"))
+        same = torch.equal(self._torch, now._torch) and self._python == now._python
+        return same and _comparable(self._numpy) == _comparable(now._numpy) and not self._has_moved_on_device()
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Draw from this state, then go on from where the generators were."""
+        with draws_undone(self._device):
+            self.restore()
+            yield
+
+
+@contextmanager
+def draws_undone(device: torch.device) -> Iterator[None]:
+    """Afterwards the generators are as if this thread had drawn nothing."""
+    found = RandomState(device)
+    with ExitStack() as stack:
+        if not _thread.is_replaying:
+            stack.enter_context(_apart_from_other_threads(found))
+        try:
+            yield
+        finally:
+            found.restore()
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Within `draws_undone`, seed torch's draws on the CPU and on this device alone."""
+    private_generators.current().torch.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+
+
+@contextmanager
+def _apart_from_other_threads(found: RandomState) -> Iterator[None]:
+    """Switch to private generators now if there is another thread, or else just before one starts."""
+    start, owner, is_open = threading.Thread.start, threading.get_ident(), True
+
+    def start_thread(thread: threading.Thread) -> None:
+        is_shared = is_open and threading.get_ident() == owner and not _never_draws(thread)
+        if is_shared and private_generators.current() is private_generators.GLOBAL:
+            drawn = RandomState(torch.device("cpu"))
+            found._set_on_cpu()
+            stack.enter_context(private_generators.redirected())
+            drawn.restore()
+        start(thread)
+
+    with ExitStack() as stack:
+        try:
+            _thread.is_replaying = True
+            if _has_other_threads():
+                stack.enter_context(private_generators.redirected())
+                found._set_on_cpu()
+            else:
+                threading.Thread.start = start_thread  # type: ignore[method-assign, assignment]
+            yield
+        finally:
+            _thread.is_replaying = is_open = False
+            if threading.Thread.start is start_thread:  # unless a library has wrapped it meanwhile
+                threading.Thread.start = start  # type: ignore[method-assign]
+
+
+def _has_other_threads() -> bool:
+    """`threading` does not list the threads that other libraries start, but they have frames."""
+    harmless = {thread.ident for thread in threading.enumerate() if _never_draws(thread)}
+    return bool(sys._current_frames().keys() - harmless - {threading.get_ident()})
+
+
+def _never_draws(thread: threading.Thread) -> bool:
+    code = getattr(thread, "_target", None) or type(thread)
+    return str(getattr(code, "__module__", "")).startswith(_NEVER_DRAW)
+
+
+def _comparable(state: Any) -> Any:
+    """NumPy's state is a dict with arrays in it."""
+    return state.tobytes() if isinstance(state, np.ndarray) else map_branches(_comparable, state, records=False)

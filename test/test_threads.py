@@ -1,0 +1,151 @@
+"""curv's calls repeat their own random draws, and never those of another thread."""
+
+import itertools
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+import curv
+from curv._workload import randomness
+from curv._workload.randomness import draws_undone
+
+CPU = torch.device("cpu")
+
+
+def seed():
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+
+
+def draw():
+    return torch.rand((), dtype=torch.float64).item(), random.random(), np.random.rand()
+
+
+class Noisy(nn.Sequential):
+    def __init__(self, meanwhile=lambda: None):
+        super().__init__(nn.Linear(3, 8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 2))
+        self.meanwhile = meanwhile
+
+    def forward(self, x):
+        self.meanwhile()
+        return super().forward(x * (1 + random.random()) + np.random.beta(2, 2))
+
+
+def product(*arguments):
+    operator = curv.curvature(*arguments, kind="hessian")
+    return torch.stack([operator @ torch.ones(operator.shape[0]) for _ in range(2)])
+
+
+def level(model, batch, loss):
+    return curv.tune(model, batch, loss, optimizer=torch.optim.SGD(model.parameters(), 0.1), steps=20).level
+
+
+CALLS = {
+    "per_example_grads": curv.per_example_grads,
+    "analyze": lambda *arguments: curv.analyze(*arguments).total["H_fro"],
+    "critical_batch": lambda *arguments: curv.critical_batch(*arguments).noise.low,
+    "curvature": product,
+    "rollout_snr": lambda model, batch, _: curv.rollout_snr(model, batch, "grpo", 4, method="sample", samples=4),
+    "tune": level,
+}
+
+
+@pytest.fixture
+def _alone(monkeypatch):
+    """Whatever threads the test runner has."""
+    monkeypatch.setattr(randomness, "_has_other_threads", lambda: False)
+
+
+def run(call, meanwhile=lambda: None):
+    seed()
+    model, batch = Noisy(meanwhile), (torch.randn(12, 3), torch.arange(12) % 2)
+    seed()
+    return call(model, batch, F.cross_entropy)
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("begins", ["before", "during"])
+def test_another_thread_draws_what_it_would_have_and_the_result_is_the_same(call, begins, monkeypatch):
+    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
+    with monkeypatch.context() as patch:
+        patch.setattr(randomness, "_has_other_threads", lambda: False)
+        expected = run(call)
+    drawn = []
+    with ThreadPoolExecutor(1) as pool:
+        if begins == "before":
+            pool.submit(int).result()
+        else:
+            monkeypatch.setattr(randomness, "_has_other_threads", lambda: bool(drawn))
+        result = run(call, lambda: drawn.append(pool.submit(draw).result()))
+    drawn.append(draw())
+    assert_close(result, expected, rtol=0, atol=0)
+    seed()
+    assert len(drawn) > 2 and drawn == [draw() for _ in drawn]
+
+
+@pytest.mark.usefixtures("_alone")
+def test_a_thread_that_starts_after_the_call_drew_finds_the_generators_as_they_were():
+    seed()
+    first, second = draw(), draw()
+    seed()
+    patched = threading.Thread.start, random.random, np.random.rand, torch.random.default_generator
+    with draws_undone(CPU):
+        own = [draw()]
+        with ThreadPoolExecutor(1) as pool:
+            other = pool.submit(draw).result()
+        own.append(draw())
+    assert (own, other, draw()) == ([first, second], first, second)
+    assert patched == (threading.Thread.start, random.random, np.random.rand, torch.random.default_generator)
+
+
+@pytest.fixture
+def _in_company(monkeypatch):
+    monkeypatch.setattr(randomness, "_has_other_threads", lambda: True)
+
+
+@pytest.mark.usefixtures("_in_company")
+def test_private_draws_are_those_of_the_global_generators():
+    def draws():
+        x = torch.ones(4, 3, 8)
+        return [
+            *(torch.randperm(9), torch.randint(5, (4,)), torch.randn_like(x), torch.normal(0, x)),
+            *(F.scaled_dot_product_attention(x, x, x, dropout_p=0.4), nn.GRU(8, 3, 2, dropout=0.5)(x)[0]),
+            *(torch.distributions.Beta(1.0, 2.0).sample(), torch.multinomial(x[0], 2), F.rrelu(-x, training=True)),
+            *(torch.rand(2, generator=torch.Generator()), random.gauss(0, 1), np.random.permutation(9)),
+        ]
+
+    with draws_undone(CPU):
+        private = draws()
+    assert_close(private, draws(), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("_in_company")
+def test_a_checkpoint_repeats_its_dropout():
+    x = torch.ones(64, requires_grad=True)
+    with draws_undone(CPU):
+        output = checkpoint(F.dropout, x, use_reentrant=False)
+        output.sum().backward()
+    assert torch.equal(x.grad, output)
+
+
+class Augmented:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.random.mtrand._rand.rand()  # as scipy and `from numpy.random import rand` reach it
+
+
+@pytest.mark.usefixtures("_in_company")
+@pytest.mark.filterwarnings("ignore:.*(fork|worker)")
+def test_a_loaders_workers_seed_their_own_generators():
+    with draws_undone(CPU):
+        assert len(set(map(float, DataLoader(Augmented(), None, num_workers=2)))) == 4

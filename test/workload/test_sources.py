@@ -1,0 +1,125 @@
+"""Batches whose examples come in groups of different lengths, and data that is more than one batch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import curv
+from curv._errors import InputError, InteractionError
+
+
+def network():
+    return nn.Sequential(nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 3)).double()
+
+
+def source(*shape):
+    return torch.randn(*shape, 5, dtype=torch.float64), torch.randint(3, shape)
+
+
+def mean_loss(model, x, y):
+    return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+
+def gradient_rows(model, losses):
+    rows = (torch.autograd.grad(loss, [*model.parameters()], retain_graph=True) for loss in losses)
+    return torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+
+
+def rows_of_added_means(model, sources):
+    total = sum(len(x) for x, _ in sources)
+    losses = [mean_loss(model, x[[i]], y[[i]]) * total / len(x) for x, y in sources for i in range(len(x))]
+    return gradient_rows(model, losses)
+
+
+def found_rows(*args, **options):
+    return torch.cat([rows.flatten(1) for rows in curv.per_example_grads(*args, **options).values()], 1)
+
+
+FORMS = {
+    "pairs": (tuple, lambda batch: batch),
+    "lists": (lambda sources: [list(each) for each in sources], lambda batch: batch),
+    "dict": (lambda sources: dict(enumerate(sources)), dict.values),
+    "flat": (lambda sources: sum(sources, ()), lambda batch: zip(batch[::2], batch[1::2], strict=True)),
+    "by field": (lambda sources: tuple(zip(*sources, strict=True)), lambda batch: zip(*batch, strict=True)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("shapes", [[(12,), (4,)], [(4,), (11,)], [(6, 3), (2, 3)], [(5, 4), (2, 7), (9, 2)]])
+def test_each_example_of_each_source_has_its_gradient(form, shapes):
+    model, sources, (pack, unpack) = network(), [source(*shape) for shape in shapes], FORMS[form]
+
+    def step(batch):
+        return sum(mean_loss(model, x, y) for x, y in reversed([*unpack(batch)]))
+
+    found = found_rows(model, pack(sources), training_step=step)
+    torch.testing.assert_close(found, rows_of_added_means(model, sources))
+
+
+@pytest.mark.parametrize("one_mean", [False, True])
+def test_sources_that_are_concatenated(one_mean):
+    model, sources = network(), (source(12), source(4))
+
+    def step(batch):
+        (xa, ya), (xb, yb) = batch
+        logits = model(torch.cat([xa, xb]))
+        if one_mean:
+            return F.cross_entropy(logits, torch.cat([ya, yb]))
+        return F.cross_entropy(logits[: len(xa)], ya) + F.cross_entropy(logits[len(xa) :], yb)
+
+    joined = [tuple(map(torch.cat, zip(*sources, strict=True)))]
+    expected = rows_of_added_means(model, joined if one_mean else sources)
+    torch.testing.assert_close(found_rows(model, sources, training_step=step), expected)
+
+
+def test_sources_under_a_loss_function():
+    class Both(nn.Sequential):
+        def forward(self, a, b):
+            return super().forward(a), super().forward(b)
+
+    model, sources = network(), (source(4), source(12))
+    batch = tuple(zip(*sources, strict=True))
+    found = found_rows(Both(*model), batch, lambda outputs, targets: sum(map(F.cross_entropy, outputs, targets)))
+    torch.testing.assert_close(found, rows_of_added_means(model, sources))
+
+
+def test_analyze_counts_all_sources():
+    model, sources = network(), (source(12), source(4))
+    report = curv.analyze(model, sources, training_step=lambda batch: sum(mean_loss(model, *each) for each in batch))
+    rows = rows_of_added_means(model, sources)
+    assert report.examples == 16
+    assert report.total["sigma_l2"] == pytest.approx(torch.linalg.eigvalsh(rows.T.cov(correction=0))[-1].item())
+
+
+def test_an_interaction_within_a_source_is_refused():
+    model = network()
+
+    def step(batch):
+        (xa, ya), (xb, yb) = batch
+        return mean_loss(model, xa, ya) + mean_loss(model, xb - xb.mean(0), yb)
+
+    with pytest.raises(InteractionError, match="examples interact"):
+        curv.per_example_sq_norms(model, (source(12), source(4)), training_step=step)
+
+
+def test_a_list_of_sequences_has_one_example_for_each():
+    model, sequences = network(), [source(length) for length in (3, 7, 2, 5, 3)]
+    batch = tuple(map(list, zip(*sequences, strict=True)))
+
+    def step(batch):
+        return sum(mean_loss(model, x, y) for x, y in zip(*batch, strict=True)) / len(batch[0])
+
+    expected = gradient_rows(model, [mean_loss(model, x, y) for x, y in sequences])
+    torch.testing.assert_close(found_rows(model, batch, training_step=step), expected)
+
+
+@pytest.mark.parametrize("by_step", [False, True])
+@pytest.mark.parametrize("batch_size", [3, 6, 12])
+@pytest.mark.parametrize("wrap", [lambda loader: loader, list, tuple, iter], ids=["loader", "list", "tuple", "iter"])
+def test_the_per_example_calls_say_that_they_take_one_batch(wrap, batch_size, by_step):
+    model, loader = network(), DataLoader(TensorDataset(*source(12)), batch_size)
+    options = {"training_step": lambda batch: mean_loss(model, *batch)} if by_step else {"loss": F.cross_entropy}
+    with pytest.raises(InputError, match=r"take one batch.*for batch in loader"):
+        curv.per_example_sq_norms(model, wrap(loader), **options)
