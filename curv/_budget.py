@@ -1,16 +1,22 @@
-"""Refusing work that cannot fit, before it allocates."""
+"""The memory and the time that one call may take."""
 
+import math
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
 from numbers import Real
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
 
-from curv._errors import InputError, MemoryLimitError
+from curv._errors import InputError, MemoryLimitError, attempt
+from curv._options import bound
 
+T = TypeVar("T")
+
+_UNLIMITED = 2**62  # stands for infinity, as plans round to whole examples
 _ALWAYS_FITS = 2**26  # asking the system costs more than a job this small
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For versions 2 and 1: the files with the limit and the usage, and the prefix of the statistics that include children.
@@ -29,7 +35,7 @@ def _cgroup_room() -> Iterator[int]:
         limit, usage, prefix = _CGROUP_FILES[controller]
         own = Path(path.lstrip("/"))
         for folder in (_CGROUPS / controller / group for group in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # a container shows only its own group; the limit may be "max"
+            with attempt():  # a container shows only its own group; the limit may be "max"
                 room = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 yield room + sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
@@ -56,9 +62,9 @@ class Budget:
     """The bytes that one call may allocate: `limit`, or half of what is free."""
 
     def __init__(self, limit: float | None, device: torch.device) -> None:
-        if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
+        if limit is not None and not (isinstance(limit, Real) and limit > 0):
             raise InputError(f"memory_limit must be a positive number of bytes, not {limit!r}.")
-        self._limit: float | None = limit
+        self._limit: float | None = None if limit is None else min(bound("memory_limit", limit), _UNLIMITED)
         self._device = device
 
     @property
@@ -76,3 +82,35 @@ class Budget:
                 f"{what} would need about {_readable(size)} of memory, and the limit is "
                 f"{_readable(self.limit)}. {remedy}, or raise `memory_limit`."
             )
+
+
+class OutOfTime(Exception):
+    """Ends the work of a call whose deadline has passed. It never reaches the user."""
+
+
+class Deadline:
+    """`seconds` from when it is made; None for no limit."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._start, self.seconds = time.monotonic(), math.inf if seconds is None else bound("seconds", seconds)
+
+    @property
+    def is_set(self) -> bool:
+        return self.seconds < math.inf
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def has_used(self, share: float = 1) -> bool:
+        return self.is_set and self.elapsed >= share * self.seconds
+
+    def check(self) -> None:
+        if self.has_used():
+            raise OutOfTime
+
+    def checking(self, items: Iterable[T]) -> Iterator[T]:
+        """The items, with a check before each."""
+        for item in items:
+            self.check()
+            yield item

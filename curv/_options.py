@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +23,17 @@ def integer(name: str, value: Any, least: int | None = 1) -> int:
 
 def number(name: str, value: Any, below: float = math.inf) -> float:
     """At least 0, and finite or under `below`."""
-    if not (hasattr(value, "__float__") and 0 <= value < below):
+    if not (hasattr(value, "__float__") and value >= 0 and bound(name, value) < below):
         wanted = "a finite number that is not negative" if below == math.inf else f"at least 0 and below {below:g}"
         raise InputError(f"`{name}` must be {wanted}, not {value!r}.")
     return float(value)
+
+
+def bound(name: str, value: Any) -> float:
+    """An upper limit: at least 0, and infinity for none."""
+    if not (hasattr(value, "__float__") and value >= 0):
+        raise InputError(f"`{name}` must be a number that is not negative, not {value!r}.")
+    return math.inf if isinstance(value, int) and value > sys.float_info.max else float(value)
 
 
 def choice(name: str, value: Any, allowed: Sequence[str]) -> str:

@@ -1,5 +1,8 @@
 """What every entry point owes its caller, whichever room it lives in."""
 
+import itertools
+import math
+import signal
 from functools import partial
 
 import numpy as np
@@ -157,3 +160,37 @@ def test_seeds_may_be_negative_or_numpys(name):
 def test_a_bad_limit_is_named(call, limit):
     with pytest.raises(curv.CurvError, match="memory_limit must be"):
         call(*problem(), memory_limit=limit)
+
+
+@every_call
+@pytest.mark.parametrize("limit", [math.inf, np.float32("inf"), 10**400], ids=["inf", "NumPy's", "huge"])
+def test_an_infinite_limit_is_none(call, limit):
+    arguments = problem()
+    assert_close(call(*arguments, memory_limit=limit), call(*arguments))
+
+
+def tune(model, batch, loss):
+    return curv.tune(model, batch, loss, optimizer=torch.optim.SGD(model.parameters(), 0.1), steps=20)
+
+
+@pytest.mark.parametrize("call", [*CALLS.values(), tune], ids=[*CALLS, "tune"])
+@pytest.mark.parametrize("kind", [TimeoutError, RuntimeError, KeyError])
+def test_a_signal_handlers_exception_reaches_the_caller_from_any_pass(call, kind, request):
+    def handler(number, frame):
+        raise kind("from the handler")
+
+    def interrupt(*_):
+        if next(passes) == chosen:
+            signal.raise_signal(signal.SIGTERM)
+
+    request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, handler)))
+    for chosen in range(24):
+        model, passes = nn.Sequential(nn.Linear(2, 3)), itertools.count()
+        model.register_forward_hook(interrupt)
+        try:
+            call(model, (torch.randn(12, 2), torch.arange(12) % 3), nn.CrossEntropyLoss())
+        except kind as error:
+            assert error.args == ("from the handler",)
+        else:
+            assert 0 < next(passes) <= chosen
+            break

@@ -30,13 +30,16 @@ _USUAL_SIZES = 32, 256  # of the batches that too few are cut into, if they are 
 def sizes_by_batch(job: Job, interaction: str) -> BatchSizes:
     """`interaction` is the message of the error that rules per-example gradients out."""
     ranks, data, parameters = job.ranks, job.data, job.capture.parameters
+    cause = re.split(r"[:.] |, as in ", interaction)[0]
     with ranks.together():
         while data.count < _FEWEST_BATCHES and next(data.read_ahead(), None):
             pass
     must_cut = sum(ranks.gather(data.count)) < _FEWEST_BATCHES
     with ranks.together():
         plan = SumsPlan.of(parameters, job.capture.budget, bool(job.divisors))
-        batches = [piece for batch in data for piece in _cut(job, batch)] if must_cut else _without_remainder(data)
+        batches = (
+            [piece for batch in data for piece in _cut(job, batch, cause)] if must_cut else _without_remainder(data)
+        )
         sums = ParameterSums(parameters, plan.sketched, job.seed)
         sizes, weight = _add_batches(job, batches, sums, plan)
     shards, weights = zip(*ranks.gather((sizes, weight)), strict=True)
@@ -49,7 +52,6 @@ def sizes_by_batch(job: Job, interaction: str) -> BatchSizes:
     members = [sizes[group::GROUPS] for group in range(GROUPS)]
     counts, draws = (torch.tensor(list(map(measure, members)), device="cpu") for measure in (sum, len))
     simple, simples = sums.ratios(counts, job.dataset_size, draws)
-    cause = re.split(r"[:.] |, as in ", interaction)[0]
     notes = {
         f"{cause}, so `simple` comes from the variance of {len(sizes):,} whole batches of "
         f"{median_high(sizes):,}. It describes training at that batch size.": True,
@@ -60,7 +62,7 @@ def sizes_by_batch(job: Job, interaction: str) -> BatchSizes:
     return batch_sizes((simple, simples), (noise, {}), sum(sizes), 0, job.dataset_size, notes)
 
 
-def _cut(job: Job, batch: Batch) -> list[Batch]:
+def _cut(job: Job, batch: Batch, cause: str) -> list[Batch]:
     """At least four batches of a size that one might train with."""
     smallest, largest = _USUAL_SIZES
     size = min(max(batch.size // GROUPS, smallest), largest)
@@ -70,7 +72,7 @@ def _cut(job: Job, batch: Batch) -> list[Batch]:
         if len(pieces) > 1 and not batch.is_packed:
             return pieces
     raise InputError(
-        f"The examples interact, so whole batches are compared, and a batch of {batch.size} of this data cannot be "
+        f"{cause}, so whole batches are compared, and a batch of {batch.size} of this data cannot be "
         f"cut into several. Pass at least {_FEWEST_BATCHES} batches."
     )
 

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-import torch
-
 from curv._capture import root_of
 from curv._critical.gradient_stream import GradientStream
 from curv._critical.job import Job
@@ -20,7 +18,7 @@ from curv._rows import Rows, Stacks, concatenate
 from curv._stats.estimate import undefined
 from curv._workload import Batch, require_targets
 from curv._workload.gradient import step_gradient
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import draws_undone, seed_torch
 
 _ROOT_TIME = 0.2  # the share of `seconds` that V may take
 _TIMED_ROOT, _TIMED_GRADIENTS = 32, 128  # examples between two looks at the clock
@@ -45,10 +43,10 @@ class ByExample:
         trial = Trial.run(capture, widest, roots=bool(wanted), may_lack_root=True)
         self._no_noise = trial.no_root if wanted else "curvature_examples is 0"
         self._splitter = Splitter(capture.workload, capture.budget, trial.width)
-        self._most = _TIMED_GRADIENTS if job.progress.timed else MAX_EXAMPLES
+        self._most = _TIMED_GRADIENTS if job.progress.is_set else MAX_EXAMPLES
         try:
             self._plan = StreamPlan.of(trial, capture, 0 if self._no_noise else wanted, bool(job.divisors))
-            with RandomState(capture.device).replayed():
+            with draws_undone(capture.device):
                 if self._no_noise:  # for the self-check, which V's passes would have run
                     capture.run(self._splitter.pieces(head[0], self._plan.gradient_pass, self._most)[0])
                 self._roots = self._root_rows(head)
@@ -64,14 +62,14 @@ class ByExample:
         for batch in leading(head, missing):
             if batch.size > missing and self._splitter.may_split(batch):
                 batch = batch.select(slice(max(missing, 2)))
-            most = _TIMED_ROOT if self._job.progress.timed else MAX_EXAMPLES
+            most = _TIMED_ROOT if self._job.progress.is_set else MAX_EXAMPLES
             yield from self._splitter.pieces(batch, self._plan.root_pass, most)
             missing -= batch.size
 
     def _root_rows(self, head: list[Batch]) -> dict[str, Rows]:
         """V, up to a constant. Its dropout masks come from the seed, so that all ranks have the same."""
         job, plan, capture = self._job, self._plan, self._job.capture
-        _seed_masks((job.seed + 0x5EED) % 2**64, capture.device)  # not those that `manual_seed(seed)` gives the user
+        seed_torch((job.seed + 0x5EED) % 2**64, capture.device)  # not those that `manual_seed(seed)` gives the user
         parts: dict[str, list[Rows]] = defaultdict(list)
         first, weight = 0, 0.0
         with job.progress.bar("curvature", plan.root_examples) as bar:
@@ -126,10 +124,10 @@ class ByExample:
                 if fewest <= 0 and job.progress.has_used():
                     job.cut_short = True
                     return
-                if job.divisors and (job.progress.timed or not index):  # a timed run may never use the whole batch
-                    with RandomState(workload.device).replayed():
+                if job.divisors and (job.progress.is_set or not index):  # a timed run may never use the whole batch
+                    with draws_undone(workload.device):
                         met = (
-                            workload.evaluate(each).objective for each in ([piece] if job.progress.timed else pieces)
+                            workload.evaluate(each).objective for each in ([piece] if job.progress.is_set else pieces)
                         )
                         job.meet(step_gradient(met, workload.parameters, Ranks(False)))
                 yield piece
@@ -164,9 +162,3 @@ class ByExample:
             if examples:
                 update()
         return weight
-
-
-def _seed_masks(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)

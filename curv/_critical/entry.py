@@ -18,7 +18,7 @@ from curv._critical.result import SORTED, BatchSizes
 from curv._distributed import Ranks
 from curv._errors import InputError, InteractionError
 from curv._optimizers import divisors
-from curv._options import integer, number
+from curv._options import integer
 from curv._planning import Data
 from curv._workload import Batch, LossFunction, TrainingStep, Workload
 
@@ -63,11 +63,11 @@ def critical_batch(
     with ranks.together():
         curvature_examples, seed = integer("curvature_examples", curvature_examples, 0), integer("seed", seed, None)
         dataset_size = None if dataset_size is None else integer("dataset_size", dataset_size, 2)
-        progress = Progress(None if seconds is None else number("seconds", seconds), quiet=ranks.index > 0)
+        progress = Progress(seconds, quiet=ranks.index > 0)
         workload = Workload(model, loss, params, training_step)
         limit, found = Budget(memory_limit, workload.device).limit, divisors(optimizer, workload.parameters)
     ranks.require_same(
-        (list(workload.parameters), curvature_examples, seed, progress.timed),
+        (list(workload.parameters), curvature_examples, seed, progress.is_set),
         "`params`, `curvature_examples` and `seed`, and `seconds` on all or on none",
     )
     with Capture(workload, Budget(min(ranks.gather(limit)), workload.device), check) as capture:
@@ -106,6 +106,9 @@ def _measure(job: Job, curvature_examples: int) -> BatchSizes:
 
 def _prepared(job: Job, head: list[Batch], wanted: int) -> ByExample | str:
     """The way by examples, or how they interact."""
+    # The loader fixes each source's share, so the difference between sources is no noise between batches.
+    if any(batch.sources for batch in head):
+        return "Each batch holds several sources"
     try:
         return ByExample(job, head, wanted)
     except InteractionError as error:

@@ -1,21 +1,18 @@
 """How far `critical_batch` has come, in examples and in its time."""
 
-import math
 import sys
-from time import monotonic
 
 from tqdm import tqdm
 
+from curv._budget import Deadline
 
-class Progress:
-    """The time runs from when it is made. A bar shows after two seconds, in notebooks and log files too."""
+
+class Progress(Deadline):
+    """A deadline with bars. A bar shows after two seconds, in notebooks and log files too."""
 
     def __init__(self, seconds: float | None, quiet: bool) -> None:
-        self.timed, self._quiet = seconds is not None, quiet
-        self._start, self._seconds = monotonic(), math.inf if seconds is None else seconds
-
-    def has_used(self, share: float = 1) -> bool:
-        return monotonic() - self._start >= share * self._seconds
+        super().__init__(seconds)
+        self._quiet = quiet
 
     def bar(self, stage: str, examples: float | None) -> tqdm:
         return tqdm(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curv._errors import InputError
+from curv._errors import InputError, attempt, from_signal_handler
 
 Advantage = Callable[[Tensor, Tensor], Tensor]  # (reward, mean reward) -> advantage, elementwise
 Estimator = str | Advantage | Callable[[Tensor], Tensor]  # or mean reward -> D, for the advantage (r − r̄) / D
@@ -57,10 +57,9 @@ class _OwnAdvantage:
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self._function, self._name = function, getattr(function, "__name__", repr(function))
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except ValueError:  # torch's own functions have no signature
-            parameters = []
+        parameters: list[inspect.Parameter] = []
+        with attempt():  # torch's own functions have no signature
+            parameters += inspect.signature(function).parameters.values()
         self._is_denominator = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) == 1
         groups = torch.tensor([[1, 0, 0], [0.25, 0.5, 0.875]], dtype=torch.float64, device="cpu")
         alone = torch.stack([self(*group[:, None].expand(2, 2))[0] for group in groups.T])
@@ -75,6 +74,8 @@ class _OwnAdvantage:
             value = (reward - mean_reward) / value if self._is_denominator else value
             value = value.expand_as(reward + mean_reward)
         except (TypeError, ValueError, RuntimeError) as error:
+            if from_signal_handler(error):
+                raise
             raise InputError(f"The estimator {self._name} must be {OWN_FORMS}. It failed with: {error}") from error
         value = value.where(mean_reward != 1 - reward, 0)  # there is no such draw
         if not value.isfinite().all():

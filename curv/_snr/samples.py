@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curv._errors import InputError
+from curv._errors import InputError, from_signal_handler
 from curv._options import number
 from curv._stats.estimate import Estimate, ratio_estimate
 from curv._torch import in_float64
@@ -81,6 +81,8 @@ def _real(part: Any) -> Tensor:
     try:
         tensor = part.detach().to_dense() if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
     except (TypeError, ValueError, RuntimeError) as error:
+        if from_signal_handler(error):
+            raise
         raise InputError(f"A gradient must consist of tensors, but it holds a {type(part).__name__}.") from error
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 

@@ -37,12 +37,35 @@ def advice(search: Search, runner: Runner, seconds: float, notes: list[str]) -> 
     )
 
 
+def no_advice(size: int, rate: float, steps: int, horizon: int, seconds: float, notes: list[str]) -> Tuning:
+    """For when the time ran out before the first branch."""
+    return Tuning(
+        batch_size=size,
+        learning_rate=math.nan,
+        critical=_too_soon(steps),
+        sizes=(),
+        own_batch_size=size,
+        own_learning_rate=rate,
+        steps=steps,
+        horizon=horizon,
+        level=-math.inf,
+        branches=(),
+        examples=0,
+        seconds=seconds,
+        notes=tuple(notes),
+    )
+
+
+def _too_soon(steps: int) -> Estimate:
+    shorter = ", or lower `steps`" if steps > SHORTEST_BRANCH else ""
+    return undefined(f"the time ran out too soon. Raise `seconds`{shorter}")
+
+
 def _critical(search: Search, progressed: bool) -> Estimate:
     if len(search.needed()) > 1:
         return search.critical()
     if search.out_of_time:
-        shorter = ", or lower `steps`" if search.steps > SHORTEST_BRANCH else ""
-        return undefined(f"the time ran out too soon. Raise `seconds`{shorter}")
+        return _too_soon(search.steps)
     if not progressed:
         return undefined("no rate lowered the loss. The model may have converged: raise `steps`, or tune earlier")
     if search.error() >= 1:

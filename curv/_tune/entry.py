@@ -1,9 +1,8 @@
 """Which batch size and learning rate get there soonest."""
 
 import math
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,11 @@ from torch import Tensor, nn
 from torch.utils.data import SequentialSampler
 from tqdm.auto import tqdm
 
-from curv._budget import Budget
+from curv._budget import Budget, Deadline, OutOfTime
 from curv._distributed import Ranks
 from curv._errors import InputError
-from curv._options import integer, number
-from curv._tune.advice import advice
+from curv._options import bound, integer
+from curv._tune.advice import advice, no_advice
 from curv._tune.feed import CPU, Feed, joined, regrouped
 from curv._tune.optimizers import Optimizers, configured_by
 from curv._tune.result import Tuning
@@ -24,13 +23,13 @@ from curv._tune.runner import Request, Runner, Weights
 from curv._tune.search import SHORTEST_BRANCH, Search
 from curv._tune.survey import survey
 from curv._workload import Batch, LossFunction, TrainingStep, Workload
-from curv._workload.rollback import ModelState
 
 Clip = Callable[[list[Tensor]], object]
 
 STEPS = 200
 BRANCHES_IN_ALL = 30  # a search takes about as long as this many branches at the own size
 FEW_JUDGED, MOST_JUDGED = 512, 4096
+_ALWAYS_COPIED = 2**26  # bytes of untrained tensors; watching for writes instead would slow a small model's steps
 
 
 def tune(
@@ -54,9 +53,10 @@ def tune(
     Each branch starts from the present weights with `optimizer` (or a list of them) restarted, and the sizes race to
     the loss that yours reaches in `steps` (after Merrill et al. 2025, arXiv:2505.23971). `steps` is 200, or what
     `seconds` allows. `horizon` is the rest of your run, four branches unless given. Both count steps of `batch_size`
-    examples, which is the first batch's size times the ranks unless you accumulate. `clip` is the largest gradient
-    norm, or a function of the parameters. `offload` keeps the copies of the state on the CPU. In a process group
-    every rank calls this, and they share the branches out. The model and the optimizer are left as found.
+    examples, which is the first batch's size times the ranks unless you accumulate. After `seconds`, the call ends
+    with the pass or the read that is under way. `clip` is the largest gradient norm, or a function of the parameters.
+    `offload` keeps the copies of the state on the CPU. In a process group every rank calls this, and they share the
+    branches out. The model, the optimizer and the tensors that their steps change are left as found.
 
     >>> model, x = nn.Linear(8, 1), torch.randn(4000, 8) * torch.logspace(0, -1, 8)
     >>> sgd = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -64,14 +64,13 @@ def tune(
     >>> result.learning_rate > 0.03
     True
     """
-    started, ranks = time.monotonic(), Ranks(distributed)
+    ranks = Ranks(distributed)
     with ExitStack() as stack:
         with ranks.together():
             steps = None if steps is None else integer("steps", steps, SHORTEST_BRANCH)
             horizon = None if horizon is None else integer("horizon", horizon, steps or SHORTEST_BRANCH)
             batch_size = None if batch_size is None else integer("batch_size", batch_size)
-            seconds = math.inf if seconds is None else number("seconds", seconds)
-            clipping = _clipping(clip)
+            deadline, clipping = Deadline(seconds), _clipping(clip)
             workload = Workload(model, loss, None, training_step, precise=False)
             if ranks.count > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in workload.modules):
                 raise InputError(
@@ -79,44 +78,90 @@ def tune(
                 )
             optimizers = Optimizers(configured_by(workload.model) if optimizer is None else optimizer, workload.model)
             room = _room(optimizers, Budget(memory_limit, workload.device), offload and workload.device != CPU)
-            weights = _borrow(stack, model, workload, optimizers, data, offload)
-            feed = Feed(workload, data, (room if workload.device == CPU else Budget(None, CPU).limit) / 4)
+            workload.keeps_tf32 = True
+            workload.also_restore([clipping, *optimizers.attachments()], ignored=optimizers.each)
+            weights = _borrow(stack, workload, optimizers, data, offload)
+            workload.state.journal.keep_all_within(min(room / 4, _ALWAYS_COPIED))
+            feed = Feed(workload, data, (room if workload.device == CPU else Budget(None, CPU).limit) / 4, deadline)
         ranks.require_same((steps, horizon, batch_size, optimizers.rate), "`steps`, `horizon`, `batch_size` and rate")
         size = batch_size or sum(ranks.gather(feed.first.size))
         with ranks.together():
-            found = survey(workload, feed.first.select(slice(size)) if size < feed.first.size else feed.first)
-            feed.cut = found.cut
-        affordable = min(ranks.gather(seconds / (BRANCHES_IN_ALL * found.seconds_per_example * size)))
-        steps = steps or int(max(min(STEPS, horizon or STEPS, affordable), SHORTEST_BRANCH))
-        # Half of the room is for activations, whose gradients take as much again.
-        largest_pass = max(int(room / 4 / max(found.bytes_per_example, 1)) * found.joins, min(feed.first.size, size))
-        with ranks.together():
-            judged = _judged(feed, size, steps, largest_pass)
-        judged = ranks.gather([] if ranks.index else judged)[0]
-        progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
-        with ranks.together():
-            runner = Runner(
-                workload,
-                optimizers,
-                weights,
-                feed,
-                found,
-                clipping,
-                judged,
-                largest_pass,
-                started + seconds,
-                progress.update,
-            )
-        search = Search(runner, ranks, size, steps, horizon or 4 * steps, partial(_announce, progress))
-        search.run()
+            first = _at_most(size, feed.first)
         notes = _notes(workload.model, data, optimizers, horizon, ranks)
-        return ranks.gather(advice(search, runner, time.monotonic() - started, notes))[0]
+        progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
+        try:
+            with _in_time(ranks), workload.state.journal.recording():
+                found = survey(workload, first, deadline)
+                feed.cut = found.cut
+            affordable = deadline.seconds / found.seconds_per_example
+            steps = _branch_steps(steps, horizon, size, affordable, feed, ranks)
+            # Half of the room is for activations, whose gradients take as much again. A pass cannot be interrupted.
+            fitting = min(room / 4 / max(found.bytes_per_example, 1), affordable / 10)
+            largest_pass = max(int(fitting) * found.joins, first.size)
+            with _in_time(ranks):
+                judged = _judged(feed, size, steps, largest_pass, deadline)
+            judged = ranks.gather([] if ranks.index else judged)[0]
+            with _in_time(ranks):
+                runner = Runner(
+                    workload,
+                    optimizers,
+                    weights,
+                    feed,
+                    found,
+                    clipping,
+                    judged,
+                    largest_pass,
+                    deadline,
+                    progress.update,
+                )
+        except OutOfTime:
+            steps = steps or SHORTEST_BRANCH
+            result = no_advice(size, optimizers.rate, steps, horizon or 4 * steps, deadline.elapsed, notes)
+        else:
+            search = Search(runner, ranks, size, steps, horizon or 4 * steps, partial(_announce, progress))
+            search.run()
+            result = advice(search, runner, deadline.elapsed, notes)
+        return ranks.gather(result)[0]
+
+
+@contextmanager
+def _in_time(ranks: Ranks) -> Iterator[None]:
+    """As `ranks.together`. If the time runs out on one rank, `OutOfTime` is raised on all."""
+    finished = False
+    with ranks.together(), suppress(OutOfTime):
+        yield
+        finished = True
+    if not all(ranks.gather(finished)):
+        raise OutOfTime
+
+
+def _at_most(size: int, batch: Batch) -> Batch:
+    if size >= batch.size:
+        return batch
+    if batch.is_packed:
+        raise InputError(
+            f"A batch of {batch.size} of this data cannot be cut to `batch_size={size}`. Pass a loader of that size."
+        )
+    return batch.select(slice(size))
+
+
+def _branch_steps(
+    given: int | None, horizon: int | None, size: int, affordable: float, feed: Feed, ranks: Ranks
+) -> int:
+    """A branch's length. Its data is read here. The time suffices to train on `affordable` examples."""
+    most = min(STEPS, horizon or STEPS, *ranks.gather(affordable / (BRANCHES_IN_ALL * size)))
+    steps = given or int(max(most, SHORTEST_BRANCH))
+    with ranks.together():
+        read = feed.read_ahead(_judged_examples(size, steps) + steps * size)
+    # A slow loader: half of what it gave is held out.
+    most = min(ranks.gather(steps if read is None else read // (2 * size)))
+    return given or max(min(steps, most), SHORTEST_BRANCH)
 
 
 def _clipping(clip: float | Clip | None) -> Clip:
     if callable(clip):
         return clip
-    if clip is None or not number("clip", clip):
+    if clip is None or not 0 < bound("clip", clip) < math.inf:
         return lambda parameters: None
     return partial(nn.utils.clip_grad_norm_, max_norm=clip)
 
@@ -133,34 +178,36 @@ def _room(optimizers: Optimizers, budget: Budget, offload: bool) -> float:
     return budget.limit - needed
 
 
-def _borrow(
-    stack: ExitStack, model: nn.Module, workload: Workload, optimizers: Optimizers, data: Any, offload: bool
-) -> Weights:
+def _borrow(stack: ExitStack, workload: Workload, optimizers: Optimizers, data: Any, offload: bool) -> Weights:
     """Arrange that closing `stack` puts everything back."""
     stack.enter_context(workload)
-    ModelState(workload.model).lend()
-    for parameter in {*model.parameters(), *optimizers.parameters}:
-        stack.callback(setattr, parameter, "grad", parameter.grad)
-        parameter.grad = None
+    workload.state.lend()
+    for tensor in {*workload.state.tensors, *optimizers.parameters}:
+        if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
+            stack.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
     for generator in (getattr(owner, "generator", None) for owner in (data, _sampler(data))):
         if isinstance(generator, torch.Generator):
             stack.callback(generator.set_state, generator.get_state())
     stack.enter_context(optimizers.borrowed(offload))
-    weights = Weights(optimizers.parameters, offload)
-    stack.callback(weights.restore)
-    return weights
+    return Weights(optimizers.parameters, workload.state.journal, offload)
 
 
 def _sampler(data: Any) -> Any:
     return getattr(getattr(data, "batch_sampler", None), "sampler", None)
 
 
-def _judged(feed: Feed, size: int, steps: int, largest_pass: int) -> list[Batch]:
-    """Half a branch's examples, or all if few, in the same batches for every size: a loss may depend on them."""
-    examples = max(min(steps * size // 2, MOST_JUDGED), min(steps * size, FEW_JUDGED), 4 * size)
+def _judged_examples(size: int, steps: int) -> int:
+    """Half a branch's examples, or all if few."""
+    return max(min(steps * size // 2, MOST_JUDGED), min(steps * size, FEW_JUDGED), 4 * size)
+
+
+def _judged(feed: Feed, size: int, steps: int, largest_pass: int, deadline: Deadline) -> list[Batch]:
+    """In the same batches for every size, since a loss may depend on them."""
+    examples = _judged_examples(size, steps)
     each = min(max(size, examples // 16), 8 * size, largest_pass)
-    groups = regrouped(iter(feed.judged(examples, steps * size)), each, feed.cut)
-    judged = [batch for group in groups for batch in joined(group, largest_pass)]
+    groups = regrouped(iter(feed.judged(examples)), each, feed.cut)
+    judged = [batch for group in groups for batch in joined(group, largest_pass, deadline)]
     return [batch for batch in judged if batch.size > 1] if each > 1 and len(judged) < examples / 2 else judged
 
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from curv._budget import Deadline
 from curv._errors import InputError
 from curv._workload import Batch, Workload
 from curv._workload.tree import map_tensors, tensors_in
 
 CPU = torch.device("cpu")
+_READING_SHARE = 1 / 3  # of the time, for reading ahead
 
 
 def _tensors(batch: Batch) -> list[torch.Tensor]:
@@ -39,12 +41,12 @@ def join(batches: list[Batch]) -> Batch:
     return replace(first, inputs=inputs, targets=targets, size=sum(batch.size for batch in batches))
 
 
-def joined(batches: list[Batch], most: int) -> list[Batch]:
+def joined(batches: list[Batch], most: int, deadline: Deadline) -> list[Batch]:
     """The same examples in as few batches as their shapes allow, where a join has at most `most` examples."""
     if len(batches) == 1:
         return batches
     groups: list[list[Batch]] = []
-    for _, alike in groupby(batches, _layout):
+    for _, alike in groupby(deadline.checking(batches), _layout):
         room = 0
         for batch in alike:
             if batch.size > room:
@@ -52,7 +54,7 @@ def joined(batches: list[Batch], most: int) -> list[Batch]:
                 room = most
             groups[-1].append(batch)
             room -= batch.size
-    return [join(group) for group in groups]
+    return [join(group) for group in deadline.checking(groups)]
 
 
 def regrouped(batches: Iterator[Batch], size: int, cut: bool) -> Iterator[list[Batch]]:
@@ -75,8 +77,8 @@ def regrouped(batches: Iterator[Batch], size: int, cut: bool) -> Iterator[list[B
 class Feed:
     """Keeps what it reads, on the CPU and up to `room` bytes, so that all branches meet the same examples."""
 
-    def __init__(self, workload: Workload, data: Any, room: float) -> None:
-        self._workload, self._data, self._room = workload, data, room
+    def __init__(self, workload: Workload, data: Any, room: float, deadline: Deadline) -> None:
+        self._workload, self._data, self._room, self._deadline = workload, data, room, deadline
         self._unread = workload.batches(data)
         self._kept: list[Batch] = []
         self._held_out = 0  # batches at the start of `_kept`
@@ -106,11 +108,19 @@ class Feed:
         self._overflowed = self._room < 0
         return True
 
-    def judged(self, examples: int, trained: int) -> list[Batch]:
-        """About `examples` to judge on. They are held out, unless that leaves fewer than `trained` to train on."""
+    def read_ahead(self, examples: int) -> int | None:
+        """Keep that many, as far as the data and the room go. If the loader is too slow, returns how many it gave."""
         read = sum(batch.size for batch in self._kept)
-        while read < examples + trained and self._keep_next():
-            read += self._kept[-1].size
+        while read < examples and not (self._overflowed or self._ended):
+            if self._deadline.has_used(_READING_SHARE):
+                return read
+            if self._keep_next():
+                read += self._kept[-1].size
+        return None
+
+    def judged(self, examples: int) -> list[Batch]:
+        """About `examples` to judge on, of those that were read ahead. They are held out, unless the data ended."""
+        read = sum(batch.size for batch in self._kept)
         if self._ended:
             return next(regrouped(self._epoch(0), examples, self.cut))
         judged = next(regrouped(iter(self._kept), min(examples, read // 2) or 1, self.cut))
@@ -121,7 +131,10 @@ class Feed:
         return judged
 
     def batches(self) -> Iterator[Batch]:
-        """An endless stream, which begins alike each time."""
+        """An endless stream, which begins alike each time. It raises `OutOfTime` at the deadline."""
+        return self._deadline.checking(self._stream())
+
+    def _stream(self) -> Iterator[Batch]:
         if self.judges_unseen or not self._ended:
             for index in count(self._held_out):
                 if index == len(self._kept) and not self._keep_next():

@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from curv._errors import InputError
+from curv._errors import InputError, from_signal_handler
 from curv._workload.tree import map_tensors, tensors_in
+
+_SCHEDULE_FREE_PROGRESS = "k", "weight_sum", "lr_max"  # such an optimizer keeps these in its groups, not in its state
 
 
 def _listed(given: Any) -> list[Optimizer]:
@@ -39,11 +42,15 @@ def configured_by(model: nn.Module) -> Any:
         )
     try:
         trainer: Any = model.trainer
-    except (AttributeError, RuntimeError):  # Lightning raises the latter when none is attached
+    except (AttributeError, RuntimeError) as error:  # Lightning raises the latter when none is attached
+        if from_signal_handler(error):
+            raise
         trainer = None
     try:
         return getattr(trainer, "optimizers", None) or model.configure_optimizers()  # type: ignore[operator]
     except RuntimeError as error:
+        if from_signal_handler(error):
+            raise
         raise InputError(f"`configure_optimizers` failed outside a Trainer ({error}). Pass `optimizer=`.") from error
 
 
@@ -51,8 +58,8 @@ class Optimizers:
     """`rate` is the first parameter group's. The other groups keep their proportion to it."""
 
     def __init__(self, given: Any, model: nn.Module) -> None:
-        self._optimizers = _listed(given)
-        self._found = [dict(vars(optimizer)) for optimizer in self._optimizers]
+        self.each = _listed(given)
+        self._found = [dict(vars(optimizer)) for optimizer in self.each]
         groups = self._groups()
         self.parameters: list[Tensor] = list(
             {id(p): p for g in groups for p in g["params"] if p.requires_grad}.values()
@@ -72,7 +79,12 @@ class Optimizers:
         self.keeps_state = False  # for an optimizer that cannot rebuild its state
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [group for optimizer in self.each for group in optimizer.param_groups]
+
+    def attachments(self) -> list[Any]:
+        """All that a step can reach apart from the groups and the state: hooks, and a subclass's own attributes."""
+        own = [value for found in self._found for name, value in found.items() if name not in ("state", "param_groups")]
+        return [*own, *map(type, self.each), _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
     def own_state(self) -> list[Tensor]:
         return [tensor for found in self._found for tensor in tensors_in(list(found["state"].values()))]
@@ -81,7 +93,7 @@ class Optimizers:
     def borrowed(self, offload: bool) -> Iterator[None]:
         """Branches get groups and states of their own, so the user's are never written to."""
         with ExitStack() as stack:
-            for optimizer, found in zip(self._optimizers, self._found, strict=True):
+            for optimizer, found in zip(self.each, self._found, strict=True):
                 stack.callback(vars(optimizer).update, found)
                 stack.callback(vars(optimizer).clear)
             for tensor in self.own_state() if offload else ():
@@ -91,7 +103,7 @@ class Optimizers:
 
     def restart(self) -> None:
         """Forget the moments, which belong to another batch size and rate."""
-        for optimizer, found in zip(self._optimizers, self._found, strict=True):
+        for optimizer, found in zip(self.each, self._found, strict=True):
             vars(optimizer).update(found)
             optimizer.param_groups = [
                 {key: value if key == "params" else map_tensors(torch.clone, value) for key, value in group.items()}
@@ -100,6 +112,11 @@ class Optimizers:
             optimizer.state = defaultdict(dict)
             for parameter, state in found["state"].items() if self.keeps_state else ():
                 optimizer.state[parameter] = _copied_for(parameter, state)
+            for group in optimizer.param_groups:
+                if "weight_sum" in group and not self.keeps_state:
+                    group.update({key: optimizer.defaults.get(key, 0) for key in _SCHEDULE_FREE_PROGRESS})
+            if callable(train := getattr(optimizer, "train", None)):  # a schedule-free one refuses to step without
+                train()
 
     def step(self, rate: float, gradient: Callable[[], float]) -> float:
         """The loss before one step. `gradient()` fills the gradients and returns the loss."""
@@ -107,7 +124,7 @@ class Optimizers:
             group["lr"] = own * rate / self.rate
         loss = gradient()
         if math.isfinite(loss):
-            for optimizer in self._optimizers:
+            for optimizer in self.each:
                 optimizer.step(*([gradient] if _needs_closure(type(optimizer)) else []))  # type: ignore[arg-type]
         return loss
 

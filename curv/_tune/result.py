@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from curv._errors import InputError
+from curv._errors import InputError, from_signal_handler
 from curv._stats.estimate import Estimate, html_table, rounded
 
 if TYPE_CHECKING:
@@ -163,6 +163,8 @@ def load_tuning(path: str | PathLike[str]) -> Tuning:
                 notes=tuple(map(str, saved["notes"])),
             )
     except (ValueError, KeyError, TypeError) as error:
+        if from_signal_handler(error):
+            raise
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is not a saved result of `curv.tune`, or is damaged: {cause}.") from error
     raise InputError(f"{path} has version {saved['version']!r}, and this curv reads {VERSION}. Upgrade curv.")

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curv._errors import InputError, MemoryLimitError, is_out_of_memory
+from curv._budget import Deadline, OutOfTime
+from curv._errors import InputError, MemoryLimitError, from_signal_handler, is_out_of_memory
 from curv._tune.feed import CPU, Feed, joined, regrouped
 from curv._tune.optimizers import Optimizers
 from curv._tune.survey import Survey
 from curv._workload import Batch, Workload
-from curv._workload.rollback import ModelState, RandomState
+from curv._workload.journal import Journal
+from curv._workload.randomness import RandomState
 
 WARM_UP = 10
 AVERAGING = 4  # step t counts as t³, so the average looks alike at every length of branch
@@ -77,14 +79,16 @@ class Run:
 class Weights:
     """Three copies of the trained parameters: as found, their running average, and one to swap with."""
 
-    def __init__(self, parameters: list[Tensor], offload: bool) -> None:
-        self._live = [parameter.data for parameter in parameters]
-        self._found = [live.to(CPU if offload else live.device, copy=True) for live in self._live]
+    def __init__(self, parameters: list[Tensor], journal: Journal, offload: bool) -> None:
+        self._parameters = parameters
+        self._found = [journal.keep(parameter, CPU if offload else None) for parameter in parameters]
         self._average = [found.to(torch.promote_types(found.dtype, torch.float32), copy=True) for found in self._found]
         self._spare = [torch.empty_like(found) for found in self._found]
 
-    def restore(self) -> None:
-        _copy(self._found, self._live)
+    @property
+    def _live(self) -> list[Tensor]:
+        """Read anew each time, since a layer or an optimizer may assign to `.data`."""
+        return [parameter.data for parameter in self._parameters]
 
     def add_to_average(self, step: int) -> None:
         for average, live in zip(self._average, self._live, strict=True):
@@ -121,11 +125,12 @@ class Runner:
     clip: Callable[[list[Tensor]], object]
     judged: list[Batch]
     largest_pass: int  # examples
-    deadline: float
+    deadline: Deadline
     on_step: Callable[[], object]
 
     def __post_init__(self) -> None:
-        self._model, self._random = ModelState(self.workload.model), RandomState(self.workload.device)
+        self._model, self._random = self.workload.state, RandomState(self.workload.device)
+        self._model.lend()
         self.judged = self._passable(self.judged)
         self._start = self._judge()
         if (empty := np.isnan(self._start)).any():
@@ -139,12 +144,14 @@ class Runner:
         while True:
             try:
                 return self._train(request)
-            except KeyError:  # such as Adagrad, which fills its state when it is made
-                if self.optimizers.keeps_state:
+            except OutOfTime:
+                return Run(request.size, request.rate)
+            except KeyError as error:  # such as Adagrad, which fills its state when it is made
+                if self.optimizers.keeps_state or from_signal_handler(error):
                     raise
                 self.optimizers.keeps_state = True
             except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error) or from_signal_handler(error):
                     raise
                 if self.largest_pass <= self.feed.first.size:
                     raise MemoryLimitError(
@@ -153,27 +160,23 @@ class Runner:
                 self.largest_pass = max(min(self.largest_pass, request.size) // 2, self.feed.first.size)
 
     def _rewind(self) -> None:
-        self.weights.restore()
         self._model.lend()
         self._random.restore()
-        self.optimizers.restart()
+        with self._model.journal.recording():
+            self.optimizers.restart()
 
     def _train(self, request: Request) -> Run:
         self._rewind()
-        run, seconds = Run(request.size, request.rate), []
+        run = Run(request.size, request.rate)
+        seconds: list[float] = []
         run.record(0, self._start)
         count = math.ceil(math.log(request.span, CHECK_RATIO))
         checks = {math.ceil(request.limit / CHECK_RATIO**index) for index in range(count + 1)}
         start = run.losses[0]
         for step, batches in enumerate(regrouped(self.feed.batches(), request.size, self.feed.cut), 1):
-            if time.monotonic() > self.deadline:
-                return run
-            passes, loss = self._passable(joined(batches, self.largest_pass)), math.inf
-            started = time.perf_counter()
+            passes, loss = self._passable(joined(batches, self.largest_pass, self.deadline)), math.inf
             with self._catching_divergence(run, passes):
-                loss = self.optimizers.step(request.rate * min(step / WARM_UP, 1), partial(self._gradient, passes))
-            torch.get_device_module(self.workload.device).synchronize(self.workload.device)
-            seconds.append(time.perf_counter() - started)
+                loss = self._step(request.rate * min(step / WARM_UP, 1), passes, seconds)
             self.on_step()
             self.weights.add_to_average(step)
             run.examples += sum(batch.size for batch in passes)
@@ -192,17 +195,31 @@ class Runner:
         run.step_seconds, run.finished = float(np.quantile(seconds, 0.1)), True  # other work only adds time
         return run
 
+    def _step(self, rate: float, passes: list[Batch], seconds: list[float]) -> float:
+        """The loss before one step, whose time is added to `seconds`."""
+        with self._model.journal.recording():
+            started = time.perf_counter()
+            try:
+                return self.optimizers.step(rate, partial(self._gradient, passes))
+            finally:
+                torch.get_device_module(self.workload.device).synchronize(self.workload.device)
+                seconds.append(time.perf_counter() - started)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        self.deadline.check()
+        return self.workload.training_loss(batch)
+
     @contextmanager
     def _catching_divergence(self, run: Run, passes: list[Batch]) -> Iterator[None]:
         """An error is the branch's doing if the same work succeeds at the weights as found. Otherwise it is raised."""
         try:
             yield
         except NUMERICAL_ERRORS as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or from_signal_handler(error):
                 raise
             self._rewind()
             self._judge()
-            self.optimizers.step(0.0, partial(self._gradient, passes))
+            self._step(0.0, passes, [])
             run.error = shorten(f"{type(error).__name__}: {error}", 160)
 
     def _passable(self, passes: list[Batch]) -> list[Batch]:
@@ -214,7 +231,7 @@ class Runner:
             parameter.grad = None
         size, total = sum(batch.size for batch in passes), 0.0
         for batch in passes:
-            loss = self.workload.training_loss(batch) * (1 if self.survey.sums else batch.size / size)
+            loss = self._loss(batch) * (1 if self.survey.sums else batch.size / size)
             if loss.isnan() and self._has_no_loss(batch):
                 continue
             loss.backward()
@@ -224,19 +241,13 @@ class Runner:
 
     def _has_no_loss(self, batch: Batch) -> bool:
         """A part of a batch may hold no label. Its mean loss is NaN at any weights, which is no divergence."""
-        with ExitStack() as stack:
-            stack.enter_context(self.weights.as_found())
-            stack.callback(ModelState(self.workload.model).restore)
-            self._model.lend()
-            return bool(self.workload.training_loss(batch).isnan())
+        with self.weights.as_found(), self._model.undone():
+            self._model.lend_buffers()
+            return bool(self._loss(batch).isnan())
 
     def _judge(self) -> np.ndarray:
         """Each judged batch's share of the loss, scaled to a mean. The random draws are the same each time."""
-        with ExitStack() as stack:
-            stack.enter_context(self._random.replayed())
-            stack.callback((state := ModelState(self.workload.model)).restore)
-            state.lend()
-            stack.enter_context(torch.set_grad_enabled(self.survey.differentiates))
-            losses = np.array([self.workload.training_loss(batch).item() for batch in self.judged])
+        with self._random.replayed(), self._model.undone(), torch.set_grad_enabled(self.survey.differentiates):
+            losses = np.array([self._loss(batch).item() for batch in self.judged])
         sizes = np.array([batch.size for batch in self.judged])
         return losses * (1 if self.survey.sums else sizes) / sizes.mean()

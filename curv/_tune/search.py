@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from curv._budget import OutOfTime
 from curv._distributed import Ranks
 from curv._stats.estimate import Estimate
 from curv._tune.fit import GROWTH, extrapolated, fitted, vertex
@@ -18,10 +19,6 @@ FEWEST_STEPS = 8  # a size that needs fewer is not followed by a larger one
 CHECKED_STRETCH = 4  # the longest horizon, in branches, that was compared with sweeps
 LEAN = 0.2  # the best rate grows as this power of the length, up to that stretch
 WORTH_IT = 0.9  # another size must take less than this share of the time
-
-
-class OutOfTime(Exception):
-    pass
 
 
 class Search:

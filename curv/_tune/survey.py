@@ -2,17 +2,20 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from curv import _torch
+from curv._budget import Deadline
 from curv._errors import InputError, attempt
 from curv._tune.feed import has_examples_first, join
 from curv._workload import Batch, Workload
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import draws_undone
 
 RANDOM_REPEATS = 4
 PIECES = 8
@@ -30,27 +33,29 @@ class Survey:
     seconds_per_example: float
 
 
-def survey(workload: Workload, batch: Batch) -> Survey:
+def survey(workload: Workload, batch: Batch, deadline: Deadline) -> Survey:
+    loss_on = partial(_loss, workload, deadline)
     saved = _saved_bytes(workload, batch)
+    deadline.check()
     started = time.perf_counter()
     workload.training_loss(batch).backward()
     torch.get_device_module(workload.device).synchronize(workload.device)
     seconds = time.perf_counter() - started
 
     with torch.no_grad():
-        differentiates = math.isnan(_loss(workload, [batch]))
+        differentiates = math.isnan(loss_on([batch]))
     with torch.set_grad_enabled(differentiates):
-        repeats = 1 if _loss(workload, [batch]) == _loss(workload, [batch]) else RANDOM_REPEATS
-        whole, doubled, halved = _loss(workload, [batch] * repeats), math.nan, math.nan
+        repeats = 1 if loss_on([batch]) == loss_on([batch]) else RANDOM_REPEATS
+        whole, doubled, halved = loss_on([batch] * repeats), math.nan, math.nan
         if has_examples_first(batch):
-            doubled = _loss(workload, [join([batch, batch])] * repeats)
-            halved = _loss(workload, _halves(batch) * repeats)
+            doubled = loss_on([join([batch, batch])] * repeats)
+            halved = loss_on(_halves(batch) * repeats)
         joins, cut = math.isfinite(doubled), math.isfinite(halved)
         smaller, larger = (whole, doubled) if joins else (halved, whole)
         sums = smaller != 0 and 1.6 < larger / smaller < 2.5
-        inexact = _inexact(workload, batch, cut, sums)
-        with RandomState(workload.device).replayed():
-            fewest = 2 if cut and math.isnan(_loss(workload, [batch.select(slice(1))])) else 1
+        inexact = _inexact(workload, loss_on, batch, cut, sums)
+        with draws_undone(workload.device):
+            fewest = 2 if cut and math.isnan(loss_on([batch.select(slice(1))])) else 1
     return Survey(cut, joins, fewest, sums, differentiates, inexact, saved / batch.size, seconds / batch.size)
 
 
@@ -59,28 +64,34 @@ def _halves(batch: Batch) -> list[Batch]:
     return [batch.select(slice(middle)), batch.select(slice(middle, None))] if middle else [batch]
 
 
-def _loss(workload: Workload, batches: list[Batch]) -> float:
+def _loss(workload: Workload, deadline: Deadline, batches: list[Batch]) -> float:
     """The mean over the batches, by their sizes. NaN where the user's code refuses them."""
-    with attempt():
-        total = sum(workload.training_loss(batch).item() * batch.size for batch in batches)
-        return total / sum(batch.size for batch in batches)
-    return math.nan
+    total = 0.0
+    for batch in batches:
+        deadline.check()
+        with attempt():
+            total += workload.training_loss(batch).item() * batch.size
+            continue
+        return math.nan
+    return total / sum(batch.size for batch in batches)
 
 
-def _inexact(workload: Workload, batch: Batch, cut: bool, sums: bool) -> str:
+def _inexact(workload: Workload, loss_on: Callable[[list[Batch]], float], batch: Batch, cut: bool, sums: bool) -> str:
     if any(module.training and isinstance(module, _torch.BatchNorm) for module in workload.modules):
         return "BatchNorm sees one pass at a time"
     if not cut:
         return ""
     with ExitStack() as stack:
+        if workload.device.type == "cuda":  # its rounding would pass for a difference
+            stack.enter_context(_torch.without_tf32)
         for module in workload.modules:  # dropout would hide the difference
             stack.callback(setattr, module, "training", module.training)
             module.training = False
-        whole, again = _loss(workload, [batch]), _loss(workload, [batch])
+        whole, again = loss_on([batch]), loss_on([batch])
         each = math.ceil(batch.size / PIECES)  # two halves often hold about equally many tokens
         pieces = [batch.select(slice(start, start + each)) for start in range(0, batch.size, each)]
         totals = [
-            sum(_loss(workload, [part]) * (1 if sums else part.size / batch.size) for part in parts)
+            sum(loss_on([part]) * (1 if sums else part.size / batch.size) for part in parts)
             for parts in (_halves(batch), pieces)
         ]
     if whole == again and any(abs(total - whole) > 1e-4 * abs(whole) for total in totals):

@@ -14,7 +14,7 @@ import curv
 def clocked(monkeypatch, *middle):
     model, seen = nn.Sequential(nn.Linear(4, 5), *middle, nn.Linear(5, 2)).double(), []
     model.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
-    monkeypatch.setattr("curv._critical.progress.monotonic", lambda: sum(seen))
+    monkeypatch.setattr("time.monotonic", lambda: sum(seen))
     return model, (problems.normal(4096, 4) + 1, torch.randint(2, (4096,))), seen
 
 

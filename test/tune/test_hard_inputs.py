@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import curv
 from curv._tune import runner, search
+from curv._workload import rollback, workload
 
 MSE = nn.MSELoss()
 
@@ -137,3 +138,71 @@ def test_a_rate_that_rests_on_too_little_progress_is_doubted(monkeypatch):
 def test_a_model_is_not_a_trainer():
     with pytest.raises(curv.CurvError, match="not a Linear"):
         curv.huggingface.tune(nn.Linear(8, 1))
+
+
+class ScheduleFree(torch.optim.Optimizer):
+    """Schedule-free SGD (Defazio et al. 2024). The weights are y while training, and the average x otherwise."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr, "train_mode": False, "k": 0, "weight_sum": 0.0, "lr_max": -1.0})
+
+    @torch.no_grad()
+    def train(self, mode=True):
+        (group,) = self.param_groups
+        for parameter, state in self.state.items() if group["train_mode"] != mode else ():
+            parameter.lerp_(state["z"], 0.1 if mode else 1 - 1 / 0.9)
+        group["train_mode"] = mode
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        if not group["train_mode"]:
+            raise Exception("Not in train mode.")
+        group["lr_max"] = max(group["lr"], group["lr_max"])
+        group["weight_sum"] += group["lr_max"] ** 2
+        share = group["lr_max"] ** 2 / group["weight_sum"]
+        for y in group["params"]:
+            z = self.state[y].setdefault("z", y.clone())
+            y.lerp_(z, share).add_(y.grad, alpha=group["lr"] * (0.9 * (1 - share) - 1))
+            z.sub_(y.grad, alpha=group["lr"])
+
+
+@pytest.mark.parametrize("mode", [False, True])
+def test_a_schedule_free_optimizer_restarts_as_a_new_one(mode):
+    model = nn.Linear(8, 1)
+    optimizer = ScheduleFree(model.parameters(), 0.1)
+    optimizer.train()
+    for x, y in itertools.islice(stream(4), 5):
+        optimizer.zero_grad()
+        MSE(model(x), y).backward()
+        optimizer.step()
+    optimizer.train(mode)
+    before = repr((model.state_dict(), optimizer.state_dict()))
+    result = tuned(stream(4), model=model, optimizer=optimizer)
+    assert repr((model.state_dict(), optimizer.state_dict())) == before
+    assert result.level < result.branches[0].losses[0] / 2
+    assert result.branches == tuned(stream(4), model=model, optimizer=ScheduleFree(model.parameters(), 0.1)).branches
+
+
+def test_steps_have_the_users_tf32_and_autocast(monkeypatch):
+    def loss(output, y):
+        seen.add((torch.backends.cudnn.allow_tf32, torch.is_autocast_enabled("cpu")))
+        return MSE(output, y)
+
+    def as_on_cuda(device, *options):
+        return rollback.differentiable(torch.device("cuda"), *options)
+
+    seen = set()
+    monkeypatch.setattr(workload, "differentiable", as_on_cuda)
+    with torch.autocast("cpu"):
+        tuned(stream(4), loss)
+    assert seen == {(True, True)}
+
+
+def test_a_batch_of_two_sources_is_not_cut_to_a_smaller_size():
+    def step(batch):
+        return sum(MSE(model(x), y) for x, y in batch)
+
+    model = nn.Linear(8, 1)
+    with pytest.raises(curv.CurvError, match="Pass a loader of that size"):
+        tuned(map(list, zip(stream(12), stream(4), strict=True)), None, model=model, training_step=step, batch_size=8)

@@ -207,16 +207,6 @@ def test_no_progress_gives_no_advice():
     assert str(result).startswith("No advice: no rate lowered the loss")
 
 
-@pytest.mark.parametrize(("seconds", "advised"), [(0, False), (50, True), (200, True)])
-def test_seconds(monkeypatch, seconds, advised):
-    clock = itertools.count()  # each step takes a second
-    monkeypatch.setattr(runner.time, "monotonic", lambda: next(clock))
-    result = tuned(seconds=seconds)
-    assert result.seconds <= seconds + 3
-    assert math.isfinite(result.learning_rate) == advised
-    assert "the time ran out" in " ".join(str(result).lower().split())
-
-
 @pytest.mark.parametrize("failure", [None, KeyboardInterrupt, ZeroDivisionError])
 def test_everything_is_left_as_found(failure):
     model = nn.Sequential(nn.Linear(24, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
