@@ -23,7 +23,9 @@ def independent_terms(objective: Objective) -> float:
         return 0
     terms = 0.0
     if objective.points:
-        slopes = [slope.to(working_dtype(slope.dtype)) for slope in objective.gradient(create_graph=True)]
+        with objective.outputs_apart():
+            found = torch.autograd.grad(objective.curved_total, objective.points, create_graph=True)
+        slopes = [slope.to(working_dtype(slope.dtype)) for slope in found]
         if squares := sum(float(sq_norm(slope.detach())) for slope in slopes):
             terms = 2 * float(objective.total.detach()) * _curvature_trace(objective, slopes) / squares
     return terms if 0 < terms < math.inf else objective.size

@@ -41,13 +41,13 @@ class _Gate(torch.autograd.Function):
 
 
 class Gates:
-    """`outputs` has each gate's tensor by its edge, in the order of the forward pass; `names` has its module.
+    """`outputs` has each gate's input and result by its edge, in the order of the forward pass; `names` has its module.
 
     Holding every module's output can double a pass's memory. So if it is known which modules `lead_to_loss`, the
     others' entries are None."""
 
     def __init__(self, lead_to_loss: Collection[str]) -> None:
-        self.outputs: dict[graph.Edge, Tensor | None] = {}
+        self.outputs: dict[graph.Edge, tuple[Tensor, Tensor] | None] = {}
         self.names: dict[graph.Edge, str] = {}
         self._lead_to_loss = lead_to_loss
         self._switch, self._depth = _Switch(), 0
@@ -81,7 +81,7 @@ class Gates:
             return tensor
         gated = _Gate.apply(tensor, self._switch)
         is_kept = not (name and self._lead_to_loss) or name in self._lead_to_loss
-        self.outputs[graph.edge_of(gated)] = tensor if is_kept else None
+        self.outputs[graph.edge_of(gated)] = (tensor, gated) if is_kept else None
         if name:
             self.names[graph.edge_of(gated)] = name
         return gated
@@ -95,7 +95,7 @@ class Gates:
         self._losses.add(result.grad_fn)
         return result
 
-    def pop_last_before(self, loss: Tensor) -> dict[graph.Edge, Tensor | None]:
+    def pop_last_before(self, loss: Tensor) -> dict[graph.Edge, tuple[Tensor, Tensor] | None]:
         """The gates that the loss reaches without crossing another. All tensors are let go."""
         outputs, self.outputs = self.outputs, {}
         met = graph.reaches(graph.edge_of(loss), outputs)

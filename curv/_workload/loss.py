@@ -90,12 +90,14 @@ class OutputLoss:
 
     def _applied(self, output: Any, batch: Batch) -> Objective:
         pairs: list[tuple[Tensor, GradientEdge]] = []
+        copies: dict[graph.Edge, Tensor] = {}
 
         def enter(tensor: Tensor) -> Tensor:
             # A node of its own for each output, even if one is computed from another or the loss overwrites it.
             entered = tensor.to(torch.promote_types(tensor.dtype, self._dtype), copy=True)
             if entered.requires_grad:
                 pairs.append((tensor, get_gradient_edge(entered)))
+                copies[graph.edge_of(entered)] = entered
             return entered
 
         entered = _map_outputs(enter, output)
@@ -110,7 +112,8 @@ class OutputLoss:
         follows_outputs = graph.Ancestry({node for node, _ in met}.__contains__)
         outputs, points = [tensor for tensor, _ in used], [point for _, point in used]
         find = partial(self._find_reduction, output, batch)
-        return Objective(batch.size, value, outputs, points, watcher.terms, watcher.students, find, follows_outputs)
+        inner = [copies[point[:2]] for point in points], watcher.terms, watcher.students
+        return Objective(batch.size, value, outputs, points, *inner, find, follows_outputs)
 
     def _find_reduction(self, output: Any, batch: Batch, objective: Objective) -> str:
         def copied(copies: int, shrink: float = 0.0) -> tuple[Any, Batch]:
@@ -160,12 +163,13 @@ class StepLoss:
             raise _no_gradient()
         last = gates.pop_last_before(value)
         self._lead_to_loss.update(gates.names[edge] for edge in last if edge in gates.names)
-        if len(outputs := [output for output in last.values() if output is not None]) < len(last):
+        if len(kept := [pair for pair in last.values() if pair is not None]) < len(last):
             return None
+        outputs, inner = [pair[0] for pair in kept], ([pair[1] for pair in kept], watcher.terms, watcher.students)
         points = [GradientEdge(*edge) for edge in last]
         find = partial(self._find_reduction, again, batch)
         rest = gates, self._parameters, self.guesses, batch.sources
-        return StepObjective(batch.size, value, outputs, points, watcher.terms, watcher.students, find, is_data, *rest)
+        return StepObjective(batch.size, value, outputs, points, *inner, find, is_data, *rest)
 
     def _find_reduction(self, again: Callable[[Batch], Objective], batch: Batch, objective: Objective) -> str:
         """Never `neither`: whether the examples have terms of their own is for the graph to say."""

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from curv._errors import CurvError, InputError, InteractionError
+from curv._rows import coarsest
 from curv._workload import graph
 from curv._workload.cut import Cotangent, Cut
-from curv._workload.log_probabilities import log_sum_exps
+from curv._workload.last_operations import ends_nonlinearly
+from curv._workload.log_probabilities import NORMALISING, LogProbabilities, log_probabilities_in
 from curv._workload.loss_watcher import SoftmaxTerm
 from curv._workload.owners import Owners
 from curv._workload.summands import Reduction, reductions_in
@@ -28,6 +30,7 @@ class Objective:
     value: Tensor  # what the user's loss returned: a scalar, or (n,)
     outputs: list[Tensor]  # those of the model's outputs that the loss depends on
     points: list[GradientEdge]  # where they enter the loss
+    entered: list[Tensor]  # the loss's own tensors at those points, which it may have overwritten since
     softmax_terms: list[SoftmaxTerm]
     students: list[Tensor]  # what each `kl_div` from a fixed teacher was given
     find_reduction: Callable[["Objective"], str]
@@ -46,7 +49,32 @@ class Objective:
     @cached_property
     def curved_total(self) -> Tensor:
         """`total`, for second derivatives in the outputs."""
-        return sum(log_sum_exps(self), self.total)
+        return sum((each.curvature_term for each in self.log_probabilities), self.total)
+
+    @cached_property
+    def log_probabilities(self) -> list[LogProbabilities]:
+        """Those that the model, and not the loss, has normalised."""
+        each = zip(self.outputs, self.entered, self.edges, strict=True)
+        curved = {edge: entered for output, entered, edge in each if ends_nonlinearly(output)}
+        if not curved:
+            return []
+        find = partial(log_probabilities_in, self.total, self.edges, precision=coarsest(o.dtype for o in self.outputs))
+        with self.outputs_apart():
+            whole = list(find([entered for edge, entered in curved.items() if graph.edge_of(entered) == edge]))
+            # The loss may also cut or reshape an output into log-probabilities.
+            seen = set().union(*(graph.reaches(graph.edge_of(each.values), self.edges) for each in whole))
+            arguments = [*(term.logits for term in self.softmax_terms if not term.applies_softmax), *self.students]
+            parts = [
+                argument
+                for argument in arguments
+                if not (self.steps_to(argument) & NORMALISING or graph.reaches(graph.edge_of(argument), seen))
+            ]
+            return [*whole, *find(parts)]
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether the loss's slopes do not depend on the outputs."""
+        return not any(graph.reaches(graph.edge_of(slope), self.edges) for slope in self.gradient(create_graph=True))
 
     @property
     def mean(self) -> Tensor:

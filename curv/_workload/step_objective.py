@@ -20,7 +20,6 @@ from curv._workload.objective import USE_HESSIAN, Objective
 from curv._workload.owners import Owners
 from curv._workload.summands import learned_weights, summands_of
 
-_AVERAGING = graph.REARRANGING | graph.kinds("Sum", "Mean", "Add")
 _ON_LABELS = graph.ORDER_PRESERVING | graph.kinds("LogSoftmax", "NllLoss", "NllLoss2D")
 
 
@@ -117,15 +116,6 @@ class StepObjective(Objective):
                 "gradient. Apply it to each example's loss before the mean, or leave it out with `params`."
             )
         _ = self.cut
-
-    def require_outer_loss(self, parameters: Mapping[str, Tensor]) -> None:
-        super().require_outer_loss(parameters)
-        nodes = graph.walk([graph.edge_of(self.value)], stop=self.edges)
-        if all(graph.kind_of(node) in _AVERAGING or graph.is_scaling(node) for node in nodes):
-            raise CurvError(
-                "The step only averages what the model returns, so no convex outer loss shows, and there is no "
-                f"Gauss-Newton Hessian. Compute it with `F.mse_loss` or its kin, or outside the model. {USE_HESSIAN}"
-            )
 
     def require_no_shared_output(self) -> None:
         """Refuse a module's output that depends on one example's data and reaches another's loss."""

@@ -237,7 +237,81 @@ def test_a_loss_that_is_flat_in_the_models_log_probabilities_has_the_curvature_o
         assert curv.analyze(model, (x, y), **options).total["H_l2"] == pytest.approx(top)
 
 
-def test_a_policy_gradient_on_the_models_log_probabilities_is_flat_in_them():
+LIKELIHOODS = {
+    "gather": lambda log_p, y: -log_p.gather(-1, y[..., None]).mean(),
+    "index": lambda log_p, y: -log_p.flatten(0, -2)[torch.arange(y.numel()), y.flatten()].mean(),
+    "one-hot": lambda log_p, y: -(log_p * F.one_hot(y, log_p.shape[-1])).sum(-1).mean(),
+    "einsum": lambda log_p, y: -torch.einsum("...c,...c", log_p, F.one_hot(y, log_p.shape[-1]).double()).mean(),
+    "clamped": lambda log_p, y: -log_p.clamp_min(-100).take_along_dim(y[..., None], -1).sum() / y.numel(),
+    "through exp": lambda log_p, y: -log_p.exp().gather(-1, y[..., None]).log().mean(),
+}
+
+
+@pytest.mark.parametrize("as_step", [False, True])
+@pytest.mark.parametrize("shape", [(5,), (5, 2)])
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_a_negative_log_likelihood_is_cross_entropy_however_it_is_written(name, shape, as_step):
+    logits = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 4)).double()
+    model, batch, loss = (
+        nn.Sequential(*logits, nn.LogSoftmax(-1)),
+        (normal(*shape, 2), torch.randint(4, shape)),
+        LIKELIHOODS[name],
+    )
+
+    def cross_entropy(output, y):
+        return F.cross_entropy(output.flatten(0, -2), y.flatten())
+
+    expected = oracle.gauss_newton(logits, batch, cross_entropy)
+    options = {"training_step": lambda b: loss(model(b[0]), b[1])} if as_step else {"loss": loss}
+    operator = curv.curvature(model, batch, **options)
+    torch.testing.assert_close(operator @ torch.eye(len(expected)).double(), expected)
+    assert curv.analyze(model, batch, **options).total["H_fro"] == pytest.approx(float(expected.norm()))
+    rate = curv.curvature(logits, batch, cross_entropy).max_learning_rate(batch_size=2)
+    assert operator.max_learning_rate(batch_size=2) == pytest.approx(rate)
+
+
+def test_a_gathered_likelihood_draws_the_labels_that_nll_loss_does():
+    model, batch = nn.Sequential(nn.Linear(2, 150), nn.LogSoftmax(1)).double(), (normal(6, 2), torch.arange(6))
+    found, expected = (curv.analyze(model, batch, loss).total for loss in (LIKELIHOODS["gather"], F.nll_loss))
+    assert found["H_fro"] == pytest.approx(expected["H_fro"])
+
+
+def test_likelihoods_beside_other_outputs_and_within_a_wider_one():
+    def loss(output, y):
+        return (
+            F.nll_loss(output[0][:, :2], y % 2) + F.nll_loss(output[0][:, 2:], y) - output[1][range(len(y)), y].mean()
+        )
+
+    def outputs(z):
+        return torch.cat([z[:, :2].log_softmax(1), z[:, 2:5].log_softmax(1)], 1), z[:, 5:].log_softmax(1)
+
+    layer, batch = nn.Linear(2, 8), (normal(5, 2), torch.randint(3, (5,)))
+    model = Net(lambda m, x: outputs(m.a(x)), a=layer)
+    expected = oracle.hessian(layer, batch, lambda z, y: loss(outputs(z), y))
+    torch.testing.assert_close(curv.curvature(model, batch, loss) @ torch.eye(24).double(), expected)
+
+
+def test_squared_error_takes_log_probabilities_as_any_other_output():
+    model, batch = nn.Sequential(nn.Linear(2, 3), nn.LogSoftmax(1)).double(), (normal(4, 2), normal(4, 3))
+    expected = oracle.gauss_newton(model, batch, nn.MSELoss()).norm()
+    assert curv.analyze(model, batch, nn.MSELoss()).total["H_fro"] == pytest.approx(float(expected))
+
+
+def test_a_policy_gradient_with_negative_advantages_is_not_convex_in_the_logits():
     model, batch = nn.Sequential(nn.Linear(2, 3), nn.LogSoftmax(1)), (torch.randn(4, 2), torch.tensor([1.0, -1, 2, -2]))
-    total = curv.analyze(model, batch, lambda log_p, advantages: -(log_p[:, 0] * advantages).mean()).total
+    with pytest.raises(curv.CurvError, match="not convex"):
+        curv.analyze(model, batch, lambda log_p, advantages: -(log_p[:, 0] * advantages).mean())
+
+
+@pytest.mark.parametrize("call", [curv.analyze, curv.curvature])
+@pytest.mark.parametrize("last", [F.logsigmoid, torch.square, lambda z: z.softmax(1), lambda z: z.log_softmax(1)[:, 0]])
+def test_a_linear_loss_after_a_curved_end_of_the_model_is_refused(last, call):
+    model, batch = Net(lambda m, x: last(m.a(x)), a=nn.Linear(2, 3)), (normal(4, 2), normal(4))
+    with pytest.raises(curv.CurvError, match="move what follows it into the loss"):
+        call(model, batch, lambda output, _: -output.mean())
+
+
+def test_a_linear_loss_of_a_linear_layer_has_no_curvature():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1), nn.Flatten(0)).double()
+    total = curv.analyze(model, (normal(4, 2), normal(4)), lambda output, signs: (output * signs).mean()).total
     assert total["H_l2"] == 0 < total["grad_fro"]

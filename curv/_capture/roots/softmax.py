@@ -10,7 +10,7 @@ from curv._capture.roots.base import Root, not_convex, pull_back
 from curv._rows import working_dtype
 from curv._workload import graph
 from curv._workload.cut import Cotangent
-from curv._workload.loss_watcher import SoftmaxTerm, is_normalised
+from curv._workload.loss_watcher import is_normalised
 from curv._workload.objective import Objective
 
 _CACHED = 2**19  # logits in a chunk that should stay in the CPU's cache
@@ -19,14 +19,13 @@ _CACHED = 2**19  # logits in a chunk that should stay in the CPU's cache
 class SoftmaxRoot(Root):
     """Cross-entropy: s·(diag p − ppᵀ) at each position, in closed form with c − 1 rows."""
 
-    def __init__(self, objective: Objective, term: SoftmaxTerm, slopes: Tensor, in_order: bool) -> None:
+    def __init__(self, objective: Objective, logits: Tensor, scales: Tensor, in_order: bool) -> None:
         super().__init__(objective)
-        self._logits, self._in_order = term.logits, in_order
-        self._scales = (slopes * term.target_mass()).flatten()
+        self._logits, self._in_order, self._scales = logits, in_order, scales.flatten()
         if (self._scales < 0).any():
             raise not_convex()
         positions = -(-len(self._scales) // objective.size)
-        self.count = positions * (term.logits.shape[1] - 1)
+        self.count = positions * (logits.shape[1] - 1)
         self.per_position = positions > 1
 
     def _probabilities(self) -> Tensor:
@@ -132,4 +131,13 @@ def softmax_root(objective: Objective) -> SoftmaxRoot | None:
             return None
     in_order = kinds <= graph.ORDER_PRESERVING and len(term.logits) % objective.size == 0
     in_order = in_order and all(owners.first for owners in objective.output_owners)
-    return SoftmaxRoot(objective, term, slopes, in_order)
+    return SoftmaxRoot(objective, term.logits, slopes * term.target_mass(), in_order)
+
+
+def likelihood_root(objective: Objective) -> SoftmaxRoot | None:
+    """The closed form, if the model's only output is log-probabilities and the loss is linear in them."""
+    if len(objective.outputs) != 1 or len(objective.log_probabilities) != 1 or not objective.is_linear:
+        return None
+    ((values, axis, weights),) = objective.log_probabilities
+    in_order = objective.steps_to(values) <= graph.ORDER_PRESERVING and objective.output_owners[0].first
+    return SoftmaxRoot(objective, values.movedim(axis, 1), weights, in_order and len(values) % objective.size == 0)
