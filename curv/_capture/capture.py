@@ -46,6 +46,7 @@ class Capture:
         self.relaid: set[str] = set()  # those on the fast route whose layer has not always had the examples first
         self._observe = observe
         self._checked: set[str] = set()
+        self._conditions: set[tuple[bool, ...]] = set()  # under which the examples were found not to interact
         self._taps: Taps | None = None
         self._verdicts = Verdicts(workload, check)
 
@@ -88,13 +89,16 @@ class Capture:
 
     def run(self, batch: Batch, for_norms: bool = False) -> TappedPass:
         """Checked on the first batch of more than one example, and whenever a further parameter is used.
+        Interaction is checked on each batch if the pass pools the examples.
 
         `for_norms` says that only the gradients' norms will be asked for, which the check can take on its way."""
         tapped = self._tapped(batch)
         verdict = self._verdicts.get(tapped)
         is_new = self.check and not (self._checked and tapped.used <= self._checked)
-        if is_new and not verdict:
+        is_unproved = tapped.may_pool or (not verdict and (is_new or tapped.conditions not in self._conditions))
+        if self.check and is_unproved:
             tapped = self._independent(tapped)
+        self._conditions.add(tapped.conditions)
         if batch.size > 1:
             self._checked |= tapped.used
         if verdict and verdict.layouts is not None:

@@ -19,10 +19,9 @@ from curv._workload import Batch, Objective
 from curv._workload.objective import USE_HESSIAN
 from curv._workload.owners import Owners
 from curv._workload.parameters import describe
+from curv._workload.pooling import PIECES
 from curv._workload.reduction import named_by_call
 from curv._workload.tree import map_tensors, tensors_in
-
-_PIECES = 3  # interleaved, so that neighbours and the two halves of the batch are both parted
 
 
 class CoupledLoss(InteractionError):
@@ -33,7 +32,7 @@ def require_independence(tapped: TappedPass) -> None:
     """An example's outputs, and the loss's gradients at them, must not depend on which others are in the batch."""
     batch, tested = tapped.evaluation.batch, False
     if batch.sources or not batch.is_packed:
-        may_cut = tapped.size >= 2 * _PIECES and not batch.sources
+        may_cut = tapped.size >= 2 * PIECES and not batch.sources
         if may_cut and pieces_can_tell(tapped) and _same_in_pieces(tapped):
             return
         error = None
@@ -108,7 +107,7 @@ def _same_in_pieces(tapped: TappedPass) -> bool:
         return is_reproduced(workload.evaluate(piece).objective, expected, tapped.precision, with_slopes)
 
     with attempt(), tapped.evaluation.random_state.replayed():
-        return bool(whole) and all(is_same(slice(start, None, _PIECES)) for start in range(_PIECES))
+        return bool(whole) and all(is_same(slice(start, None, PIECES)) for start in range(PIECES))
     return False
 
 

@@ -17,7 +17,6 @@ from curv._capture.survey import Survey
 from curv._capture.taps import Call, Receiver, Taps
 from curv._rows import DenseTerm, Rows, Term, coarsest, working_dtype
 from curv._workload import Batch, Cotangent
-from curv._workload.trace import orders
 from curv._workload.workload import Workload
 
 T = TypeVar("T")
@@ -36,10 +35,14 @@ class TappedPass:
         # A trace would take torch's attention off its path for inference, which gives other values at the padding.
         is_traceable = not any(isinstance(m, nn.MultiheadAttention) and not m.training for m in workload.modules)
         with taps.active():
-            with workload.trace.recording() if is_traceable else nullcontext() as trace:
+            with workload.trace.recording(batch.size) if is_traceable else nullcontext() as trace:
                 self.evaluation = evaluation = workload.evaluate(batch)
-            self.trace = None if trace is None else tuple(trace)
-            self.orders = orders(trace or [])
+            self.trace = None if trace is None else tuple(trace.calls)
+            self.conditions = tuple(trace.pooling.conditions if trace else ())
+            self.factors = trace.factors if trace else []
+            self.orders = bool(trace and trace.orders)
+            self.may_pool = trace is None or trace.pooling.found
+            """Whether another batch's check for interaction proves nothing about this one."""
             self.deterministic = evaluation.random_state.is_current()
             self.size, self.objective, self.outputs = batch.size, evaluation.objective, evaluation.outputs
             if not self.objective.value.isfinite().all():

@@ -64,8 +64,8 @@ class Verdicts:
         batch = tapped.evaluation.batch
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in((batch.inputs, batch.targets)))
         calls = tuple(call.output_shape for call in tapped.survey.calls)
-        ran = tapped.trace, tapped.survey.structure, tapped.objective.kinds, tapped.deterministic
-        return self._setting, shapes, calls, ran
+        ran = tapped.trace, tapped.conditions, tapped.survey.structure, tapped.objective.kinds, tapped.deterministic
+        return self._setting, shapes, calls, ran, _zeros_in(tapped.factors)
 
     def get(self, tapped: TappedPass) -> Verdict | None:
         return self._known.get(self._key(tapped))

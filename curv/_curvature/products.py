@@ -6,7 +6,8 @@ All multiply by the sum over the batch's examples, and add the result into flat 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def _pull(outputs: Parts, inputs: Sequence[Any], cotangents: Parts, create_graph
     return [part.to_dense() if part is not None and part.is_sparse else part for part in found]
 
 
-def _dtypes_in(nodes: Iterable[graph.Node]) -> set[torch.dtype]:
+def dtypes_in(nodes: Iterable[graph.Node]) -> set[torch.dtype]:
     """The types that these operations compute in. Autocast shows nowhere else."""
     return {dtype_of(*edge) for node in nodes for edge in node.next_functions if edge[0] is not None}
 
@@ -68,13 +69,39 @@ def _first_loss_scale(objective: Objective) -> float:
     """In float16, the power of two that brings a small loss near 1: its derivatives would underflow."""
     loss = abs(float(objective.total.detach())) / objective.size or torch.finfo(torch.float16).tiny
     nodes = graph.walk([graph.edge_of(objective.total)])
-    if loss < _SMALL_LOSS and torch.float16 in _dtypes_in(nodes):
+    if loss < _SMALL_LOSS and torch.float16 in dtypes_in(nodes):
         return 2.0 ** -math.frexp(loss)[1]
     return 1.0
 
 
 def _custom_functions(nodes: list[graph.Node]) -> list[str]:
     return sorted({graph.kind_of(node) for node in nodes if graph.is_foreign(node)})
+
+
+@contextmanager
+def _noting_graphless_backwards(objective: Objective) -> Iterator[set[str]]:
+    """Collects the custom Functions whose backward is given a gradient that has a graph, and returns one without."""
+    names: set[str] = set()
+
+    def note(name: str, wanted: list[bool], results: Parts, gradients: Parts) -> None:
+        if any(gradient is not None and gradient.requires_grad for gradient in gradients):
+            needed = (result for result, is_wanted in zip(results, wanted, strict=False) if is_wanted)
+            if any(
+                result is not None and not result.requires_grad and _may_be_nonzero(result, gradients)
+                for result in needed
+            ):
+                names.add(name)
+
+    with ExitStack() as hooks:
+        for node in filter(graph.is_foreign, graph.walk([graph.edge_of(objective.value)])):
+            wanted = [source is not None for source, _ in node.next_functions]
+            hooks.enter_context(node.register_hook(partial(note, graph.kind_of(node), wanted)))
+        yield names
+
+
+def _may_be_nonzero(result: Tensor, gradients: Parts) -> bool:
+    """A backward that stops the gradient returns zeros, which need no graph."""
+    return bool(result.any()) or not any(gradient.any() for gradient in gradients if gradient is not None)
 
 
 def _cause_of_asymmetry(nodes: list[graph.Node]) -> str:
@@ -100,7 +127,8 @@ class GraphProduct(ABC):
         self._edges = [get_gradient_edge(parameter) for parameter in self._parameters]
         self._sizes = [parameter.numel() for parameter in self._parameters]
         self._loss_scale = _first_loss_scale(objective)
-        self._differentiate()
+        with _noting_graphless_backwards(objective) as self._graphless:
+            self._differentiate()
 
     @abstractmethod
     def _differentiate(self) -> None:
@@ -132,7 +160,9 @@ class GraphProduct(ABC):
 
     def require_twice_differentiable(self, dtype: torch.dtype) -> None:
         """A second derivative can be wrong unseen, as where a custom Function cuts the graph in its backward.
-        That leaves the matrix asymmetric, or zero."""
+        If it cuts only a part, that leaves the matrix asymmetric, or zero."""
+        if self._graphless:
+            raise NoSecondDerivative(f"the backward of {', '.join(sorted(self._graphless))} is not differentiable")
         roots = (part for part in (self._objective.value, *self._derivatives) if part is not None)
         nodes = list(graph.walk(map(graph.edge_of, roots)))
         custom = _custom_functions(nodes)
@@ -153,7 +183,7 @@ class GraphProduct(ABC):
         # In units where the gap is about ‖A − Aᵀ‖ / ‖A‖ times the products' norm.
         gap = abs(float(inner(vectors[0], products[1]) - inner(vectors[1], products[0]))) * size**0.5
         length = norm(products.flatten())
-        dtypes = _dtypes_in(nodes)
+        dtypes = dtypes_in(nodes)
         if not gap > tolerance(coarsest([dtype, *dtypes])) * length:  # NaN has an error of its own
             return True
         # Rounding can be coarser than the types show, by cancellation or TF32. Then it also spoils linearity.

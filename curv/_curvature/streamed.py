@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from curv._capture.roots import MAX_EXACT_ROWS, root_of
+from curv._curvature.custom_backward import with_wrong_derivative
 from curv._curvature.passes import Passes
 from curv._curvature.products import (
     GaussNewtonProduct,
@@ -16,13 +17,15 @@ from curv._curvature.products import (
     HessianProduct,
     NoSecondDerivative,
     RowProduct,
+    dtypes_in,
 )
 from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
-from curv._rows import Rows, Stacks, concatenate, tolerance
+from curv._rows import Rows, Stacks, coarsest, concatenate, tolerance
 from curv._torch import in_float64
-from curv._workload.objective import Objective
+from curv._workload import Batch, Objective, graph
+from curv._workload.rollback import RandomState
 
 _MAX_GRAM = 4096
 
@@ -71,7 +74,9 @@ class Streamed(Source):
 
     def _graphs(self) -> Iterator[tuple[Objective, Product]]:
         parameters, indices = self.passes.capture.parameters, count()
-        for objective in map(self.passes.evaluate, self.passes):
+        for batch in self.passes:
+            random_state = RandomState(self.device)
+            objective = self.passes.evaluate(batch)
             if not objective.weight:
                 continue
             self._require_same_loss("graph", next(indices), objective)
@@ -80,9 +85,22 @@ class Streamed(Source):
             product = (HessianProduct if self.kind == "hessian" else GaussNewtonProduct)(objective, parameters)
             if self._unchecked:
                 product.require_twice_differentiable(self.dtype)
+                if self.kind == "hessian":
+                    self._require_right_custom_backwards(objective, batch, random_state)
                 self._unchecked = False
             yield objective, product
             del objective, product
+
+    def _require_right_custom_backwards(self, objective: Objective, batch: Batch, random_state: RandomState) -> None:
+        def evaluate() -> Objective:
+            with random_state.replayed():
+                return self.passes.evaluate(batch)
+
+        nodes = list(graph.walk([graph.edge_of(objective.value)]))
+        if any(map(graph.is_foreign, nodes)):
+            precision = coarsest(kind for kind in (self.precision, *dtypes_in(nodes)) if kind.is_floating_point)
+            if name := with_wrong_derivative(evaluate, list(self.passes.capture.parameters.values()), precision):
+                raise NoSecondDerivative(f"the backward of {name} uses values that autograd cannot differentiate")
 
     def _products(self) -> Iterator[tuple[Objective, Product]]:
         if self._kept_versions == self.passes.model.versions:

@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from curv._errors import CurvError, InputError, attempt
 from curv._workload import graph, reduction
 from curv._workload.batch import USE_STEP, Batch, accepts, select_examples
+from curv._workload.custom_functions import make_repeatable
 from curv._workload.gates import Gates
 from curv._workload.grouping import GUESSES
 from curv._workload.lineage import Lineage, is_data
@@ -107,6 +108,7 @@ class OutputLoss:
             value = checked(self._call(entered, batch.targets), batch.size)
         if not value.requires_grad:
             raise _no_gradient()
+        make_repeatable(value)
         met = graph.reaches(graph.edge_of(value), [point[:2] for _, point in pairs])
         used = [pair for pair in pairs if pair[1][:2] in met]
         follows_outputs = graph.Ancestry({node for node, _ in met}.__contains__)
@@ -161,6 +163,7 @@ class StepLoss:
             value = checked(step(batch), batch.size)
         if not value.requires_grad:
             raise _no_gradient()
+        make_repeatable(value)
         last = gates.pop_last_before(value)
         self._lead_to_loss.update(gates.names[edge] for edge in last if edge in gates.names)
         if len(kept := [pair for pair in last.values() if pair is not None]) < len(last):

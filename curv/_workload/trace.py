@@ -8,35 +8,62 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from curv._workload.pooling import Pooling
+
 _ORDERING = frozenset({"argsort", "sort", "msort", "topk", "randperm"})
+_SCALING = frozenset({"mul", "mul_", "__mul__", "__rmul__", "__imul__", "multiply", "lerp", "addcmul"})
+
+
+class Recording:
+    """The torch calls of one pass over that many `examples`."""
+
+    def __init__(self, examples: int) -> None:
+        self._examples = examples
+        self.calls: list[tuple[Any, ...]] = []
+        """Each one's name and options."""
+        self.factors: list[Tensor] = []
+        """The vectors and numbers that scale all examples alike. One that is zero switches a part of the code off."""
+        self.pooling = Pooling(examples)
+
+    def add(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        self.calls.append((name, *map(_option, (*args, *kwargs.values()) if kwargs else args)))
+        self.pooling.see(name, func, args, kwargs, result)
+        if name in _SCALING:
+            self.factors += filter(self._is_shared_vector, args)
+
+    def _is_shared_vector(self, value: Any) -> bool:
+        if not (isinstance(value, Tensor) and value.is_leaf and value.is_floating_point()) or value.is_nested:
+            return False
+        return value.numel() in (1, *value.shape) and value.shape[:1] != (self._examples,)
+
+    @property
+    def orders(self) -> bool:
+        """Whether the calls find an order, which may leave one batch's examples in place and not another's."""
+        return any(call[0] in _ORDERING for call in self.calls)
 
 
 class Trace(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[tuple[Any, ...]] | None = None
+        self._recording: Recording | None = None
 
     @contextmanager
-    def recording(self) -> Iterator[list[tuple[Any, ...]]]:
-        """Each call's name and options, from all that runs `watched` within the block."""
-        self._calls = []
+    def recording(self, examples: int) -> Iterator[Recording]:
+        """Of all that runs `watched` within the block."""
+        self._recording = Recording(examples)
         try:
-            yield self._calls
+            yield self._recording
         finally:
-            self._calls = None
+            self._recording = None
 
     def watched(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._calls is None else self
+        return nullcontext() if self._recording is None else self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) != "__get__" and self._calls is not None:
-            self._calls.append((name, *map(_option, (*args, *kwargs.values()) if kwargs else args)))
-        return func(*args, **(kwargs or {}))
-
-
-def orders(calls: list[tuple[Any, ...]]) -> bool:
-    """Whether they find an order, which may leave one batch's examples in place and not another's."""
-    return any(call[0] in _ORDERING for call in calls)
+        result = func(*args, **(kwargs or {}))
+        if (name := getattr(func, "__name__", "")) != "__get__" and self._recording is not None:
+            self._recording.add(name, func, args, kwargs or {}, result)
+        return result
 
 
 def _option(value: Any) -> Hashable:

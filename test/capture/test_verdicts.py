@@ -114,6 +114,69 @@ def test_a_flag_in_the_batch_and_a_constant_batch_are_no_pass():
         curv.per_example_sq_norms(model, ((x, True), y), squared_error)
 
 
+def with_equal_statistics():
+    """Each example has the same numbers in another order, so a statistic of the batch is that of any part."""
+    values = normal(4)
+    return torch.stack([values[torch.randperm(4)] for _ in range(N)])
+
+
+POOLING = {
+    "max": lambda x: x / x.max(),
+    "range": lambda x: (x - torch.amin(x)) / (x.amax((0, 1), keepdim=True) - x.min()),
+    "mean": lambda x: x - x.mean(),
+    "mean of norms": lambda x: x / x.norm(dim=1).mean(dim=0),
+    "as a number": lambda x: x / (1 + x.abs().max().item() / 1000),
+    "by NumPy": lambda x: x * float(x.numpy().max() > 5),
+    "branch": lambda x: x / 2 if (x > 5).any() else x,
+    "one example": lambda x: x - x[0].sum(),
+}
+
+
+@pytest.mark.parametrize("name", POOLING)
+def test_an_interaction_that_the_first_batch_hides_is_found_in_a_later_one(name):
+    model, y = Net(lambda m, x: m.a(POOLING[name](x)), a=nn.Linear(4, 4)), normal(N, 4)
+    first, later = with_equal_statistics(), normal(N, 4)
+    if name in ("by NumPy", "branch"):
+        first += 10
+    later[0] += 10
+    curv.per_example_sq_norms(model, (first, y), squared_error)
+    with pytest.raises(curv.CurvError, match="interact"):
+        curv.per_example_sq_norms(model, (later, y), squared_error)
+    with pytest.raises(curv.CurvError, match="interact"):
+        curv.analyze(model, [(first, y), (later, y)], squared_error)
+
+
+def test_a_vector_outside_the_model_that_leaves_zero_is_checked_afresh():
+    gate = torch.zeros(4)
+
+    class Mixing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + gate * x.roll(1, 0))
+
+    model, batch = Mixing(4, 4).double(), (normal(N, 4), normal(N, 4))
+    curv.per_example_sq_norms(model, batch, squared_error)
+    gate[1] = 1
+    with pytest.raises(curv.CurvError, match="interact"):
+        curv.per_example_sq_norms(model, batch, squared_error)
+
+
+def test_assertions_masked_means_and_logging_leave_a_loop_at_one_pass():
+    model, passes = nn.Linear(4, 4).double(), []
+
+    def step(batch, log=passes.append):
+        x, y, mask = batch
+        assert not x.isnan().any()
+        output = model(x / x.amax(1, keepdim=True))
+        loss = (squared_error(output, y) * mask).sum() / mask.sum() + output.square().mean()
+        log((len(x), loss.item()))
+        return loss
+
+    for _ in range(2):
+        passes.clear()
+        curv.per_example_sq_norms(model, (normal(N, 4), normal(N, 4), torch.rand(N)), training_step=step)
+    assert [size for size, _ in passes].count(N) == 1
+
+
 def test_a_change_of_shape_and_a_call_without_the_check_are_no_pass():
     model = Net(lambda m, x: m.a(x.cumsum(0) if len(x) > N else x), a=nn.Linear(4, 4))
     curv.per_example_sq_norms(model, (normal(N, 4), normal(N, 4)), squared_error)

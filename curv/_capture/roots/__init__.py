@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from curv._capture.roots.any_loss import AutogradRoot
-from curv._capture.roots.base import Root
+from curv._capture.roots.base import Root, pull_back
 from curv._capture.roots.softmax import likelihood_root, softmax_root
 from curv._errors import CurvError
-from curv._workload import Objective
+from curv._torch import dtype_of, shape_of
+from curv._workload import Objective, graph
 from curv._workload.last_operations import ends_nonlinearly
 from curv._workload.objective import USE_HESSIAN
 
@@ -21,6 +24,7 @@ DEFAULT_SAMPLES = 4
 def root_of(objective: Objective, parameters: Mapping[str, Tensor]) -> Root:
     """The root, or a refusal if the loss has no Gauss-Newton Hessian for these parameters."""
     objective.require_outer_loss(parameters)
+    _require_visible_curvature(objective)
     if root := softmax_root(objective) or likelihood_root(objective):
         return root
     if not objective.log_probabilities and any(map(ends_nonlinearly, objective.outputs)) and objective.is_linear:
@@ -30,3 +34,17 @@ def root_of(objective: Objective, parameters: Mapping[str, Tensor]) -> Root:
             f"into the loss. {USE_HESSIAN}"
         )
     return AutogradRoot(objective)
+
+
+def _require_visible_curvature(objective: Objective) -> None:
+    """A fused loss computes its gradient in the forward pass, so to autograd it looks linear."""
+    for node in filter(graph.is_foreign, graph.walk([graph.edge_of(objective.value)], stop=objective.edges)):
+        inputs = [edge for edge in node.next_functions if edge[0]]
+        seed = torch.ones(shape_of(node), dtype=dtype_of(node), device=objective.value.device)
+        slopes = pull_back(objective, GradientEdge(node, 0), seed, create_graph=True)
+        is_last = objective.is_linear or all(shape_of(*edge) != seed.shape for edge in inputs)
+        if is_last and any(map(Tensor.any, slopes)) and not any(slope.requires_grad for slope in slopes):
+            raise CurvError(
+                f"The loss has no second derivative, since the backward of {graph.kind_of(node)} is not "
+                "differentiable. Write it with torch's own functions, such as `F.cross_entropy`."
+            )

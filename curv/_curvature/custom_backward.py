@@ -1,0 +1,80 @@
+"""Checks that the backward of a custom autograd Function has the right derivative, as the true Hessian needs.
+
+One that uses a slope saved by its forward looks linear to autograd, and leaves the Hessian symmetric but wrong.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from curv._rows import is_half, working_dtype
+from curv._rows.norms import sq_norm
+from curv._torch import dtype_of, shape_of
+from curv._workload import Objective, graph
+
+_STEP, _STEP_IN_HALF = 0.01, 0.04  # relative to each parameter's size
+_ERROR, _ERROR_IN_HALF = 0.1, 0.25  # of the predicted change
+
+
+def with_wrong_derivative(
+    evaluate: Callable[[], Objective], parameters: Sequence[Tensor], precision: torch.dtype
+) -> str | None:
+    """The first Function whose backward changes smoothly with the parameters, and not as its graph predicts.
+
+    `evaluate` must draw the same random numbers each time. Backwards that only jump, as a ReLU's does, pass."""
+    step, error = (_STEP_IN_HALF, _ERROR_IN_HALF) if is_half(precision) else (_STEP, _ERROR)
+    generator = torch.Generator("cpu").manual_seed(0)
+    moves = [_random_like(p.shape, generator).to(p) * step * p.detach().square().mean().sqrt() for p in parameters]
+    ends = []
+    for sign in (1, -1):
+        with _moved(parameters, moves, sign):
+            ends.append(dict(_backward_results(evaluate(), create_graph=False)))
+    for name, middle in _backward_results(evaluate(), create_graph=True):
+        after, before = (end.get(name) for end in ends)
+        if after is None or before is None or not after.shape == before.shape == middle.shape:
+            continue
+        change = (after - before) / 2
+        smooth = change * ((after + before - 2 * middle.detach()).abs() < change.abs())
+        if not 2 * (actual := float(sq_norm(smooth))) > float(sq_norm(change)):
+            continue
+        predicted = 0.0
+        if middle.requires_grad:
+            scale = float(smooth.abs().max())  # half precision would lose small numbers
+            slopes = torch.autograd.grad(middle, parameters, smooth / scale, retain_graph=True, materialize_grads=True)
+            pairs = zip(slopes, moves, strict=True)
+            predicted = scale * sum(float((slope.to_dense().to(change.dtype) * move).sum()) for slope, move in pairs)
+        if abs(predicted - actual) > error * actual:
+            return name
+    return None
+
+
+def _random_like(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    return torch.randn(tuple(shape), generator=generator, dtype=torch.float32, device="cpu")
+
+
+@contextmanager
+def _moved(parameters: Sequence[Tensor], moves: Sequence[Tensor], sign: int) -> Iterator[None]:
+    with ExitStack() as undo:
+        for parameter, move in zip(parameters, moves, strict=True):
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = parameter.data + sign * move
+        yield
+
+
+def _backward_results(objective: Objective, create_graph: bool) -> Iterator[tuple[str, Tensor]]:
+    """For one node of each Function: what its backward makes of a fixed random gradient, as one vector."""
+    nodes = {
+        graph.kind_of(node): node for node in graph.walk([graph.edge_of(objective.value)]) if graph.is_foreign(node)
+    }
+    for name, node in nodes.items():
+        seed = _random_like(shape_of(node), torch.Generator("cpu").manual_seed(0))
+        if not dtype_of(node).is_floating_point:
+            continue
+        inputs = [GradientEdge(*edge) for edge in dict.fromkeys(node.next_functions) if edge[0]]
+        seed = seed.to(objective.value.device, dtype_of(node))
+        found = torch.autograd.grad(GradientEdge(node, 0), inputs, seed, True, create_graph, allow_unused=True)
+        if parts := [part.to_dense().flatten().to(working_dtype(part.dtype)) for part in found if part is not None]:
+            yield name, torch.cat(parts)

@@ -1,0 +1,36 @@
+"""Lets curv backpropagate many times through custom autograd Functions that reuse memory, as fused kernels do."""
+
+import weakref
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from curv._workload import graph
+from curv._workload.tree import map_tensors
+
+
+def make_repeatable(loss: Tensor) -> None:
+    """From now on, each custom backward behind `loss` gets copies of its saved tensors, attributes and gradients."""
+    for node in filter(graph.is_foreign, graph.walk([graph.edge_of(loss)])):
+        if node.metadata.setdefault("curv.repeatable", marker := object()) is not marker:
+            continue
+        for slot in node._raw_saved_tensors:
+            with suppress(RuntimeError):  # it is None, or has hooks already: a checkpoint computes it anew each time
+                slot.register_hooks(_pack, _copied)
+        # A weak reference, since Python's collector cannot see a cycle through a node.
+        node.register_prehook(partial(_give_copies, weakref.ref(node), dict(vars(node))))
+
+
+def _pack(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
+
+
+def _give_copies(node: Any, attributes: dict[str, Any], gradients: tuple[Tensor | None, ...]) -> Any:
+    vars(node()).update(map_tensors(_copied, attributes, records=False))
+    return map_tensors(Tensor.clone, gradients)

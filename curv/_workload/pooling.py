@@ -1,0 +1,94 @@
+"""Detects torch calls that combine the examples of a batch and feed the result back, as `x / x.max()` does.
+
+Whether such a call makes the examples interact depends on their values, so each batch needs its own check.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from curv._workload.tree import tensors_in
+
+PIECES = 3  # that the self-check cuts a batch into; interleaved, so that neighbours and the two halves are both parted
+
+# For each function: the position of its `dim` argument, and the default. None stands for all axes.
+_REDUCING: dict[str, tuple[int, int | None]] = {
+    **dict.fromkeys(["max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "median", "nanmedian"], (1, None)),
+    **dict.fromkeys(["sum", "nansum", "mean", "nanmean", "prod", "std", "var", "std_mean", "var_mean"], (1, None)),
+    **dict.fromkeys(["any", "all", "logsumexp", "count_nonzero"], (1, None)),
+    **dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm", "quantile", "nanquantile"], (2, None)),
+    **dict.fromkeys(["unique", "bincount", "histc", "cov", "corrcoef"], (9, None)),
+    "mode": (1, -1),
+    "kthvalue": (2, -1),
+    "topk": (2, -1),
+}
+_MIXING: dict[str, tuple[int, int | None]] = {  # their result has the example axis already
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"], (1, None)),
+    **dict.fromkeys(["softmax", "log_softmax", "sort", "argsort"], (1, -1)),
+    "normalize": (2, 1),
+}
+_TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__"}
+_TO_PYTHON |= {"equal", "allclose"}
+_WATCHED = {*_REDUCING, *_MIXING, *_TO_PYTHON, "__getitem__"}
+
+
+class Pooling:
+    """It is shown each torch call of one pass over that many `examples`. A false alarm costs only a forward pass.
+
+    The reductions of a loss raise no alarm, since their results never meet a tensor of examples again."""
+
+    def __init__(self, examples: int) -> None:
+        self._examples = examples
+        self._pooled: dict[int, Tensor] = {}  # by id: what is computed from several examples
+        self._reached_python = False
+        self.found = False
+        self.conditions: list[bool] = []
+        """What `any` and `all` of the batch give on each of its `PIECES`. Masks are tested so in every pass."""
+
+    def see(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if self.found or not (name in _WATCHED or self._pooled or self._reached_python):
+            return
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in([result])
+        takes_pooled = any(id(tensor) in self._pooled for tensor in inputs)
+        if name in _TO_PYTHON:
+            self._reached_python |= takes_pooled or any(map(self._has_examples, inputs))
+        elif takes_pooled:
+            others = (tensor for tensor in inputs if id(tensor) not in self._pooled)
+            self.found = any(map(self._has_examples, others))
+            self._pooled |= {id(output): output for output in outputs}
+        elif self._reached_python and any(each.requires_grad and self._has_examples(each) for each in outputs):
+            self.found = True
+        elif inputs and self._has_examples(inputs[0]) and self._spans_examples(name, inputs[0], args, kwargs):
+            if name in ("any", "all") and not result.ndim and len(inputs[0]) == self._examples:
+                self.conditions += (bool(func(inputs[0][start::PIECES])) for start in range(PIECES))
+            else:
+                self.found = name in _MIXING
+                self._pooled |= {id(output): output for output in outputs}
+
+    def _has_examples(self, tensor: Tensor) -> bool:
+        return self._example_axis(tensor) is not None
+
+    def _example_axis(self, tensor: Tensor) -> int | None:
+        """Judging by the shape: the first, also if it is flattened with the next, or the second after time."""
+        shape = () if tensor.is_nested else tensor.shape
+        if self._examples in shape[:2]:
+            return shape.index(self._examples)
+        return 0 if shape and shape[0] % self._examples == 0 else None
+
+    def _spans_examples(self, name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+        if name == "__getitem__":  # one example, as in `x - x[0]`
+            first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+            return type(first) is int and len(tensor) == self._examples
+        if name not in _WATCHED:
+            return False
+        position, default = _REDUCING.get(name) or _MIXING[name]
+        given = args[position] if len(args) > position else default
+        axes = next((kwargs[key] for key in ("dim", "dims", "axis") if key in kwargs), given)
+        if isinstance(axes, Tensor):  # as in `torch.max(a, b)`
+            return False
+        if type(axes) is int:
+            axes = (axes,)
+        if not isinstance(axes, tuple | list) or not axes:
+            return True
+        return self._example_axis(tensor) in (axis % tensor.ndim for axis in axes)
