@@ -69,8 +69,36 @@ def test_critical_batch(case):
 @pytest.mark.parametrize("batch_size", [16, 5])
 def test_the_largest_stable_rate(case, kind, batch_size):
     model, adam, batch, scale = case
+    divisors = scale["0.weight"].view(7, 3) ** -2
+    usual = divisors[[0, 1, 2, NEW_TOKEN]].square().mean().sqrt()
+    scale["0.weight"].view(7, 3)[NEW_TOKEN] = divisors[NEW_TOKEN].clamp_min(usual) ** -0.5
     flat = torch.cat([*scale.values()])
     top = torch.linalg.eigvalsh(flat[:, None] * expected_matrix(kind, model, batch, F.cross_entropy) * flat)[-1]
     operator = curv.curvature(model, cut(batch, batch_size), F.cross_entropy, kind=kind, optimizer=adam)
     expected = 2 / (0.1 / 1.9 * top.item())
     assert operator.max_learning_rate() == pytest.approx(expected, rel=1e-6)
+
+
+def test_with_half_the_tokens_unseen_the_rate_is_near_that_at_which_training_blows_up():
+    model, labels_of = (
+        nn.Sequential(nn.Embedding(40, 16), nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 8)),
+        torch.randint(8, (40,)),
+    )
+
+    def draw(size, tokens=40):
+        ids = torch.randint(tokens, (size,))
+        return ids, labels_of[ids].where(torch.rand(size) < 0.8, torch.randint(8, (size,)))
+
+    adam, sample = torch.optim.Adam(model.parameters(), 3e-3), draw(2048)
+    for _ in range(300):
+        step(model, adam, *draw(64, tokens=20))
+    rate = curv.curvature(model, sample, F.cross_entropy, optimizer=adam).max_learning_rate(batch_size=64)
+
+    def doubles_the_loss(rate):
+        (twin, optimizer), limit = copy.deepcopy((model, adam)), 2 * F.cross_entropy(model(sample[0]), sample[1])
+        optimizer.param_groups[0]["lr"] = rate
+        return any(
+            F.cross_entropy(step(twin, optimizer, *draw(64))[0](sample[0]), sample[1]) > limit for _ in range(100)
+        )
+
+    assert doubles_the_loss(4 * rate) and not doubles_the_loss(rate / 2)

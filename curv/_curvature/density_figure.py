@@ -1,5 +1,6 @@
 """The plot of a spectral density on a signed log axis."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,24 +9,35 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_LINEAR_SHARE = 1e-4  # of the largest |eigenvalue|: the axis is linear below it, and logarithmic above
+_LINEAR_SHARE = 1e-4  # of the largest |eigenvalue|: the axis is always linear below it
 _KERNEL_WIDTH = 0.06  # in decades
 
 
-def density_figure(nodes: np.ndarray, weights: np.ndarray, size: int, title: str, ax: "Axes | None" = None) -> "Figure":
-    """Smooth the nodes along the axis itself, so that the outliers and the bulk near zero both show."""
+def density_figure(
+    counts_below: Callable[[np.ndarray], np.ndarray],
+    span: tuple[float, float],
+    unresolved: float,
+    title: str,
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """Plots the slope of `counts_below` along the axis, so that the outliers and the bulk near zero both show.
+
+    The eigenvalues lie within `span`. The axis is linear at least within `unresolved` of zero: a log axis would
+    stretch an even density there into a gap."""
     from matplotlib.figure import Figure
+    from scipy.ndimage import gaussian_filter1d
 
     if ax is None:
         ax = Figure(figsize=(6.4, 3.6), layout="constrained").subplots()
-    linear = 10 ** np.round(np.log10(_LINEAR_SHARE * (np.abs(nodes).max() or 1.0)))
+    finest = np.round(np.log10(_LINEAR_SHARE * (np.abs(span).max() or 1.0)))
+    linear = 10 ** max(finest, np.ceil(np.log10(unresolved / 2)) if unresolved else finest)
     ax.set_xscale("symlog", linthresh=linear)
     axis = ax.xaxis.get_transform()
-    positions = axis.transform(nodes) / linear  # a decade has length 1
-    grid = np.linspace(positions.min() - 0.4, positions.max() + 0.4, 800)
-    kernels = np.exp(-0.5 * ((grid[:, None] - positions) / _KERNEL_WIDTH) ** 2)
-    counts = size * kernels @ weights / (_KERNEL_WIDTH * np.sqrt(2 * np.pi))
-    eigenvalues = axis.inverted().transform(grid * linear)
+    first, last = axis.transform(span) / linear  # a decade has length 1
+    edges, step = np.linspace(first - 0.4, last + 0.4, 801, retstep=True)
+    counts = np.diff(counts_below(axis.inverted().transform(edges * linear))) / step
+    counts = gaussian_filter1d(counts, _KERNEL_WIDTH / step, mode="constant")
+    eigenvalues = axis.inverted().transform((edges[1:] - step / 2) * linear)
 
     floor = 0.1  # a lone eigenvalue peaks near 7
     (line,) = ax.plot(eigenvalues, counts, linewidth=1)

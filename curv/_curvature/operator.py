@@ -178,7 +178,8 @@ class Operator:
         probes = integer("probes", probes)
         steps = integer("steps", steps)
         with self._matrix() as matrix:
-            return Density(*hutchinson.quadrature(matrix, probes, steps, self._generator()), matrix.size, self.kind)
+            nodes, weights, residuals = hutchinson.quadrature(matrix, probes, steps, self._generator())
+        return Density(nodes, weights, matrix.size, self.kind, residuals)
 
     def solve(self, vectors: Any, damping: float, *, tol: float | None = None, max_products: int = 2000) -> Tensor:
         """(A + damping·I)⁻¹v for a vector (P,) or a block (P, k): from the factors, or else by MINRES.

@@ -18,7 +18,7 @@ from curv._errors import InputError
 from curv._linalg import hutchinson
 from curv._linalg.matrix import Matrix
 from curv._optimizers import Divisor, unwrapped
-from curv._torch import decouples_weight_decay
+from curv._torch import as_real, decouples_weight_decay
 
 SETTLED_STEPS = 100  # before this many steps, an adaptive optimizer's rate is not to be trusted
 _PEAK_OVER_MEAN = 1.4  # of the loss that noise adds during a run; fitted on the digits in benchmarks/stable_rate.py
@@ -140,7 +140,20 @@ def flat_scale(found: Mapping[str, Divisor], gradients: Mapping[str, Tensor | No
     """D^-½ for a step with these gradients, as one vector. None if there are no divisors."""
     if not found:
         return None
-    return torch.cat([divisor.on(gradients.get(name)).flatten() for name, divisor in found.items()]).rsqrt_()
+    return torch.cat([_settled(divisor, gradients.get(name)).flatten() for name, divisor in found.items()]).rsqrt_()
+
+
+def _settled(divisor: Divisor, gradient: Tensor | None) -> Tensor:
+    """D, in which a coordinate that is new to the optimizer gets at least the root mean square of its parameter's.
+
+    One step leaves such a D small, and tiny where the gradient cancels by chance. But that step is bounded whatever D
+    is, and later ones raise D to the usual size, so it does not limit the rate."""
+    stored = divisor.on(None)
+    if gradient is None:
+        return stored
+    stepped, used = divisor.on(gradient), as_real(gradient) != 0
+    usual = (stepped.where(used, 0).square().sum() / used.sum().clamp_min(1)).sqrt()
+    return stepped.where(stepped == stored, stepped.maximum(usual))
 
 
 def estimated_trace(matrix: Matrix, diagonal: Tensor, products: int, generator: torch.Generator) -> float:

@@ -64,8 +64,8 @@ def deflated_sum(matrix: Matrix, sampler: Sampler, products: int, generator: tor
     return known + mean, float(stdtrit(count - 1, 0.975)) * (squares / (count * (count - 1))).sqrt()
 
 
-def quadrature(matrix: Matrix, probes: int, steps: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Nodes and weights, each (probes, steps), of stochastic Lanczos quadrature (Ubaru, Chen and Saad 2017).
+def quadrature(matrix: Matrix, probes: int, steps: int, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """Nodes, weights and residuals, each (probes, steps), of stochastic Lanczos quadrature (Ubaru et al. 2017).
 
     No basis is kept: lost orthogonality repeats a node, but the copies share its weight.
     """
@@ -74,8 +74,9 @@ def quadrature(matrix: Matrix, probes: int, steps: int, generator: torch.Generat
         _tridiagonals(matrix, matrix.signs(size, generator).div_(matrix.size**0.5), steps)
         for size in _blocks(probes, _block_width(matrix, vectors_each=4))
     ]
-    nodes, vectors = torch.linalg.eigh(torch.cat(tridiagonals), UPLO="L")
-    return nodes, vectors[:, 0].square()
+    joined = torch.cat(tridiagonals)
+    nodes, vectors = torch.linalg.eigh(joined[:, :steps, :steps], UPLO="L")
+    return nodes, vectors[:, 0].square(), vectors[:, -1].abs() * joined[:, steps, steps - 1, None]
 
 
 def _tridiagonals(matrix: Matrix, vectors: Tensor, steps: int) -> Tensor:
@@ -93,7 +94,7 @@ def _tridiagonals(matrix: Matrix, vectors: Tensor, steps: int) -> Tensor:
             else:  # the Krylov space is exhausted: later nodes get no weight
                 product.zero_()
         previous, vectors = vectors, products
-    return result[:, :steps, :steps]
+    return result
 
 
 def _block_width(matrix: Matrix, vectors_each: int) -> int:

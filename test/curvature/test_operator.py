@@ -180,6 +180,21 @@ def test_density_counts_eigenvalues_and_draws_both_signs():
     assert trapezoid(y, decades) == pytest.approx(len(values), rel=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["hessian", "ggn"])
+def test_density_has_its_peak_at_zero_where_most_eigenvalues_are(kind):
+    model = torch.nn.Sequential(torch.nn.Linear(20, 12), torch.nn.Tanh(), torch.nn.Linear(12, 5)).double()
+    batch, loss = (torch.randn(6, 20).double(), torch.randint(5, (6,))), torch.nn.CrossEntropyLoss()
+    values = torch.linalg.eigvalsh((oracle.hessian if kind == "hessian" else oracle.gauss_newton)(model, batch, loss))
+    assert (values.abs() < 1e-9).double().mean() > 0.5
+    density = curv.curvature(model, batch, loss, kind=kind).density(steps=24)
+    (axes,) = density.plot().axes
+    x, y = axes.lines[0].get_data()
+    assert np.interp(0, x, y) > y.max() / 2
+    width = 2 * axes.xaxis.get_transform().linthresh
+    found = density.share_below(width).value - density.share_below(-width).value
+    assert found == pytest.approx(float((values.abs() < width).double().mean()), abs=0.05)
+
+
 def test_it_says_when_it_has_not_converged():
     op = curv.curvature(*classifier(), kind="hessian")
     with pytest.raises(curv.CurvError, match="did not converge in 3 products"):

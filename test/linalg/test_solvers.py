@@ -131,7 +131,7 @@ def test_low_rank_and_small_matrices_are_summed_exactly(term, truth, spectrum):
 @pytest.mark.parametrize("spectrum", [[0] * 5, [2], [-1] * 10 + [0] * 60 + [5] * 30, range(-20, 80)])
 def test_quadrature_matches_the_moments_of_its_probes(spectrum, dtype):
     matrix, dense = with_spectrum(list(spectrum), dtype)
-    nodes, weights = hutchinson.quadrature(matrix, 11, 30, seeded())
+    nodes, weights, _ = hutchinson.quadrature(matrix, 11, 30, seeded())
     probes = matrix.signs(11, seeded()).double()
     for power in range(6):
         expected = (probes @ dense.matrix_power(power) * probes).mean(1)
