@@ -18,7 +18,7 @@ from curv._linalg.matrix import norm
 from curv._rows import Rows, is_half, tolerance
 from curv._torch import plain_forms
 from curv._workload import Batch, Objective, Workload
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import RandomState
 
 
 class AlongGradient:

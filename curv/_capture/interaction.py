@@ -15,7 +15,9 @@ from curv._capture.diagnosis import watch_modules
 from curv._capture.general import agree, flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError, InteractionError, attempt
-from curv._workload import Batch, Objective
+from curv._torch import shape_of
+from curv._workload import Batch, Objective, graph
+from curv._workload.cut import Site, find_owners
 from curv._workload.objective import USE_HESSIAN
 from curv._workload.owners import Owners
 from curv._workload.parameters import describe
@@ -45,6 +47,52 @@ def require_independence(tapped: TappedPass) -> None:
     if not tested:
         with tapped.evaluation.random_state.replayed():
             tapped.workload.step_objective(batch).require_no_shared_output()
+        if batch.is_packed and _packed_inputs_interact(tapped):
+            raise InteractionError(
+                "The examples interact: an output of one depends on the packed input of others, so per-example "
+                "gradients are undefined. Normalise each example apart, or by fixed statistics."
+            )
+
+
+def _packed_inputs_interact(tapped: TappedPass) -> bool:
+    """Finds each input row's example by its gradient, and scales the rows of half of the examples."""
+    workload, batch = tapped.workload, tapped.evaluation.batch
+    # A table that all examples share, or an adjacency matrix, does not go through a layer row by row.
+    positions = {call.output_shape[:-1] for call in tapped.survey.calls}
+    floats = (t for t in tensors_in(batch.inputs) if t.is_floating_point() and not t.is_sparse and t.ndim > 1)
+    rows = (tensor for tensor in floats if tensor.shape[:-1] in positions and tensor.shape[-1] != tensor.shape[-2])
+    if (main := max(rows, key=Tensor.numel, default=None)) is None:
+        return False
+
+    def rerun(values: Tensor) -> Objective:
+        inputs = map_tensors(lambda tensor: values if tensor is main else tensor, batch.inputs)
+        return workload.replay(tapped.evaluation, replace(batch, inputs=inputs))
+
+    def shapes_in(objective: Objective) -> list[tuple[int, ...]]:
+        return [shape_of(node) for node in graph.walk(objective.cut.edges)]
+
+    with attempt():  # the user's code may not take such inputs
+        traced = rerun(main.detach().requires_grad_())
+        leaves = (node for node in graph.walk(traced.cut.edges) if graph.kind_of(node) == "AccumulateGrad")
+        (leaf,) = (node for node in leaves if type(node.variable) is Tensor and node.variable.shape == main.shape)
+        site = Site.of_vectors((leaf, 0), batch.size)
+        owners = find_owners(traced.cut, traced.cut.random(), {"inputs": site})["inputs"].owners
+        if owners is None:
+            return True
+        shapes = shapes_in(traced)
+        del traced, leaves, leaf, site
+        for kept in _halves(batch):
+            others = torch.ones(batch.size, device="cpu").index_fill(0, kept, 0)
+            values = main.detach().to(workload.device)
+            objective = rerun((values + 1.5 * owners.weighted(values, others)).to(main.device).requires_grad_())
+            if not tapped.deterministic and shapes_in(objective) != shapes:  # then the random draws differ
+                return False
+            pairs = zip(objective.output_owners, tapped.objective.output_owners, strict=True)
+            outputs = zip(objective.outputs, tapped.outputs, pairs, strict=True)
+            if not all(_unchanged(*each, kept, tapped) for each in outputs):
+                return True
+            del objective, outputs
+    return False
 
 
 def has_shared_output(tapped: TappedPass) -> bool:

@@ -4,7 +4,6 @@ import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from curv._capture.rules import rule_for
 from curv._capture.tapped_pass import TappedPass
+from curv._errors import attempt
 from curv._torch import gradient_hooks, hooks_on, hooks_on_all_modules, is_sharded, own_buffers, own_parameters
 from curv._workload import Workload
 from curv._workload.owners import Owners
@@ -117,9 +117,10 @@ def _described(value: Any, depth: int, gates: list[Tensor]) -> Any:
             return getattr(value, "__code__", type(value)), *(_described(part, depth - 1, gates) for part in parts)
     fields = getattr(value, "__dict__", {}) if depth and not isinstance(value, ModuleType | type) else {}
     inside = [_described(field, depth - 1, gates) for field in fields.values()]
-    with suppress(TypeError):
-        hash(reference := weakref.ref(value))
-        return reference, *inside
+    if type(value).__weakrefoffset__ and isinstance(value, Hashable):
+        with attempt():  # a field of it may have no hash
+            hash(reference := weakref.ref(value))
+            return reference, *inside
     return type(value), id(value), *inside
 
 
@@ -127,7 +128,7 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, FunctionType):
         cells = []
         for cell in value.__closure__ or ():
-            with suppress(ValueError):  # it is not bound yet
+            with attempt():  # it is not bound yet
                 cells.append(cell.cell_contents)
         named = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
         return [*cells, *named, *(value.__defaults__ or ())]

@@ -57,7 +57,7 @@ class Passes:
         with self.pinned():
             largest = next(batch for batch in self.data if batch.size == self.data.largest_batch)
             pieces = self._pieces(largest)
-        self.single = self.data.count == len(pieces) == 1
+        self.single = self.data.count == len(pieces) == 1 and not self.capture.workload.changes_tensors
         self.nbytes += each * max(pieces[0].size, min(preferred, largest.size))
 
     @cached_property

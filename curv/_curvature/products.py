@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from curv._errors import CurvError
+from curv._errors import CurvError, from_signal_handler
 from curv._linalg.matrix import inner, norm
 from curv._rows import Rows, coarsest, tolerance, working_dtype
 from curv._torch import dtype_of
@@ -38,7 +38,8 @@ def _naming_missing_derivatives() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if isinstance(error, NotImplementedError) or "not implemented" in str(error):
+        is_missing = isinstance(error, NotImplementedError) or "not implemented" in str(error)
+        if is_missing and not from_signal_handler(error):
             raise NoSecondDerivative(str(error).splitlines()[0].rstrip(".")) from error
         raise
 

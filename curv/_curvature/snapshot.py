@@ -10,7 +10,8 @@ from curv import _torch
 from curv._budget import Budget
 from curv._errors import CurvError
 from curv._planning.footprint import strided_parts
-from curv._workload.rollback import ModelState, RandomState
+from curv._workload.randomness import RandomState
+from curv._workload.rollback import ModelState
 
 
 class ModelSnapshot:

@@ -25,7 +25,7 @@ from curv._errors import CurvError
 from curv._rows import Rows, Stacks, coarsest, concatenate, tolerance
 from curv._torch import in_float64
 from curv._workload import Batch, Objective, graph
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import RandomState
 
 _MAX_GRAM = 4096
 
@@ -53,8 +53,8 @@ class Streamed(Source):
         if not math.isclose(loss, first, rel_tol=slack, abs_tol=slack):
             raise CurvError(
                 f"The loss of one batch was {first:.6g} and is now {loss:.6g}, so the matrix would change between "
-                "products. If you changed the loss or a hook, make a new operator. If the model draws from Python's "
-                "or NumPy's generator, draw from torch's global one, or try `model.eval()`."
+                "products. If you changed the loss or a hook, make a new operator. If the model draws from a "
+                "generator of its own, draw from a global one, or try `model.eval()`."
             )
 
     def _stacks(self) -> Iterator[tuple[Objective, StackStream]]:

@@ -13,7 +13,7 @@ from curv._planning.footprint import saved_tensors
 from curv._rows import coarsest, tolerance
 from curv._rows.norms import sq_norm
 from curv._workload import Batch, Objective, Workload
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import RandomState
 
 _FINEST = torch.float16  # batches of different sizes take different kernels, which may round as coarsely (TF32)
 

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -11,10 +10,10 @@ import torch
 from torch import Tensor
 
 from curv._budget import Budget
-from curv._errors import CurvError
+from curv._errors import CurvError, attempt
 from curv._planning.footprint import strided_parts, width_of
 from curv._workload import Batch, Workload
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import RandomState
 from curv._workload.tree import tensors_in
 
 _CPU = torch.device("cpu")
@@ -79,7 +78,7 @@ class Data:
     @property
     def foreseen_examples(self) -> int | None:
         """About how many there are in all, if the data has a length."""
-        with suppress(TypeError):  # a stream has no length, nor has a DataLoader over one
+        with attempt():  # a stream has no length, nor has a DataLoader over one
             return len(self._data) * self.examples // max(1, self.count)
         return None
 

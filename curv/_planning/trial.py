@@ -11,7 +11,7 @@ from curv._errors import CurvError, InteractionError, attempt
 from curv._planning.footprint import Footprint, saved_tensors, width_of
 from curv._rows import working_dtype
 from curv._workload import Batch, Objective, Workload
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import draws_undone
 
 FEW = 6  # examples, on which a failure on two is looked into
 
@@ -62,7 +62,7 @@ class Trial:
             if batch.size > FEW and rows and (error := interaction_in(capture, batch)):
                 raise error
         # The batch cannot be cut, or the model or loss is tied to its size or has a fault, which the self-check names.
-        with RandomState(capture.device).replayed():
+        with draws_undone(capture.device):
             if rows:
                 capture.run(batch)
             return measure(capture, batch)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curv._errors import InputError
+from curv._errors import InputError, from_signal_handler
 from curv._workload.tree import branches, map_branches, map_tensors, tensors_in
 
 _FORMS = "With `loss`, a batch is `(inputs, targets)`, or a dict with `labels`"
@@ -175,10 +175,10 @@ def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     """Whether the signature allows this call. torch's own functions have none, and pass."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    except ValueError:
-        pass
+    except (TypeError, ValueError) as error:
+        if from_signal_handler(error):
+            raise
+        return isinstance(error, ValueError)
     return True
 
 

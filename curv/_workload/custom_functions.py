@@ -1,12 +1,12 @@
 """Lets curv backpropagate many times through custom autograd Functions that reuse memory, as fused kernels do."""
 
 import weakref
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from curv._errors import attempt
 from curv._workload import graph
 from curv._workload.tree import map_tensors
 
@@ -17,7 +17,7 @@ def make_repeatable(loss: Tensor) -> None:
         if node.metadata.setdefault("curv.repeatable", marker := object()) is not marker:
             continue
         for slot in node._raw_saved_tensors:
-            with suppress(RuntimeError):  # it is None, or has hooks already: a checkpoint computes it anew each time
+            with attempt():  # it may be None, or have hooks already: a checkpoint computes it anew each time
                 slot.register_hooks(_pack, _copied)
         # A weak reference, since Python's collector cannot see a cycle through a node.
         node.register_prehook(partial(_give_copies, weakref.ref(node), dict(vars(node))))

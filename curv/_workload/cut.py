@@ -79,7 +79,7 @@ def find_owners(
     one digit of the owner's number. If the first digits are as `verify` expects, that saves the other passes.
     """
     precision = coarsest(dtype_of(*edge) for edge in (*cut.edges, *(site.edge for site in sites.values())))
-    levels = 4 if precision == torch.float16 else 16
+    levels = 1 if precision == torch.float16 else 16  # halving a subnormal number rounds it; a change of sign does not
     choices = torch.tensor([sign * 0.5**level for level in range(levels) for sign in (1, -1)], device=cut.device)
     # Shuffled, so that no regular pattern among the examples meets one in the weights.
     numbers = torch.randperm(cut.examples, generator=torch.Generator().manual_seed(0), device="cpu").to(cut.device)
@@ -95,7 +95,8 @@ def find_owners(
             lost[key] |= ~exact
             if not (exact | negligible).all():
                 shared.add(key)
-        if place == 1 and verify and all(_fits(verify[k], digits, codes[k], lost[k]) for k in sites.keys() - shared):
+        may_verify = place == 1 and levels > 1  # one binary digit is too weak a test
+        if may_verify and verify and all(_fits(verify[k], digits, codes[k], lost[k]) for k in sites.keys() - shared):
             return {k: Found(None, True) if k in shared else Found(verify[k], not lost[k].all()) for k in sites}
 
     def found(key: Key) -> Found:

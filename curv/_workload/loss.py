@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from curv._errors import CurvError, InputError, attempt
+from curv._errors import CurvError, InputError, attempt, from_signal_handler
 from curv._workload import graph, reduction
 from curv._workload.batch import USE_STEP, Batch, accepts, select_examples
 from curv._workload.custom_functions import make_repeatable
@@ -17,7 +17,7 @@ from curv._workload.grouping import GUESSES
 from curv._workload.lineage import Lineage, is_data
 from curv._workload.loss_watcher import LossWatcher
 from curv._workload.objective import Objective
-from curv._workload.rollback import RandomState
+from curv._workload.randomness import draws_undone
 from curv._workload.step_objective import StepObjective
 from curv._workload.trace import Trace
 from curv._workload.tree import map_tensors
@@ -74,7 +74,7 @@ class OutputLoss:
             with self._trace.watched():
                 return self._function(output, targets)
         except TypeError as error:
-            if accepts(self._function, output, targets):
+            if from_signal_handler(error) or accepts(self._function, output, targets):
                 raise
             raise InputError(f"`loss` is called as `loss(output, targets)`. {USE_STEP}") from error
 
@@ -136,7 +136,7 @@ class OutputLoss:
         if named := reduction.named_by_call(objective):
             return named
         if not self._reduction:
-            with RandomState(objective.value.device).replayed():
+            with draws_undone(objective.value.device):
                 self._reduction = reduction.by_values(objective, value_of)
                 if self._reduction == "neither":
                     self._reduction = reduction.by_graphs(lambda copies: self._applied(*copied(copies)))
@@ -168,11 +168,11 @@ class StepLoss:
         self._lead_to_loss.update(gates.names[edge] for edge in last if edge in gates.names)
         if len(kept := [pair for pair in last.values() if pair is not None]) < len(last):
             return None
-        outputs, inner = [pair[0] for pair in kept], ([pair[1] for pair in kept], watcher.terms, watcher.students)
+        outputs, entered = [output for output, _ in kept], [gated for _, gated in kept]
         points = [GradientEdge(*edge) for edge in last]
         find = partial(self._find_reduction, again, batch)
-        rest = gates, self._parameters, self.guesses, batch.sources
-        return StepObjective(batch.size, value, outputs, points, *inner, find, is_data, *rest)
+        common = batch.size, value, outputs, points, entered, watcher.terms, watcher.students, find, is_data
+        return StepObjective(*common, gates, self._parameters, self.guesses, batch.sources)
 
     def _find_reduction(self, again: Callable[[Batch], Objective], batch: Batch, objective: Objective) -> str:
         """Never `neither`: whether the examples have terms of their own is for the graph to say."""
@@ -182,7 +182,7 @@ class StepLoss:
             return "mean"
         if not self._reduction:
             few = torch.arange(min(batch.size, 2), device="cpu")
-            with RandomState(objective.value.device).replayed():
+            with draws_undone(objective.value.device):
                 found = reduction.by_graphs(lambda copies: again(batch.select(few.repeat(copies))))
             found = reduction.by_slopes(objective) if found == "neither" else found
             self._reduction = "sum" if found == "sum" else "mean"

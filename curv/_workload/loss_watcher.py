@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from curv._rows import tolerance
 from curv._torch import widest_float
 from curv._workload.gates import Gates
-from curv._workload.rollback import overwrites
+from curv._workload.journal import overwrites
 from curv._workload.tree import map_tensors, tensors_in
 
 _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type, Tensor.type_as}

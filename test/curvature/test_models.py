@@ -208,6 +208,7 @@ def test_sparse_inputs_and_buffers_and_params_from_a_generator():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model():
     model, batch, loss = classifier()
     op = curv.curvature(torch.jit.script(model), batch, loss, kind="hessian")

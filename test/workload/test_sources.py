@@ -123,3 +123,24 @@ def test_the_per_example_calls_say_that_they_take_one_batch(wrap, batch_size, by
     options = {"training_step": lambda batch: mean_loss(model, *batch)} if by_step else {"loss": F.cross_entropy}
     with pytest.raises(InputError, match=r"take one batch.*for batch in loader"):
         curv.per_example_sq_norms(model, wrap(loader), **options)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+@pytest.mark.parametrize(
+    "mixing", [None, lambda x: x - x.mean(0), lambda x: x / x.detach().abs().max()], ids=["none", "mean", "detached"]
+)
+def test_packed_examples_must_not_interact_before_the_first_layer(mixing, dropout):
+    model, (nodes, _), y = network(), source(11), torch.tensor([0, 2, 1, 1])
+    graphs = torch.tensor([0] * 5 + [1] * 2 + [2] * 3 + [3])
+
+    def losses(batch):
+        nodes, graphs, y = batch
+        outputs = model(F.dropout(mixing(nodes) if mixing else nodes, dropout))
+        return F.cross_entropy(outputs.new_zeros(4, 3).index_add(0, graphs, outputs), y, reduction="none")
+
+    options = {"batch": (nodes, graphs, y), "training_step": lambda batch: losses(batch).mean()}
+    if mixing:
+        with pytest.raises(InteractionError, match="packed input"):
+            found_rows(model, **options)
+    else:
+        torch.testing.assert_close(found_rows(model, **options), gradient_rows(model, losses(options["batch"])))

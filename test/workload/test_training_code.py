@@ -291,6 +291,7 @@ def test_caches_and_renormalised_weights_are_rolled_back_together():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript():
     model, batch = cnn()
     expected = oracle.per_example_grads(model, batch, LOSS)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from curv._capture.roots.base import Root, not_convex, pull_back
 from curv._capture.roots.mixture import SoftmaxPart, softmax_parts
-from curv._errors import CurvError, is_out_of_memory
+from curv._errors import CurvError, from_signal_handler, is_out_of_memory
 from curv._rows import coarsest, working_dtype
 from curv._workload import Cotangent, Objective, graph
 from curv._workload.objective import USE_HESSIAN
@@ -78,7 +78,7 @@ class AutogradRoot(Root):
         try:
             return self._flat(pull_back(self._objective, self._gradient, vectors))
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or from_signal_handler(error):
                 raise
             raise CurvError(f"Curvature needs the loss's second derivative: {error}") from error
 
