@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,8 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from curv._errors import CurvError, InputError
+from curv._torch import timeout_of
 
 T = TypeVar("T")
+# By default group. Torch holds both, and frees them in `destroy_process_group`.
+_cpu_groups: Any = weakref.WeakKeyDictionary()
 
 
 class _CpuPickler(pickle.Pickler):
@@ -36,6 +40,14 @@ def pickled_for_cpu(value: object) -> bytes:
     return message.getvalue()
 
 
+def _cpu_group() -> Any:
+    """A gloo group of all ranks. NCCL would gather objects on the current device, which many scripts never set."""
+    world = dist.group.WORLD
+    if world not in _cpu_groups:
+        _cpu_groups[world] = weakref.ref(dist.new_group(backend="gloo", timeout=timeout_of(world)))
+    return _cpu_groups[world]()
+
+
 class Ranks:
     def __init__(self, enabled: bool = True) -> None:
         joined = enabled and dist.is_available() and dist.is_initialized()
@@ -47,7 +59,7 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, pickled_for_cpu(value))
+        dist.all_gather_object(values, pickled_for_cpu(value), group=_cpu_group())
         return [pickle.loads(each) for each in values]
 
     def require_same(self, settings: object, names: str) -> None:

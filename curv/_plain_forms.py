@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _IMPOSSIBLE = -1e30  # a log-probability; with -inf, derivatives would be NaN
 _MEAN, _SUM = 1, 2  # torch's codes for a loss's reduction
@@ -18,52 +17,6 @@ _MEAN, _SUM = 1, 2  # torch's codes for a loss's reduction
 def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel treats the norm as a constant in its second derivative."""
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
-
-
-class _AttentionTwice(torch.autograd.Function):
-    """The identity on fused attention's output. A backward pass that builds a graph goes through the plain form."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, query: Tensor, key: Tensor, value: Tensor, plain: Any) -> Tensor:
-        ctx.plain = plain
-        ctx.save_for_backward(query, key, value)
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():
-            return gradient, None, None, None, None
-        inputs = [saved.view_as(saved) for saved in ctx.saved_tensors]  # they may be one tensor
-        with sdpa_kernel(SDPBackend.MATH):
-            output = ctx.plain(*(tensor.to(gradient.dtype) for tensor in inputs))
-        found = iter(torch.autograd.grad(output, [t for t in inputs if t.requires_grad], gradient, create_graph=True))
-        return None, *(next(found) if tensor.requires_grad else None for tensor in inputs), None
-
-
-def lazy_attention(
-    attention: Callable[..., Tensor],
-    backends: list[SDPBackend],
-    /,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    *args: Any,
-    **options: Any,
-) -> Tensor:
-    """On one of `backends`, so that only a pass for a second derivative holds the score matrices.
-
-    A fused kernel's dropout cannot be drawn again, so that and a learned mask stay with the caller's kernel."""
-    if dropout_p or (attn_mask is not None and attn_mask.requires_grad):
-        return attention(query, key, value, attn_mask, dropout_p, *args, **options)
-
-    def run(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attention(query, key, value, attn_mask, 0.0, *args, **options)
-
-    with sdpa_kernel(backends):
-        output = run(query, key, value)
-    return _AttentionTwice.apply(output, query, key, value, run) if output.requires_grad else output
 
 
 def without_cudnn(recurrent: Callable[..., Any], *args: Any) -> Any:
@@ -95,12 +48,25 @@ def embedding_bag(
     count = len(offsets) - include_last_offset
     bags = torch.searchsorted(offsets, torch.arange(len(indices), device=offsets.device), right=True) - 1
     counted = bags < count if padding_idx is None else (bags < count) & (indices != padding_idx % len(weight))
-    entries = F.embedding(indices[counted], weight, scale_grad_by_freq=scale_grad_by_freq)
+    entries = F.embedding(indices[counted], weight, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+    if not len(entries):  # an embedding of nothing fails in its second derivative
+        entries = weight[:0]
     if per_sample_weights is not None:
         entries = entries * per_sample_weights[counted, None]
     index, reduction = bags[counted, None].expand_as(entries), ("sum", "mean", "amax")[mode]
+    if reduction == "amax":
+        return _first_maxima(entries, index, count), None, None, None
     pooled = entries.new_zeros(count, weight.shape[1]).scatter_reduce(0, index, entries, reduction, include_self=False)
     return pooled, None, None, None
+
+
+def _first_maxima(entries: Tensor, bags: Tensor, count: int) -> Tensor:
+    """Of equal entries the fused form takes the first, where `amax` would share the gradient. An empty bag gives 0."""
+    size, values = len(entries), entries.detach()
+    largest = values.new_zeros(count, values.shape[1]).scatter_reduce(0, bags, values, "amax", include_self=False)
+    places = torch.arange(size, device=bags.device)[:, None].where(~(values < largest.gather(0, bags)), size)
+    first = bags.new_full(largest.shape, size).scatter_reduce(0, bags, places, "amin")
+    return F.pad(entries, (0, 0, 0, 1)).gather(0, first)
 
 
 def ctc_loss(

@@ -1,34 +1,34 @@
 """Every private torch API, patch and version difference. Start here when a new torch breaks curv."""
 
 import copy
-import inspect
-import re
 import sys
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, partial
-from types import FrameType
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
 
 from curv import _plain_forms
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 DDP_OUTPUT_NODE = "_DDPSinkBackward"
 MEMBER_TABLES = "_parameters", "_buffers", "_modules"  # keys of a module's `vars`
-# A mistake in `keeping_saved` would stop the user's training, so raise this only once its tests pass on a later one.
-_CHECKPOINTS_ARE_KNOWN = torch.__version__ < "2.14.0.dev0"
+_FRAMES: Any = torch._C._dynamo.eval_frame
+_HOOKED = "curv.hooked"  # in a node's metadata
+_SHOWS_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # torch 2.6 does not
 
 
 # Modules and tensors
@@ -130,29 +130,43 @@ def running_ddp() -> DistributedDataParallel | None:
 
 @contextmanager
 def uncopied(handle: RemovableHandle) -> Iterator[None]:
-    """Keep a module's hook for the block, and out of each copy and pickle of the module."""
-    tables = [reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
-    hidden = [_hidden_keys(table) for table in tables if table is not None]
-    del tables
-    for keys in hidden:
-        keys.add(handle.id)
+    """Keep a module's hook for the block, and out of each copy, pickle and TorchScript form of the module."""
+    references = handle.hooks_dict_ref, *handle.extra_dict_ref
+    for table in (reference() for reference in references):
+        _hidden_keys(table).add(handle.id)
+    del table
     try:
         with handle:
             yield
     finally:
-        for keys in hidden:
-            keys.discard(handle.id)
+        for table in (reference() for reference in references):
+            if table is not None:
+                (keys := _hidden_keys(table)).discard(handle.id)
+                if not keys:
+                    del table.__reduce_ex__, table.values
 
 
 def _hidden_keys(table: Any) -> set[int]:
-    """`copy` and `pickle` look for `__reduce_ex__` on the instance, so the table itself can stay in place."""
+    """`copy` and `pickle` call the table's `__reduce_ex__`, TorchScript its `values`, and the module its `items`."""
     if "__reduce_ex__" not in vars(table):
-        table.__reduce_ex__ = partial(_reduce_without, set(), weakref.ref(table))
+        keys, reference = set[int](), weakref.ref(table)
+        table.__reduce_ex__ = partial(_reduce_without, keys, reference)
+        table.values = lambda: _without(keys, reference).values()
     return table.__reduce_ex__.args[0]
 
 
+def _without(keys: set[int], table: Any) -> dict[int, Any]:
+    return {key: value for key, value in table().items() if key not in keys}
+
+
 def _reduce_without(keys: set[int], table: Any, protocol: int) -> tuple[Any, ...]:
-    return OrderedDict, (), None, None, iter([item for item in table().items() if item[0] not in keys])
+    return OrderedDict, (), None, None, iter(_without(keys, table).items())
+
+
+def timeout_of(group: Any) -> Any:
+    """How long the process group waits in a collective; None if its backend does not say."""
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return max((each._timeout for each in options if each is not None), default=None)
 
 
 # Optimizers
@@ -214,53 +228,60 @@ def backward_of(node: Any, gradients: Mapping[int, Tensor]) -> tuple[Tensor | No
 
 
 def is_builtin(node: Any) -> bool:
-    """Whether it is one of torch's own that show all they save, unlike custom ones and `CopySlices`."""
-    return bool(re.fullmatch(r"\w+Backward\d+|AccumulateGrad", type(node).__name__))
+    """Whether it is one of torch's own derivatives, and no custom Function, extension or compiled graph."""
+    is_listed = getattr(torch._C._functions, type(node).__name__, None) is type(node)
+    return is_listed or node.name() == "torch::autograd::Identity"  # of forward mode's `make_dual`
 
 
-def can_keep_saved(node: Any) -> bool:
-    """Whether `keeping_saved` works on it. Older versions do not tell who holds a saved tensor."""
-    return all(getattr(saved, "unpack_hook", True) is None or _is_checkpointed(saved) for saved in _saved_in(node))
+def hidden_function() -> str:
+    """A custom Function that has changed a view in place inside `before_backward`, and whose graph is still alive.
+
+    That graph shows only a `CopySlices` in its stead."""
+    return next((type(node).__name__ for node in _changing_views), "")
 
 
-@contextmanager
-def keeping_saved(node: Any) -> Iterator[None]:
-    """The node can run within this, and again in the same pass. A checkpoint would hand each tensor over only once."""
-    holders = [saved.data for saved in _saved_in(node) if saved.unpack_hook is not None]
-    for holder in holders:
-        holder.handles = _Unspent(holder.handles)
-    try:
-        yield
-    finally:
-        for holder in holders:
-            holder.handles = dict(holder.handles)
-
-
-def saved_tensor(node: Any, argument: str) -> Tensor:
-    """For a node that `can_keep_saved`, and is yet to run."""
-    if getattr(node, f"_raw_saved_{argument}").unpack_hook is None:
-        return saved_by(node, argument)
-    with keeping_saved(node):
-        return saved_by(node, argument)
-
-
-class _Unspent(dict[Any, Any]):
-    """A checkpoint marks a recomputed tensor as spent by setting its handle to None."""
-
-    def __setitem__(self, backward_pass: Any, handle: Any) -> None:
-        if handle is not None:
-            super().__setitem__(backward_pass, handle)
-
-
-def _is_checkpointed(saved: Any) -> bool:
-    return _CHECKPOINTS_ARE_KNOWN and type(getattr(saved, "data", None)) is torch.utils.checkpoint._Holder
-
-
-def _saved_in(node: Any) -> list[Any]:
-    found: list[Any] = []
-    for field in _saved_fields(node.__class__):
-        found += value if isinstance(value := getattr(node, field), tuple) else (value,)
+def hooks_of(node: Any) -> list[Callable[..., Any]]:
+    """The hooks that run before and after the node. Torch shows them only through a new hook's handle."""
+    found = []
+    for register in (node.register_prehook, node.register_hook):
+        handle = register(print)
+        handle.remove()
+        found += handle.hooks_dict_ref().values()
     return found
+
+
+def has_tensor_hook(node: Any) -> bool:
+    """Whether an output of the node got a gradient hook, or `retain_grad`, inside `before_backward`."""
+    return _HOOKED in node.metadata
+
+
+def saved_tensor_slots(node: Any) -> Sequence[Any]:
+    """A custom node's saved tensors, still packed. Each has `register_hooks`."""
+    return node._raw_saved_tensors
+
+
+def has_saved_hooks(node: Any) -> bool:
+    """Whether unpacking what the node saved runs a hook, as in a checkpoint.
+
+    Where torch does not show that: whether any such hooks have been used inside `before_backward`."""
+    if not _SHOWS_SAVED_HOOKS:
+        return bool(_saved_hooks_used) or under_saved_hooks()
+    for field in _saved_fields(node.__class__):
+        value = getattr(node, field)
+        if any(saved.unpack_hook is not None for saved in (value if isinstance(value, tuple) else (value,))):
+            return True
+    return False
+
+
+def under_saved_hooks() -> bool:
+    """Whether a tensor that is saved now goes through a hook."""
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return top(False) is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 @cache
@@ -290,12 +311,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
-def in_single_use_checkpoint() -> bool:
-    """Whether the caller runs in a checkpoint that can recompute only once: a selective one, or one with `debug`."""
-    if not torch._C._len_torch_dispatch_stack():
-        return False
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return any(type(mode).__name__ in ("_CachingTorchDispatchMode", "LoggingTensorMode") for mode in modes)
+def in_transform() -> bool:
+    """Whether the caller runs under `torch.func`, forward mode, a tracer or a dispatch mode."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
 
 
 def in_custom_function() -> bool:
@@ -313,39 +336,6 @@ def without_tangents() -> AbstractContextManager[None]:
     return torch.autograd.forward_ad._set_fwd_grad_enabled(False)
 
 
-def is_vmapped(tensor: Tensor) -> bool:
-    """As the gradients of `autograd.grad(is_grads_batched=True)` are."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
-
-
-@contextmanager
-def repeatable(node: Any) -> Iterator[None]:
-    """Within this, a custom node's backward leaves its state alone. Fused kernels reuse what they saved as scratch."""
-    attributes = dict(vars(node))
-    copies: list[tuple[Tensor, Tensor]] = []
-    raw = node._raw_saved_tensors
-    if all(hasattr(saved, "unpack_hook") for saved in raw):
-        held = [saved.data for saved in raw if saved.unpack_hook is None]
-    else:  # older versions only unpack, which a checkpoint allows here but not twice within a pass
-        held = list(node.saved_tensors)
-
-    def keep(gradients: Any) -> None:
-        tensors = [*held, *attributes.values()]
-        copies.extend(
-            (t, t.detach().clone()) for t in tensors if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)
-        )
-
-    def restore(*gradients: Any) -> None:
-        vars(node).update(attributes)
-        while copies:
-            tensor, values = copies.pop()
-            if not torch.equal(tensor, values):
-                tensor.data.copy_(values)
-
-    with node.register_prehook(keep), node.register_hook(restore):
-        yield
-
-
 def remove_mode(mode: TorchFunctionMode) -> bool:
     """Take the mode off the stack, wherever it lies. False if it is not on it, as while its own handler runs."""
     stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
@@ -355,14 +345,24 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
     return any(other is mode for other in stack)
 
 
+def without_function_modes() -> AbstractContextManager[None]:
+    """Within this, no `TorchFunctionMode` sees a call."""
+    return torch._C.DisableTorchFunction()
+
+
 def norms_of(tensors: list[Tensor]) -> Sequence[Tensor]:
     """In one call, and on an accelerator in few kernels."""
     return torch._foreach_norm(tensors)
 
 
-def awaits_static_graph(ddp: DistributedDataParallel) -> bool:
-    """Whether DDP would take the next backward pass, of any kind, for the one that it records."""
+def awaits_static_graph(ddp_output: Any) -> bool:
+    """Whether DDP would take the next backward pass through this node, of any kind, for the one that it records."""
+    ddp = ddp_output.ddp_weakref()
     return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
+
+
+def after_accumulation_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    return tensor._post_accumulate_grad_hooks
 
 
 # Patches
@@ -396,27 +396,96 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def _is_compile_wrapper(frame: FrameType) -> bool:
-    code = frame.f_code
-    # Older versions call it `_fn`, as they do the wrapper of `torch.compiler.disable`, which has no `cleanups`.
-    return code.co_name == "compile_wrapper" or (
-        code.co_name == "_fn" and "cleanups" in code.co_varnames and frame.f_globals["__name__"].startswith("torch.")
-    )
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is `torch.compile`'s wrapper, or has had its own `compile` called."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
-def in_compiled_call() -> bool:
-    """Whether the caller runs inside something that `torch.compile` wraps, also while `eager` holds."""
-    frame = inspect.currentframe()
-    while frame and not _is_compile_wrapper(frame):
-        frame = frame.f_back
-    return frame is not None
+def outermost_compiled(model: nn.Module) -> nn.Module | None:
+    """Of the model and its wrappers."""
+    if is_compiled(model):
+        return model
+    return outermost_compiled(model.module) if isinstance(model, DistributedDataParallel) else None
 
 
 @contextmanager
-def _reentrant_checkpoints_run_by(apply: Callable[..., Any]) -> Iterator[None]:
+def around_calls(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+    """Call `before(module, args, kwargs)` and `after(module, args, output)`, outside the module's own `compile`."""
+    if (inner := module._compiled_call_impl) is None:
+        with (
+            uncopied(module.register_forward_pre_hook(before, with_kwargs=True)),
+            uncopied(module.register_forward_hook(after, always_call=True)),
+        ):
+            yield
+        return
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before(module, args, kwargs)
+        output = None
+        try:
+            output = inner(*args, **kwargs)
+            return output
+        finally:
+            after(module, args, output)
+
+    module._compiled_call_impl = call
+    try:
+        yield
+    finally:
+        if module._compiled_call_impl is call:
+            module._compiled_call_impl = inner
+
+
+def skipped_by_compiler(function: Function) -> Function:
+    """The compiler starts no trace at this function. Unlike `torch.compiler.disable`, it breaks no caller's graph."""
+    if hasattr(_FRAMES, "set_code_exec_strategy"):
+        actions = _FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT  # for it, and for what it calls
+        _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(*actions))
+    else:
+        _FRAMES.skip_code(function.__code__)
+    return function
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing the compiler."""
+
+    @skipped_by_compiler
+    @wraps(function)
+    def run(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args)
+        compiler = _FRAMES.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            _FRAMES.set_eval_frame(compiler)
+
+    return cast(Function, run)
+
+
+def untraced(hook: Callable[..., Any], if_compiled: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """A hook that does nothing in a trace or transform. Between the graphs of compiled code, `if_compiled` runs."""
+
+    @skipped_by_compiler
+    def run(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        compiler = _FRAMES.set_eval_frame(None)
+        try:
+            chosen = hook if compiler is None else if_compiled
+            return None if chosen is None or in_transform() else chosen(*args)
+        finally:
+            _FRAMES.set_eval_frame(compiler)
+
+    return run
+
+
+@SharedPatch
+@contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
     """They hide their graph, and refuse `autograd.grad`."""
     before = vars(CheckpointFunction).get("apply")
-    CheckpointFunction.apply = apply  # type: ignore[method-assign]
+    CheckpointFunction.apply = _plain_call  # type: ignore[method-assign]
     try:
         yield
     finally:
@@ -427,20 +496,6 @@ def _reentrant_checkpoints_run_by(apply: Callable[..., Any]) -> Iterator[None]:
 
 def _plain_call(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
     return function(*args)
-
-
-def _visible_checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-    trained = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
-    if not (any(trained) and torch.is_grad_enabled()):  # then the block's parameters get no gradient
-        return super(CheckpointFunction, CheckpointFunction).apply(function, preserve_rng_state, *args)
-    # Through a view, the block's gradients for an input are added up first, as they are in a reentrant one.
-    args = tuple(arg.view_as(arg) if flag else arg for arg, flag in zip(args, trained, strict=True))
-    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
-
-
-without_reentrant_checkpoints = SharedPatch(partial(_reentrant_checkpoints_run_by, _plain_call))
-# This one saves the same memory, for the user's own passes.
-with_visible_checkpoints = SharedPatch(partial(_reentrant_checkpoints_run_by, _visible_checkpoint))
 
 
 @SharedPatch
@@ -455,16 +510,6 @@ def plain_forms() -> Iterator[None]:
         (nn.functional, "hardsigmoid", _plain_forms.hardsigmoid),
     ]
     with sdpa_kernel(SDPBackend.MATH), plain_rnns, _replaced(replacements):
-        yield
-
-
-@SharedPatch
-@contextmanager
-def lazy_plain_forms() -> Iterator[None]:
-    """The same for the user's own forward pass, which must not need more memory than it does without curv."""
-    backends = list(torch.nn.attention._cur_sdpa_kernel_backends())
-    attention = partial(_plain_forms.lazy_attention, nn.functional.scaled_dot_product_attention, backends)
-    with plain_forms, _replaced([(nn.functional, "scaled_dot_product_attention", attention)]):
         yield
 
 
@@ -486,51 +531,120 @@ def plain_rnns() -> AbstractContextManager[None]:
 
 
 @SharedPatch
-def without_tf32() -> AbstractContextManager[None]:
-    """TF32 has the mantissa of float16, and CUDA's convolutions use it by default."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):  # from torch 2.9 on, where reading the old flags raises once the new ones are set
-        return _replaced((owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv))
-    return _replaced((owner, "allow_tf32", False) for owner in (matmul, cudnn))
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 has the mantissa of float16, and CUDA's convolutions use it by default.
+
+    From torch 2.9 on there are old and new flags. Reading an old one raises while they disagree, so both are set."""
+    backends: Any = torch.backends
+    has_new = hasattr(backends.cudnn, "conv")
+    new = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn] if has_new else []
+    with ExitStack() as undo:
+        for owner in (*new, backends.mkldnn.matmul) if has_new else ():  # the old setters also write these
+            undo.callback(_set_precision, owner, owner.fp32_precision)
+        with suppress(RuntimeError):  # the user has made them disagree
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                undo.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        for owner in new:
+            if owner.fp32_precision != "none":
+                _set_precision(owner, "ieee")
+        yield
 
 
-BackwardListener = Callable[[tuple[Any, ...], tuple[Any, ...]], AbstractContextManager[Any] | None]
+def _set_precision(owner: Any, precision: str) -> None:
+    """A flag that is left alone goes on following its parent."""
+    if owner.fp32_precision != precision:
+        owner.fp32_precision = precision
+
+
+class Backward(NamedTuple):
+    """The arguments of a `backward()` call."""
+
+    roots: tuple[Any, ...]
+    gradients: tuple[Any, ...]
+    inputs: tuple[Any, ...]  # the only tensors that get a gradient, if there are any
+
+
+BackwardListener = Callable[[Backward], AbstractContextManager[Any] | None]
 _backward_listeners: list["weakref.ref[BackwardListener]"] = []  # weak, so that an abandoned Monitor can be collected
-_retaining: Any = WeakIdKeyDictionary()
+_saved_hooks_used: set[type] = set()
+_changing_views: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _is_recorded() -> bool:
+    """Whether a backward pass would go into a CUDA graph or to compiled autograd."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return capturing or getattr(compiler, "compiled_autograd_enabled", False)
+
+
+def _noting_hook(method: Callable[..., Any]) -> Callable[..., Any]:
+    @skipped_by_compiler
+    @wraps(method)
+    def noted(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and tensor.grad_fn is not None:
+            tensor.grad_fn.metadata[_HOOKED] = True  # type: ignore[index]
+        return method(tensor, *args, **kwargs)
+
+    return noted
 
 
 @SharedPatch
 @contextmanager
 def _announced_backward() -> Iterator[None]:
-    run, retain = torch.autograd._engine_run_backward, Tensor.retain_grad
+    run, saved_hooks = torch.autograd._engine_run_backward, torch.autograd.graph.saved_tensors_hooks
+    enter, mark_dirty = saved_hooks.__enter__, FunctionCtx.mark_dirty
 
-    def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
-        if not options.get("accumulate_grad") or in_backward():
-            return run(roots, gradients, *args, **options)
+    def with_listeners(roots: Any, gradients: Any, args: Any, options: Any) -> list[Any] | None:
+        """None if it has not run the pass."""
+        if not options.get("accumulate_grad") or in_backward() or _is_recorded():
+            return None
+        backward = Backward(tuple(roots), tuple(gradients), tuple(args[2] if args[2:] else options.get("inputs", ())))
         listeners = [reference() for reference in _backward_listeners.copy()]
-        contexts = [listen(tuple(roots), tuple(gradients)) for listen in listeners if listen]
+        contexts = [context for listen in listeners if listen and (context := listen(backward))]
+        if not contexts:
+            return None
         with ExitStack() as stack:
-            for context in filter(None, contexts):
+            for context in contexts:
                 stack.enter_context(context)
-            return run(roots, gradients, *args, **options)
+            return [run(roots, gradients, *args, **options)]
 
-    def retain_grad(tensor: Tensor) -> None:
-        retain(tensor)
-        if not tensor.is_leaf:
-            _retaining[tensor] = True
+    run_with_listeners = untraced(with_listeners, with_listeners)
 
-    with _replaced([(torch.autograd, "_engine_run_backward", announced), (Tensor, "retain_grad", retain_grad)]):
+    @skipped_by_compiler
+    def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
+        results = run_with_listeners(roots, gradients, args, options)
+        return results[0] if results else run(roots, gradients, *args, **options)
+
+    def noted_enter(hooks: Any) -> None:
+        _saved_hooks_used.add(type(hooks))
+        enter(hooks)
+
+    @skipped_by_compiler
+    def noted_mark_dirty(ctx: Any, *tensors: Tensor) -> None:
+        if any(isinstance(tensor, Tensor) and tensor._is_view() for tensor in tensors):
+            _changing_views.add(ctx)
+        mark_dirty(ctx, *tensors)
+
+    replacements: list[tuple[Any, str, Any]] = [
+        (torch.autograd, "_engine_run_backward", announced),
+        (FunctionCtx, "mark_dirty", noted_mark_dirty),
+    ]
+    replacements += [(Tensor, name, _noting_hook(getattr(Tensor, name))) for name in ("register_hook", "retain_grad")]
+    if not _SHOWS_SAVED_HOOKS:
+        _saved_hooks_used.clear()
+        replacements.append((saved_hooks, "__enter__", noted_enter))
+    with _replaced(replacements):
         yield
-
-
-def retaining_gradients() -> list[Tensor]:
-    """The living tensors on which `retain_grad` was called inside `before_backward`. Any pass adds to their `.grad`."""
-    return list(_retaining.keys())
 
 
 @contextmanager
 def before_backward(listen: BackwardListener) -> Iterator[None]:
-    """Call `listen(roots, their gradients)` before each `backward()`, with its graph whole. Not `autograd.grad`.
+    """Call `listen` before each `backward()`, with its graph whole. Not `autograd.grad`, nor in a trace or transform.
 
     If it returns a context manager, the pass runs inside that.
     """

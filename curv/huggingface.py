@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from curv._errors import InputError
+from curv._logs.folders import new_run_folder
 from curv._monitor.callback import checked_options, requires_extra, with_defaults
-from curv._monitor.log import new_run_folder
 from curv._monitor.monitor import Monitor
 from curv._tune.result import Tuning
 from curv._tune.trainer import tune_trainer
+from curv._workload.randomness import draws_undone
 
 with requires_extra("huggingface"):
     from transformers import TrainerCallback
@@ -94,7 +95,7 @@ def _first_examples(loader: Any) -> Any:
     dataset: Any = loader.dataset
     if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized):
         raise InputError("The training data is a stream, so `analyze_every` needs `probe=(batch, None)`.")
-    with torch.random.fork_rng(devices=[]):  # a collator may draw masks
+    with draws_undone(torch.device("cpu")):  # a collator may draw masks
         return loader.collate_fn([loader.dataset[index] for index in range(min(_PROBE_EXAMPLES, len(dataset)))])
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from curv._errors import InputError
+from curv._logs.folders import new_run_folder
 from curv._monitor.callback import checked_options, requires_extra, with_defaults
-from curv._monitor.log import new_run_folder
 from curv._monitor.monitor import Monitor
 
 with requires_extra("lightning"):
@@ -58,11 +58,11 @@ class MonitorCallback(Callback):
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if self.monitor and self.monitor._watch:
-            self.monitor._watch.begin(batch)
+            self.monitor._watch._guarded(self.monitor._watch.begin, batch)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
         if self.monitor and self.monitor._watch:
-            self.monitor._watch.end(loss)
+            self.monitor._watch._guarded(self.monitor._watch.end, loss)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.on_before_backward(trainer, module, None)  # a step that returns None has no backward pass

@@ -45,12 +45,6 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _no_sharpness_is_hurried(monkeypatch):
-    """Else the machine's speed would decide what is logged. Tests of the hurry set their own clock."""
-    monkeypatch.setattr("curv._monitor.sharpness.perf_counter", lambda: 0.0)
-
-
-@pytest.fixture(autouse=True)
 def _no_workload_or_monitor_is_left_open():
     backward = torch.autograd._engine_run_backward
     yield

@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -44,3 +45,26 @@ def test_tf32_is_switched_off_and_on_again():
     with _torch.without_tf32:
         assert not is_on()
     assert is_on() and torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_torchs_own_switches_work_without_tf32_and_are_put_back(precision):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with _torch.without_tf32:
+            with torch.backends.cudnn.flags(enabled=False):
+                pass
+            assert not (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+        assert torch.get_float32_matmul_precision() == precision and torch.backends.cudnn.allow_tf32
+        assert torch.backends.cuda.matmul.allow_tf32 == (precision != "highest")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="this torch has only the old flags")
+def test_new_flags_that_the_user_has_set_are_put_back():
+    owners = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+    with _torch._replaced(zip(owners, ["fp32_precision"] * 3, ("tf32", "ieee", "tf32"), strict=True)):
+        with _torch.without_tf32:
+            assert "tf32" not in [owner.fp32_precision for owner in owners]
+        assert [owner.fp32_precision for owner in owners] == ["tf32", "ieee", "tf32"]

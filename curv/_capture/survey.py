@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curv._capture.taps import Call, Taps
 from curv._errors import attempt
-from curv._torch import saved_axes, saved_by, shape_of
+from curv._torch import has_saved_hooks, saved_axes, saved_by, shape_of
 from curv._workload import graph
 from curv._workload.cut import Cotangent, Cut, Found, Site, find_owners
 from curv._workload.owners import Owners
@@ -90,12 +90,9 @@ class Survey:
     @cached_property
     def reorders(self) -> bool:
         """Whether the graph indexes by data after a call, and so may shuffle one batch's examples and not another's."""
-        return self.reorders_after(lambda node: getattr(node, "taps", None) is self._taps)
-
-    def reorders_after(self, is_start: Callable[[graph.Node], bool]) -> bool:
         if not (kinds := {kind for kind in set(self._kinds) if kind.__name__.startswith(_REORDERING)}):
             return False
-        follows = graph.Ancestry(is_start)
+        follows = graph.Ancestry(lambda node: getattr(node, "taps", None) is self._taps)
         return any(type(node) in kinds and follows(node) and self._moves_positions(node) for node in self.nodes)
 
     def find(
@@ -112,9 +109,6 @@ class Survey:
                 owners = None
             result[call] = Found(owners, reached)
         return result
-
-    def users_of(self, call: Call) -> list[graph.Node]:
-        return self._users[self.taps[call]]
 
     def place(self, call: Call, owners: Owners) -> None:
         as_assumed = owners.first and (call.broadcast or (call.axes and call.output_shape[0] == self._examples))
@@ -140,6 +134,8 @@ class Survey:
     def _moves_positions(self, node: graph.Node) -> bool:
         kind = graph.kind_of(node)
         if kind == "IndexBackward0":  # `logits[:, last]` and `logits[arange(n), last]` leave each example in its place
+            if self._taps.passive and has_saved_hooks(node):  # reading the index would run the user's hooks
+                return True
             with attempt(), self._taps.active():
                 first = saved_by(node, "indices")[0]
                 in_order = first is None or first.flatten().tolist() == list(range(self._examples))

@@ -125,23 +125,25 @@ class Taps:
         self.receive: Receiver | None = None
         self.names = {id(parameter): name for name, parameter in parameters.items()}
         self.hooks = ExitStack()
-        self._observe, self._passive = observe, passive
+        self._observe, self.passive = observe, passive
         for layer_name, layer in model.named_modules():
             own = own_parameters(layer).items()
             names = {local: self.names[id(value)] for local, value in own if id(value) in self.names}
             is_real = not any(value.is_complex() for _, value in own if value is not None)
             if names and is_real and (rule := rule_for(layer)):
-                hook = partial(self._tap, layer_name, rule, names)
-                # First in line, because a user's hook may change the output.
-                handle = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
-                self.hooks.enter_context(uncopied(handle) if passive else handle)
+                self._attach(layer, partial(self._tap, layer_name, rule, names))
+
+    def _attach(self, layer: nn.Module, hook: Callable[..., Any], hooks: ExitStack | None = None) -> None:
+        # First in line, because a user's hook may change the output.
+        handle = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
+        (hooks or self.hooks).enter_context(uncopied(handle) if self.passive else handle)
 
     def remove(self) -> None:
         self.hooks.close()
 
     @property
     def listening(self) -> bool:
-        return self.enabled and not (self._passive and is_borrowed(self.model))
+        return self.enabled and not (self.passive and is_borrowed(self.model))
 
     @contextmanager
     def active(self, receive: Receiver | None = None) -> Iterator[None]:

@@ -1,18 +1,18 @@
 """The squared norms of one of the user's backward passes: of each example's gradient, and of their sum."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from curv._capture.check import add_up
 from curv._capture.example_norms import ExampleNorms
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
 from curv._monitor.gradient_norms import gradient_norms, shortened
-from curv._monitor.junctions import Gradients
 from curv._monitor.preconditioned import Preconditioned
 from curv._monitor.tally import Sums
 from curv._monitor.trust import Plan
@@ -20,11 +20,10 @@ from curv._optimizers import Divisor
 from curv._rows import Rows, Term, coarsest
 from curv._rows.norms import squares_of
 from curv._rows.precision import without_autocast
-from curv._workload import graph
 
 
 class BackwardPass:
-    """`receive` takes the taps' calls. If `takes_gradients`, the `prehooks` take each parameter's gradient too.
+    """`receive` takes the taps' calls. If `takes_gradients`, the `hooks` take each parameter's gradient too.
 
     `divisors` and `excess` are those of `Preconditioned`. A pass that is verified adds up as any other does, so that a
     resumed run gives the same bits."""
@@ -37,6 +36,7 @@ class BackwardPass:
         excess: float,
         needs_gradients: bool,
         suspects: dict[str, str],
+        parameters: Mapping[str, Tensor],
     ) -> None:
         self.of_examples, self.of_pass = Sums(), Sums()
         self._preconditioned = Preconditioned(divisors, excess, self.of_pass, self.of_examples) if divisors else None
@@ -44,6 +44,10 @@ class BackwardPass:
         self.takes_gradients = self.needs_gradients or plan.verify
         self._plan, self._suspects, self._leaves = plan, suspects, survey.leaves
         self.by_rules = survey.leaves.keys() - plan.by_signs.keys() - plan.left_out.keys() if plan.by_rules else set()
+        # A custom Function, such as a reentrant checkpoint, can give a gradient to parameters that the graph lacks.
+        hidden = () if plan.by_rules or plan.by_signs else parameters.keys() - survey.leaves.keys()
+        self._hidden = {name: value for name, value in parameters.items() if name in hidden and value.requires_grad}
+        self.arrivals = Counter[str]()  # of each parameter's gradient
         self._awaited = survey.uses.copy()
         self._only_uses = set() if divisors else survey.only_uses(self.by_rules)
         self._terms: dict[str, list[Term]] = defaultdict(list)
@@ -51,14 +55,17 @@ class BackwardPass:
         self._norms = ExampleNorms(rough=True)
         self._only_verified: set[str] = set()
         # Those for which the examples' squares follow from their sum's, and from the signed sum's if there is one.
-        self._from_sum = set(survey.leaves if plan.examples == 1 else plan.by_signs)
+        self._from_sum = set(parameters if plan.examples == 1 else plan.by_signs)
         self._of_gradients: list[tuple[str, Tensor]] = []
         self._of_signed: list[tuple[str, Tensor]] = []
 
-    def prehooks(self) -> list[tuple[graph.Node, Callable[[Gradients], None]]]:
-        plan, leaves = self._plan, self._leaves if self.takes_gradients else {}
-        signing = plan.signer.prehooks(on_trial=plan.verify) if plan.signer else ()
-        return [*((node, partial(self._accumulate, name)) for name, node in leaves.items()), *signing]
+    def hooks(self) -> Iterator[tuple[Callable[..., RemovableHandle], Callable[..., None]]]:
+        """Each with the method that registers it."""
+        if self.takes_gradients:
+            for name, node in self._leaves.items():
+                yield node.register_prehook, partial(self._accumulate, name)
+            for name, parameter in self._hidden.items():
+                yield parameter.register_hook, partial(self._accumulate, name)
 
     def receive(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
         if call in self._only_uses and self._norms.add_only_use(call, inputs, backprops):
@@ -80,12 +87,13 @@ class BackwardPass:
                     self._norms.add(name, self._rows(name))
 
     @torch.no_grad()
-    def _accumulate(self, name: str, gradients: Gradients) -> None:
-        if (gradient := gradients[0]) is None:
+    def _accumulate(self, name: str, gradients: Tensor | tuple[Tensor | None] | None) -> None:
+        if (gradient := gradients[0] if isinstance(gradients, tuple) else gradients) is None:
             return
+        self.arrivals[name] += 1
         plan = self._plan
         with without_autocast(gradient.device):
-            signed = plan.pop_signed(name) if name in plan.by_signs else None
+            signed = plan.by_signs.pop(name, None)
             rows = self._rows(name) if name in self._terms and (self._preconditioned or plan.verify) else None
             if rows is not None and plan.verify:
                 self._verify(name, rows, gradient)

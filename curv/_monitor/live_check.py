@@ -1,9 +1,9 @@
 """The Monitor's self-check, on the graph that is about to be backpropagated: who owns each position."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 
@@ -13,7 +13,6 @@ from torch import Tensor
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
 from curv._monitor.axes import SHARED, axis_of, lasts, owners_along
-from curv._monitor.junctions import Junctions, Signer
 from curv._monitor.micro_batch import MicroBatch, outputs_among
 from curv._torch import saved_axes, saved_by, shape_of
 from curv._workload import graph
@@ -38,7 +37,6 @@ class Layout:
     interaction: str = ""  # why the examples have no gradients of their own, beyond BatchNorm
     normalised: bool = False  # whether a batch norm couples them
     lasting: bool = True  # whether it holds for other data
-    junctions: Junctions | None = None  # of the parameters without a rule
 
     def owners(self, calls: Sequence[Call], examples: int) -> list[Owners | None] | None:
         """Each call's in another batch, with None for a shared call; or None if the shapes do not allow it."""
@@ -99,10 +97,8 @@ class LiveGraph:
         cut = self._cut or next(groupings(edges, (), self.examples, self.device, [layout.guess]))[1]
         return cut.pull(cut.weighted(list(self._summands.values()), signs), leaves)
 
-    def check(self, loops: bool) -> Layout:
-        """Try each way to count and group the examples, until one leaves no position shared that depends on them.
-
-        `loops` allows the junctions of a loop, if there are no fewer."""
+    def check(self) -> Layout:
+        """Try each way to count and group the examples, until one leaves no position shared that depends on them."""
         layout, first_count = Layout(interaction="the loss is no sum of one term for each example"), self.examples
         couplers = [node for node in self.nodes if graph.kind_of(node) in _BATCH_NORMS and _couples(node)]
         outputs = {edge: Site.of_vectors(edge, self.examples) for edge in self._outputs if is_data(edge[0])}
@@ -111,9 +107,7 @@ class LiveGraph:
             for tried, (guess, cut, anchors) in enumerate(self._candidates()):
                 self.count(cut.examples)
                 is_plain = guess in GUESSES and guess[1] == "in order" and cut.examples == first_count
-                found, junctions = self._find(
-                    cut, outputs, self._junctions(loops) if is_plain and not couplers else None
-                )
+                found = self._find(cut, outputs)
                 by_edge = {
                     (self.survey.taps[key], 0) if isinstance(key, Call) else key: each for key, each in found.items()
                 }
@@ -121,7 +115,7 @@ class LiveGraph:
                 owned = {edge: each.owners for edge, each in by_edge.items() if each.owners}
                 if not shared and agrees_with(anchors, owned) and self._keeps_input_axis(by_edge):  # type: ignore[arg-type]
                     self._cut, self.owners = cut, [found[call].owners for call in self.survey.calls]
-                    return replace(self._layout(found, guess, is_plain), normalised=bool(couplers), junctions=junctions)
+                    return replace(self._layout(found, guess, is_plain), normalised=bool(couplers))
                 if shared and not tried:
                     layout.interaction = _interaction(shared)
         self.examples = first_count
@@ -143,36 +137,14 @@ class LiveGraph:
         lengths = ((shape_of(*node.next_functions[0])[0], shape_of(node)[0]) for node in cuts)
         return found - {whole for whole, part in lengths if part < whole}
 
-    def _junctions(self, loops: bool) -> Junctions | None:
-        if self.survey.reorders or not all(batch.has_lineage for batch in self.batches):
-            return None
-        tables = (call.names.values() for call in self.survey.unplaced if not self._is_data(call))
-        find = partial(Junctions.find, self.nodes, self._summands, self._leaves_of(self.survey.strays.union(*tables)))
-        return find(loops=False) or (find(loops=True) if loops else None)
-
-    def signer(self, junctions: Junctions, names: Collection[str], draw: Callable[[], Tensor]) -> Signer | None:
-        """For these parameters, if the junctions hold in this graph. `draw` gives the examples' signs."""
-        steps = junctions.steps_in(self.nodes, self._leaves_of(names), self.examples)
-        if not steps or self.survey.reorders_after({step.node for step in steps}.__contains__):
-            return None
-        return Signer(steps, draw(), junctions.confirmed)
-
-    def _leaves_of(self, names: Collection[str]) -> dict[str, graph.Node]:
-        return {name: node for name, node in self.survey.leaves.items() if name in names}
-
-    def _find(
-        self, cut: Cut, outputs: Mapping[graph.Edge, Site], junctions: Junctions | None
-    ) -> tuple[dict[object, Found], Junctions | None]:
-        """The owners of the calls and `outputs`; and the junctions, if the same passes have found theirs."""
+    def _find(self, cut: Cut, outputs: Mapping[graph.Edge, Site]) -> dict[object, Found]:
+        """The owners of the calls and `outputs`."""
         if not (outputs or self.survey.calls):
-            return {}, None
-        sites = junctions.sites(self.nodes, self.examples) if junctions else {}
-        found = self.survey.find(cut, list(self._summands.values()), self.survey.calls, {**outputs, **sites})
+            return {}
+        found = self.survey.find(cut, list(self._summands.values()), self.survey.calls, outputs)
         # A layer that only a penalty uses has no backprops here, and may be as long as the batch by chance.
         of_examples = set(graph.walk(self._summands))
-        found |= {call: Found(None, True) for call, tap in self.survey.taps.items() if tap not in of_examples}
-        at_sites = {key: found.pop(key) for key in sites}
-        return found, junctions if junctions and junctions.learn(sites, at_sites, self._flattened_lengths) else None
+        return found | {call: Found(None, True) for call, tap in self.survey.taps.items() if tap not in of_examples}
 
     def _keeps_input_axis(self, found: Mapping[object, Found]) -> bool:
         """Where the model has swapped its input's first two axes, the examples must be on the second."""

@@ -22,7 +22,7 @@ class MicroBatch:
     inputs: Any
     mixing: str  # the layer that mixes its examples, as BatchNorm does, if there is one
     has_lineage: bool
-    may_rerun: bool  # whether its graph can take more backward passes than the user's
+    obstacle: str  # why its graph may not be rerun, if that is known before it is built
     examples: int = 0
     tokens: Tensor | int = 0
     shapes: tuple[torch.Size, ...] = ()  # of its inputs

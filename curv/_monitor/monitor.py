@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from curv import _torch
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
+from curv._logs.tags import estimate_tags
 from curv._monitor.checkpoint import MonitorState
-from curv._monitor.log import MonitorLog, estimate_tags, parameter_tags
+from curv._monitor.log import MonitorLog, parameter_tags
 from curv._monitor.probe import MonitorProbe
 from curv._monitor.sharpness_log import SharpnessLog
 from curv._monitor.step import NOT_FINITE, Unusable, measure
@@ -27,7 +29,6 @@ from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
 from curv._optimizers import Divisor, NoStepYet, divisors, unwrapped
 from curv._stats.estimate import Estimate, undefined
-from curv._torch import before_backward, eager, own_parameters, unwrap, with_visible_checkpoints
 from curv._workload.parameters import reusable, select_parameters
 
 _PARAMETER_LOG_STEPS = 10
@@ -43,7 +44,8 @@ class Monitor:
     `params` restricts it to some parameters, `optimizer` (Adam, AdamW, RMSprop) sets its coordinates, and
     `scaler` is the loop's `GradScaler`. With `probe=(batch, loss)` it checks itself on that batch, and every
     `analyze_every` steps logs its report, sharpness and spectral density. Ranks are combined unless
-    `distributed=False`, and rank 0 writes to `logdir`, and to wandb if `wandb_project` is given.
+    `distributed=False`, and rank 0 writes to `logdir`, and to wandb if `wandb_project` is given. A compiled model is
+    measured by micro-batches or ranks, unless `eager=True` has the measured steps run uncompiled.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> with Monitor(model) as monitor:
@@ -71,6 +73,7 @@ class Monitor:
         analyze_every: int | None = None,
         distributed: bool = True,
         sharpness_every: Period | None = None,
+        eager: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
@@ -97,15 +100,15 @@ class Monitor:
         plain = optimizer is None or isinstance(unwrapped(optimizer), torch.optim.SGD)
         self._optimizer, self._scaler = optimizer, scaler
         self._conditions()  # refuses another model's optimizer now, not in the middle of a backward pass
-        self._probe = None if probe is None else MonitorProbe(unwrap(model), probe)
+        self._probe = None if probe is None else MonitorProbe(_torch.unwrap(model), probe)
         self._every, self._analyze_every = every, analyze_every
         self._waiting_room = WaitingRoom(self._ranks, needed=bool(analyze_every))
-        self._sharpness = SharpnessLog(unwrap(model), optimizer, scaler, self._ranks)
+        self._sharpness = SharpnessLog(optimizer, scaler, self._ranks)
         self._overhead = Overhead() if "auto" in kinds.values() else None
         self._state = MonitorState(list(self._parameters), not plain, Window(int(window)))
         self._trust, self._trouble = Trust(self._ranks.count), "no step has been measured yet"
         self._label = "total" if params is None else "subset"
-        self._compiled: bool | None = None  # unknown until the model has run
+        self._eager = eager
         self._watch: Watch | None = None  # while a step is measured
         self._hooked: Watch | None = None  # from one measured step to the next
         self._hooks, self._closed = ExitStack(), False
@@ -141,13 +144,18 @@ class Monitor:
 
     @property
     def sharpness(self) -> float:
-        """The top eigenvalue of the training loss's Hessian, at the last step that `sharpness_every` chose."""
-        return self._sharpness.value
+        """The top eigenvalue of the training loss's Hessian, in plain coordinates, when it was last measured."""
+        return self._sharpness.last.value
+
+    @property
+    def preconditioned_sharpness(self) -> float:
+        """The same in `optimizer`'s coordinates, as `curvature(optimizer=)` gives it: of D^-½ H D^-½."""
+        return self._sharpness.last.preconditioned
 
     @property
     def max_learning_rate(self) -> float:
         """The largest rate at which `optimizer` was stable on that step's Hessian."""
-        return self._sharpness.rate
+        return self._sharpness.last.rate
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -164,6 +172,7 @@ class Monitor:
         """Steps that were due but gave no measurement, such as those whose gradients overflowed."""
         return self._state.skipped
 
+    @_torch.uncompiled
     def step(self) -> None:
         """End an optimizer step. Clipping and unscaling may come before or after."""
         if self._closed:
@@ -221,7 +230,7 @@ class Monitor:
         if self._chosen_from != _identities(self._model):
             reshard(self._model)
             chosen = set(select_parameters(self._model, self._params).values())
-            self._parameters = {name: p for name, p in unwrap(self._model).named_parameters() if p in chosen}
+            self._parameters = {name: p for name, p in _torch.unwrap(self._model).named_parameters() if p in chosen}
             self._chosen_from = _identities(self._model)
         return self._parameters
 
@@ -253,10 +262,11 @@ class Monitor:
         if (noise or sharpness) and not self._closed:
             with self._schedule.timing():
                 self._follow_parameters()
+                if self._eager:
+                    self._hooks.enter_context(_torch.eager)
                 if noise:
                     self._start_watch()
-                # In its first step, DDP with a static graph takes any backward pass for the real one.
-                if sharpness and (self._schedule.steps or self._ranks.count == 1):
+                if sharpness:
                     self._sharpness.start(self._parameters, self._schedule, self._hooks)
 
     def _follow_parameters(self) -> None:
@@ -266,21 +276,18 @@ class Monitor:
             self._state = replace(self._state, names=names, window=Window(self._state.window.length))
 
     def _start_watch(self) -> None:
-        if self._compiled is not False:  # compiled code passes over new hooks
-            self._hooks.enter_context(eager)
         if self._hooked and list(map(id, self._hooked.parameters.values())) != list(map(id, self._parameters.values())):
             self._unhook()
         if not self._hooked:
             self._hooked = Watch(
-                unwrap(self._model),
+                self._model,
                 self._parameters,
                 self._trust,
                 self._conditions,
                 by_hand=self._by_hand,
-                compiled=self._compiled,
+                eager=self._eager,
             )
-            self._patches.enter_context(with_visible_checkpoints)
-            self._patches.enter_context(before_backward(self._hooked.listen))
+            self._patches.enter_context(_torch.before_backward(self._hooked.listen))
         self._watch = self._hooked
         self._watch.start_step()
 
@@ -303,7 +310,6 @@ class Monitor:
     def _end_step(self) -> None:
         if self._watch:
             self._watch.end_step()
-            self._compiled = self._watch.compiled
         self._watch = None
         self._hooks.close()
 
@@ -311,8 +317,6 @@ class Monitor:
         if self._probe and not self._probe.checked:
             with self._ranks.together():
                 self._probe.check(list(self._parameters), self._trust)
-        if self._compiled and self._every == 1:
-            self._log.warn_once("runs a compiled model eagerly in the steps that it measures. Try every=20")
         state = self._state
         try:
             measurement = measure(self._ranks.gather(watch.reading()), watch.sharded)
@@ -345,5 +349,5 @@ class Monitor:
 
 def _identities(model: nn.Module) -> list[tuple[int, bool]]:
     """What the choice of parameters depends on, and much quicker to find."""
-    tables = (own_parameters(module).values() for module in model.modules())
+    tables = (_torch.own_parameters(module).values() for module in model.modules())
     return [(id(value), value.requires_grad) for table in tables for value in table if value is not None]

@@ -6,6 +6,7 @@ from glob import escape
 from typing import Any
 
 from torch import nn
+from torch.optim import SGD
 
 from curv._analyze.entry import analyze
 from curv._budget import Budget
@@ -15,7 +16,7 @@ from curv._curvature.operator import Operator
 from curv._errors import CurvError, InputError
 from curv._monitor.log import MonitorLog
 from curv._monitor.trust import Trust
-from curv._optimizers import NoStepYet
+from curv._optimizers import NoStepYet, unwrapped
 from curv._workload import Workload
 from curv._workload.batch import Batch, accepts
 from curv._workload.training_step import step_of
@@ -68,6 +69,8 @@ class MonitorProbe:
             if optimizer is not None:
                 with log.failure_warns("log the largest stable learning rate"), suppress(NoStepYet):
                     hessian = curvature(*problem, kind="hessian", optimizer=optimizer, **options)
+                    if not isinstance(unwrapped(optimizer), SGD):
+                        run.scalars(step, {"hessian/preconditioned_sharpness": hessian.top_eigenvalues(1)[0]})
                     run.scalars(step, {"hessian/max_learning_rate": _rate(hessian, log)})
 
 

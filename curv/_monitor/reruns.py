@@ -1,67 +1,107 @@
-"""Running the user's graph backward again, before their own backward pass, without a trace."""
+"""Which of the user's graphs may be backpropagated again, before their own backward pass.
+
+Only what is known to leave no trace is allowed: torch's own nodes, without hooks, and with memory to spare. Such a
+pass runs none of the user's code, draws no random number and writes to no tensor.
+"""
 
 import inspect
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from curv import _torch
+from curv._budget import Budget
+from curv._capture.taps import is_tap
 from curv._rows.precision import without_autocast
 from curv._workload import graph
-from curv._workload.rollback import RandomState
 
-_COLLECTIVES = "dist", "gather", "reduce", "all_to_all", "alltoall", "parallel", "sync"
-
-
-@contextmanager
-def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A checkpointed block runs again in each pass, and so would move running statistics and power iterations."""
-    kept: dict[nn.Module, list[tuple[str, Tensor, Tensor]]] = {}
-
-    def before_rerun(undo: ExitStack, module: nn.Module, args: Any) -> None:
-        if module in kept:
-            rewind(module)
-        else:
-            buffers = _torch.own_buffers(module).items()
-            kept[module] = [(name, buffer, buffer.clone()) for name, buffer in buffers if buffer is not None]
-            undo.callback(rewind, module)
-
-    def rewind(module: nn.Module) -> None:
-        for name, buffer, values in kept[module]:
-            _torch.own_buffers(module)[name] = buffer
-            buffer.data.copy_(values)  # unseen by the graph, which may have saved the buffer
-
-    with ExitStack() as stack:
-        for module in model.modules():
-            if _torch.own_buffers(module) and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(partial(before_rerun, stack), prepend=True))
-        for tensor in _torch.retaining_gradients():
-            stack.callback(setattr, tensor, "grad", None if tensor.grad is None else tensor.grad.clone())
-        with torch.enable_grad(), without_autocast(device), RandomState(device).replayed():
-            yield
+COMPILED = "compiled code allows none (a Monitor with eager=True runs its measured steps uncompiled)"
+_HOOK = "they would run a gradient hook or add to a retained gradient"
+_VIEWS = graph.REARRANGING - graph.kinds("ToCopy", "Clone") | graph.kinds("T", "Expand", "Select")
+_LARGEST_ALIVE = 4  # gradients of the largest activation's size that one pass holds at once
+_GRAPHS_TWICE = 4  # copies of all activations: the gradient's own graph, and a pass through both
+_COLLECTIVES = "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "isend", "irecv", "send", "recv"
 
 
 @contextmanager
-def repeatable(nodes: Iterable[graph.Node]) -> Iterator[None]:
-    """Custom Functions are written for one backward pass, and may use up what they saved."""
-    with ExitStack() as stack:
-        for node in nodes:
-            if graph.is_foreign(node) and graph.kind_of(node) != _torch.DDP_OUTPUT_NODE:
-                stack.enter_context(_torch.repeatable(node))
+def rerunning(device: torch.device) -> Iterator[None]:
+    with torch.enable_grad(), without_autocast(device):
         yield
 
 
+def obstacle_to_rerun(nodes: Sequence[graph.Node], device: torch.device, twice: bool = False) -> str:
+    """Why these nodes allow no extra passes, or "" if they do. `twice` is for second derivatives."""
+    for node in nodes:
+        if obstacle := _obstacle_at(node):
+            return obstacle
+    return "" if Budget(None, device).fits(_bytes_needed(nodes, twice)) else "there is no memory to spare for them"
+
+
+def is_compiled_graph(node: graph.Node) -> bool:
+    return graph.kind_of(node).startswith("CompiledFunction")
+
+
+def _obstacle_at(node: graph.Node) -> str:
+    kind = graph.kind_of(node)
+    if kind == "CopySlices" and (function := _torch.hidden_function()):
+        return f"they would run the custom code of {function}"
+    if kind == "AccumulateGrad":  # extra passes do not run this node, so hooks on it, such as DDP's, are harmless
+        if _torch.is_sharded(node.variable):
+            return "the parameters are sharded"
+        return _HOOK if _torch.gradient_hooks(node.variable) else ""
+    if kind == _torch.DDP_OUTPUT_NODE:
+        if _torch.awaits_static_graph(node):
+            return "DDP would record them as its static graph"
+    elif not (_torch.is_builtin(node) or is_tap(node)):
+        return _foreign(node)
+    if _torch.has_saved_hooks(node):
+        return "they would run a checkpoint or another hook on saved tensors"
+    return _HOOK if _torch.has_tensor_hook(node) or not all(map(_is_ours, _torch.hooks_of(node))) else ""
+
+
+def _foreign(node: graph.Node) -> str:
+    if is_compiled_graph(node):
+        return COMPILED
+    known = {"CheckpointFunctionBackward": "a checkpoint", "BackwardHookFunctionBackward": "a module's backward hook"}
+    return f"they would run {known.get(graph.kind_of(node), f'the custom code of {node.name()}')}"
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("curv.")
+
+
+def _bytes_needed(nodes: Iterable[graph.Node], twice: bool) -> int:
+    """Beyond what the graph holds, from the sizes of the tensors that its nodes made."""
+    leaves, activations = 0, [0]
+    for node in nodes:
+        if (kind := graph.kind_of(node)) == "AccumulateGrad":
+            leaves += node.variable.nbytes
+        elif kind not in _VIEWS and kind != _torch.DDP_OUTPUT_NODE and not is_tap(node):
+            activations.append(prod(_torch.shape_of(node)) * _torch.dtype_of(node).itemsize)
+    return 2 * leaves + (_GRAPHS_TWICE * sum(activations) if twice else _LARGEST_ALIVE * max(activations))
+
+
 def collective_in(nodes: Iterable[graph.Node]) -> str:
-    """A custom Function whose backward seems to wait for the other ranks, so that one rank cannot rerun it alone."""
-    foreign = (node for node in nodes if graph.is_foreign(node) and graph.kind_of(node) != _torch.DDP_OUTPUT_NODE)
-    functions: set[Any] = set(map(_torch.function_of, foreign))
-    for function in functions:
-        code = getattr(inspect.unwrap(function.backward), "__code__", None)
-        words = " ".join([function.__module__, function.__name__, *(code.co_names if code else ())]).lower()
-        if any(word in words for word in _COLLECTIVES):
+    """A custom Function whose backward talks to other ranks, so that their gradients are not independent.
+
+    SyncBatchNorm is passed over: the statistics of a large batch hardly depend on any one rank."""
+    functions: set[Any] = {_torch.function_of(node) for node in nodes if graph.is_foreign(node)}
+    for function in sorted(functions, key=lambda function: function.__name__):
+        if function.__name__ != "SyncBatchNorm" and _communicates(function.backward):
             return function.__name__
     return ""
+
+
+def _communicates(function: Any, depth: int = 2) -> bool:
+    """Whether its code names a collective, or a global function that does."""
+    function = inspect.unwrap(function)
+    if not inspect.isfunction(function):
+        return False
+    names = function.__code__.co_names
+    if any(name.lower().replace("_", "").startswith(word.replace("_", "")) for name in names for word in _COLLECTIVES):
+        return True
+    called = (function.__globals__.get(name) for name in names) if depth else ()
+    return any(_communicates(each, depth - 1) for each in called if inspect.isfunction(each))

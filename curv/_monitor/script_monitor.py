@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from curv import _torch
 from curv._errors import CurvError, from_signal_handler
-from curv._monitor.log import MonitorLog, layer_shares
+from curv._logs.tags import layer_shares
+from curv._monitor.live_hooks import with_fast_path
+from curv._monitor.log import MonitorLog
 from curv._monitor.monitor import Monitor
 from curv._monitor.time_share import MINUTE, PLANNED
+from curv._monitor.watch import is_training
 from curv._monitor.wrappers import reshard
-from curv._workload.workload import is_borrowed
 
 Write = Callable[[int, Mapping[str, float]], None]
 
@@ -121,15 +123,20 @@ class _PartsMonitor(Monitor):
         return {name: value for name, value in self._given.items() if value.requires_grad} or self._given
 
     def _start_watch(self) -> None:
-        self._unhook()  # so that these hooks come ahead of the watch's own
+        self._unhook()  # so that this listener comes ahead of the watch's own
         self._hooks.enter_context(_torch.before_backward(self._before_backward))
-        self._opener, trained = None, set(map(id, self._parameters.values()))
-        for layer in self._model.modules():
-            if held := trained.intersection(map(id, layer.parameters())):
-                self._keep(layer.register_forward_pre_hook(self._enter, with_kwargs=True))
-                if held == trained:
-                    self._keep(layer.register_forward_hook(self._leave, always_call=True))
         super()._start_watch()
+        assert self._watch
+        enter, leave = self._watch.entry_hook(self._enter), self._watch.exit_hook(self._leave)
+        self._opener, trained = None, set(map(id, self._parameters.values()))
+        spared = with_fast_path(self._model) - {self._model}
+        for layer in self._model.modules():
+            if layer in spared or isinstance(layer, torch.jit.ScriptModule):
+                continue
+            if held := trained.intersection(map(id, layer.parameters())):
+                self._keep(layer.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
+                if held == trained:
+                    self._keep(layer.register_forward_hook(leave, always_call=True))
 
     def _finish_step(self, step: int) -> None:
         if self._watch and (failure := max(self._ranks.gather(self._watch.failure))):
@@ -137,24 +144,25 @@ class _PartsMonitor(Monitor):
             self._schedule.cancel("every")
             self._log.warn_once(f"stops measuring the noise scale: {failure}")
         super()._finish_step(step)
+        if caveat := self._sharpness.last.caveat:
+            self._log.warn_once(f"logs `hessian/max_learning_rate`, but {caveat}", "young optimizer")
 
     def _keep(self, handle: Any) -> None:
         self._hooks.enter_context(_torch.uncopied(handle))
 
-    def _enter(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        training = torch.is_grad_enabled() and not _torch.in_backward() and not is_borrowed(layer)
-        if self._watch and self._opener is None and training:
+    def _enter(self, obstacle: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._watch and self._opener is None and is_training(layer):
             self._opener = layer
-            self._watch._guarded(self._watch.begin, *args, kwargs)
+            self._watch.begin(*args, kwargs, obstacle=obstacle)
 
     def _leave(self, layer: nn.Module, args: Any, outputs: Any) -> None:
         if self._watch and self._opener is layer:
             self._opener = None
-            self._watch._guarded(self._watch.end, outputs)
+            self._watch.end(outputs)
 
-    def _before_backward(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
-        if self._opener is not None:
-            self._leave(self._opener, (), roots)
+    def _before_backward(self, backward: _torch.Backward) -> None:
+        if self._watch and self._opener is not None:
+            self._watch._guarded(self._leave, self._opener, (), backward.roots)
 
     def _details(self, step: int) -> dict[str, float]:
         state = self._state

@@ -1,102 +1,82 @@
 """The sharpness of the user's own loss, from the graph that is about to be backpropagated."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from curv._budget import Budget
 from curv._curvature.products import HessianProduct
 from curv._curvature.stability import UpdateRule, flat_scale, rate_from
-from curv._errors import CurvError, InputError, MemoryLimitError
+from curv._errors import CurvError, InputError, MemoryLimitError, from_signal_handler
 from curv._linalg.lanczos import Eigenpairs, lanczos
 from curv._linalg.matrix import Matrix, norm
-from curv._monitor.reruns import collective_in, repeatable, undisturbed
-from curv._optimizers import NoStepYet, divisors
+from curv._monitor.reruns import obstacle_to_rerun, rerunning
+from curv._monitor.second_derivatives import with_second_derivatives
+from curv._optimizers import divisors
 from curv._rows import working_dtype
 from curv._rows.norms import sq_norm
+from curv._torch import Backward
 from curv._workload import graph
 
 _TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
-_MAX_PRODUCTS = 24
-_FEWEST_PRODUCTS = 3  # they gave 0.7 to 1 of the eigenvalue on ten models
-_SET_UP_PRODUCTS = 3  # what the gradient and the test of symmetry cost
+_MAX_PRODUCTS = 60
 _MOST_VECTORS, _FEWEST_VECTORS = 20, 11  # of the parameters' size; Lanczos restarts to stay within them
 _MOST_SCALE = 1024.0  # second derivatives overflow float16 before the gradients do
 _MAX_TRIES = 3  # in one step; a line search throws dozens of gradients away
-_NO_TIME = "The stable rate waits for the next measurement, to save time"
+_NOT_CONVERGED = f"its search has not converged after {_MAX_PRODUCTS} Hessian products"
 
 
 class Sharpness(NamedTuple):
+    """What is not known is NaN."""
+
     value: float
     shares: dict[str, float]  # each parameter's part of the top eigenvector's squared norm
-    rate: float | None  # the largest stable learning rate
-    caveat: str  # why that rate is missing, or not to be trusted
-    is_rough: bool = False  # whether the search was cut short to save time, so that `value` errs low
-
-    @property
-    def is_hurried(self) -> bool:
-        return self.is_rough or self.caveat == _NO_TIME
-
-
-class _Pace:
-    """Called after each product. It goes by the quickest, since an import or another program may hold one up."""
-
-    def __init__(self, seconds: float) -> None:
-        self.products, self._seconds = 0, seconds
-        self._quickest, self._last = math.inf, perf_counter()
-
-    def __call__(self) -> bool:
-        """Whether to stop."""
-        now = perf_counter()
-        self.products, self._quickest, self._last = self.products + 1, min(self._quickest, now - self._last), now
-        return self.products >= _FEWEST_PRODUCTS and not self.allows(1)
-
-    def allows(self, further: int) -> bool:
-        return (_SET_UP_PRODUCTS + self.products + further) * self._quickest <= self._seconds
+    preconditioned: float = math.nan  # in the optimizer's coordinates
+    is_adaptive: bool = False  # whether those differ from the plain ones
+    rate: float = math.nan  # the largest stable learning rate
+    caveat: str = ""  # why that rate says little about later steps
 
 
 class SharpnessWatch:
     """Measures the first backward pass of one optimizer step, which stands for all of them.
 
     `passes` is how many the step is expected to have, and `verified` says that an earlier step's graph could be
-    differentiated twice. It tries to stay within `seconds`. Nothing that fails here reaches the user's `backward()`.
+    differentiated twice. Nothing that fails here reaches the user's `backward()`.
     """
 
     def __init__(
         self,
-        model: nn.Module,
         parameters: Mapping[str, Tensor],
         optimizer: Any,
         scaler: Any,
         *,
         passes: int,
         verified: bool,
-        ranks: int,
         timing: AbstractContextManager[None],
-        seconds: float,
     ) -> None:
-        self._model, self._parameters, self._optimizer, self._scaler = model, parameters, optimizer, scaler
-        self._expected, self._ranks, self._timing = passes, ranks, timing
-        self._verified, self._seconds = verified, seconds
+        self._parameters, self._optimizer, self._scaler = parameters, optimizer, scaler
+        self._expected, self._verified, self._timing = passes, verified, timing
         self._found: Sharpness | None = None
         self._witness: Tensor | None = None  # a parameter that the measured pass gives a gradient
         self._tries = 0
         self.passes = 0
-        self.failure = ""
+        self.skipped = ""  # what this step gives no value for, and why
+        self.failure = ""  # why no later step should try
 
-    def listen(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
+    def listen(self, backward: Backward) -> None:
         if self.failure:
             return
         with self._timing:
             try:
-                self._take(roots, gradients)
+                self._take(backward)
             except Exception as error:  # only its text is kept: its traceback would hold the graph
+                if from_signal_handler(error):
+                    raise
                 self.failure = str(error) if isinstance(error, CurvError) else f"{type(error).__name__}: {error}"
 
     def result(self) -> Sharpness | None:
@@ -104,10 +84,13 @@ class SharpnessWatch:
         if (found := self._found) is None:
             return None
         excess = self.passes / self._expected  # exact but for weight decay's part in the rate
-        return found._replace(value=found.value * excess, rate=found.rate and found.rate / excess)
+        return found._replace(
+            value=found.value * excess, preconditioned=found.preconditioned * excess, rate=found.rate / excess
+        )
 
-    def _take(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
-        nodes = list(graph.walk(graph.edge_of(root) for root in roots))
+    def _take(self, backward: Backward) -> None:
+        edges = (graph.edge_of(root) if isinstance(root, Tensor) else root[:2] for root in backward.roots)
+        nodes = list(graph.walk(edges))
         leaves = set(map(id, graph.leaves(nodes)))
         reached = [parameter for parameter in self._parameters.values() if id(parameter) in leaves]
         if not reached:
@@ -117,10 +100,11 @@ class SharpnessWatch:
         self.passes += 1
         if self.passes == 1 and self._tries < _MAX_TRIES:
             self._witness, self._tries = reached[-1], self._tries + 1
-            if self._ranks > 1 and (function := collective_in(nodes)):
-                raise CurvError(f"{function} would wait for the other ranks")
-            with undisturbed(self._model, reached[0].device), repeatable(nodes):
-                self._found = self._measure(roots, gradients)
+            if obstacle := obstacle_to_rerun(nodes, reached[0].device, twice=True):
+                self.skipped = f"the sharpness: it takes extra backward passes, and {obstacle}"
+                return
+            with rerunning(reached[0].device), with_second_derivatives(nodes):
+                self._found = self._measure(backward.roots, backward.gradients)
 
     def forget(self) -> None:
         """The passes so far were not this step's: their gradients have been thrown away."""
@@ -140,36 +124,44 @@ class SharpnessWatch:
             return None
         if not self._verified:
             product.require_twice_differentiable(hessian.dtype)
-        pace = _Pace(self._seconds)
-        top = _top(hessian, product.flat_gradient(), pace)
+        top = _top(hessian, product.flat_gradient())
+        if not top.converged:
+            self.skipped = f"the sharpness: {_NOT_CONVERGED}"
+            return None
         value, parts = float(top.values), top.vectors.flatten().split([p.numel() for p in self._parameters.values()])
         shares = dict(zip(self._parameters, torch.stack([sq_norm(part) for part in parts]).tolist(), strict=True))
-        converged, hurried = top.converged, not pace.allows(pace.products)
         del top, parts
-        rate, caveat = self._stable_rate(product, hessian, value, hurried)
-        return Sharpness(value, shares, rate, caveat, hurried and not converged)
+        found = Sharpness(value, shares)
+        return found if self._optimizer is None else self._with_optimizer(found, product, hessian)
 
-    def _stable_rate(
-        self, product: "_LiveProduct", hessian: Matrix, top: float, hurried: bool
-    ) -> tuple[float | None, str]:
-        if self._optimizer is None:
-            return None, ""
+    def _with_optimizer(self, found: Sharpness, product: "_LiveProduct", hessian: Matrix) -> Sharpness:
         try:
             rule = UpdateRule.of(self._optimizer, self._parameters)
             gradients = {name: None if g is None else g * self._expected for name, g in product.gradients.items()}
             scale, sign = flat_scale(divisors(self._optimizer, self._parameters), gradients), rule.sign
-        except NoStepYet:
-            return None, ""
-        except InputError:
-            return None, f"No stable rate is known for this {self._optimizer.__class__.__name__}"
+        except InputError:  # an optimizer of another kind, or one that has not stepped
+            return found
         del gradients
-        start = product.flat_gradient() if scale is None else product.flat_gradient().mul_(scale)
-        if scale is None and sign > 0 and len(set(rule.responses)) == 1:  # the same eigenvector leads: spare the passes
+        start, top, caveat = product.flat_gradient(), found.value, rule.caveat
+        if scale is not None:
+            scaled = UpdateRule.of(None, self._parameters).sharpness(hessian, scale, 1)  # D^-½ H D^-½
+            top = self._top_value(scaled, start.mul_(scale))
+            del scaled
+        found = found._replace(preconditioned=top, is_adaptive=scale is not None)
+        if math.isnan(top):
+            return found
+        if sign > 0 and len(set(rule.responses)) == 1 and (scale is None or not rule.responses[0].l2):
+            # The same eigenvector leads, so one dimension is enough.
             hessian = Matrix(lambda vectors: vectors * top, 1, hessian.dtype, hessian.device)
-            rule, start = UpdateRule(rule.responses[:1], [1]), start[:1]
-        elif hurried:
-            return None, _NO_TIME
-        return rate_from(float(_top(rule.sharpness(hessian, scale, sign), start).values)), rule.caveat
+            rule, start, scale = UpdateRule(rule.responses[:1], [1]), start[:1], None
+        limit = self._top_value(rule.sharpness(hessian, scale, sign), start)
+        return found if math.isnan(limit) else found._replace(rate=rate_from(limit), caveat=caveat)
+
+    def _top_value(self, matrix: Matrix, guide: Tensor) -> float:
+        if (top := _top(matrix, guide)).converged:
+            return float(top.values)
+        self.skipped = f"the stable rate: {_NOT_CONVERGED}"
+        return math.nan
 
 
 class _Loss(NamedTuple):
@@ -222,10 +214,8 @@ class _Guided(Matrix):
         return vectors
 
 
-def _top(matrix: Matrix, gradient: Tensor, gives_up: Callable[[], bool] = lambda: False) -> Eigenpairs:
+def _top(matrix: Matrix, gradient: Tensor) -> Eigenpairs:
     """The gradient lies largely along the sharpest directions, so a start near it saves products."""
     matrix = replace(_Guided(**vars(matrix)), guide=gradient, capacity=matrix.capacity - 1)
     generator = torch.Generator("cpu").manual_seed(0)
-    return lanczos(
-        matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator, gives_up=gives_up
-    )
+    return lanczos(matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator)

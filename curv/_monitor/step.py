@@ -9,6 +9,8 @@ from curv._monitor.window import Step
 from curv._stats.noise_scale import two_batch
 
 NOT_FINITE = "the gradients are not finite"
+HIDDEN = "a custom Function hides its use from the graph"
+_MOST_UNEVEN = 1.1  # beyond this ratio of sizes, the estimate would depend on how the loop weights its micro-batches
 _IN_PARTS = "its gradient for one batch arrives in several backward passes"
 
 
@@ -20,6 +22,7 @@ class Measurement(NamedTuple):
     step: Step
     left_out: dict[str, str]
     coarse: str  # why whole micro-batches stand in for examples, if they do
+    size: float  # of the batches that are compared: 1, or the examples of a micro-batch
     joined: bool  # whether several calls of the model, whose examples may be the same, had one backward pass
 
 
@@ -27,7 +30,10 @@ def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measure
     """`sharded` tells, for each parameter in order, whether a rank holds only a part of its gradient."""
     sizes = [size for reading in readings for size in reading.sizes]
     if not sizes and not any(reading.flaw for reading in readings):
-        raise Unusable("no backward pass went through a call of the model. Call it as model(x), before step()")
+        raise Unusable(
+            "no backward pass went through a call of the model. Call it as model(x), before step(), and outside of "
+            "torch.func, forward mode and tracing"
+        )
     if not all(reading.is_finite for reading in readings):
         raise Unusable(NOT_FINITE)
     if flaw := max(reading.flaw for reading in readings):
@@ -43,13 +49,18 @@ def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measure
     if _covers_nothing(left_out, of_sum):
         coarse = coarse or "no parameter has per-example norms ({}: {})".format(*next(iter(left_out.items())))
     if coarse:
-        left_out = in_parts
-        if _covers_nothing(left_out, of_sum):
+        if _covers_nothing(in_parts, of_sum):
             raise Unusable("one batch had several backward passes. Add up the losses and run one")
         if len(sizes) < 2:
             raise Unusable(f"{coarse}, so the noise scale needs two micro-batches or two ranks in each step")
         if not all(reading.has_passes for reading in readings):
             raise Unusable(f"{coarse}, but only in some of the step's micro-batches")
+        if max(sizes) > _MOST_UNEVEN * min(sizes):
+            raise Unusable(f"{coarse}, so the noise scale needs micro-batches and ranks of one size")
+        seen = zip(sharded, *(reading.of_passes for reading in readings), strict=True)
+        left_out = {name: HIDDEN for name, *norms in seen if of_sum[name] and not any(norms)} | in_parts
+        if _covers_nothing(left_out, of_sum):
+            raise Unusable("the gradients are written into `.grad` by other means than autograd's")
         units, size, of_units = len(sizes), harmonic_mean(sizes), [reading.of_passes for reading in readings]
     elif sum(sizes) < 2:
         raise Unusable("the noise scale needs at least two examples in each step")
@@ -65,7 +76,7 @@ def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measure
     share = _covered(left_out, of_sum) / whole if whole else float(left_out.keys().isdisjoint(of_sum))
     tokens = sum(reading.tokens for reading in readings)
     joined = any(reading.joined for reading in readings)
-    return Measurement(Step.of(moments, share, sum(sizes), tokens), left_out, coarse, joined)
+    return Measurement(Step.of(moments, share, sum(sizes), tokens), left_out, coarse, size, joined)
 
 
 def _of_sum(held: Sequence[float], in_shards: bool) -> float:

@@ -15,7 +15,6 @@ Period = int | Literal["auto"]
 DEFAULT_SHARE = 0.05
 PLANNED = 0.7  # of a share; the rest is for the logs' upkeep, and for errors of timing
 MINUTE = 60.0  # a shorter run may spend more than its share
-_FULL_OVER_HURRIED = 3
 _PLAIN_STEPS = 3  # the fewest whose median is not the step that compiled
 _SLOWEST = 10  # a measured step that takes longer than this many plain ones also held an evaluation or a checkpoint
 _SET_UP_SECONDS = 0.1
@@ -73,10 +72,6 @@ class Allowance:
             needed *= needed / self._advance
         return needed - (training_time() - self._since)
 
-    def expect(self, factor: float) -> None:
-        """The next purchase will cost this many times the last."""
-        self._spent_at_purchase = self.spent - factor * (self.spent - self._spent_at_purchase)
-
     def buy(self) -> None:
         """Whatever is charged from now on is the new price."""
         self._spent_at_purchase, self._earned_at_purchase = self.spent, self._earned
@@ -113,13 +108,6 @@ class Schedule:
 
     def timing(self) -> AbstractContextManager[None]:
         return self._allowances[self._turn] if self._turn else nullcontext()
-
-    def seconds_for(self, kind: str) -> float:
-        """A first measurement is taken before it is paid for, so it should fit in a minute's share."""
-        return self._share * MINUTE if kind in self._allowances and self.steps < len(self._allowances) else math.inf
-
-    def was_hurried(self, kind: str) -> None:
-        self._allowances[kind].expect(_FULL_OVER_HURRIED)
 
     def cancel(self, kind: str) -> None:
         self._fixed.pop(kind, None)

@@ -12,24 +12,39 @@ from torch.utils.hooks import RemovableHandle
 from curv import _torch
 from curv._capture.rules import may_mix_examples, mixes_examples
 from curv._capture.survey import Survey
-from curv._capture.taps import Taps
+from curv._errors import from_signal_handler
 from curv._monitor.backward_pass import BackwardPass
 from curv._monitor.gradient_norms import gradient_norms
 from curv._monitor.live_check import LiveGraph
+from curv._monitor.live_hooks import LiveLineage, LiveTaps
 from curv._monitor.micro_batch import MicroBatch, outputs_among
+from curv._monitor.reruns import COMPILED, is_compiled_graph
+from curv._monitor.step import HIDDEN
 from curv._monitor.tally import Reading, Tally
 from curv._monitor.trust import Plan, Trust
 from curv._monitor.wrappers import is_fsdp, local_sq_norm
 from curv._optimizers import Divisor
-from curv._workload.graph import edge_of
-from curv._workload.lineage import Lineage
+from curv._workload.graph import edge_of, leaves
 from curv._workload.parameters import describe
 from curv._workload.tree import tensors_in
 from curv._workload.workload import is_borrowed
 
-_NO_CALL = "no backward pass may go around the model. Call it as model(x), not its `forward` or its parts"
+_NO_CALL = (
+    "no backward pass may go around the model. Call it as model(x), not its `forward` or its parts, "
+    "and outside of torch.func, forward mode and compiled functions"
+)
 _NO_BATCH_AXIS = "the model's inputs hold no tensor with a batch axis"
-_HIDDEN = "a custom Function hides its use from the graph"
+_NO_COMPILED_CALL = (
+    "it cannot see the calls of a model inside compiled code. Give the Monitor what torch.compile returns for the "
+    "model, or eager=True"
+)
+_SHARDED = "the parameters are sharded"
+_NOT_ASKED_FOR = "backward(inputs=...) passes it over"
+
+
+def is_training(module: nn.Module) -> bool:
+    """Whether a call of the module is the user's own, builds a graph, and is no checkpoint's recomputation."""
+    return torch.is_grad_enabled() and not _torch.in_backward() and not is_borrowed(module)
 
 
 class Watch:
@@ -37,7 +52,7 @@ class Watch:
 
     A forward pass is a call of the model or, with `by_hand`, whatever runs between `begin` and `end`.
     `conditions` gives a step's loss scale and each parameter's divisor, before its first backward pass.
-    `compiled` says whether the model is compiled; None has it found out.
+    `eager` says that nothing runs compiled in these steps.
     """
 
     def __init__(
@@ -48,22 +63,25 @@ class Watch:
         conditions: Callable[[], tuple[float, Mapping[str, Divisor]]],
         *,
         by_hand: bool,
-        compiled: bool | None,
+        eager: bool,
     ) -> None:
-        self.parameters, self.compiled = parameters, compiled
-        self._model, self._trust, self._conditions = model, trust, conditions
+        compiled = None if eager else _torch.outermost_compiled(model)
+        self._model = model = _torch.unwrap(model)
+        self.parameters, self._trust, self._conditions = parameters, trust, conditions
         self.sharded = {name: _torch.is_sharded(value) for name, value in parameters.items()}
         self._is_sharded = any(self.sharded.values())
         self._running: list[MicroBatch] = []
-        self._lineages: list[Lineage] = []
-        self._following = ExitStack()
+        self._lineages: list[LiveLineage] = []
+        self._during_call = ExitStack()
         self._divisors: Mapping[str, Divisor] = {}
-        self._finding_out = False
         self.failure = ""
         self._start_tally()
-        self._taps = Taps(model, parameters, observe=self._observe, passive=True)
-        self._taps.enabled = False
         layers = dict(model.named_modules())
+        has_compiled = compiled is not None or (not eager and any(map(_torch.is_compiled, layers.values())))
+        self._obstacle = _SHARDED if self._is_sharded else COMPILED if has_compiled else ""
+        self._taps = LiveTaps(model, parameters, self._observe, self._guarded, tapping=not self._obstacle)
+        self._whole = dict(parameters)  # as the graph holds them
+        self._attention = [layer for layer in layers.values() if isinstance(layer, nn.MultiheadAttention)]
         self._mixers = {name: layer for name, layer in layers.items() if may_mix_examples(layer)}
         self._swapped = [
             (name, layer, local)
@@ -72,22 +90,30 @@ class Watch:
             if (name := self._taps.names.get(id(value))) and _torch.is_sharded(value)
         ]
         if not by_hand:
-            self._keep(model.register_forward_pre_hook(self._enter, with_kwargs=True))
-            self._keep(model.register_forward_hook(self._leave, always_call=True))
+            enter, leave = self.entry_hook(self._enter), self.exit_hook(self._leave)
+            self._taps.hooks.enter_context(_torch.around_calls(model if compiled is None else compiled, enter, leave))
         for name, layer in layers.items():
             if vars(layer).get("batch_first") is False:
-                self._keep(layer.register_forward_pre_hook(partial(self._check_axes, name), with_kwargs=True))
+                check = self.exit_hook(partial(self._check_axes, name))
+                self._keep(layer.register_forward_pre_hook(check, with_kwargs=True))
             if is_fsdp(layer):
-                self._keep(layer.register_forward_pre_hook(self._name_whole_parameters))
+                self._keep(layer.register_forward_pre_hook(self.exit_hook(self._name_whole_parameters)))
 
-    def listen(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> AbstractContextManager[None] | None:
+    def entry_hook(self, work: Callable[..., None]) -> Callable[..., None]:
+        """A forward hook that cannot fail or be traced. `work` first gets the call's obstacle to a rerun, if any."""
+        return _torch.untraced(partial(self._guarded, work, ""), partial(self._guarded, work, COMPILED))
+
+    def exit_hook(self, work: Callable[..., None]) -> Callable[..., None]:
+        """The same without that argument."""
+        return _torch.untraced(guarded := partial(self._guarded, work), guarded)
+
+    def listen(self, backward: _torch.Backward) -> AbstractContextManager[None] | None:
         """For `before_backward`."""
-        return self._guarded(self._before_backward, roots, gradients) if self._taps.enabled else None
+        return self._guarded(self._before_backward, backward) if self._taps.enabled else None
 
     def start_step(self) -> None:
         self._start_tally()
         self.failure = ""
-        self._finding_out = self.compiled is None
         self._taps.enabled = True
 
     def end_step(self) -> None:
@@ -99,26 +125,28 @@ class Watch:
     def close(self) -> None:
         self._taps.remove()
 
-    def begin(self, *inputs: Any) -> None:
+    def begin(self, *inputs: Any, obstacle: str = "") -> None:
+        if self._running:  # a model that calls itself
+            self._running.append(self._running[0])
+            return
         mixing = next((describe(name, layer) for name, layer in self._mixers.items() if mixes_examples(layer)), "")
         ddp = _torch.running_ddp()
         if ddp is not None and ddp.process_group.size() != self._trust.ranks:
             self._tally.flaw = "DDP averages over other ranks than the monitor combines"
-        may_rerun = not (self._is_sharded or (ddp is not None and _torch.awaits_static_graph(ddp)))
-        self._look_for_compiler()
-        follows = self._trust.wants_lineage and may_rerun and not self._running and not _torch.in_backward()
-        self._running.append(MicroBatch(inputs, mixing, follows, may_rerun))
+        obstacle = self._obstacle or obstacle
+        # In evaluation mode, attention would give up its fused kernel under any TorchFunctionMode.
+        follows = self._trust.wants_lineage and not obstacle and all(layer.training for layer in self._attention)
+        self._running.append(MicroBatch(inputs, mixing, follows, obstacle))
+        self._taps.attach_for_call(self._during_call)
         if follows:
-            if _torch.compiler_is_loaded():  # it would trace the lineage's mode into any compiled part
-                self._following.enter_context(_torch.eager)
-            self._lineages.append(Lineage(self._model, inputs).__enter__())
+            self._lineages.append(LiveLineage(self._model, inputs, self._guarded).__enter__())
 
     def end(self, outputs: Any) -> None:
         if self._running:
             batch = self._running.pop()
-            if batch.has_lineage:
+            if not self._running:
                 self._stop_following()
-            batch.end(tensors_in(outputs))
+                batch.end(tensors_in(outputs))
 
     def reading(self) -> Reading:
         self._tally.flaw = f"measuring it failed with {self.failure}" if self.failure else self._tally.flaw
@@ -129,10 +157,12 @@ class Watch:
         return reading
 
     def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
-        """What fails in a backward pass, for want of memory too, costs the measurement and not the training."""
+        """What fails in a hook, for want of memory too, costs the measurement and not the training."""
         try:
             return None if self.failure else work(*args)
         except Exception as error:  # only its text is kept: its traceback would hold the graph
+            if from_signal_handler(error):
+                raise
             self.failure = f"{type(error).__name__}: {error}".splitlines()[0]
             return None
 
@@ -142,13 +172,12 @@ class Watch:
     def _stop_following(self) -> None:
         for lineage in self._lineages:
             lineage.following = False
-            self._trust.may_rerun &= not lineage.met_single_use_checkpoint
         self._lineages = [lineage for lineage in self._lineages if not _torch.remove_mode(lineage)]
-        self._following.close()
+        self._during_call.close()
 
-    def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, obstacle: str, model: nn.Module, args: Any, kwargs: Any) -> None:
         if self._is_watching():
-            self.begin(*args, kwargs)
+            self.begin(*args, kwargs, obstacle=obstacle)
 
     def _leave(self, model: nn.Module, args: Any, outputs: Any) -> None:
         if self._is_watching():
@@ -164,30 +193,24 @@ class Watch:
                 )
 
     def _is_watching(self) -> bool:
-        return self._taps.enabled and torch.is_grad_enabled() and not is_borrowed(self._model)
+        return self._taps.enabled and is_training(self._model)
 
     def _observe(self, output: Tensor) -> MicroBatch | None:
-        self._look_for_compiler()
-        self._trust.may_rerun &= not _torch.in_single_use_checkpoint()
         return self._running[0] if self._running else None
-
-    def _look_for_compiler(self) -> None:
-        if self._finding_out:
-            self.compiled = self.compiled or _torch.in_compiled_call()
 
     def _name_whole_parameters(self, *_: Any) -> None:
         """FSDP2 swaps them in just before this hook, and it is they that the graph holds."""
-        self._taps.names |= {id(getattr(layer, local)): name for name, layer, local in self._swapped}
+        for name, layer, local in self._swapped:
+            if not _torch.is_sharded(whole := getattr(layer, local)):
+                self._taps.names[id(whole)], self._whole[name] = name, whole
 
     def _start_tally(self) -> None:
         self._divisors = {}
         self._tally, self._scale = Tally(), 1.0
         self._foreign_gradient = self._uncounted = False
 
-    def _before_backward(
-        self, roots: tuple[Any, ...], gradients: tuple[Any, ...]
-    ) -> AbstractContextManager[None] | None:
-        edges = [edge_of(root) if isinstance(root, Tensor) else root[:2] for root in roots]
+    def _before_backward(self, backward: _torch.Backward) -> AbstractContextManager[None] | None:
+        edges = [edge_of(root) if isinstance(root, Tensor) else root[:2] for root in backward.roots]
         survey = Survey(self._taps, edges)
         if not survey.leaves or is_borrowed(self._model):
             return None
@@ -195,12 +218,19 @@ class Watch:
         batches = list(dict.fromkeys(call.note for call in survey.taps if call.note))
         batches = batches or list(dict.fromkeys(outputs_among(survey.nodes).values()))
         if not (batches and all(batch.examples for batch in batches)):
-            self._tally.flaw, self._uncounted = _NO_BATCH_AXIS if batches else _NO_CALL, True
+            no_call = _NO_COMPILED_CALL if any(map(is_compiled_graph, survey.nodes)) else _NO_CALL
+            self._tally.flaw, self._uncounted = _NO_BATCH_AXIS if batches else no_call, True
             return None
         if not self._tally.sizes:
             self._scale, self._divisors = self._conditions()
-        live = LiveGraph(survey, list(zip(edges, gradients, strict=True)), batches)
-        return self._measuring(survey, self._trust.plan(live, self._model, self.parameters), batches)
+        live = LiveGraph(survey, list(zip(edges, backward.gradients, strict=True)), batches)
+        plan = self._trust.plan(live, self.parameters)
+        if backward.inputs:
+            asked = set(map(id, backward.inputs))
+            asked |= set(map(id, leaves(each[0] for each in backward.inputs if not isinstance(each, Tensor))))
+            passed_over = [name for name, leaf in survey.leaves.items() if id(leaf.variable) not in asked]
+            plan.left_out |= dict.fromkeys(passed_over, _NOT_ASKED_FOR)
+        return self._measuring(survey, plan, batches)
 
     @property
     def _is_alone(self) -> bool:
@@ -233,22 +263,22 @@ class Watch:
         """Around the user's backward pass, and so also around DDP's and FSDP's averaging of `.grad`."""
         tally, by_signs = self._tally, bool(plan.by_signs)
         absent = [name for name, value in self.parameters.items() if value.grad is None]
-        # `.grad` tells a lone pass's gradient only if it starts from nothing.
-        needs_gradients = (self._is_alone and len(absent) < len(self.parameters)) or bool(
-            plan.left_out or tally.interaction
-        )
+        # `.grad` tells a lone pass's gradient only if it starts from nothing, and no hook then uses it up.
+        has_hooks = any(map(_torch.after_accumulation_hooks, self.parameters.values()))
+        is_spoilt = self._is_alone and (len(absent) < len(self.parameters) or has_hooks)
+        needs_gradients = is_spoilt or bool(plan.left_out or tally.interaction)
         excess = self._scale * self._trust.ranks
-        norms = BackwardPass(survey, plan, self._divisors, excess, needs_gradients, self._trust.suspects)
+        norms = BackwardPass(survey, plan, self._divisors, excess, needs_gradients, self._trust.suspects, self._whole)
         try:
             with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
-                for node, hook in norms.prehooks():
-                    hooks.enter_context(node.register_prehook(partial(self._guarded, hook)))
+                for register, hook in norms.hooks():
+                    hooks.enter_context(register(partial(self._guarded, hook)))
                 yield
         except BaseException:
             tally.flaw, self._uncounted = "a backward pass failed half-way", True
             raise
         tally.by_signs &= by_signs or not plan.interaction
-        self._guarded(self._count, norms, plan, batches, set(survey.leaves), absent)
+        self._guarded(self._count, norms, plan, batches, {*survey.leaves, *norms.arrivals}, absent)
 
     @torch.no_grad()
     def _count(
@@ -262,6 +292,8 @@ class Watch:
         tally.of_passes.extend(norms.of_pass)
         tally.by_rules |= norms.by_rules
         tally.left_out |= plan.left_out
+        tally.in_parts.update(name for name, count in norms.arrivals.items() if count > 1)
+        tally.flaw = tally.flaw or plan.flaw
         tally.interaction = tally.interaction or plan.interaction
         tally.has_passes &= norms.takes_gradients
         if is_alone and norms.needs_gradients:
@@ -271,6 +303,6 @@ class Watch:
             tally.of_gradient = gradient_norms(held)
         if self._trust.ranks == 1:  # else another rank may have used them
             hidden = [name for name in absent if name not in used and self.parameters[name].grad is not None]
-            tally.left_out |= dict.fromkeys(hidden, _HIDDEN)
+            tally.left_out |= dict.fromkeys(hidden, HIDDEN)
         if self._foreign_gradient and not is_alone:
             tally.flaw = "`.grad` held other gradients than this step's. Call step() once for each zero_grad()"

@@ -1,6 +1,6 @@
 """Which parts of a graph depend on the batch. Autograd cannot tell, since data takes no gradient."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from curv._torch import in_single_use_checkpoint, own_buffers
+from curv._torch import own_buffers
 from curv._workload import graph
 from curv._workload.tree import tensors_in
 
@@ -26,14 +26,12 @@ def mark_as_data(node: graph.Node) -> None:
     node.metadata[_MARK] = True
 
 
-def is_data(node: graph.Node, presumed: Callable[[graph.Node], bool] = lambda node: False) -> bool:
-    """Whether the node was made from data, as far as a `Lineage` or `mark_as_data` has seen.
-
-    `presumed` decides for the nodes that neither has seen, such as those within one of torch's functions."""
+def is_data(node: graph.Node) -> bool:
+    """Whether the node was made from data, as far as a `Lineage` or `mark_as_data` has seen."""
     if (mark := node.metadata.get(_MARK)) is not None:
         return mark
     nodes = graph.walk([(node, 0)], follow=lambda node: () if _MARK in node.metadata else node.next_functions)
-    return any(node.metadata[_MARK] if _MARK in node.metadata else presumed(node) for node in nodes)
+    return any(node.metadata.get(_MARK, False) for node in nodes)
 
 
 def time_first_entrances(nodes: Iterable[graph.Node]) -> list[graph.Edge]:
@@ -65,25 +63,26 @@ class Lineage(TorchFunctionMode):
                     self._known[value] = False
         self._swapped: Any = WeakIdKeyDictionary()
         self.following = True
-        self.met_single_use_checkpoint = False
         for tensor in tensors_in(batch):
             self._mark(tensor, True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
+        self.record(func, args, kwargs, result)
+        return result
+
+    def record(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         if not self.following or type(result) in _QUERY_RESULTS:
-            return result
+            return
         name = getattr(func, "__name__", "")
         changed = args[0] if name == "__setitem__" else result
         if isinstance(changed, _WITH_TENSORS) and (outputs := tensors_in(changed)):
-            self.met_single_use_checkpoint |= in_single_use_checkpoint()
             inputs = tensors_in(args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs) if kwargs else args)
             origin = False if name in _CONSTANTS else self._origin(inputs, outputs)
             for output in outputs:
                 self._mark(output, origin)
             if origin and inputs and inputs[0].grad_fn is None:
                 self._follow_axes(inputs[0], outputs)
-        return result
 
     def _follow_axes(self, source: Tensor, results: list[Tensor]) -> None:
         """The graph cannot show a swap that comes before it."""

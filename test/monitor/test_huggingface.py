@@ -1,5 +1,6 @@
 import json
 import os
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error:curv.Monitor")
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 LENGTHS = [8, 5, 7, 4, 8, 6, 5, 7]
+COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
 DATA = [{"input_ids": [11, 12, 13, 14 + index, 30, 31, 32, 33][:length]} for index, length in enumerate(LENGTHS)]
 
 
@@ -98,25 +100,39 @@ def test_every_trained_parameter_is_covered_however_the_batch_is_split(tmp_path,
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [
-        ({"gradient_checkpointing": True, "eval_strategy": "steps", "eval_steps": 1}, 1e-4),
-        ({"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}, 1e-4),
-        ({"torch_compile": True, "torch_compile_backend": "eager"}, 1e-4),
-        ({"bf16": True}, 0.05),
-    ],
+    [({"eval_strategy": "steps", "eval_steps": 1}, 1e-4), (COMPILED, 1e-4), ({"bf16": True}, 0.05)],
 )
 def test_the_trainers_options(tmp_path, options, tolerance):
-    monitor = train(tiny(), tmp_path, 4, 3, curv.huggingface.MonitorCallback(every=2), **options)
+    callback = curv.huggingface.MonitorCallback(every=2, eager=options is COMPILED)
+    monitor = train(tiny(), tmp_path, 4, 3, callback, **options)
     size = pytest.approx(expected(tiny()), rel=tolerance)
     assert logged(tmp_path / "runs" / "curv", "total/noise_scale") == {0: size, 2: size}
     assert monitor.covered_share == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        COMPILED,
+        *(
+            {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": r}}
+            for r in (False, True)
+        ),
+    ],
+)
+def test_checkpointed_and_compiled_models_go_by_micro_batches(tmp_path, options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "curv.Monitor compares whole micro-batches")
+        monitor = train(tiny(), tmp_path, 1, 2, **options)
+    assert monitor.noise_scale.value == pytest.approx(expected(tiny()), rel=1e-4)
+    assert (monitor.covered_share, monitor.skipped_steps) == (1, 0)
 
 
 def test_the_callback_alone_logs_a_batch_size_a_sharpness_and_spectra(tmp_path):
     callback = curv.huggingface.MonitorCallback(analyze_every=10)
     # Not the default in transformers 4, where LoRA gets no gradient without it.
     checkpointing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
-    train(model := with_lora(tiny()), tmp_path, callback=callback, bf16=True, **checkpointing)
+    train(model := with_lora(tiny()), tmp_path, 1, callback=callback, bf16=True, **checkpointing)
     assert model.forward != model._original_forward  # training goes on in mixed precision
     exact = curv.curvature(with_lora(tiny()).eval(), collate(DATA), kind="hessian").top_eigenvalues(1).item()
     assert logged(tmp_path / "runs" / "curv", "hessian/sharpness") == {0: pytest.approx(exact, rel=1e-3)}

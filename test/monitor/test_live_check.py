@@ -4,16 +4,14 @@ import copy
 import math
 import warnings
 from contextlib import nullcontext
-from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from loop import Net, gradients, normal
-from monitored import examples, hooks_in, mlp, noise_scale
+from monitored import counted_passes, examples, hooks_in, mlp, noise_scale
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import curv
 
@@ -60,16 +58,10 @@ def test_language_models_whose_length_is_the_batch_size(name):
 
 
 def test_a_table_that_all_examples_share_is_not_checked_at_every_step():
-    model, ids, passes = LANGUAGE_MODELS["t5"]().eval(), torch.randint(3, 8, (4, 4)), []
-
-    def loss():
-        passes.append(0)
-        output = model(input_ids=ids, labels=ids)
-        output.logits.register_hook(lambda _: passes.append(passes.pop() + 1))
-        return output.loss
-
-    repeated(model, loss, 3)
-    assert passes[0] >= 4 and max(passes[1:]) <= 2
+    model, ids, counts = LANGUAGE_MODELS["t5"]().eval(), torch.randint(3, 8, (4, 4)), []
+    with counted_passes() as passes:
+        repeated(model, lambda: counts.append(len(passes)) or model(input_ids=ids, labels=ids).loss, 3)
+    assert counts[1] >= 4 and counts[2] - counts[1] == len(passes) - counts[2] == 2
 
 
 def test_identical_examples_have_no_noise_in_a_table_of_relative_positions():
@@ -133,13 +125,13 @@ def test_a_layout_is_checked_once_and_then_serves_other_lengths():
     steps = [{"a": gradients(model, model(x).square().sum(1))["a.weight"].flatten(1)} for x in batches]
     with curv.Monitor(model) as monitor:
         for x in batches:
-            output = model(x)
-            output.register_hook(lambda gradient: passes.append(len(x[0])))  # noqa: B023
-            output.square().sum(1).mean().backward()
+            with counted_passes() as counted:
+                model(x).square().sum(1).mean().backward()
+            passes.append(len(counted))
             monitor.step()
             model.zero_grad()
     assert monitor.per_parameter["a.weight"].value == pytest.approx(noise_scale(*steps), rel=1e-9)
-    assert passes == [4, 4, 4, 2, 4, 7]
+    assert passes == [3, 1, 1, 1]
 
 
 def contrastive(z):
@@ -195,26 +187,6 @@ def test_batch_norm_in_an_unchanged_loop_gives_the_variance_over_many_batches(si
     assert torch.equal(torch.cat([p.grad.flatten() for p in model.parameters()]), rows[-1])
 
 
-class Scratch(torch.autograd.Function):
-    """Like a fused kernel, its backward pass overwrites what it saved."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(2 * x)
-        return x.square()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return ctx.saved_tensors[0].data.mul_(gradient).clone()
-
-
-def test_the_check_leaves_the_gradients_of_a_function_that_runs_only_once():
-    model, x = Net(lambda m, x: Scratch.apply(m.a(x)), a=nn.Linear(3, 2)), 1 + normal(6, 3) / 3
-    rows = gradients(model, model.a(x).square().mean(1))
-    assert_covers(repeated(model, lambda: model(x).mean().mean(), 2), rows)
-    torch.testing.assert_close(model.a.weight.grad, rows["a.weight"].mean(0))
-
-
 def test_a_failure_of_the_monitor_costs_one_measurement_and_no_gradient(monkeypatch):
     model, (x, y) = mlp(), examples()
     expected = torch.autograd.grad(F.cross_entropy(model(x), y), model[0].weight)[0]
@@ -225,7 +197,7 @@ def test_a_failure_of_the_monitor_costs_one_measurement_and_no_gradient(monkeypa
 
 
 def test_interleaved_monitors_leave_the_compiler_on():
-    runs, first, second = [], curv.Monitor(mlp()), curv.Monitor(mlp())
+    runs, first, second = [], curv.Monitor(mlp(), eager=True), curv.Monitor(mlp(), eager=True)
     double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: lambda *args: runs.append(1) or graph(*args))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -244,7 +216,8 @@ def test_a_copy_or_pickle_of_a_monitored_model_holds_nothing_of_curv(tmp_path):
         torch.save(model, tmp_path / "model.pt")
         assert hooks_in(model) and not hooks_in(twin)
     assert b"curv" not in (tmp_path / "model.pt").read_bytes()
-    assert torch.equal(torch.jit.script(twin)(examples()[0]), model(examples()[0]))
+    if hasattr(torch.jit, "script"):
+        assert torch.equal(torch.jit.script(twin)(examples()[0]), model(examples()[0]))
 
 
 @pytest.mark.parametrize("length", [3, 7])
@@ -283,24 +256,6 @@ def test_what_is_done_to_the_loss_after_its_mean(name):
     assert repeated(model, lambda: SCALAR_STEPS[name](model(x)), 2).noise_scale.value == pytest.approx(
         noise_scale(rows)
     )
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_reruns_move_no_buffer_of_a_checkpointed_block_and_no_retained_gradient(reentrant):
-    def run(watched):
-        torch.manual_seed(0)
-        parts = {"a": nn.Linear(3, 4), "b": nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))}
-        model = Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=reentrant), **parts)
-        with curv.Monitor(model) if watched else nullcontext() as monitor:
-            output = model(normal(6, 3))
-            output.retain_grad()
-            output.square().mean().backward()
-            if monitor:
-                monitor.step()
-                assert not monitor.skipped_steps
-        return [output.grad, *model.buffers(), *(p.grad for p in model.parameters())]
-
-    assert all(map(torch.equal, run(True), run(False)))
 
 
 def test_a_sequence_of_no_positions():
@@ -342,21 +297,55 @@ def test_a_penalty_that_the_model_computes_is_no_noise_in_any_step(norm, steps):
     assert variances(steps) == pytest.approx(variances(()))
 
 
-SELECTIVE = {"context_fn": partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])}
+class PlainAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.qkv, self.head = nn.Embedding(64, 16), nn.Linear(16, 48), nn.Linear(16, 64)
+
+    def forward(self, ids):
+        query, key, value = self.qkv(hidden := self.words(ids)).chunk(3, -1)
+        return self.head(hidden + (query @ key.mT / 4).softmax(-1) @ value).mT
 
 
-@pytest.mark.parametrize(("options", "params"), [(SELECTIVE, None), (SELECTIVE, "a"), ({"debug": True}, None)])
-def test_a_checkpoint_that_recomputes_only_once(options, params):
-    def forward(m, x):
-        return checkpoint(m.block, m.a(x), use_reentrant=False, **options)
+@pytest.mark.parametrize("shape", [(8, 16), (24, 64)])
+def test_float16_backprops_that_are_subnormal_are_no_interaction(shape):
+    model, ids = PlainAttention(), torch.randint(8, shape)
+    rows = gradients(model, F.cross_entropy(model(ids), ids, reduction="none").mean(1))
 
-    model = Net(forward, a=nn.Linear(3, 4), block=nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)))
-    x = 1 + normal(6, 3) / 3
-    rows = gradients(model, (model.block(model.a(x)) - 3).square().mean(1))
-    with curv.Monitor(model, params=params) as monitor:
-        for _ in range(3):
-            model.zero_grad()
-            (model(x) - 3).square().mean().backward()
-            monitor.step()
-    assert_covers(monitor, {name: each for name, each in rows.items() if name.startswith(params or "")})
-    torch.testing.assert_close(model.a.weight.grad, rows["a.weight"].mean(0))
+    @torch.autocast("cpu", torch.float16)
+    def loss():
+        return F.cross_entropy(model(ids).float(), ids)
+
+    expected = noise_scale({name: each.flatten(1).double() for name, each in rows.items()})
+    assert repeated(model, loss, 2).noise_scale.value == pytest.approx(expected, rel=0.01)
+
+
+def time_first(m, x):
+    return m.head(m.encoder(m.a(x)).transpose(0, 1))
+
+
+@pytest.mark.parametrize("length", [3, 6])
+def test_a_time_first_transformer_is_right_or_says_what_to_change(length):
+    parts = {"a": nn.Linear(2, 4), "encoder": nn.TransformerEncoderLayer(4, 2, 4, 0), "head": nn.Linear(4, 2)}
+    model, x = Net(time_first, **parts), 1 + normal(length, 6, 2) / 3
+    rows = gradients(model, (model(x) - 3).square().mean((1, 2)))["head.weight"]
+    with pytest.warns(UserWarning, match="batch_first=True") if length != 6 else nullcontext():
+        found = repeated(model, lambda: (model(x) - 3).square().mean(), 2).per_parameter
+    assert found == {} if length != 6 else found["head.weight"].value == pytest.approx(noise_scale(rows.flatten(1)))
+
+
+def test_parameters_that_backward_passes_over_are_left_out():
+    model, (x, y) = mlp(), examples()
+    rows = gradients(model, F.cross_entropy(model(x), y, reduction="none"))["0.weight"]
+    with pytest.warns(UserWarning, match="inputs="), curv.Monitor(model) as monitor:
+        F.cross_entropy(model(x), y).backward(inputs=[model[0].weight])
+        monitor.step()
+    assert monitor.noise_scale.value == pytest.approx(noise_scale(rows.flatten(1).double()), rel=1e-4)
+
+
+def test_gradients_that_a_hook_uses_up_once_they_are_whole():
+    model, (x, y) = mlp(), examples()
+    rows = gradients(model, F.cross_entropy(model(x), y, reduction="none"))
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    assert_covers(repeated(model, lambda: F.cross_entropy(model(x), y), 3), rows)

@@ -3,12 +3,15 @@
 import contextlib
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ranks
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from monitored import LanguageModel, examples, gradients, logged, noise_scale, sequences
+from stock_models import STOCK, train_stock
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -55,9 +58,40 @@ def train(model, parts, batch=None, early=contextlib.nullcontext, given=None, ad
     return monitor.noise_scale, monitor.covered_share, monitor.skipped_steps
 
 
+def exchange(sent):
+    received, work = torch.empty_like(sent), dist.isend(sent.detach().contiguous(), 1 - dist.get_rank())
+    dist.recv(received, 1 - dist.get_rank())
+    work.wait()
+    return received
+
+
+class Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return exchange(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return exchange(gradient)
+
+
+class Ring(nn.Module):
+    def forward(self, x):
+        return x + Exchange.apply(x)
+
+
+def stock_under_ddp(name):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(STOCK[name]())
+    torch.manual_seed(dist.get_rank())
+    monitor = train_stock(model, name, torch.bfloat16)
+    return monitor.skipped_steps, monitor.covered_share, monitor.sharpness > 0
+
+
 def cases(rank, world_size, folder):
     warnings.simplefilter("ignore")
     half = list(range(4 * rank, 4 * rank + 4))
+    pairs = [half[:2], half[2:]]
     uneven = [[[0, 1], [2, 3, 4]], [[5], [6, 7]]][rank]
 
     def ddp(model=None, **options):
@@ -70,12 +104,21 @@ def cases(rank, world_size, folder):
     out["ddp, probe"] = train(ddp(), [half], probe=(sequences(), F.cross_entropy))
     if ranks.CAN_SHARD:
         out["fsdp"] = train(sharded(LanguageModel()), [half])
-        out["fsdp, accumulating"] = train(sharded(LanguageModel(False)), uneven)
-        out["fsdp, deferred"] = train(model := sharded(LanguageModel()), uneven, early=lambda: deferred(model))
+        out["fsdp, accumulating"] = train(sharded(LanguageModel(False)), pairs)
+        out["fsdp, reentrant"] = train(sharded(LanguageModel(True)), pairs)
+        out["fsdp, uneven"] = train(sharded(LanguageModel()), uneven)
+        out["fsdp, deferred"] = train(model := sharded(LanguageModel()), pairs, early=lambda: deferred(model))
         out["fsdp, replicated"] = train(sharded(LanguageModel(), (2, 1)), [half])
-        out["adam", "fsdp"] = train(sharded(LanguageModel()), [half], adam=True)
+        out["adam", "fsdp"] = train(sharded(LanguageModel()), [[index] for index in half], adam=True)
     out["adam", "ddp"] = train(ddp(), [half], adam=True)
     out["batch norm"] = train(ddp(normalised()), [list(range(8 * rank, 8 * rank + 8))], examples(16))
+    out["static graph"] = train(ddp(static_graph=True), [half], window=2, sharpness_every=1)
+    out["ring"] = train(ddp(nn.Sequential(nn.Linear(5, 3), Ring())), [half], examples(), sharpness_every=1)
+    out["stock"] = {name: stock_under_ddp(name) for name in STOCK}
+    with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather:
+        train(ddp(), [half])
+    groups = {call.kwargs["group"] for call in gather.call_args_list}
+    out["groups"] = [(group is dist.group.WORLD, dist.get_backend(group)) for group in groups]
     out["unwrapped"] = train(LanguageModel(), [half])
     out["alone"] = train(LanguageModel(), [half], distributed=False)
     out["alone under ddp"] = ranks.caught(lambda: curv.Monitor(ddp(), distributed=False))
@@ -98,13 +141,7 @@ def results(folder):
     return ranks.run(cases, str(folder))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        *("ddp", "ddp, always averaging", "ddp, no_sync", "ddp, inner module", "ddp, probe"),
-        *map(if_sharding_works, ("fsdp", "fsdp, accumulating", "fsdp, deferred", "fsdp, replicated")),
-    ],
-)
+@pytest.mark.parametrize("case", ["ddp", "ddp, always averaging", "ddp, no_sync", "ddp, inner module", "ddp, probe"])
 def test_every_rank_gets_the_single_process_answer(results, case):
     size, share, skipped = results[0][case]
     assert results[1][case] == results[0][case]
@@ -116,6 +153,35 @@ def test_every_rank_gets_the_single_process_answer(results, case):
 def test_adams_coordinates(results, wrapper):
     alone = train(LanguageModel(), [list(range(8))], adam=True)[0]
     assert results[0]["adam", wrapper][0].value == pytest.approx(alone.value, rel=1e-4)
+
+
+@pytest.mark.skipif(not ranks.CAN_SHARD, reason="this torch has no FSDP2 on CPUs")
+@pytest.mark.parametrize(
+    ("case", "size"),
+    [("fsdp", 4), ("fsdp, replicated", 4), ("fsdp, accumulating", 2), ("fsdp, deferred", 2), ("fsdp, reentrant", 2)],
+)
+def test_sharded_parameters_go_by_ranks_and_micro_batches(results, case, size):
+    expected = noise_scale(gradients(LanguageModel(), sequences(), size=size), size=size)
+    assert results[1][case] == results[0][case]
+    assert (results[0][case][0].value, *results[0][case][1:]) == (pytest.approx(expected, rel=1e-4), 1, 0)
+    assert "of one size" in results[0]["fsdp, uneven"][0].reason
+
+
+def test_a_static_graph_is_rerun_only_once_ddp_has_recorded_it(results):
+    expected = noise_scale(gradients(LanguageModel(), sequences()))
+    assert results[0]["static graph"][0].value == pytest.approx(expected, rel=1e-4)
+
+
+def test_ranks_whose_backward_passes_exchange_gradients_are_not_compared(results):
+    assert "Exchange mixes the ranks' gradients" in results[0]["ring"][0].reason
+
+
+def test_stock_models_are_measured_under_ddp_and_autocast(results):
+    assert results[0]["stock"] == dict.fromkeys(STOCK, (0, 1, True))
+
+
+def test_objects_are_gathered_over_one_gloo_group_of_curvs_own(results):
+    assert results[0]["groups"] == [(False, "gloo")]
 
 
 def test_ranks_stand_in_for_examples_that_interact(results):

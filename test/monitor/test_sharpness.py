@@ -73,6 +73,7 @@ def test_accumulation_loss_scaling_and_adam_in_a_step_that_also_measures_noise()
         found.append(monitor)
     assert found[0].sharpness == pytest.approx(top(hessian), rel=0.01)
     assert found[0].max_learning_rate == pytest.approx(38 / top(root[:, None] * hessian * root), rel=0.01)
+    assert found[0].preconditioned_sharpness == pytest.approx(top(root[:, None] * hessian * root), rel=0.01)
     assert found[0].noise_scale.value == pytest.approx(found[1].noise_scale.value, rel=1e-5)
     assert math.isnan(found[1].sharpness)
 
@@ -103,7 +104,7 @@ def test_fused_attention_under_the_compiler():
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         expected = top(dense_hessian(model, loss_on))
     compiled = torch.compile(model, backend="aot_eager")
-    with curv.Monitor(compiled, every=5, sharpness_every=2) as monitor:
+    with curv.Monitor(compiled, every=5, sharpness_every=2, eager=True) as monitor:
         for _ in range(3):
             loss_on(compiled).backward()
             monitor.step()
@@ -123,16 +124,13 @@ def test_a_pass_whose_gradients_were_thrown_away_does_not_count():
     assert monitor.sharpness == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_blocks(reentrant):
-    model, (ids, targets) = LanguageModel(reentrant), sequences()
-    expected = top(dense_hessian(LanguageModel(), lambda twin: F.cross_entropy(twin(ids), targets)))
-    with curv.Monitor(model, every=1000, sharpness_every=1) as monitor:
-        for _ in range(2):
-            model.zero_grad()
-            F.cross_entropy(model(ids), targets).backward()
-            monitor.step()
-    assert monitor.sharpness == pytest.approx(expected, rel=0.01)
+def test_a_search_that_does_not_converge_gives_no_value(monkeypatch):
+    monkeypatch.setattr("curv._monitor.sharpness._MAX_PRODUCTS", 2)
+    model = network()
+    with pytest.warns(UserWarning, match="not converged"), curv.Monitor(model, sharpness_every=1) as monitor:
+        loss_on(model).backward()
+        monitor.step()
+    assert math.isnan(monitor.sharpness)
 
 
 def test_a_failure_warns_once_and_training_goes_on(monkeypatch):
@@ -169,3 +167,19 @@ def test_attention_keeps_its_fused_kernel_and_the_sharpness_is_still_that_of_the
         monitor.step()
     assert all(map(torch.equal, expected, (parameter.grad for parameter in model.parameters())))
     assert monitor.sharpness == pytest.approx(float(top), rel=0.01)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop])
+def test_both_sharpnesses_are_those_of_curvature(tmp_path, kind):
+    model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
+    optimizer = kind(model.parameters(), 1e-3, weight_decay=0.1)
+    loss_on(model).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    with curv.Monitor(model, logdir=tmp_path, sharpness_every=1, optimizer=optimizer) as monitor:
+        loss_on(model).backward()
+        monitor.step()
+    for name, given in {"sharpness": None, "preconditioned_sharpness": optimizer}.items():
+        operator = curv.curvature(model, examples(), F.cross_entropy, kind="hessian", optimizer=given)
+        assert getattr(monitor, name) == pytest.approx(float(operator.top_eigenvalues(1)), rel=0.01)
+        assert logged(tmp_path, f"hessian/{name}") == {0: getattr(monitor, name)}

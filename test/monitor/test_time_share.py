@@ -1,8 +1,7 @@
 """`every="auto"`, on a clock that the test moves."""
 
 import time
-from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -13,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from monitored import examples, hooks_in, logged, mlp
+from monitored import examples, hooks_in, mlp
 
 import curv
-from curv._curvature.products import HessianProduct
 from curv._distributed import Ranks
 from curv._monitor.time_share import Schedule
 
@@ -26,10 +24,7 @@ class Clock:
 
     @contextmanager
     def patched(self):
-        with (
-            mock.patch("curv._monitor.time_share.perf_counter", lambda: self.now),
-            mock.patch("curv._monitor.sharpness.perf_counter", lambda: self.now),
-        ):
+        with mock.patch("curv._monitor.time_share.perf_counter", lambda: self.now):
             yield
 
 
@@ -55,7 +50,7 @@ def test_the_share_is_kept_and_used(slowdown, solving, compiling):
 def train(model, slowdown, steps=300):
     """The steps that were measured, when those take `slowdown` times as long."""
     clock, measured, (x, y) = Clock(), [], examples()
-    with clock.patched(), curv.Monitor(model, every="auto") as monitor:
+    with clock.patched(), curv.Monitor(model, every="auto", eager=True) as monitor:
         for step in range(steps):
             measured += [step] * bool(hooks_in(model))
             clock.now += slowdown if hooks_in(model) else 1
@@ -124,35 +119,3 @@ def test_a_dear_first_measurement_and_a_rising_share_cause_no_burst():
     assert min(later - earlier for earlier, later in pairwise(taken)) >= 4 / 0.04 / 2
     earned = 0.01 * 3000 + 0.04 * 3000
     assert 0.8 * earned < 20 + 4 * len(taken[1:]) <= earned
-
-
-@pytest.mark.parametrize(("step_seconds", "is_hurried"), [(0.002, False), (1, True)])
-def test_the_first_sharpness_of_slow_steps_is_hurried_and_the_next_is_full(tmp_path, step_seconds, is_hurried):
-    clock, model, (x, y), products, shares = Clock(), mlp(), examples(), Counter(), {}
-    optimizer, add = torch.optim.Adam(model.parameters(), 1e-12), HessianProduct.add
-
-    def timed_add(self, vectors, *rest):
-        products[step] += len(vectors)
-        clock.now += 2.5 * step_seconds * len(vectors)
-        add(self, vectors, *rest)
-
-    options = {"every": "auto", "sharpness_every": "auto", "optimizer": optimizer, "logdir": tmp_path}
-    with (
-        pytest.warns(UserWarning, match="hurried the sharpness at step 1") if is_hurried else nullcontext(),
-        clock.patched(),
-        mock.patch.object(HessianProduct, "add", timed_add),
-        curv.Monitor(model, **options) as monitor,
-    ):
-        for step in range(5000):
-            clock.now += step_seconds * (2 if hooks_in(model) else 1)
-            F.cross_entropy(model(x), y).backward()
-            monitor.step()
-            optimizer.step()
-            optimizer.zero_grad()
-            shares[step] = 2.5 * products.total() / (step + 1)
-            if len(products) == 2:
-                break
-    (first, quick), (second, full) = logged(tmp_path, "hessian/sharpness").items()
-    assert 0.7 * full < quick < 1.01 * full
-    assert list(logged(tmp_path, "hessian/max_learning_rate")) == ([second] if is_hurried else [first, second])
-    assert (products[first] == 5) == is_hurried and shares[second] < 0.05

@@ -2,7 +2,9 @@
 
 import copy
 import json
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -81,3 +83,16 @@ def logged(folder, tag):
 
 def hooks_in(model):
     return sum(len(layer._forward_hooks) + len(layer._forward_pre_hooks) for layer in model.modules())
+
+
+@contextmanager
+def counted_passes():
+    """A list that gets an entry for each backward pass of any kind. A hook on a tensor would rule curv's own out."""
+    passes, engine = [], torch.autograd.graph.Variable._execution_engine
+
+    def run_backward(*args, **options):
+        passes.append(1)
+        return engine.run_backward(*args, **options)
+
+    with mock.patch.object(torch.autograd.graph.Variable, "_execution_engine", mock.Mock(run_backward=run_backward)):
+        yield passes
