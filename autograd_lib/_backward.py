@@ -1,5 +1,6 @@
 """Backward passes from the rows of a loss's root. None of them touches `.grad`."""
 
+from collections.abc import Container
 from contextlib import ExitStack
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from autograd_lib._capture import KeptPasses
 from autograd_lib._hooks import TOKEN, Hooks
-from curv._capture import Root, root_of
-from curv._errors import CurvError, InputError
+from autograd_lib._loss import halves
+from curv._capture import Call, Root, root_of
+from curv._errors import CurvError, InputError, InteractionError
 from curv._torch import widest_float
 from curv._workload import Batch, Cotangent, graph
 from curv._workload.loss import OutputLoss
+from curv._workload.randomness import draws_undone
 from curv._workload.rollback import differentiable
 
 # One loss for each example. The Hessian of neither depends on the targets.
@@ -61,6 +64,24 @@ def _backward(output: Tensor, row: Cotangent, missing_call: str) -> None:
         raise CurvError("The graph is already freed. Use `loss.backward(retain_graph=True)`.") from None
 
 
+def _require_separate_rows(output: Tensor, capture: KeptPasses, calls: Container[Call]) -> None:
+    """No example may be reached both from one half of the rows and from the other."""
+
+    def reached(mask: Tensor) -> Tensor:
+        with ExitStack() as stack:
+            arrivals = {each: stack.enter_context(each.root_pass()) for each in KeptPasses.installed()}[capture]
+            _backward(output, [torch.randn_like(output) * mask], "add_hooks(model)")
+        parts = [part for call, _, part in arrivals if call in calls and len(part) == len(output)]
+        return torch.stack([mask.flatten() & False, *(part.reshape(len(part), -1).any(1) for part in parts)]).any(0)
+
+    with draws_undone(output.device):
+        if any((reached(mask) & reached(~mask)).any() for mask in halves(output)):
+            raise InteractionError(
+                "A row of `output` depends on several examples, so none has a Hessian of its own. Pass the model's "
+                'output as it is, or use `curv.curvature` with kind="hessian".'
+            )
+
+
 def backprop_hess(output: Tensor, hess_type: str) -> None:
     """Capture the curvature of `"CrossEntropy"` or `"LeastSquares"` (½‖output − target‖²) at this output.
 
@@ -77,6 +98,8 @@ def backprop_hess(output: Tensor, hess_type: str) -> None:
         if arrivals[0]:
             if capture.latest and capture.latest.examples != len(output):
                 raise InputError(f"`output` must have the {capture.latest.examples} examples on its first axis.")
+            if capture.latest and not capture.latest.is_output(graph.edge_of(output)):
+                _require_separate_rows(output, capture, capture.latest.calls)
             capture.root_passes, capture.expand = arrivals, root.per_position
 
 

@@ -11,10 +11,13 @@ from torch import Tensor, nn
 
 from autograd_lib._forward import ModelCall
 from autograd_lib._hooks import Hooks
+from autograd_lib._loss import couples_examples
 from curv._capture import Call
-from curv._errors import CurvError
+from curv._capture.survey import Survey
+from curv._errors import CurvError, InteractionError
 from curv._rows import Rows, Stacks, Term
-from curv._torch import uncopied
+from curv._torch import before_backward, uncopied
+from curv._workload import graph
 from curv._workload.parameters import describe
 
 
@@ -38,6 +41,28 @@ class KeptPasses(Hooks):
         self._inputs: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
         self._root_pass: list[Arrival] | None = None
         self.hooks.enter_context(uncopied(model.register_forward_hook(self._after_model, with_kwargs=True)))
+        self.used_by_loss: set[str] = set()  # the parameters that the gradient pass reached around their layers
+        self.loss_couples = False
+        self._couples: dict[tuple[type, ...], bool] = {}  # by the kinds of the loss's nodes
+        self._listener = self._before_backward  # kept here, since it is referred to weakly
+        self.hooks.enter_context(before_backward(self._listener))
+
+    def _before_backward(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
+        """Look at the loss, while its graph is whole."""
+        if not (self.listening and self.latest and all(isinstance(root, Tensor) and root.grad_fn for root in roots)):
+            return
+        edges = list(map(graph.edge_of, roots))
+        survey = Survey(self, edges)
+        if self.latest.calls.isdisjoint(survey.calls):
+            return
+        self.used_by_loss |= survey.strays
+        outputs = {edge for node in survey.nodes for edge in node.next_functions if self.latest.is_output(edge)}
+        nodes = list(graph.walk(edges, stop=outputs))
+        outputs.intersection_update(edge for node in nodes for edge in node.next_functions)
+        if outputs and not any(map(graph.is_foreign, nodes)):  # a custom backward may run only once
+            if (kinds := tuple(map(type, nodes))) not in self._couples:
+                self._couples[kinds] = couples_examples(dict(zip(edges, gradients, strict=True)), outputs)
+            self.loss_couples |= self._couples[kinds]
 
     def _after_model(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self.listening and torch.is_grad_enabled():
@@ -100,6 +125,16 @@ class KeptPasses(Hooks):
                 "The backprops come from more than one pass. Call `clear_backprops(model)`, and then run one "
                 "`model(inputs)` and one `loss.backward()`."
             )
+        if name := next((name for name in parameters if name in self.used_by_loss), None):
+            raise CurvError(
+                f"The loss uses `{name}` directly, as a penalty does, and hooks do not see that part of its gradient. "
+                "Give the penalty a `backward()` call of its own, or use `curv.per_example_grads` and `curv.analyze`."
+            )
+        if self.loss_couples:
+            raise InteractionError(
+                "The loss couples the examples, as contrastive, Dice and root-mean-square losses do, so none has a "
+                "gradient of its own. Compute it for each example apart."
+            )
         found = self._rows(self.gradient_pass, parameters)
         return {name: rows.scaled(self.scale) for name, rows in found.items()}
 
@@ -160,6 +195,7 @@ def clear_backprops(model: nn.Module) -> None:
     """Forget what `loss.backward()` captured."""
     if capture := KeptPasses.around(model):
         capture.gradient_pass.clear()
+        capture.used_by_loss, capture.loss_couples = set(), False
     for layer in (capture.model if capture else model).modules():
         vars(layer).pop("backprops_list", None)
 

@@ -12,7 +12,7 @@ from curv._capture.rules import mixes_examples, rule_for
 from curv._capture.survey import Survey
 from curv._errors import CurvError
 from curv._workload import Batch, Workload
-from curv._workload.graph import edge_of
+from curv._workload.graph import Edge, edge_of, notes_on
 from curv._workload.parameters import describe
 from curv._workload.tree import map_tensors, tensors_in
 
@@ -29,7 +29,12 @@ class ModelCall:
         self._model = model
         self._inputs = map_tensors(Tensor.detach, (args, kwargs))
         self.examples = next((len(tensor) for tensor in tensors_in(self._inputs) if tensor.ndim), 1)
-        self._can_probe = bool(self._per_example(output))
+        self._has_examples = bool(self._per_example(output))
+        self._has_loss = any(tensor.requires_grad and not tensor.ndim for tensor in tensors_in(output))
+        self._mark = object()  # on the outputs' nodes, since holding those would keep the graph alive
+        for tensor in tensors_in(output):
+            if tensor.grad_fn and tensor.shape[:1] == (self.examples,):
+                notes_on(tensor)[self._mark, tensor.output_nr] = True
         reasons = ((name, layer, mixes_examples(layer)) for name, layer in model.named_modules())
         self._mixing = [f"{describe(name, layer)}: {reason}" for name, layer, reason in reasons if reason]
         survey = Survey(taps, [edge_of(tensor) for tensor in tensors_in(output) if tensor.grad_fn]).counting(
@@ -37,6 +42,11 @@ class ModelCall:
         )
         self.calls = set(survey.calls).difference(survey.unplaced)
         self._strays = survey.strays.union(*(call.names.values() for call in survey.unplaced))
+
+    def is_output(self, edge: Edge) -> bool:
+        """Whether the model returned this, with a row for each example."""
+        node, number = edge
+        return node is not None and (self._mark, number) in node.metadata
 
     def owns(self, call: Call) -> bool:
         """Whether the call can be from this pass."""
@@ -52,12 +62,19 @@ class ModelCall:
             raise CurvError(f"The examples interact in {self._mixing[0]}.")
         used = {name for call in self.calls for name in call.names.values()}
         unchecked = set(names) - checked - self._strays
-        if unchecked and self._can_probe and self.examples > 1:
+        if unchecked and (self._has_examples or self._has_loss) and self.examples > 1:
 
             def loss(output: Any, _: Any) -> Tensor:
                 return torch.stack([part.sum() for part in self._per_example(output)]).sum()
 
-            workload = Workload(self._model, loss, unchecked)
+            def own_loss(inputs: Any) -> Tensor:
+                output = self._model(*inputs[0], **inputs[1])
+                return next(tensor for tensor in tensors_in(output) if tensor.requires_grad and not tensor.ndim)
+
+            if self._has_examples:
+                workload = Workload(self._model, loss, unchecked)
+            else:
+                workload = Workload(self._model, None, unchecked, own_loss)
             with Capture(workload, Budget(None, workload.device)) as capture:
                 tapped = capture.run(_Arguments(self._inputs, None, self.examples))
             self._strays |= capture.general | capture.relaid

@@ -455,3 +455,66 @@ def test_nan_is_refused():
     loss(model(inputs), labels).mul(torch.nan).backward()
     with pytest.raises(curv.CurvError, match="NaN"):
         lib.compute_grad1(model)
+
+
+def test_a_penalty_in_the_loss_is_refused_and_may_have_a_pass_of_its_own():
+    model, (x, y), _ = small()
+    expected = curv.per_example_grads(model, (x, y), CROSS_ENTROPY)["0.weight"]
+    lib.add_hooks(model)
+    (CROSS_ENTROPY(model(x), y) + model[0].weight.square().sum()).backward()
+    with pytest.raises(curv.CurvError, match=r"uses `0\.weight` directly"):
+        lib.compute_grad1(model)
+    lib.clear_backprops(model)
+    CROSS_ENTROPY(model(x), y).backward()
+    model[0].weight.square().sum().backward()
+    lib.compute_grad1(model)
+    torch.testing.assert_close(model[0].weight.grad1, expected)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda z: z.square().mean().sqrt(), lambda z: CROSS_ENTROPY(z @ z.T, torch.arange(len(z)))],
+    ids=["root mean square", "contrastive"],
+)
+def test_a_loss_that_couples_the_examples_is_refused_and_trains_as_before(loss):
+    model, (x, _), _ = small()
+    output = model(x)
+    expected = torch.autograd.grad(loss(output), [output, model[0].weight])
+    lib.add_hooks(model)
+    output = model(x)
+    output.retain_grad()
+    loss(output).backward()
+    torch.testing.assert_close((output.grad, model[0].weight.grad), expected, rtol=0, atol=0)
+    with pytest.raises(curv.CurvError, match="loss couples the examples"):
+        lib.compute_grad1(model)
+
+
+def test_an_output_whose_rows_were_mixed_after_the_model_is_refused():
+    model, batch, _ = small()
+    output = capture(model, batch)
+    lib.compute_hess(model)
+    expected = model[0].weight.hess
+    lib.backprop_hess(output.flip(0), "CrossEntropy")
+    lib.compute_hess(model)
+    torch.testing.assert_close(model[0].weight.hess, expected)
+    with pytest.raises(curv.CurvError, match="depends on several examples"):
+        lib.backprop_hess(output - output.mean(0), "CrossEntropy")
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_model_that_returns_only_its_loss_is_checked_too(mixes):
+    class WithLoss(nn.Sequential):
+        def forward(self, x, y):
+            hidden = self[1](self[0](x))
+            return CROSS_ENTROPY(self[2](hidden.cumsum(0) if mixes else hidden), y)
+
+    plain, batch, _ = small()
+    model, expected = WithLoss(*plain), curv.per_example_grads(plain, batch, CROSS_ENTROPY)["0.weight"]
+    lib.add_hooks(model)
+    model(*batch).backward()
+    if mixes:
+        with pytest.raises(curv.CurvError, match="interact"):
+            lib.compute_grad1(model)
+    else:
+        lib.compute_grad1(model)
+        torch.testing.assert_close(model[0].weight.grad1, expected)
