@@ -162,3 +162,8 @@ def _cached(folder: Path, key: object, size: int, examples: Callable[[], Example
         partial.replace(path)
     print(f"the batch is cached in {path}")
     return cached_batch(path, size)
+
+
+def renormalised(batch: Batch, mean: Tensor, deviation: Tensor) -> Batch:
+    """With this mean and deviation in place of ImageNet's. Where they are the same, so is every bit."""
+    return batch[0] * (DEVIATION / deviation) + (MEAN - mean) / deviation, batch[1]

@@ -87,3 +87,18 @@ def hub_policy(name: str) -> tuple[nn.Module, int]:
     if missing := sorted(loading["missing_keys"]):
         raise CurvError(f"{name} is not a trained classifier: it has no weights for {', '.join(missing[:4])}")
     return model.eval(), model.config.num_labels
+
+
+def hub_normalisation(name: str) -> tuple[Tensor, Tensor] | None:
+    """The mean and deviation of the pixels that the model expects, if its preprocessor's configuration gives them."""
+    from transformers.image_processing_base import ImageProcessingMixin
+
+    try:
+        settings, _ = ImageProcessingMixin.get_image_processor_dict(name)
+    except OSError:
+        return None
+    if settings.get("do_normalize") is False:
+        return torch.zeros(1, 1, 1), torch.ones(1, 1, 1)
+    if not (settings.get("image_mean") and settings.get("image_std")):
+        return None
+    return torch.tensor(settings["image_mean"]).view(-1, 1, 1), torch.tensor(settings["image_std"]).view(-1, 1, 1)

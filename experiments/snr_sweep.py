@@ -82,6 +82,8 @@ def load(args: Namespace) -> tuple[nn.Module, images.Batch, dict[str, Any]]:
         batch = images.folder_batch(args.images, size, seed=args.seed, classes=classes, cache=cache)
     else:
         batch = images.dataset_batch(args.dataset, size, split=args.split, seed=args.seed, cache=cache)
+    if args.model and not args.cached_batch and (own := policies.hub_normalisation(args.model)):
+        batch = images.renormalised(batch, *own)
     low, high = batch[1].aminmax()
     if low < 0 or high >= classes:
         raise curv.CurvError(f"the labels run from {low} to {high}, but the model has {classes} classes")

@@ -11,8 +11,8 @@ import torch
 
 from curv._critical.job import Job
 from curv._critical.plan import SumsPlan
-from curv._critical.result import SKETCHED, BatchSizes, batch_sizes
-from curv._critical.variance_ratio import GROUPS, ParameterSums
+from curv._critical.result import SKETCHED, SORTED, BatchSizes, batch_sizes
+from curv._critical.variance_ratio import GROUPS, GradientOrder, ParameterSums
 from curv._distributed import Ranks
 from curv._errors import InputError, attempt
 from curv._planning import Trial
@@ -41,10 +41,11 @@ def sizes_by_batch(job: Job, interaction: str) -> BatchSizes:
             [piece for batch in data for piece in _cut(job, batch, cause)] if must_cut else _without_remainder(data)
         )
         sums = ParameterSums(parameters, plan.sketched, job.seed)
-        sizes, weight = _add_batches(job, batches, sums, plan)
+        order = GradientOrder(parameters, sums.device)
+        sizes, weight = _add_batches(job, batches, sums, order, plan)
     shards, weights = zip(*ranks.gather((sizes, weight)), strict=True)
     require_targets(sum(weights))
-    for total in sums.shifted(sum(map(len, shards[: ranks.index]))):
+    for total in (*sums.shifted(sum(map(len, shards[: ranks.index]))), order.sums):
         ranks.sum(total)
 
     sizes = [size for shard in shards for size in shard]
@@ -56,6 +57,7 @@ def sizes_by_batch(job: Job, interaction: str) -> BatchSizes:
         f"{cause}, so `simple` comes from the variance of {len(sizes):,} whole batches of "
         f"{median_high(sizes):,}. It describes training at that batch size.": True,
         "`data` had too few batches to compare, so it was cut. Pass a loader with your training's batches.": must_cut,
+        SORTED: order.looks_sorted(),
         SKETCHED: plan.sketched,
     }
     noise = undefined("it needs each example's own gradient")
@@ -86,7 +88,9 @@ def _without_remainder(batches: Iterable[Batch]) -> Iterator[Batch]:
             yield batch
 
 
-def _add_batches(job: Job, batches: Iterable[Batch], sums: ParameterSums, plan: SumsPlan) -> tuple[list[int], float]:
+def _add_batches(
+    job: Job, batches: Iterable[Batch], sums: ParameterSums, order: GradientOrder, plan: SumsPlan
+) -> tuple[list[int], float]:
     """Returns the size of each batch that was added, and their total weight."""
     sizes: list[int] = []
     examples, weight, trial = 0, 0.0, None
@@ -101,7 +105,7 @@ def _add_batches(job: Job, batches: Iterable[Batch], sums: ParameterSums, plan: 
                 f"A pass over {batch.size} examples, which this model or loss does not let us split,",
                 "Pass smaller batches",
             )
-            weight += _add_batch(job, batch, sums, len(sizes) % GROUPS)
+            weight += _add_batch(job, batch, sums, order, len(sizes) % GROUPS)
             sizes.append(batch.size)
             examples += batch.size
             job.require_within_dataset(examples)
@@ -109,7 +113,7 @@ def _add_batches(job: Job, batches: Iterable[Batch], sums: ParameterSums, plan: 
     return sizes, weight
 
 
-def _add_batch(job: Job, batch: Batch, sums: ParameterSums, group: int) -> float:
+def _add_batch(job: Job, batch: Batch, sums: ParameterSums, order: GradientOrder, group: int) -> float:
     """Returns the batch's weight. Times that, its mean gradient stands for the sum of its examples' own."""
     objective = finite_objective(job.capture.workload, batch)
     gradients = step_gradient([objective], job.capture.parameters, Ranks(False))
@@ -118,4 +122,6 @@ def _add_batch(job: Job, batch: Batch, sums: ParameterSums, group: int) -> float
         vector = in_float64(gradient.flatten() * job.scales.get(name, 1))
         vector *= 1 if objective.reduction == "sum" else objective.weight
         sums[name].add(group, vector, vector @ vector / batch.size)
+        if name == order.name:
+            order.add(vector[None] @ order.directions.to(vector))
     return objective.weight

@@ -6,9 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from curv._critical.variance_ratio import GROUPS, OrderTest, ParameterSums, ProjectedSums, renumbered, variance_ratio
+from curv._critical.variance_ratio import (
+    GROUPS,
+    GradientOrder,
+    ParameterSums,
+    ProjectedSums,
+    renumbered,
+    variance_ratio,
+)
 from curv._rows import DenseTerm, Rows
 from curv._stats.estimate import Estimate
+from curv._stats.order import OrderTest
 
 _PROJECTED_EXAMPLES = 256  # few enough that their projections stay in the cache
 _DENSE_NUMBERS = 2**22  # of gradients formed at once, where a preconditioner breaks their factored form
@@ -37,7 +45,7 @@ class GradientStream:
         self._root_groups = (torch.arange(self.root_examples, device=device) % GROUPS).repeat(stacks)
         self._projected = {name: ProjectedSums(self._root_groups) for name in roots}
         self._projected_total = ProjectedSums(self._root_groups)
-        self.order = OrderTest(len(self._root_groups), device)
+        self.order = OrderTest(len(self._root_groups), device) if roots else GradientOrder(parameters, device)
 
     def add(self, gradients: Mapping[str, Rows]) -> None:
         size = next(iter(gradients.values())).examples
@@ -46,6 +54,9 @@ class GradientStream:
         used = {name: rows for name, rows in gradients.items() if rows.terms}
         for name, rows in used.items():
             self._add_gradients(name, rows.in_float64())
+        if isinstance(self.order, GradientOrder):
+            rows = gradients[self.order.name]
+            self.order.add(rows.matvec(self.order.directions.to(rows.device)).to(self._device))
         for start in range(skipped, size, _PROJECTED_EXAMPLES) if self._roots else ():
             stop = min(size, start + _PROJECTED_EXAMPLES)
             groups = (self.examples + torch.arange(start, stop, device=self._device)) % GROUPS

@@ -16,10 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curv._stats.estimate import Estimate, ratio_estimate, undefined
+from curv._stats.order import OrderTest
 from curv._torch import float64_device
 
 GROUPS = 16
 SKETCH_WIDTH = 16381  # a prime, so that a weight's rows and columns both spread over all the buckets
+_ORDER_WIDTH = 4
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,16 @@ class ParameterSums(dict[str, GradientSums]):
         moments = {name: sums.moments() for name, sums in self.items()}
         each = {name: variance_ratio(part, counts, dataset_size, batches=batches) for name, part in moments.items()}
         return variance_ratio(reduce(add, moments.values()), counts, dataset_size, batches=batches), each
+
+
+class GradientOrder(OrderTest):
+    """The test on a few random projections of one parameter's gradients: the last small one, as the output's bias."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
+        super().__init__(_ORDER_WIDTH, device)
+        self.name = min(reversed(list(parameters)), key=lambda name: max(parameters[name].numel(), SKETCH_WIDTH))
+        shape, generator = (parameters[self.name].numel(), _ORDER_WIDTH), torch.Generator().manual_seed(0)
+        self.directions = torch.randn(shape, generator=generator, device="cpu").to(device)
 
 
 def renumbered(by_group: Tensor, offset: int) -> Tensor:
@@ -157,28 +169,3 @@ def examples_to_resolve(estimate: Estimate, examples: int) -> int:
     """
     radius = estimate.value / estimate.low - 1 if estimate.low > 0 else math.inf
     return math.ceil(examples * (2 * min(max(radius, 1), 4)) ** 2)
-
-
-class OrderTest:
-    """Tells sorted data by the correlation of successive vectors: shuffled, it is within about 1 / √n of 0."""
-
-    def __init__(self, width: int, device: torch.device) -> None:
-        self.previous = torch.zeros(0, width, dtype=torch.float64, device=device)
-        self.sums = self.previous.new_zeros(width + 3)
-
-    def add(self, vectors: Tensor) -> None:
-        # Directions only: else two large gradients that meet by chance would pass for order.
-        norms = vectors.double().norm(dim=1, keepdim=True)
-        units = (vectors / norms)[norms[:, 0] > 0]
-        chain = torch.cat([self.previous, units])
-        neighbours = (chain[1:] * chain[:-1]).sum(1)
-        counts = units.new_tensor([len(neighbours), len(units)])
-        self.sums += torch.cat([units.sum(0), neighbours.sum(0, keepdim=True), counts])
-        self.previous = chain[-1:].clone()
-
-    def looks_sorted(self) -> bool:
-        neighbours, pairs, count = self.sums[-3:].tolist()
-        if not pairs:
-            return False
-        common = float(self.sums[:-3].square().sum()) / count**2
-        return neighbours / pairs - common > 6 * (1 - common) / math.sqrt(pairs) + 1e-9

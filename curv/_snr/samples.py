@@ -1,6 +1,7 @@
 """Signal-to-noise ratios of sampled gradients."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ def gradient_snr(gradients: Tensor | Iterable[Any], *, eps: float = 1e-8, unbias
 
     By default the variance divides by S, and ‖mean‖² holds 1/S of the noise, so the ratio cannot fall much
     below 1/S. With `unbiased`, the variance divides by S − 1 and that share is taken off ‖mean‖², which can
-    then come out negative. `eps` is absolute: pass 0 for small gradients.
+    then come out negative. `eps` is absolute: pass 0 for small gradients. A warning says when either matters.
 
     >>> gradient_snr(torch.tensor([[1.0, 2.0], [3.0, 2.0]]), eps=0)
     GradientSNR(snr=8.0, mean_sq_norm=8.0, var_sum=1.0)
@@ -62,6 +63,14 @@ def gradient_snr(gradients: Tensor | Iterable[Any], *, eps: float = 1e-8, unbias
         raise InputError(f"A variance needs at least 2 gradients, not {count}.")
     noise = squares / (count - 1 if unbiased else count)
     signal = float(mean @ mean) - (noise / count if unbiased else 0)
+    if 0 < noise < 100 * eps:
+        message = f"`eps` ({eps:g}) lowers the SNR by over 1%, since the variance is only {noise:.2g}. Pass eps=0."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if not unbiased and signal * (count - 1) < 2 * noise:
+        message = (
+            f"The noise of {count} samples makes up over half of ‖mean‖², so the SNR is too high. Pass unbiased=True."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return GradientSNR(ratio(signal, noise + eps), signal, noise)
 
 

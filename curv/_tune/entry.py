@@ -16,7 +16,7 @@ from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._options import bound, integer
 from curv._tune.advice import advice, no_advice
-from curv._tune.feed import CPU, Feed, joined, regrouped
+from curv._tune.feed import CPU, Feed, joined, looks_sorted, regrouped
 from curv._tune.optimizers import Optimizers, configured_by
 from curv._tune.result import Tuning
 from curv._tune.runner import Request, Runner, Weights
@@ -87,7 +87,7 @@ def tune(
         size = batch_size or sum(ranks.gather(feed.first.size))
         with ranks.together():
             first = _at_most(size, feed.first)
-        notes = _notes(workload.model, data, optimizers, horizon, ranks)
+        notes = _notes(workload.model, data, feed.first, optimizers, horizon, ranks)
         progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
         try:
             with _in_time(ranks), workload.state.journal.recording():
@@ -215,11 +215,14 @@ def _announce(progress: tqdm, request: Request) -> None:
     progress.set_postfix_str(f"batch size {request.size:,}, rate {request.rate:.2g}")
 
 
-def _notes(model: nn.Module, data: Any, optimizers: Optimizers, horizon: int | None, ranks: Ranks) -> list[str]:
+def _notes(
+    model: nn.Module, data: Any, first: Batch, optimizers: Optimizers, horizon: int | None, ranks: Ranks
+) -> list[str]:
     in_order = isinstance(_sampler(data), SequentialSampler)
     scheduled = "The advised rate is a constant one, and your scheduler will overwrite `lr`: build it anew to use it."
     notes = {
         "The loader does not shuffle, and branches see only its start. If the data is sorted, shuffle it.": in_order,
+        "The data looks sorted, and branches read it in its order. Shuffle it, and tune again.": looks_sorted(first),
         scheduled: optimizers.scheduled,
         "The schedule is near zero now, so the rates before scheduling were taken as yours.": optimizers.unwound,
         "Pass `horizon=`, the steps that remain in your run: longer runs take larger batches.": horizon is None,

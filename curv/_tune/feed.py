@@ -10,10 +10,12 @@ import torch
 
 from curv._budget import Deadline
 from curv._errors import InputError
+from curv._stats.order import OrderTest
 from curv._workload import Batch, Workload
 from curv._workload.tree import map_tensors, tensors_in
 
 CPU = torch.device("cpu")
+_ORDER_WIDTH = 16
 _READING_SHARE = 1 / 3  # of the time, for reading ahead
 
 
@@ -23,6 +25,17 @@ def _tensors(batch: Batch) -> list[torch.Tensor]:
 
 def has_examples_first(batch: Batch) -> bool:
     return all(tensor.shape[:1] == (batch.size,) and not tensor.is_sparse for tensor in _tensors(batch))
+
+
+def looks_sorted(batch: Batch) -> bool:
+    """Whether neighbouring examples are alike in the first numbers of any field."""
+    for tensor in _tensors(batch) if has_examples_first(batch) else ():
+        values = tensor.detach().reshape(batch.size, -1)[:, :_ORDER_WIDTH].real.to(CPU).double()
+        order = OrderTest(values.shape[1], CPU)
+        order.add(values - values.mean(0))
+        if order.looks_sorted():
+            return True
+    return False
 
 
 def _layout(batch: Batch) -> object:

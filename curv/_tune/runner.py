@@ -25,6 +25,7 @@ from curv._workload.randomness import RandomState
 WARM_UP = 10
 AVERAGING = 4  # step t counts as t³, so the average looks alike at every length of branch
 CHECK_RATIO = 1.4
+LOSS_SCALE = 2.0**16  # under float16 autocast, as GradScaler's
 # What code raises on extreme numbers: a distribution's check, BCELoss, a factorisation, `assert loss.isfinite()`.
 NUMERICAL_ERRORS = ArithmeticError, AssertionError, RuntimeError, ValueError
 
@@ -131,6 +132,7 @@ class Runner:
     def __post_init__(self) -> None:
         self._model, self._random = self.workload.state, RandomState(self.workload.device)
         self._model.lend()
+        self._scale = 1.0
         self.judged = self._passable(self.judged)
         self._start = self._judge()
         if (empty := np.isnan(self._start)).any():
@@ -162,6 +164,7 @@ class Runner:
     def _rewind(self) -> None:
         self._model.lend()
         self._random.restore()
+        self._scale = LOSS_SCALE if self.workload.autocast == torch.float16 else 1.0
         with self._model.journal.recording():
             self.optimizers.restart()
 
@@ -227,6 +230,18 @@ class Runner:
         return [batch for batch in passes if batch.size >= self.survey.fewest]
 
     def _gradient(self, passes: list[Batch]) -> float:
+        """Fills and clips the gradients, and returns the loss. Where a scaled one overflows, it scales less."""
+        total = self._backward(passes)
+        while self._scale > 1:
+            gradients = [parameter.grad for parameter in self.optimizers.parameters if parameter.grad is not None]
+            if math.isfinite(sum(gradient.div_(self._scale).sum() for gradient in gradients)):
+                break
+            self._scale /= 4
+            total = self._backward(passes)
+        self.clip(self.optimizers.parameters)
+        return total
+
+    def _backward(self, passes: list[Batch]) -> float:
         for parameter in self.optimizers.parameters:
             parameter.grad = None
         size, total = sum(batch.size for batch in passes), 0.0
@@ -234,9 +249,8 @@ class Runner:
             loss = self._loss(batch) * (1 if self.survey.sums else batch.size / size)
             if loss.isnan() and self._has_no_loss(batch):
                 continue
-            loss.backward()
+            (loss if self._scale == 1 else loss.float() * self._scale).backward()
             total += loss.item()
-        self.clip(self.optimizers.parameters)
         return total
 
     def _has_no_loss(self, batch: Batch) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sized
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,7 @@ def tune_trainer(trainer: Any, options: dict[str, Any]) -> Tuning:
             "horizon": max(_remaining_steps(trainer, prepared), options.get("steps") or SHORTEST_BRANCH),
             "clip": args.max_grad_norm,
         }
+        stack.enter_context(trainer.accelerator.autocast())
         return tune(model, loader, **(defaults | options))
 
 
@@ -54,6 +55,4 @@ def _loss(trainer: Any, batch: Any) -> Tensor:
     counted = {}
     if trainer.compute_loss_func is not None and "labels" in batch:
         counted["num_items_in_batch"] = batch["labels"].ne(-100).sum()
-    # float16 would need loss scaling.
-    with trainer.accelerator.autocast() if trainer.args.bf16 else nullcontext():
-        return trainer.compute_loss(trainer.model, dict(batch), **counted)
+    return trainer.compute_loss(trainer.model, dict(batch), **counted)

@@ -2,6 +2,7 @@ import math
 import re
 from collections import OrderedDict
 from dataclasses import replace
+from functools import partial
 
 import oracle
 import problems
@@ -237,11 +238,13 @@ def test_a_loader_may_refill_its_tensors_and_a_model_may_squeeze():
 
 
 @pytest.mark.filterwarnings("error")
-def test_sorted_data_gets_a_warning():
+@pytest.mark.parametrize("curvature_examples", [256, 0])
+def test_sorted_data_gets_a_warning(curvature_examples):
     model, (x, y), loss = classifier(600)
-    assert not curv.critical_batch(model, (x, y), loss).notes
+    sizes = partial(curv.critical_batch, model, loss=loss, curvature_examples=curvature_examples)
+    assert not sizes((x, y)).notes
     with pytest.warns(UserWarning, match="Shuffle"):
-        assert "sorted" in str(curv.critical_batch(model, (x[y.argsort()], y.sort().values), loss))
+        assert "sorted" in str(sizes((x[y.argsort()], y.sort().values)))
 
 
 def test_advice_and_table():

@@ -147,3 +147,26 @@ def test_every_rank_gets_the_single_process_result():
     for sizes in (sizes for results in ranks.run(on_each_rank, world_size=2) for sizes in results):
         assert (sizes.simple.value, sizes.simple.high) == pytest.approx((alone.simple.value, alone.simple.high))
         assert sizes.notes == alone.notes
+
+
+def test_sorted_batches_get_a_warning():
+    (model, loss), (x, y) = batch_norm(), draw(640)
+    assert "sorted" not in str(curv.critical_batch(model, problems.cut((x, y), 8), loss))
+    with pytest.warns(UserWarning, match="Shuffle"):
+        curv.critical_batch(model, problems.cut((x[y.argsort()], y.sort().values), 8), loss)
+
+
+def test_batches_of_two_sources_are_compared_whole():
+    def step(batch):
+        return F.cross_entropy(model(batch["a"][0]), batch["a"][1]) + model(batch["b"]).square().mean()
+
+    model = problems.mlp([12, 2], nn.Tanh).double()
+    batches = [{"a": draw(12), "b": draw(4)[0] + 1} for _ in range(20)]
+    gradients = torch.stack(
+        [nn.utils.parameters_to_vector(torch.autograd.grad(step(b), list(model.parameters()))) for b in batches]
+    )
+    variance = gradients.var(0).sum()
+    sizes = curv.critical_batch(model, batches, training_step=step)
+    assert sizes.simple.value == pytest.approx(16 * variance / (gradients.mean(0).square().sum() - variance / 20))
+    with pytest.raises(curv.CurvError, match=r"several sources.*at least 3 batches"):
+        curv.critical_batch(model, batches[:1], training_step=step)

@@ -91,3 +91,12 @@ def test_the_jackknife_interval_covers_the_truth():
         covered += snr.low <= 20 * 0.09 / (scales**2).sum() <= snr.high
     assert snr.value == pytest.approx(curv.gradient_snr(samples, eps=0, unbiased=True).snr)
     assert 0.91 < covered / 400 < 0.98
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("scale", "mean", "remedy"), [(1e-6, 1, {"eps": 0}), (1, 0, {"unbiased": True})])
+def test_a_default_that_decides_the_result_is_named(scale, mean, remedy):
+    gradients = scale * (mean + torch.randn(20, 50))
+    with pytest.warns(RuntimeWarning, match="Pass {}={}".format(*next(iter(remedy.items())))):
+        curv.gradient_snr(gradients)
+    curv.gradient_snr(gradients, **remedy)

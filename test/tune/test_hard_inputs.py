@@ -206,3 +206,20 @@ def test_a_batch_of_two_sources_is_not_cut_to_a_smaller_size():
     model = nn.Linear(8, 1)
     with pytest.raises(curv.CurvError, match="Pass a loader of that size"):
         tuned(map(list, zip(stream(12), stream(4), strict=True)), None, model=model, training_step=step, batch_size=8)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e2], ids=["underflow", "overflow"])
+def test_the_loss_is_scaled_in_float16(unit):
+    def level():
+        return tuned(stream(4), lambda output, y: unit * MSE(output, y), rate=0.1 / unit).level
+
+    expected = level()
+    with torch.autocast("cpu", torch.float16):
+        assert level() == pytest.approx(expected, rel=0.01, abs=0)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_one_large_batch_that_is_sorted_is_named(is_sorted):
+    x, y = next(stream(400))
+    order = y[:, 0].argsort() if is_sorted else slice(None)
+    assert ("looks sorted" in words(tuned((x[order], y[order]), batch_size=4))) == is_sorted
