@@ -16,7 +16,7 @@ from curv._capture import Call
 from curv._capture.survey import Survey
 from curv._errors import CurvError, InteractionError
 from curv._rows import Rows, Stacks, Term
-from curv._torch import before_backward, uncopied
+from curv._torch import Backward, before_backward, uncopied
 from curv._workload import graph
 from curv._workload.parameters import describe
 
@@ -47,8 +47,9 @@ class KeptPasses(Hooks):
         self._listener = self._before_backward  # kept here, since it is referred to weakly
         self.hooks.enter_context(before_backward(self._listener))
 
-    def _before_backward(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> None:
+    def _before_backward(self, backward: Backward) -> None:
         """Look at the loss, while its graph is whole."""
+        roots, gradients, _ = backward
         if not (self.listening and self.latest and all(isinstance(root, Tensor) and root.grad_fn for root in roots)):
             return
         edges = list(map(graph.edge_of, roots))

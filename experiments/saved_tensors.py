@@ -50,6 +50,11 @@ def load_tensors(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         return _with_stand_ins(path)
     except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise CurvError(
+                f"{path} is not a torch file, or is in the format from before torch 1.6, which this torch cannot read "
+                "safely. If you trust it, save it anew: torch.save(torch.load(path, weights_only=False), path)"
+            ) from error
         raise CurvError(
             f"{path} is not a torch file, or holds objects that are not loaded; "
             "save the tensors alone, as torch.save(model.state_dict(), path) does"

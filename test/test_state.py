@@ -87,7 +87,7 @@ def test_a_layer_that_constrains_its_weight(call, layer):
     assert_same(state_of(model), before)
 
 
-@pytest.mark.parametrize("call", [curv.per_example_grads])
+@pytest.mark.parametrize("call", [curv.per_example_grads, product])
 @pytest.mark.parametrize("layer", [Assigning, Clamping])
 def test_results_are_those_at_the_constrained_weight(call, layer):
     plain = network()

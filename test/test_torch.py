@@ -18,6 +18,7 @@ def test_only_one_module_touches_private_attributes_that_are_not_curvs_own():
     others = [path for path in files if path.name != "_torch.py"]
     nodes = [(path, node) for path in others for node in ast.walk(ast.parse(path.read_bytes()))]
     own = {path.stem for path in files} | {"_fields", "_replace", "_asdict"}  # the last are public in a named tuple
+    own.add("_current_frames")  # a documented function of `sys`
     for _, node in nodes:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             own.add(node.name)

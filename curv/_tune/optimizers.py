@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from curv._errors import InputError, from_signal_handler
+from curv._torch import hooks_on_all_optimizers
 from curv._workload.tree import map_tensors, tensors_in
 
 _SCHEDULE_FREE_PROGRESS = "k", "weight_sum", "lr_max"  # such an optimizer keeps these in its groups, not in its state
@@ -84,7 +84,7 @@ class Optimizers:
     def attachments(self) -> list[Any]:
         """All that a step can reach apart from the groups and the state: hooks, and a subclass's own attributes."""
         own = [value for found in self._found for name, value in found.items() if name not in ("state", "param_groups")]
-        return [*own, *map(type, self.each), _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+        return [*own, *map(type, self.each), *hooks_on_all_optimizers()]
 
     def own_state(self) -> list[Tensor]:
         return [tensor for found in self._found for tensor in tensors_in(list(found["state"].values()))]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from curv._torch import SharedPatch
+from curv._torch import SharedPatch, function_modes, storage_of
 from curv._workload.reachable import Variables
 from curv._workload.tree import tensors_in
 
@@ -58,14 +58,6 @@ def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return args[:1] if kwargs.get("inplace") else kwargs.get("out")
 
 
-def _address(tensor: Tensor) -> int:
-    """Of the tensor's storage, which its views and its `.data` share; 0 if it has no plain one."""
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
-    if is_plain and tensor.layout == torch.strided and torch._C._has_storage(tensor):
-        return tensor.untyped_storage()._cdata
-    return 0
-
-
 class TensorCopy:
     """A tensor's storage and values, so that both an assignment to `.data` and a change in place can be undone."""
 
@@ -97,12 +89,12 @@ class Journal(TorchFunctionMode):
         return set(self._copies)
 
     @cached_property
-    def _by_address(self) -> dict[int, dict[int, Tensor]]:
+    def _by_storage(self) -> dict[int, dict[int, Tensor]]:
         """Made at the first write, since most passes have none."""
         found: dict[int, dict[int, Tensor]] = defaultdict(dict)
         for tensor in self._tensors:
-            if address := _address(tensor):
-                found[address][id(tensor)] = tensor
+            if storage := storage_of(tensor):
+                found[storage][id(tensor)] = tensor
         return found
 
     def keep(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
@@ -113,7 +105,7 @@ class Journal(TorchFunctionMode):
 
     def keep_all_within(self, nbytes: float) -> None:
         """Copy the other tensors now if they are that small, so that `recording` need not watch each operation."""
-        rest = [t for group in self._by_address.values() for key, t in group.items() if key not in self._copies]
+        rest = [t for group in self._by_storage.values() for key, t in group.items() if key not in self._copies]
         if sum(tensor.nbytes for tensor in rest) <= nbytes:
             for tensor in rest:
                 self.keep(tensor)
@@ -139,7 +131,7 @@ class Journal(TorchFunctionMode):
             is_attribute = func.__name__ == "__set__" and func.__self__.__name__ != "data"
             for tensor in () if is_attribute else tensors_in(written):
                 if not torch.is_grad_enabled() or tensor.is_leaf:  # else it is an activation
-                    for known in self._by_address.get(_address(tensor), {}).values():
+                    for known in self._by_storage.get(storage_of(tensor), {}).values():
                         self.keep(known)
         return func(*args, **kwargs)
 
@@ -158,7 +150,7 @@ def _hidden_from_attention() -> Iterator[None]:
     original = torch.overrides.has_torch_function
 
     def has_torch_function(args: Any) -> bool:
-        modes = torch.overrides._get_current_function_mode_stack()
+        modes = function_modes()
         if modes and all(isinstance(mode, Journal) for mode in modes):
             return any(type(value) not in (Tensor, nn.Parameter, type(None)) for value in args)
         return original(args)

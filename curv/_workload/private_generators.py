@@ -16,10 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from curv._torch import SharedPatch
-
-_KEY_NAME = "TESTING_ONLY_GenericMode"  # the one key that torch gives no meaning
-_KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
+from curv._torch import SharedPatch, redirect_draws, register_redirection
 
 
 class Generators(NamedTuple):
@@ -36,6 +33,7 @@ GLOBAL = Generators(torch.default_generator, random, np.random)
 class _Thread(threading.local):
     generators = GLOBAL
     private: Generators | None = None  # kept, since making them takes longer than a small pass
+    numpy_kind: type | None = None  # the user may change NumPy's algorithm
 
 
 _thread = _Thread()
@@ -49,9 +47,10 @@ def current() -> Generators:
 @contextmanager
 def redirected() -> Iterator[None]:
     """Within this, the calling thread draws from private generators. The caller must set their states."""
-    numpy = np.random.mtrand._rand
-    if _thread.private is None or type(_thread.private.numpy._bit_generator) is not type(numpy._bit_generator):
-        _thread.private = Generators(torch.Generator("cpu"), random.Random(), copy.deepcopy(numpy))
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if _thread.private is None or _thread.numpy_kind is not type(bits):
+        numpy = np.random.RandomState(copy.deepcopy(bits))
+        _thread.private, _thread.numpy_kind = Generators(torch.Generator("cpu"), random.Random(), numpy), type(bits)
     with _wrapped_functions:
         try:
             _draw_from(_thread.private)
@@ -62,7 +61,7 @@ def redirected() -> Iterator[None]:
 
 def _draw_from(generators: Generators) -> None:
     _thread.generators = generators
-    torch._C._dispatch_tls_set_dispatch_key_included(_KEY, generators is not GLOBAL)
+    redirect_draws(generators is not GLOBAL)
 
 
 if hasattr(os, "register_at_fork"):  # a DataLoader's worker seeds its own global generators
@@ -72,7 +71,7 @@ if hasattr(os, "register_at_fork"):  # a DataLoader's worker seeds its own globa
 @SharedPatch
 @contextmanager
 def _wrapped_functions() -> Iterator[None]:
-    _register_kernels()
+    register_redirection(_torch_generator)
     with ExitStack() as undo:
         for owner, name, original, wrapper in _wrappers():
             if getattr(owner, name) is original:
@@ -109,25 +108,5 @@ class _CurrentGenerator:
         return getattr(current().torch, name)
 
 
-@cache
-def _register_kernels() -> list[torch.library.Library]:
-    """They stay registered, since removing a kernel is unsafe while other threads run. Factories call these ones."""
-    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    everything.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-    for schema in torch._C._jit_get_all_schemas():
-        names = [argument.name for argument in schema.arguments] if schema.name.startswith("aten::") else []
-        if "generator" in names and "device" not in names:
-            packet = getattr(torch.ops.aten, schema.name.removeprefix("aten::"))
-            operator = getattr(packet, schema.overload_name or "default")
-            aten.impl(operator, partial(_kernel, operator, names.index("generator")), _KEY_NAME, with_keyset=True)
-    return [everything, aten]
-
-
-def _kernel(operator: Any, position: int, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs a random operator. On the CPU, its generator defaults to this thread's."""
-    if keys.has(torch.DispatchKey.CPU):
-        if len(args) > position:
-            args = *args[:position], args[position] or current().torch, *args[position + 1 :]
-        else:
-            kwargs["generator"] = kwargs.get("generator") or current().torch
-    return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
+def _torch_generator() -> torch.Generator:
+    return current().torch

@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from curv import _torch
 from curv._rows.precision import without_autocast
 from curv._workload.journal import Journal
-from curv._workload.journal import overwrites as overwrites
-from curv._workload.randomness import RandomState as RandomState
 from curv._workload.reachable import Reachable
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))

@@ -210,7 +210,12 @@ def test_checkpoints_load_in_every_wrapping(tmp_path, capsys):
         assert_loads(path)
     assert "using model.*, not teacher.*" in capsys.readouterr().err
     torch.save({"model": state, **beside}, path, _use_new_zipfile_serialization=False)
-    assert_loads(path)
+    try:
+        assert_loads(path)
+    except CurvError as error:  # newer versions of torch have no safe reader for this format
+        assert torch.__version__ >= "2.14" and "save it anew" in str(error)
+        torch.save(torch.load(path, weights_only=False), path)
+        assert_loads(path)
     safetensors.torch.save_file(state, tmp_path / "model.safetensors")
     assert_loads(tmp_path / "model.safetensors")
 

@@ -186,6 +186,19 @@ def test_a_hugging_face_model_on_a_cached_batch(capsys):
     assert "the model has 3 classes" in capsys.readouterr().err
 
 
+def test_images_are_normalised_as_a_hugging_face_models_preprocessor_says():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=3))
+    model.save_pretrained("model")
+    Path("model/preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.25] * 3}))
+    Path("val/1").mkdir(parents=True)
+    Image.new("RGB", (8, 8), "white").save("val/1/white.png")
+    main(["--model", "model", "--images", "val", "--rollouts", "8"])
+    expected = curv.rollout_snr(model.eval(), (torch.full((1, 3, 224, 224), 2.0), torch.tensor([1])), "grpo", 8)
+    assert read()["grpo"]["8"] == pytest.approx(expected["grpo"][8], 1e-3)
+
+
 def test_the_pretrained_resnet_on_a_folder():
     from huggingface_hub import hf_hub_download
     from matplotlib.cbook import get_sample_data

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import curv
 from curv._snr.samples import jackknifed_snr
 
+pytestmark = pytest.mark.filterwarnings("ignore:The noise of")  # most samples here are pure noise
+
 
 @given(st.integers(2, 9), st.integers(1, 7), st.sampled_from([0, 1e4]), st.booleans())
 def test_equals_the_definition(count, size, offset, unbiased):
