@@ -6,9 +6,7 @@ The rules were settled on the `development` tasks. With `--keep DIR` the logs st
 """
 
 import argparse
-import contextlib
 import gc
-import io
 import json
 import math
 import random
@@ -17,17 +15,16 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 from fault_tasks import SETS
 from torch import nn
 
-from curv._cli.follower import Settings
-from curv._cli.session import Session
-from curv._findings import findings
+from curv._checks import run_checks
 from curv._logs.history import read_history
+from curv._record.hooks import Hooks
+from curv._record.settings import Settings
 
 STEPS, LATE, WARM_UP = 120, 70, 40
 
@@ -141,14 +138,15 @@ def recipes(task, seed):
 
 
 def record(name, task, seed, folder):
-    """Train each recipe under `curv run`'s session, and leave its truth beside its log."""
+    """Train each recipe under `curv run`'s recorder, and leave its truth beside its log."""
     faults, healthy = recipes(task, seed)
     gc.freeze()  # so that the search for the model passes over the libraries' objects
     for index, (kind, recipe) in enumerate((faults | healthy).items()):
         logdir = folder / f"{name}-{seed}-{index:02}"
-        no_page, no_verdict = mock.patch("curv._cli.verdict.write_page"), contextlib.redirect_stderr(io.StringIO())
-        with no_page, no_verdict, Session(Settings(logdir, None, 0.05)):
-            loss = train(task, recipe, seed)
+        hooks = Hooks(Settings(str(logdir), "benchmark"))
+        loss = train(task, recipe, seed)
+        hooks.end("", [])
+        hooks.remove()
         truth = {"kind": kind, "faulty": kind in faults, "layer": recipe.layer, "loss": loss}
         (logdir / "truth.json").write_text(json.dumps(truth))
 
@@ -160,26 +158,22 @@ def is_right(truth, found):
 
 
 def score(folder):
-    outcomes, above_ceiling = defaultdict(list), 0
+    outcomes = defaultdict(list)
     for file in sorted(folder.glob("*/truth.json")):
         truth, history = json.loads(file.read_text()), read_history(file.parent)
-        found = findings(history)
+        found = run_checks(history).findings
         if not truth["faulty"] and truth["loss"] > 0.9 * history["train/loss"].values[0]:
             print(f"left out, since it did not train: {file.parent.name}: {truth['kind']}")
             continue
         outcomes[truth["faulty"], truth["kind"]].append(right := is_right(truth, found))
         if not right:
             print(f"wrong: {file.parent.name}: {truth}\n    {' '.join(found[0][:2]) if found else 'no finding'}")
-        if not truth["faulty"] and "hessian/max_learning_rate" in history:
-            steps, ceiling = history["hessian/max_learning_rate"]
-            above_ceiling += bool((np.interp(steps, *history["train/learning_rate"]) > ceiling).any())
     for faulty, heading in ((True, "Fault | Named first"), (False, "Healthy run | No finding")):
         rows = {kind: rights for (side, kind), rights in outcomes.items() if side == faulty}
         print(f"\n| {heading} |\n| --- | --- |")
         rows["all"] = [right for rights in rows.values() for right in rights]
         for kind, rights in rows.items():
             print(f"| {kind} | {sum(rights)} of {len(rights)} |")
-    print(f"\nIn {above_ceiling} healthy runs the rate was measured above the ceiling.")
 
 
 def main():

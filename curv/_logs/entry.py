@@ -35,8 +35,10 @@ class Entry:
                 span = logs.min() - 0.01, logs.max() + 0.01  # the margin gives a lone value a width
                 self.histograms[f"{prefix}/{kind}"] = np.histogram(logs, bins=30, range=span)
 
-    def only(self, is_chosen: Callable[[str], bool]) -> "Entry":
-        """The part that a dashboard shows: the chosen tags, and no details."""
+    def only(self, is_chosen: Callable[[str], bool] | None) -> "Entry":
+        """The part that a dashboard shows: the chosen tags, or all of them."""
+        if is_chosen is None:
+            return self
         scalars, histograms, pictures = (
             {tag: value for tag, value in values.items() if is_chosen(tag)}
             for values in (self.scalars, self.histograms, self.pictures)

@@ -52,10 +52,12 @@ TRAINING = {
     "train/grad_norm": "norm of the whole gradient",
     "train/batch_size": "examples in an update",
     "hessian/sharpness": "top eigenvalue of the loss's Hessian",
+    "hessian/preconditioned_sharpness": "the same for D^-½ H D^-½, where Adam or RMSprop divides its update by D",
     "hessian/max_learning_rate": "the ceiling: the largest rate that the measured curvature allows this optimizer",
     "hessian/density": "how the Hessian's eigenvalues are distributed",
     "curv/overhead": "the time that curv added, as a share of the training's",
     "noise_scale": "the batch size at which the gradient is half noise, in examples",
+    "noise_ratio": "the noise scale over the batch size: above 1, most of a step's gradient is noise",
     "noise_scale_low": "lower end of the noise scale's 95% interval",
     "noise_scale_high": "upper end of the noise scale's 95% interval",
 }
@@ -65,6 +67,9 @@ LAYERS = {
     "sharpness_share": "the layer's share of the sharpest direction",
     "update_ratio": "norm of the layer's update over that of its weights",
     "weight_scale": "size of the layer's weights, as a multiple of one that keeps the size of its input",
+    "shard_grad_share": "grad_share within the first rank's part of the sharded weights",
+    "shard_update_ratio": "update_ratio of the first rank's part of the layer",
+    "shard_weight_scale": "weight_scale of the first rank's part of the layer",
 }
 SPECTRA = {
     "hess": "log10 of the nonzero eigenvalues of H, the curvature: −4 means 0.0001",

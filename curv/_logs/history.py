@@ -95,7 +95,7 @@ def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, An
         raise InputError(f"cannot read the log {path}: {error.strerror}") from error
     with file:
         for number, line in enumerate(file, 1):
-            record = _parsed(line)
+            record = parsed_line(line)
             if isinstance(record, dict) and type(version := record.get("version")) is int and version > VERSION:
                 raise InputError(f"{path} has format version {version}, and this curv reads {VERSION}; upgrade curv")
             if _is_record(record):
@@ -104,7 +104,7 @@ def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, An
                 damaged.append(number)
 
 
-def _parsed(line: str) -> Any:
+def parsed_line(line: str | bytes) -> Any:
     try:
         return orjson.loads(line)
     except orjson.JSONDecodeError:

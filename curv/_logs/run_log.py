@@ -49,9 +49,7 @@ class RunLog:
         wandb_project: str | None = None,
         tags: str | Iterable[str] | None = None,
     ) -> None:
-        if tags is None and (listed := os.environ.get("CURV_TAGS")):  # it also reaches the logs that curv opens
-            tags = [pattern.strip() for pattern in listed.split(",")]
-        self._is_chosen = None if tags is None else _chooser(tags)
+        self._is_chosen = chooser(tags)
         self._loggers = _Loggers(Path(logdir).expanduser().absolute(), wandb_project)
         self._written_at = time.monotonic()
         self._pictures: SpectrumPictures | None = None
@@ -121,7 +119,7 @@ class RunLog:
             raise InputError(f"the step must be an integer, not {step!r:.40}") from error
 
     def _add(self, entry: Entry) -> None:
-        self._loggers.add(entry, entry if self._is_chosen is None else entry.only(self._is_chosen))
+        self._loggers.add(entry, entry.only(self._is_chosen))
 
 
 class _Loggers:
@@ -162,8 +160,12 @@ class _Loggers:
             self.flush()
 
 
-def _chooser(tags: str | Iterable[str]) -> Callable[[str], bool]:
-    """Whether a tag is in the summary or matches one of the globs, in the spelling of either log."""
+def chooser(tags: str | Iterable[str] | None = None) -> Callable[[str], bool] | None:
+    """Whether a tag is in the summary or matches one of the globs, in the spelling of either log. None for all tags."""
+    if tags is None:
+        if not (listed := os.environ.get("CURV_TAGS")):  # it also reaches the logs that curv opens
+            return None
+        tags = [pattern.strip() for pattern in listed.split(",")]
     patterns = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise InputError(f"`tags` must be globs such as 'total/*', not {tags!r:.60}")

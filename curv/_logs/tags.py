@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from curv._stats.estimate import Estimate
 
 # Tags of `curv run` whose values are not numbers.
-START, END, NOTES = "curv/start", "curv/end", "curv/notes"
+START, END, NOTES, ALTERNATES = "curv/start", "curv/end", "curv/notes", "curv/alternates"
+GROUP_RATE = "train/learning_rate/group_{}"
+SHARD = "shard_"  # starts the name of a layer's figure that is from one rank's part of its weights
 
 
 def estimate_tags(tag: str, estimate: Estimate) -> dict[str, float]:

@@ -8,21 +8,22 @@ import io
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 from PIL import Image
 
+from curv._errors import from_signal_handler
 from curv._logs.entry import Entry
 
 ASK_SECONDS = 2.0
 
 
 class WandbLogger:
-    def __init__(self, folder: Path, project: str) -> None:
-        self._folder, self._project = folder, project
+    def __init__(self, folder: Path, project: str, warn: Callable[[str], None] = warnings.warn) -> None:
+        self._folder, self._project, self._warn = folder, project, warn
         self._target: _OwnRun | _UsersRun | None = None
         self._on = True
         self._process = os.getpid()
@@ -62,10 +63,12 @@ class WandbLogger:
         try:
             yield
         except Exception as error:
+            if from_signal_handler(error):
+                raise
             self._on = False
             with suppress(Exception):
                 self._leave()
-            warnings.warn(f"wandb failed and is now off; the other logs go on: {error}", stacklevel=1)
+            self._warn(f"wandb failed and is now off; the other logs go on: {error}")
 
 
 class _OwnRun:

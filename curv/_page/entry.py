@@ -7,27 +7,29 @@ from typing import Any
 
 import orjson
 
+from curv._checks.verdict import Verdict
 from curv._errors import InputError
 from curv._files import replacing
 from curv._page.charts import COLOURS, Json, colour
 from curv._page.layers import layer_table
 from curv._page.menus import other_tags_menu, spectra_menu
 from curv._page.overview import COLUMNS, latest_figures, remarks
-from curv._page.sources import Run, read_sources
+from curv._page.sources import Run, read_sources, runs_in
 from curv._page.timeline import NOISE, TRAINING, timeline
 from curv._page.tuning import tuning_charts
 from curv._tune.result import Tuning
 
 
-def write_page(sources: Sequence[Path], output: Path) -> Path:
+def write_page(sources: Sequence[Path], output: Path, verdict: Verdict | None = None) -> Path:
     """Write the page for log folders and saved results to `output`, and return that path.
 
-    A folder stands for every log in or under it. Several runs share their charts.
+    A folder stands for every log in or under it. Several runs share their charts. If the `verdict` on the one
+    source is at hand, its logs are not read again.
     """
     output = output.expanduser()
     if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a log
         raise InputError(f"the page's name must end in .html, and {output} does not")
-    page = _render(*read_sources(sources))
+    page = _render(runs_in(verdict, sources[0]), {}) if verdict else _render(*read_sources(sources))
     try:
         with replacing(output) as file:
             file.write(page.encode(errors="replace"))
@@ -70,7 +72,7 @@ def _described(run: Run, index: int) -> Json:
         "colour": colour(index),
         "figures": latest_figures(run),
         "findings": run.findings,
-        "examined": "train/loss" in run.history,
+        "examined": "train/loss" in run.history and bool(run.verdict and run.verdict.is_whole),
         "remarks": remarks(run),
         "layers": layer_table(run),
         "spectra": spectra_menu(run),

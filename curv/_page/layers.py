@@ -16,6 +16,9 @@ STATISTICS = {
     "sharpness_share": "sharpness share",
     "update_ratio": "update / weights",
     "weight_scale": "weight scale",
+    "shard_grad_share": "gradient share in this shard",
+    "shard_update_ratio": "update / weights in this shard",
+    "shard_weight_scale": "weight scale in this shard",
     "H_l2": "H_l2",
     "sigma_l2": "sigma_l2",
     "grad_fro": "grad_fro",
@@ -65,7 +68,7 @@ def _row(run: Run, prefix: str, columns: list[str], step: int | None, points: in
     for column in columns:
         series = run.history.get(f"{prefix}/{column}")
         # A step's weights are logged before its update, so the one that blew the run up shows a step later.
-        late = step is not None and column == "weight_scale" and run.findings[0].is_blow_up
+        late = step is not None and column == "weight_scale" and run.findings[0].check == "blow-up"
         values.append(latest(series, None if step is None else step + late)[1] if series else math.nan)
         steps, course = thinned(series, points, run.marked_steps[:1]) if series else (np.empty(0), np.empty(0))
         with np.errstate(over="ignore"):  # single precision halves the page

@@ -54,6 +54,14 @@ def remarks(run: Run) -> list[str]:
         sentences.append("The log holds no values yet.")
     elif "train/loss" not in history and run.report is None:
         sentences.append("This log has no train/loss, which the findings need. `curv run` logs it.")
+    if history and (verdict := run.verdict):
+        if verdict.failure:
+            sentences.append(f"The script {verdict.failure}.")
+        elif not verdict.is_complete:
+            sentences.append("The log has no end: the run is still going, or was cut short.")
+        if missing := sorted(set(range(verdict.expected_ranks)) - set(verdict.ranks)):
+            sentences.append(f"Ranks without a log: {', '.join(map(str, missing))}.")
+        sentences += [f"curv {note.rstrip('.')}." for note in verdict.notes]
     if (step := not_finite_from(run)) is not None and step not in run.marked_steps:
         sentences.append(f"The loss is not finite from step {step:,} on.")
     if history.restarts:

@@ -4,17 +4,18 @@ import math
 import os
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from curv._checks import Finding
+from curv._checks.verdict import RunVerdict, Verdict
 from curv._errors import InputError
-from curv._findings import Finding, findings
 from curv._logs.entry import Entry, tagged_blocks
-from curv._logs.folders import FILE_NAME
-from curv._logs.history import History, Series, read_history
+from curv._logs.folders import FILE_NAME, rank_logs
+from curv._logs.history import History, Series
 from curv._report.report import Report, load_report
 from curv._tune.result import Tuning, load_tuning
 
@@ -25,8 +26,12 @@ class Run:
 
     name: str
     history: History
-    findings: list[Finding] = field(default_factory=list)
+    verdict: RunVerdict | None = None
     report: Report | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.verdict.findings if self.verdict else []
 
     @cached_property
     def last_step(self) -> int:
@@ -45,6 +50,13 @@ def read_sources(sources: Sequence[Path]) -> tuple[list[Run], dict[str, Tuning]]
     read = {name: _read(file, name) for file, name in zip(files, _names(files), strict=True)}
     runs = [each for each in read.values() if isinstance(each, Run)]
     return runs, {name: each for name, each in read.items() if isinstance(each, Tuning)}
+
+
+def runs_in(verdict: Verdict, folder: Path) -> list[Run]:
+    """The runs of a verdict on this folder, each with the script's failure."""
+    names = _names([folder / run.folder / FILE_NAME for run in verdict.runs])
+    failed = (replace(run, failure=verdict.failure) for run in verdict.runs)
+    return [Run(name, run.history, run) for name, run in zip(names, failed, strict=True)]
 
 
 def latest(series: Series, step: int | None = None) -> tuple[int, float]:
@@ -77,8 +89,8 @@ def _names(files: list[Path]) -> list[str]:
 
 def _read(file: Path, name: str) -> Run | Tuning:
     if file.suffix == ".jsonl":
-        history = read_history(file)
-        return Run(name, history, findings(history))
+        verdict = RunVerdict.of(rank_logs(file.parent) if file.name == FILE_NAME else {0: file}, ".")
+        return Run(name, verdict.history, verdict)
     if file.suffix == ".npz" or zipfile.is_zipfile(file):
         report = load_report(file)
         return Run(name, _as_history(report), report=report)

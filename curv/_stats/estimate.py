@@ -78,12 +78,13 @@ def ratio_estimate(
     denominator_replicates: Iterable[SupportsFloat],
     *,
     covariance_scale: float = 1.0,
+    quantile: float | None = None,
 ) -> Estimate:
     """The ratio of two quantities whose true values are not negative, with Fieller's (1954) interval.
 
     Replicate k is the quantity computed with group k left out; only differences between replicates matter.
     The interval holds each r for which `numerator − r · denominator` is within t jackknife errors of zero.
-    `covariance_scale` multiplies the jackknife's covariance, as a finite population asks.
+    `covariance_scale` multiplies the jackknife's covariance, as a finite population asks. `quantile` replaces t.
     """
     # In builtins: the Monitor asks at each step, when NumPy's code has left the caches.
     tops, bottoms = list(map(float, numerator_replicates)), list(map(float, denominator_replicates))
@@ -100,7 +101,7 @@ def ratio_estimate(
 
     unit = max(abs(numerator), abs(denominator))  # fourth powers follow, which could underflow
     tops, bottoms = _centred(tops, unit), _centred(bottoms, unit)
-    width = _student(groups) ** 2 * covariance_scale * (groups - 1) / groups
+    width = (quantile or _student(groups)) ** 2 * covariance_scale * (groups - 1) / groups
     # The truth is not negative, so a denominator below zero is no stronger evidence than one at zero.
     top, bottom = numerator / unit, max(denominator, 0.0) / unit
     a = bottom * bottom - width * sum(map(mul, bottoms, bottoms))  # the interval is where a r² − 2 b r + c ≤ 0

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from sample_logs import sample_tuning, training_rows, write_log
 
 import curv
-from curv._findings import Finding
+from curv._checks import Finding
 from curv._logs.history import Series
 from curv._page import write_page
 from curv._page.charts import thinned
@@ -61,7 +61,7 @@ def test_a_run_shows_its_series_and_its_ranked_layers(tmp_path):
 
 def test_a_finding_leads_and_the_layers_are_shown_where_it_began(tmp_path, monkeypatch):
     finding = Finding("It <blew> up", "`b` moved most.", "Lower its rate.", 20, "b")
-    monkeypatch.setattr("curv._page.sources.findings", lambda history: [finding])
+    monkeypatch.setattr("curv._checks.registry.CHECKS", {"racing-layer": lambda history: finding})
     late = [(21, {"train/loss": 1e30, "a/grad_share": 0.99}), (22, {"train/loss": None}), (23, {"train/loss": None})]
     page = Page(write_log(tmp_path, [*training_rows(21), *late]))
     expected = "1 It <blew> up b moved most. Try next: Lower its rate. The loss is not finite from step 22 on."
@@ -86,7 +86,7 @@ def test_an_unresolved_noise_scale_is_not_shown_as_the_latest(tmp_path):
 
 
 def test_the_layers_chart_opens_where_the_named_layer_stands_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("curv._page.sources.findings", lambda history: [Finding("", "", "", 1, "b")])
+    monkeypatch.setattr("curv._checks.registry.CHECKS", {"bad-init": lambda history: Finding("", "", "", 1, "b")})
     page = Page(write_log(tmp_path, [*training_rows(1), (1, {"b/update_ratio": 40, "b/weight_scale": None})]))
     (table,) = page.widgets("layers")
     assert table["columns"][table["opening"]]["title"] == "update / weights"

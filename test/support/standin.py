@@ -2,6 +2,7 @@
 
 Its numbers live in CPU memory, but it refuses what CUDA refuses: operands from two devices, a generator from
 another device, and `.numpy()`. It has its own random state, and autograd runs its backward passes on a device thread.
+A non-blocking copy to the CPU holds NaN until an event recorded after it has completed.
 It says nothing about speed, memory or the kernels of real hardware.
 
 Importing this changes torch for the whole process, so only the `device` fixture does, and only when asked.
@@ -23,6 +24,26 @@ TAKE_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put
 BLOCKING = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select, aten._unique2}
 
 
+class Event:
+    """It completes after `Backend.latency` further operations, or when the host waits for it."""
+
+    def record(self):
+        self.copies, backend.copies = backend.copies, []
+        self.done_at = backend.operations + backend.latency
+
+    def query(self):
+        assert not backend.capturing, "an event was queried while a graph was captured"
+        if backend.operations >= self.done_at:
+            while self.copies:
+                torch.Tensor.copy_(*self.copies.pop())
+        return backend.operations >= self.done_at
+
+    def synchronize(self):
+        backend.waits += not self.query()
+        self.done_at = 0
+        self.query()
+
+
 class Backend(backend_registration._DummyBackendModule):
     """What `torch.cuda` is to CUDA."""
 
@@ -30,6 +51,13 @@ class Backend(backend_registration._DummyBackendModule):
         self.generator = torch.Generator()
         self.has_float64 = True
         self.waits = 0  # how often the host would have waited for the device
+        self.operations, self.latency = 0, 0
+        self.copies = []  # (destination, values) of those that no event follows yet
+        self.capturing = False
+        self.Event = Event
+
+    def is_current_stream_capturing(self):
+        return self.capturing
 
     def manual_seed_all(self, seed):
         self.generator.manual_seed(seed)
@@ -137,8 +165,10 @@ def compute(operation, *args, **kwargs):
     operands = []
     each_tensor(operands.append, (args, tuple(kwargs.values())))
     from_cpu = [tensor for tensor in operands if not isinstance(tensor, DeviceTensor)]
+    backend.operations += 1
+    is_late = family is aten._to_copy and to_cpu and kwargs.get("non_blocking", False)
     if family in TRANSFERS:
-        backend.waits += to_cpu or bool(from_cpu)
+        backend.waits += (to_cpu or bool(from_cpu)) and not is_late
     elif not to_cpu:
         backend.waits += family in BLOCKING
         require_one_device(operation, args, kwargs, from_cpu)
@@ -150,6 +180,9 @@ def compute(operation, *args, **kwargs):
         kwargs["device"] = CPU
     with torch._C.DisableTorchFunction(), random_state_for(operation, kwargs, to_cpu):
         result = operation(*args, **kwargs)
+    if is_late and result.is_floating_point():
+        backend.copies.append((torch.full_like(result, torch.nan), result))
+        return backend.copies[-1][0]
     if to_cpu:
         return result
     result = each_tensor(partial(on_device, owners), result)

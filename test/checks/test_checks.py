@@ -1,23 +1,25 @@
 """Findings on real runs with a known fault. benchmarks/findings.py scores them at large."""
 
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.signal
 import torch
 import torch.nn.functional as F
-from followed import followed
+from followed import followed, printed
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import curv
-from curv._findings import findings
+from curv._checks import run_checks
 from curv._logs.history import History, Series, read_history
 
-STARVED = 1e-9  # a share of time that pays for nothing beyond what every run gets
+
+def findings(history):
+    return run_checks(history).findings
 
 
 def network():
@@ -35,18 +37,18 @@ def run(folder, model, meddle=lambda step, groups, x: None, steps=30, rate=0.02)
             optimizer.step()
             optimizer.zero_grad()
 
-    return findings(followed(folder, train, STARVED))
+    return findings(followed(folder, train))
 
 
-def test_a_blow_up_is_traced_to_where_it_began_not_where_the_nan_surfaced(tmp_path, capsys):
+def test_a_blow_up_is_traced_to_where_it_began_not_where_the_nan_surfaced(tmp_path):
     def meddle(step, groups, x):
         groups[1]["lr"] = 1e4 if step == 61 else 0.02
 
     found = run(tmp_path, network(), meddle, steps=80)[0]
     loss = read_history(tmp_path)["train/loss"]
     assert (found.step, found.layer) == (61, "2") and loss.steps[~np.isfinite(loss.values)][0] > 62
-    assert set(range(59, 66)) <= set(loss.steps) and 58 not in loss.steps  # all since the last regular record
-    assert "! The run blew up at step 61, in `2`." in capsys.readouterr().err
+    assert found.check == "blow-up" and loss.steps.tolist() == list(range(80))
+    assert "! The run blew up at step 61, in `2`." in printed(tmp_path)
 
 
 def test_a_rate_that_is_too_high_for_all_layers_gets_the_advice_to_warm_up(tmp_path):
@@ -87,17 +89,17 @@ def test_a_gradient_that_is_lost_between_records_is_traced_by_the_weights(tmp_pa
     model = network()
 
     def meddle(step, groups, x):
-        if step == 61:
+        if step == 57:
             model[2].register_forward_hook(lambda layer, inputs, output: output + (0 * output).sqrt())
             for parameter in model.parameters() if clipped else ():
                 parameter.register_hook(lambda gradient: gradient * torch.nan)
 
-    (found,) = run(tmp_path, model, meddle, steps=64)
-    assert 61 not in read_history(tmp_path)["2/grad_share"].steps
-    assert (found.step, found.layer) == (61, None if clipped else "2")
+    (found,) = run(tmp_path, model, meddle, steps=60)
+    assert 57 not in read_history(tmp_path)["2/grad_share"].steps
+    assert (found.step, found.layer) == (57, None if clipped else "2")
 
 
-@pytest.mark.parametrize("reaction", ["scaler", "exit", "clip"])
+@pytest.mark.parametrize("reaction", ["scaler", "break", "clip"])
 def test_a_lost_loss_that_no_step_follows_is_still_a_blow_up(tmp_path, reaction):
     model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1.0, enabled=reaction == "scaler")
 
@@ -107,8 +109,8 @@ def test_a_lost_loss_that_no_step_follows_is_still_a_blow_up(tmp_path, reaction)
             optimizer.param_groups[1]["lr"] = 1e25 if step == 61 else 0.02
             x = torch.randn(32, 8)
             loss = F.mse_loss(model(x), x[:, :2])
-            if reaction == "exit" and not loss.isfinite():
-                sys.exit(1)
+            if reaction == "break" and not loss.isfinite():
+                return [loss, optimizer]
             scaler.scale(loss).backward()
             del loss
             nn.utils.clip_grad_norm_(model.parameters(), 9, error_if_nonfinite=reaction == "clip")
@@ -116,18 +118,18 @@ def test_a_lost_loss_that_no_step_follows_is_still_a_blow_up(tmp_path, reaction)
             scaler.update()
             optimizer.zero_grad()
 
-    with nullcontext() if reaction == "scaler" else pytest.raises((SystemExit, RuntimeError)):
-        followed(tmp_path, train, STARVED)
+    with pytest.raises(RuntimeError) if reaction == "clip" else nullcontext():
+        followed(tmp_path, train)
     (found,) = findings(read_history(tmp_path))
     assert (found.step, found.layer) == (61, "2")
 
 
-def test_the_verdict_keeps_the_blow_up_behind_lesser_findings(tmp_path, capsys):
+def test_the_verdict_keeps_the_blow_up_behind_lesser_findings(tmp_path):
     model = network()
     model[0].weight.data.mul_(40)
     model[0].unused = nn.Linear(2, 2)
     assert len(run(tmp_path, model, lambda step, groups, x: step == 23 and x[0].fill_(torch.nan), rate=1e-5)) == 3
-    assert "! The run blew up at step 23." in capsys.readouterr().err
+    assert "! The run blew up at step 23." in printed(tmp_path)
 
 
 def test_weights_that_never_change(tmp_path):
@@ -162,3 +164,62 @@ def test_a_loss_that_grows_for_long_before_it_is_lost_is_put_down_to_the_rate(tm
 def test_a_finite_loss_has_blown_up_if_it_stays_far_above_its_start(ending, steps):
     losses = np.array([1.0] * 30 + ending)
     assert [found.step for found in findings(History({"train/loss": Series(np.arange(len(losses)), losses)}))] == steps
+
+
+def curve(*pieces, noise=0.05):
+    """Straight pieces of (steps, from, to), with noise."""
+    values = np.concatenate([np.linspace(start, stop, steps) for steps, start, stop in pieces])
+    values += noise * np.random.default_rng(0).standard_normal(len(values))
+    return History({"train/loss": Series(np.arange(len(values)), values)})
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [(100, 2.3, 0.6), (200, 0.6, 0.5), (300, 2.3, 2.3)],  # a classifier back at chance
+        [(100, 2.3, 0.6), (200, 0.6, 0.5), (20, 6, 2.3), (40, 2.3, 2.3)],
+        [(20, 50, 1), (280, 1, 1), (100, 4, 4)],  # still far under its first loss
+        [(300, 0.3, 0.3), (100, 2.3, 2.3)],  # a fine-tune that had made no progress
+        [(100, 1, -4), (200, -4, -5), (100, 0.5, 0.5)],
+        [(100, -100, -103), (200, -103, -103), (100, -100, -100)],
+        [(100, 0, -4), (200, -4, -5), (8, 1e4, 1e9)],
+    ],
+)
+def test_a_loss_that_rises_and_stays_up(pieces):
+    (found,) = findings(curve(*pieces))
+    assert found.check == "blow-up" and found.step == 299
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [(100, 2.3, 0.5), (200, 0.5, 0.5), (30, 2.3, 0.5), (100, 0.5, 0.5)],  # a spike
+        [(100, 2.3, 0.5), (200, 0.5, 0.5), (100, 1.6, 0.9)],  # a restart that is recovering
+        [(100, 2.3, 0.5), (200, 0.5, 0.5), (100, 0.8, 0.8)],
+        [(100, 1, 0.5), (2000, 0.5, 3)],  # a slow rise, as of a generator's loss
+        [(100, 2.3, 0.5), (200, 0.5, 0.5), (12, 2.3, 2.3)],  # a few hard batches at the end
+        [(2000, 0, 0)],
+        [(1000, 1, -5)],
+    ],
+)
+def test_a_rise_that_is_small_slow_or_passing_is_no_finding(pieces):
+    assert findings(curve(*pieces)) == []
+
+
+@given(st.integers(0, 2**32), st.integers(40, 3000), st.sampled_from([0, 0.9]), st.floats(-3, 3))
+def test_noise_around_a_level_is_no_finding(seed, steps, memory, level):
+    noise = scipy.signal.lfilter([1], [1, -memory], np.random.default_rng(seed).standard_normal(steps))
+    assert findings(History({"train/loss": Series(np.arange(steps), level + noise)})) == []
+
+
+def test_a_jump_of_the_rate_is_named_as_the_cause(tmp_path):
+    history = curve((100, 2.3, 0.6), (200, 0.6, 0.5), (300, 2.3, 2.3))
+    rates = Series(np.arange(600), np.where(np.arange(600) < 297, 0.02, 0.6))
+    (found,) = findings(History({**history, "train/learning_rate": rates}))
+    assert found.step == 297 and "from 0.02 to 0.6" in found.evidence
+
+
+def test_a_player_of_a_gan_may_lose_ground():
+    history = curve((100, 1.4, 0.3), (200, 0.3, 0.3), (300, 1.4, 1.4))
+    history.details["curv/alternates"] = True
+    assert findings(history) == [] and "take turns" in run_checks(history).not_checked["blow-up"]

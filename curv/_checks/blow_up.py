@@ -1,17 +1,26 @@
-"""Whether the loss blew up, and the step and the layer at which that began."""
+"""The loss becomes NaN or infinite, or rises and stays up. The finding names the step and the layer where that began.
+
+What the run had learnt is lost, and the steps after it are wasted.
+
+    scheduler = ExponentialLR(optimizer, gamma=1.1)   # bad
+    scheduler = ExponentialLR(optimizer, gamma=0.9)   # good
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from curv._findings.finding import Finding
-from curv._findings.layers import layer_table
-from curv._findings.moves import STANDS_OUT, Move
+from curv._checks.finding import Answer, Finding, NotChecked
+from curv._checks.layers import layer_table
+from curv._checks.level_shift import level_shift
+from curv._checks.moves import STANDS_OUT, Move, describe, large_moves
 from curv._logs.history import History, Series
+from curv._logs.tags import ALTERNATES, GROUP_RATE
 from curv._stats.estimate import rounded
 
 EARLY_STEPS = 20
-_EARLY_RISE, _RISE, _LASTING_RISE = 3, 10, 100  # times the first loss
+_EARLY_RISE, _RISE, _LASTING_RISE = 3, 10, 100  # times the size of the first loss
+_RATE_JUMP, _RATE_LEAD_STEPS = 3, 20
 _BAND_RECORDS = 20
 _LEAD_STEPS = 5  # by which a cause may come before the loss shows it
 _ANOMALY = "`torch.autograd.detect_anomaly()` names the operation."
@@ -23,31 +32,38 @@ class Surge(NamedTuple):
     description: str
 
 
-def blow_up(history: History, moves: list[Move]) -> Finding | None:
+def check(history: History) -> Answer:
     if "train/loss" not in history:
-        return None
-    loss = history["train/loss"]
+        return NotChecked("the log has no loss")
+    loss, moves = history["train/loss"], large_moves(history)
     surges = _surges(loss)
     for surge in surges:
-        if near := [move for move in moves if surge.last_usual - _LEAD_STEPS <= move.step <= surge.surfaced]:
-            return _from_move(surge, near[0])
+        if found := _from_move(history, surge, moves):
+            return found
     if np.isfinite(loss.values[-1]):  # a high loss that no update explains is a hard batch, unless it lasts
-        lasts = loss.values[-_LEAD_STEPS:].min() / _LASTING_RISE > loss.values[:EARLY_STEPS].max()
-        return _from_growth(surges[-1]) if surges and lasts else None
+        early, late = loss.values[:EARLY_STEPS], loss.values[-_LEAD_STEPS:]
+        if surges and late.min() / _LASTING_RISE > np.abs(early).max():
+            return _from_rate(history, surges[-1]) or _from_growth(surges[-1])
+        return _from_shift(history, loss, moves)
+    if surges and (found := _from_rate(history, surges[-1])):
+        return found
     if surges and np.isfinite(loss.values[loss.steps > surges[-1].surfaced]).sum() >= _LEAD_STEPS:
         return _from_growth(surges[-1])
     return _from_nowhere(history, loss)
 
 
 def _surges(loss: Series) -> list[Surge]:
-    """Each time that the loss rose far above its first value, or was lost for good."""
+    """Each time that the loss rose far above its first value, or became NaN or infinite to the end."""
     steps, values = loss
     finite = np.isfinite(values)
     lost = ~np.logical_or.accumulate(finite[::-1])[::-1]
-    positive = finite[0] and (values[finite] >= 0).all()  # the others have no natural scale
-    limits = (
-        min(values[0], 1e300) * np.where(steps - steps[0] < EARLY_STEPS, _EARLY_RISE, _RISE) if positive else np.inf
-    )
+    # A loss that can be negative is measured from below its lowest value so far.
+    known = np.where(finite, values, 0).clip(-1e300, 1e300)
+    floor = 2 * np.minimum.accumulate(known.clip(max=0))
+    if floor[-1] < 0:  # its first value may be near zero by chance
+        floor = np.minimum(floor, -np.median(np.abs(known[:EARLY_STEPS])))
+    factors = np.where(steps - steps[0] < EARLY_STEPS, _EARLY_RISE, _RISE)
+    limits = floor + (known[0] - floor) * factors if finite[0] else np.inf
     high = lost | (finite & (values > limits))
     starts = np.flatnonzero(high[1:] & ~high[:-1])[:100] + 1
     return [Surge(int(steps[_last_usual(values, at)]), int(steps[at]), _description(loss, at, lost)) for at in starts]
@@ -72,10 +88,15 @@ def _description(loss: Series, at: int, lost: np.ndarray) -> str:
     return f"{rise}, and ended at {rounded(values[-1])}."
 
 
-def _from_move(surge: Surge, move: Move) -> Finding:
-    step = min(move.step, surge.last_usual)
+def _from_move(history: History, surge: Surge, moves: list[Move]) -> Finding | None:
+    move = next((move for move in moves if surge.last_usual - _LEAD_STEPS <= move.step <= surge.surfaced), None)
+    if move is None:
+        return None
+    step, stands_out = min(move.step, surge.last_usual), move.size >= STANDS_OUT * move.others
     evidence = f"{surge.description} `{move.layer}` moved first: {describe(move)}."
-    if move.size >= STANDS_OUT * move.others:
+    if (jump := _from_rate(history, surge)) and not (stands_out and GROUP_RATE.format(1) in history):
+        return jump
+    if stands_out:
         advice = f"Lower the learning rate of `{move.layer}`: check its parameter group and its schedule."
     elif step < EARLY_STEPS:
         advice = "Other layers moved nearly as far. Add a warm-up, or lower the learning rate."
@@ -84,9 +105,42 @@ def _from_move(surge: Surge, move: Move) -> Finding:
     return Finding(f"The run blew up at step {step:,}, in `{move.layer}`", evidence, advice, step, move.layer)
 
 
-def describe(move: Move) -> str:
-    others = f", and most other layers by under {rounded(move.others)}" if np.isfinite(move.others) else ""
-    return f"by {rounded(move.size)} times a usual weight's size{others}"
+def _from_rate(history: History, surge: Surge) -> Finding | None:
+    """A learning rate that jumped to a new high just before the loss did. A warm-up and a restart set none."""
+    tags = {f" of group {number}": GROUP_RATE.format(number) for number in range(len(history))}
+    tags = tags if GROUP_RATE.format(1) in history else {"": "train/learning_rate"}
+    jumps = []
+    for group, (steps, rates) in ((group, history[tag]) for group, tag in tags.items() if tag in history):
+        highest = np.maximum.accumulate(rates)[:-1]
+        is_near = (steps[1:] >= max(surge.last_usual - _RATE_LEAD_STEPS, EARLY_STEPS)) & (steps[1:] <= surge.surfaced)
+        for at in np.flatnonzero(is_near & (rates[1:] / _RATE_JUMP >= highest) & (rates[1:] > 0))[:1] + 1:
+            jumps.append((int(steps[at]), group, rates[at - 1], rates[at]))
+    if not jumps:
+        return None
+    step, group, before, after = min(jumps, key=lambda jump: jump[0])
+    return Finding(
+        f"The run blew up at step {step:,}",
+        f"{surge.description} At step {step:,} the rate{group} jumped from {rounded(before)} to {rounded(after)}.",
+        "Check the schedule at that step, and resume from before it with a lower rate.",
+        step,
+    )
+
+
+def _from_shift(history: History, loss: Series, moves: list[Move]) -> Answer:
+    if (shift := level_shift(loss)) is None:
+        return None
+    rise = f"The loss rose from {rounded(shift.before)} to {rounded(shift.after)} after step {shift.last_usual:,}"
+    surge = Surge(shift.last_usual, shift.risen, f"{rise}, and stayed there.")
+    if found := _from_rate(history, surge) or _from_move(history, surge, moves):
+        return found
+    if history.details.get(ALTERNATES):  # as in a GAN, where one player's gain is the other's loss
+        return NotChecked("the loss rose and stayed up, but that can be healthy where two optimizers take turns")
+    return Finding(
+        f"The run blew up at step {surge.last_usual:,}",
+        f"{surge.description} No one layer was seen to move first.",
+        "If the data and the loss did not change there, resume from before it with a lower rate, or clip gradients.",
+        surge.last_usual,
+    )
 
 
 def _from_growth(surge: Surge) -> Finding:

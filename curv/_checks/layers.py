@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curv._checks.finding import NotChecked
 from curv._logs.history import History
+from curv._logs.tags import SHARD
+
+FEWEST_RECORDS = 5
+NO_LAYERS = NotChecked("the log has no figures of the layers")
+TOO_SHORT = NotChecked(f"the layers were recorded on fewer than {FEWEST_RECORDS} steps")
 
 
 class LayerTable(NamedTuple):
@@ -20,7 +26,8 @@ class LayerTable(NamedTuple):
 
 
 def layer_table(history: History, figure: str) -> LayerTable:
-    series = history.by_prefix(figure)
+    """Where the weights are sharded, this rank's part stands for each layer."""
+    series = history.by_prefix(figure) or history.by_prefix(SHARD + figure)
     steps = np.unique(np.concatenate([each.steps for each in series.values()] or [np.empty(0, dtype=np.int64)]))
     values = np.full((len(steps), len(series)), np.nan)
     for column, each in enumerate(series.values()):

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from curv._findings.layers import LayerTable, layer_table
+from curv._checks.layers import LayerTable, layer_table
 from curv._logs.history import History
+from curv._stats.estimate import rounded
 
 LARGE = 0.15
 STANDS_OUT = 8
@@ -47,6 +48,11 @@ def large_moves(history: History) -> list[Move]:
                 others = upper_quartile_without(np.abs(among), column)
                 moves.append(Move(scales.layers[column], when, float(sizes[column]), others))
     return moves
+
+
+def describe(move: Move) -> str:
+    others = f", and most other layers by under {rounded(move.others)}" if np.isfinite(move.others) else ""
+    return f"by {rounded(move.size)} times a usual weight's size{others}"
 
 
 def _aligned(table: LayerTable, like: LayerTable) -> np.ndarray:

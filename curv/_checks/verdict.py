@@ -1,0 +1,138 @@
+"""The verdict on a log folder: the checks' results for each optimizer, over all ranks."""
+
+import math
+from dataclasses import dataclass
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from curv._checks.finding import Finding
+from curv._checks.registry import CHECKS, in_order, run_checks
+from curv._files import replacing
+from curv._logs.folders import optimizer_folder, rank_logs
+from curv._logs.history import History, read_history
+from curv._logs.tags import END, NOTES, START
+
+FILE_NAME, FORMAT, VERSION = "verdict.json", "curv-verdict", 1
+_FIELDS = "check", "step", "layer", "source", "title", "evidence", "advice", "rank"
+
+
+@dataclass
+class RunVerdict:
+    """`history`, `steps` and `loss` are those of the lowest rank."""
+
+    name: str
+    folder: str  # relative to the log folder
+    history: History
+    steps: int
+    loss: tuple[float, float] | None  # the first, and the median of the last few
+    ranks: list[int]
+    expected_ranks: int
+    is_complete: bool  # False if a log of `curv run` lacks its last line
+    failure: str
+    notes: list[str]
+    findings: list[Finding]
+    clean: list[str]
+    not_checked: dict[str, str]
+
+    @classmethod
+    def of(cls, logs: dict[int, Path], folder: str) -> "RunVerdict":
+        first, findings, not_checked, details = None, dict[str, dict[int, Finding]](), dict[str, str](), []
+        for rank, path in logs.items():
+            history = read_history(path)
+            first, results = history if first is None else first, run_checks(history)
+            details.append(history.details)
+            not_checked = results.not_checked | not_checked
+            for finding in results.findings:
+                findings.setdefault(finding.check, {})[rank] = finding
+        assert first is not None
+        start, ends = details[0].get(START, {}), [each.get(END) for each in details]
+        failures = [(rank, end["failure"]) for rank, end in zip(logs, ends, strict=True) if end and end["failure"]]
+        return cls(
+            start.get("name", "an optimizer"),
+            folder,
+            first,
+            ends[0]["steps"] if ends[0] else max((int(steps[-1]) + 1 for steps, _ in first.values()), default=0),
+            _first_and_last_loss(first),
+            list(logs),
+            start.get("ranks", 1),
+            all(end or START not in each for end, each in zip(ends, details, strict=True)) and bool(first),
+            next((f"{failure} on rank {rank}" if len(logs) > 1 else failure for rank, failure in failures), ""),
+            [note for each in details for note in each.get(NOTES, [])],
+            in_order([_earliest(by_rank, len(logs)) for by_rank in findings.values()]),
+            [check for check in CHECKS if check not in findings and check not in not_checked],
+            {check: reason for check, reason in not_checked.items() if check not in findings},
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the script ended well, and every rank's log has the whole run."""
+        return self.is_complete and not self.failure and len(self.ranks) >= self.expected_ranks
+
+    def to_json(self) -> dict[str, Any]:
+        loss = self.loss and [value if math.isfinite(value) else str(value) for value in self.loss]
+        return {
+            "name": self.name,
+            "folder": self.folder,
+            "steps": self.steps,
+            "loss": loss and {"first": loss[0], "last": loss[1]},
+            "ranks": self.ranks,
+            "complete": self.is_complete,
+            "rate_factor": None,
+            "findings": [{field: getattr(finding, field) for field in _FIELDS} for finding in self.findings],
+            "clean": self.clean,
+            "not_checked": self.not_checked,
+        }
+
+
+@dataclass
+class Verdict:
+    """`failure` says how the script failed, as in "raised ValueError", or is empty."""
+
+    runs: list[RunVerdict]
+    failure: str
+    notes: list[str]
+
+    @classmethod
+    def of(cls, root: Path | None, failure: str, notes: list[str]) -> "Verdict":
+        folders = takewhile(Path.is_dir, (optimizer_folder(root, number) for number in count(1))) if root else ()
+        logs = {folder: rank_logs(folder) for folder in folders}
+        runs = [RunVerdict.of(found, str(each.relative_to(root or ""))) for each, found in logs.items() if found]
+        failure = failure or next((run.failure for run in runs if run.failure), "")
+        return cls(runs, failure, list(dict.fromkeys([*notes, *(note for run in runs for note in run.notes)])))
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        """The ranks that have no log at all."""
+        expected = max((run.expected_ranks for run in self.runs), default=0)
+        return sorted(set(range(expected)).difference(*(run.ranks for run in self.runs)))
+
+    def save(self, folder: Path) -> None:
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "failure": self.failure or None,
+            "missing_ranks": self.missing_ranks,
+            "notes": [f"curv {note}".encode(errors="replace").decode() for note in self.notes],
+            "runs": [run.to_json() for run in self.runs],
+        }
+        with replacing(folder / FILE_NAME) as file:
+            file.write(orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+
+
+def _earliest(by_rank: dict[int, Finding], ranks: int) -> Finding:
+    """It names its rank, unless all ranks found it at the same step."""
+    rank, finding = min(by_rank.items(), key=lambda item: item[1].step or 0)
+    is_everywhere = len(by_rank) == ranks and all(each.step == finding.step for each in by_rank.values())
+    return finding if is_everywhere else finding._replace(rank=rank)
+
+
+def _first_and_last_loss(history: History) -> tuple[float, float] | None:
+    if "train/loss" not in history:
+        return None
+    losses = history["train/loss"].values
+    recent = losses[-max(1, min(len(losses) // 10, 10)) :]
+    return float(losses[0]), float(np.median(recent[np.isfinite(recent)]) if np.isfinite(recent[-1]) else recent[-1])

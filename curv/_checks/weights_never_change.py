@@ -1,0 +1,26 @@
+"""No step changes any weight, so the run learns nothing.
+
+loss.backward(); optimizer.zero_grad(); optimizer.step()   # bad
+optimizer.zero_grad(); loss.backward(); optimizer.step()   # good
+"""
+
+import numpy as np
+
+from curv._checks.finding import Answer, Finding
+from curv._checks.layers import FEWEST_RECORDS, TOO_SHORT, layer_table
+from curv._logs.history import History
+
+
+def check(history: History) -> Answer:
+    ratios = layer_table(history, "update_ratio")
+    if len(ratios.steps) < FEWEST_RECORDS:
+        return TOO_SHORT
+    if not (ratios.values == 0).any() or np.nan_to_num(ratios.values).any():
+        return None
+    return Finding(
+        "The weights never change",
+        "Every layer's update is exactly zero in every record.",
+        "Check that the rate is not 0, that zero_grad() does not come between backward() and step(), and that the "
+        "optimizer holds the model that computes the loss.",
+        int(ratios.steps[0]),
+    )

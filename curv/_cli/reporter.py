@@ -1,0 +1,117 @@
+"""The reporter: a process beside the script that copies its logs to TensorBoard, and writes the verdict at its end."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from curv._record.settings import Settings
+
+Endings = SimpleQueue[dict[str, Any]]  # the first one counts
+
+_COPY_SECONDS = 2.0
+_HOLD_SECONDS = 4.0  # the longest that a script stays alive after SIGTERM
+_TERMINATED, _VANISHED = "was stopped by SIGTERM", "was killed, or ended without Python's exit handlers"
+
+
+def main(fields: list[Any], keeps_folder: bool, descriptors: list[int]) -> None:
+    """Standard input brings the script's ending, and `descriptors` has the socket that tells of SIGTERM."""
+    if descriptors and os.fork():
+        os._exit(0)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"):  # Slurm signals every process of a job
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    endings: Endings = SimpleQueue()
+    threading.Thread(target=_await_exit, args=(endings,), daemon=True).start()
+    links, is_done = [socket.socket(fileno=descriptor) for descriptor in descriptors], threading.Event()
+    holders = [threading.Thread(target=_await_sigterm, args=(link, endings, is_done)) for link in links]
+    for holder in holders:
+        holder.start()
+    settings = Settings(*fields)
+    try:
+        _follow(settings, keeps_folder, endings)
+    except Exception as error:
+        _say(f"curv: no verdict ({type(error).__name__}: {error}). The logs are in {settings.folder}")
+    with suppress(OSError):
+        os.write(1, b".")
+    is_done.set()
+    for holder in holders:
+        holder.join(_HOLD_SECONDS)
+    os._exit(0)
+
+
+def _follow(settings: Settings, keeps_folder: bool, endings: Endings) -> None:
+    """The imports come late, because the script waits for the fork, and the other ranks for this one's file."""
+    from curv._cli.ranks import LaunchedRanks
+
+    ranks = LaunchedRanks(settings)
+    from curv._logs.event_copy import EventCopy
+
+    events, ending = EventCopy(), None
+    while ending is None:
+        try:
+            ending = endings.get(timeout=_COPY_SECONDS)
+        except Empty:
+            if settings.rank == 0 and (folder := settings.claimed()):
+                events.update(folder)
+    folder = settings.claimed()
+    if folder and settings.rank == 0:
+        events.update(folder)
+    if keeps_folder and not folder:
+        with suppress(OSError):
+            folder = settings.claim()
+    if outcome := ranks.end(folder, ending["failure"], ending["notes"] + events.notes):
+        _report(folder, *outcome)
+        ranks.release(folder)
+
+
+def _report(folder: Path | None, failure: str, notes: list[str], is_last: bool) -> None:
+    from curv._checks.verdict import Verdict
+    from curv._cli.printout import printout
+    from curv._page import write_page
+
+    verdict = Verdict.of(folder, failure, notes)
+    problems, page = [], ""
+    if folder:
+        try:
+            verdict.save(folder)
+        except OSError as error:
+            problems.append(f"could not write verdict.json: {error.strerror}")
+    if is_last or failure:
+        _say(printout(verdict, problems))
+    if folder and verdict.runs:
+        try:
+            page = f"Report: {write_page([folder], folder / 'report.html', verdict)}"
+        except Exception as error:
+            page = f"No report: {error}"
+    if page and (is_last or failure):
+        _say(f"  {page}")
+
+
+def _say(text: str) -> None:
+    """A layer's name must not move the terminal's cursor."""
+    printable = "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+    with suppress(OSError, ValueError, AttributeError):  # standard error may be closed
+        sys.stderr.write(printable + "\n")
+        sys.stderr.flush()
+
+
+def _await_exit(endings: Endings) -> None:
+    line = sys.stdin.buffer.readline()
+    endings.put(json.loads(line) if line.endswith(b"\n") else {"failure": _VANISHED, "notes": []})
+
+
+def _await_sigterm(link: socket.socket, endings: Endings, is_done: threading.Event) -> None:
+    """The script dies once what it is writing to `link` has been read."""
+    with link, suppress(OSError):
+        if link.recv(1, socket.MSG_PEEK):
+            endings.put({"failure": _TERMINATED, "notes": []})
+            is_done.wait(_HOLD_SECONDS)
+            while link.recv(4096):
+                pass

@@ -1,0 +1,131 @@
+"""One `backward()` of the script: its loss, and what the nodes of its graph tell."""
+
+import inspect
+import math
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from curv import _torch
+from curv._record.tensors import shard
+from curv._record.transfers import Number, Transfers
+
+_COMBINING = ("AddBackward", "SubBackward", "StackBackward")
+_SCALING = ("MulBackward", "DivBackward", "NegBackward", "SumBackward", "MeanBackward", "ToCopyBackward")
+
+
+class Graph(NamedTuple):
+    """`parts` has the ids of the leaves of each part of the loss that shares nothing with the other parts."""
+
+    nodes: list[Any]
+    leaves: dict[int, Tensor]
+    parts: list[set[int]]
+
+
+class Backward:
+    """It holds the graph only until `release`, which comes when `backward()` returns.
+
+    Attributes:
+        terms: the values of the roots, times their gradients; None if one is not a real scalar.
+        factor: the constant by which the loss was last multiplied, if that was asked for.
+        runs: how many runs it gave gradients to.
+        is_used: whether an optimizer has stepped on its gradients.
+    """
+
+    def __init__(self, roots: Sequence[Any], gradients: Sequence[Any], transfers: Transfers, with_factor: bool) -> None:
+        self._roots = roots
+        self.thread, self.runs, self.is_used = threading.get_ident(), 0, False
+        self.leaf_ids: set[int] = set()  # filled once the graph is walked
+        self.terms: list[Number] | None = None
+        if all(map(_is_loss, roots)):
+            self.terms = [_term(root, gradient, transfers) for root, gradient in zip(roots, gradients, strict=True)]
+        self.factor = _factor(roots[0], transfers) if with_factor and self.terms else 1.0
+
+    @cached_property
+    def graph(self) -> Graph:
+        nodes, parts = _walk([root.grad_fn if isinstance(root, Tensor) else root[0] for root in self._roots])
+        leaves = {id(node.variable): node.variable for node in nodes if _is_leaf(node)}
+        self.leaf_ids.update(leaves)
+        return Graph(nodes, leaves, parts)
+
+    def release(self) -> None:
+        self._roots = ()
+        vars(self).pop("graph", None)
+
+
+def call_site() -> list[tuple[Any, int]]:
+    """The code and the line of each frame outside curv. Micro-batches come from the same one."""
+    frame, site = inspect.currentframe(), []
+    while frame:
+        if not frame.f_globals.get("__name__", "").startswith("curv."):
+            site.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return site
+
+
+def _is_loss(root: Any) -> bool:
+    if not (isinstance(root, Tensor) and root.numel() == 1 and root.is_floating_point() and not root.is_meta):
+        return False
+    # The value of a loss that is still a sum over ranks would take a collective.
+    return not _torch.is_sharded(root) or all(each.is_replicate() for each in root.placements)  # type: ignore[attr-defined]
+
+
+def _term(root: Tensor, gradient: Tensor, transfers: Transfers) -> Number:
+    root, gradient = shard(root), shard(gradient)
+    return root.item() * gradient.item() if root.is_cpu else transfers.number(root.detach() * gradient.detach())
+
+
+def _factor(root: Tensor, transfers: Transfers) -> Number:
+    node: Any = root.grad_fn
+    if type(node).__name__ != "MulBackward0" or node.next_functions[1][0] is not None:
+        return 1.0
+    # Unpacking a saved tensor would run its hook. Torch 2.6 does not show whether there is one.
+    is_plain = getattr(node._raw_saved_other, "unpack_hook", True) is None
+    return transfers.number(node._saved_other) if is_plain else 1.0
+
+
+def _is_leaf(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def _sources(node: Any) -> list[Any]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def _walk(roots: list[Any]) -> tuple[list[Any], list[set[int]]]:
+    """All nodes, and the leaves' ids for each set of the loss's summands that shares no node with the others."""
+    top: dict[Any, None] = {}
+    summands, pending = [], [root for root in roots if root is not None]
+    while pending:
+        if (node := pending.pop()) in top:
+            continue
+        kind, sources = type(node).__name__, _sources(node)
+        is_sum = kind.startswith(_COMBINING) or (kind.startswith(_SCALING) and len(sources) == 1)
+        if is_sum and (kind == "StackBackward0" or math.prod(_torch.shape_of(node)) == 1):
+            top[node] = None
+            pending += sources
+        else:
+            summands.append(node)
+    summand_of: dict[Any, int] = {}
+    joined_to = list(range(len(summands)))  # a later summand with which each shares a node, or else itself
+
+    def last_joined(number: int) -> int:
+        while joined_to[number] != number:
+            joined_to[number] = number = joined_to[joined_to[number]]
+        return number
+
+    for number, summand in enumerate(summands):
+        pending = [summand]
+        while pending:
+            if (node := pending.pop()) not in summand_of:
+                summand_of[node] = number
+                pending += _sources(node)
+            elif summand_of[node] != number:
+                joined_to[last_joined(summand_of[node])] = number
+    parts: dict[int, set[int]] = {}
+    for node in filter(_is_leaf, summand_of):
+        parts.setdefault(last_joined(summand_of[node]), set()).add(id(node.variable))
+    return [*top, *summand_of], list(parts.values())

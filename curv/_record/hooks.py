@@ -1,0 +1,194 @@
+"""The four places at which torch tells the recorder what the script does, and the rules for reading there.
+
+They are the making of an optimizer, a backward pass, an optimizer's step and a GradScaler's unscaling or step.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import _disable_current_modes
+
+from curv._errors import from_signal_handler
+from curv._record.recorder import Recorder
+from curv._record.settings import Settings
+from curv._torch import in_backward
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_LOCK_SECONDS = 30  # a signal handler that interrupts the recorder may wait for a thread that needs the lock
+_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def _not_compiled(function: Function) -> Function:
+    """The compiler runs this function's own frame as it is. What the function calls is compiled as before."""
+    frames: Any = eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:  # torch 2.6
+        frames.skip_code(function.__code__)
+    return function
+
+
+class Hooks:
+    """Installed until `remove`. Nothing that fails in the recorder reaches the script."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._recorder, self._inherited = Recorder(settings), list[Recorder]()
+        self._lock, self._busy, self._is_on = threading.RLock(), False, True
+        self._undo = ExitStack()
+        self._wrap_backward()
+        self._wrap_optimizers()
+        self._wrap_scaler()
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def start_anew(self) -> None:
+        """In a forked child. The parent's recorder is kept, since freeing its device's events would use the device."""
+        self._inherited.append(self._recorder)
+        self._recorder = self._recorder.for_child()
+        self._lock, self._busy = threading.RLock(), False
+
+    def end(self, failure: str, variables: Iterable[object]) -> list[str]:
+        """Complete the logs, and return the notes that are in none."""
+        self._read(Recorder.end, failure, variables)
+        self._is_on = False
+        return self._recorder.notes
+
+    @_not_compiled
+    def _read(self, event: Callable[..., Any], *args: Any) -> Any:
+        """Call a method of the recorder, unseen by the compiler and by the script's modes."""
+        if not self._is_on:
+            return None
+        compiler = eval_frame.set_eval_frame(None)
+        try:
+            if _is_tracing() or self._recorder.is_capturing():
+                return None
+            with torch._C.DisableTorchFunction():
+                if not torch._C._len_torch_dispatch_stack():
+                    return self._alone(event, args)
+                with _disable_current_modes():
+                    return self._alone(event, args)
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
+            self._is_on = False
+            with suppress(Exception):  # the disk or the device may be what has failed
+                self._recorder.give_up(error)
+            return None
+        finally:
+            eval_frame.set_eval_frame(compiler)
+
+    def _alone(self, event: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        lock = self._lock
+        if not lock.acquire(timeout=_LOCK_SECONDS):
+            raise TimeoutError("another thread is held up inside the recorder")
+        was_busy = self._busy  # if so, a signal handler or the collector has interrupted this thread's own event
+        try:
+            self._busy = True
+            return None if was_busy else event(self._recorder, *args)
+        finally:
+            self._busy = was_busy
+            lock.release()
+
+    def _replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        self._undo.callback(setattr, owner, name, original)
+        setattr(owner, name, wraps(original)(_not_compiled(wrapper)))
+
+    def _wrap_backward(self) -> None:
+        run, read = torch.autograd._engine_run_backward, self._read
+
+        def run_backward(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
+            is_read = options.get("accumulate_grad") and not is_dynamo_compiling() and not in_backward()
+            backward = read(Recorder.before_backward, roots, gradients) if is_read else None
+            try:
+                result = run(roots, gradients, *args, **options)
+            except BaseException as error:
+                if backward:
+                    read(Recorder.after_failed_backward, backward)
+                _drop_own_frame(error)
+                raise
+            if backward:
+                read(Recorder.after_backward, backward)
+            return result
+
+        self._replace(torch.autograd, "_engine_run_backward", run_backward)
+
+    def _wrap_optimizers(self) -> None:
+        patch, read = Optimizer._patch_step_function, self._read  # `__init__` and unpickling both call it
+
+        def forget(reference: Any) -> None:
+            read(Recorder.drop_optimizer, reference)
+
+        def patch_step_function(optimizer: Optimizer) -> None:
+            patch(optimizer)
+            if not is_dynamo_compiling():
+                read(Recorder.add_optimizer, optimizer, forget)
+
+        def before_step(optimizer: Optimizer, args: Any, options: Any) -> None:
+            if not is_dynamo_compiling():  # a side effect would break the graph; the step is then seen by its update
+                read(_unless_nested, Recorder.before_step, optimizer)
+
+        def after_step(optimizer: Optimizer, args: Any, options: Any) -> None:
+            if not is_dynamo_compiling():
+                read(_unless_nested, Recorder.after_step, optimizer)
+
+        _not_compiled(forget)
+        self._replace(Optimizer, "_patch_step_function", patch_step_function)
+        self._undo.enter_context(register_optimizer_step_pre_hook(_not_compiled(before_step)))
+        self._undo.enter_context(register_optimizer_step_post_hook(_not_compiled(after_step)))
+
+    def _wrap_scaler(self) -> None:
+        read = self._read
+
+        def wrapped(run: Callable[..., Any], is_step: bool) -> Callable[..., Any]:
+            def method(self: Any, optimizer: Any, *args: Any, **options: Any) -> Any:
+                step = None if is_dynamo_compiling() else read(Recorder.note_scale, self, optimizer)
+                try:
+                    result = run(self, optimizer, *args, **options)
+                except BaseException as error:
+                    _drop_own_frame(error)
+                    raise
+                if step and is_step:
+                    read(Recorder.after_scaled_step, optimizer, step)
+                return result
+
+            return method
+
+        self._replace(GradScaler, "unscale_", wrapped(GradScaler.unscale_, is_step=False))
+        self._replace(GradScaler, "step", wrapped(GradScaler.step, is_step=True))
+
+
+def _is_tracing() -> bool:
+    """Whether tensors stand for others, as under `torch.func`, `make_fx` and `torch.jit.trace`."""
+    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+
+
+def _unless_nested(recorder: Recorder, event: Callable[..., None], optimizer: Optimizer) -> None:
+    """Where one optimizer's step runs another's, as ZeRO's does, the outer one counts."""
+    frame, depth = inspect.currentframe(), 0
+    while frame:
+        depth += frame.f_code is _STEP_WRAPPER
+        frame = frame.f_back
+    if depth < 2:
+        event(recorder, optimizer)
+
+
+@_not_compiled
+def _drop_own_frame(error: BaseException) -> None:
+    """So that the script's traceback reads as it does without curv."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

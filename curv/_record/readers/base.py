@@ -1,0 +1,51 @@
+"""What a reader is told, and what it may use."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from curv._record.settings import Settings
+from curv._record.step import Step
+from curv._record.trained import Trained
+from curv._record.transfers import Transfers
+
+Tags = Callable[[], Mapping[str, float]]  # called once the values have come from the device
+
+
+class Context(NamedTuple):
+    trained: Trained
+    transfers: Transfers
+    settings: Settings
+    write: Callable[[int, Mapping[str, float]], None]
+    note: Callable[[str], None]  # for the verdict; the text follows the word "curv"
+
+
+class Reader:
+    """It changes nothing, and reads values through `context.transfers`, so that it never waits for a device.
+
+    The first three events come on detailed steps alone. A reader that raises is dropped, with a note."""
+
+    subject = ""  # what it measures, for that note
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def after_backward(self, step: Step) -> None:
+        """The step's last pass still has its graph, and the script has not yet clipped its gradients."""
+
+    def before_update(self, step: Step, optimizer: Optimizer | None) -> None:
+        """With None, the update may come without a call of an optimizer, or may not come at all."""
+
+    def after_update(self, step: Step) -> Tags | None:
+        """The step's figures."""
+        return None
+
+    def after_step(self, step: Step, number: int) -> None:
+        """On every step."""
+
+    def after_other_step(self, is_discarded: bool) -> None:
+        """Another optimizer has stepped. `is_discarded`: the passes so far are expected to be cleared unused."""
+
+    def close(self) -> None:
+        """The run is over."""

@@ -1,0 +1,294 @@
+"""Giving each backward pass and each optimizer step of one process to the run that it belongs to."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from curv import _torch
+from curv._record.backward import Backward
+from curv._record.parameters import Slot
+from curv._record.run import Run, describe
+from curv._record.settings import Settings
+from curv._record.step import Step
+from curv._record.trained import Trained
+from curv._record.transfers import Transfers
+
+MAX_RUNS = 64
+_CAPTURED = "cannot see the steps that a CUDA graph replays, so the log lacks them"
+_NO_UPDATE = "saw backward passes, but no optimizer's step and no change of the weights"
+
+
+class Recorder:
+    """There is a run for each optimizer, and for each model that gets gradients without one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.transfers = settings, Transfers()
+        self.notes: list[str] = []
+        self._runs: list[Run] = []  # that may still take steps
+        self._logged: dict[Run, None] = {}
+        self._optimizers: dict[int, tuple[weakref.ref[Optimizer], Run | None]] = {}  # by id
+        self._running: list[Backward] = []
+        self._unclaimed: deque[Backward] = deque(maxlen=1024)
+        self._separate: dict[tuple[int, ...], set[int]] = {}  # for runs that share a pass, those whose loss is a part
+        self._thread: int | None = None
+        self._is_threaded = self._has_direct_step = False
+        self._last_node = -1  # the number that autograd would have given the next node, at the last pass
+        self._last_stepped: Run | None = None
+        self._searches = 0
+
+    def for_child(self) -> "Recorder":
+        """For a forked process, which may train with the optimizers that it has inherited."""
+        child = Recorder(self._settings)
+        child._optimizers = {key: (reference, None) for key, (reference, _) in self._optimizers.items()}
+        return child
+
+    def is_capturing(self) -> bool:
+        if is_capturing := self.transfers.is_capturing():
+            self._note(_CAPTURED)
+        return is_capturing
+
+    # Optimizers
+
+    def add_optimizer(self, optimizer: Optimizer, forget: Callable[[Any], None] | None = None) -> None:
+        """It gets its run at the next event, since it may not have its parameters yet."""
+        if (known := self._optimizers.get(id(optimizer))) is None or known[0]() is not optimizer:
+            self._optimizers[id(optimizer)] = weakref.ref(optimizer, forget), None
+
+    def drop_optimizer(self, reference: object) -> None:
+        self._optimizers = {key: known for key, known in self._optimizers.items() if known[0] is not reference}
+        self._end_dead_runs()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        in_backward = _torch.in_backward() and bool(self._running)
+        if run := self._run_for_step(optimizer, in_backward, is_over=False):
+            run.before_step(optimizer, in_backward)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if _torch.in_backward() and self._running:
+            return
+        if run := self._run_for_step(optimizer, False, is_over=True):
+            run.thread, run.step.optimizers = threading.get_ident(), len(self._runs)
+            if self._is_threaded:  # threads that share a model each have their own passes
+                passes = run.step.passes
+                run.step.passes = [each for each in passes if each.backward.thread == run.thread] or passes
+            self._has_direct_step |= run.trained.is_direct and bool(run.step.passes)
+            last, self._last_stepped = self._last_stepped, run
+            if last and last is not run and last.thread == run.thread and run.alternates_with(last):
+                run.rows.note_alternation()
+            run.after_step()
+            for other in self._runs:
+                if other is not run:
+                    other.after_other_step()
+            self._keep_if_logged(run)
+
+    def note_scale(self, scaler: Any, optimizer: Any) -> Step | None:
+        """Give the step of this optimizer, or of the one that it wraps, the GradScaler's factor."""
+        if not scaler._enabled or scaler._scale is None or not (run := self._run_behind(optimizer)):
+            return None
+        if run.step.scaler is None:
+            run.step.scaler, run.step.scaler_scale = weakref.ref(scaler), self.transfers.number(scaler._scale)
+        return run.step
+
+    def after_scaled_step(self, optimizer: Any, step: Step) -> None:
+        """A step that the GradScaler skips still counts, as it does for the script and for a fused optimizer."""
+        run = self._run_behind(optimizer)
+        if run and run.step is step and step.passes and (inner := run.trained.optimizers()):
+            self.before_step(inner[0])
+            self.after_step(inner[0])
+
+    def _run_behind(self, optimizer: Any) -> Run | None:
+        if id(optimizer) in self._optimizers:
+            return self._run_for_step(optimizer, False, is_over=False)
+        first = next((value for group in optimizer.param_groups for value in group["params"]), None)
+        return next((run for run in self._runs if run.trained.slots and run.trained.slots[0]() is first), None)
+
+    def _run_for_step(self, optimizer: Optimizer, in_backward: bool, is_over: bool) -> Run | None:
+        self.add_optimizer(optimizer)
+        reference, run = self._optimizers[id(optimizer)]
+        if run is None:
+            self._start_runs()
+            run = self._optimizers[id(optimizer)][1]
+        if run is None or not run.trained.is_direct or run.steps:
+            return run
+        if in_backward:
+            self._join_optimizers(run, self._running[-1])
+        elif not run.was_reached and (source := self._source_of_gradients(run, is_over)):
+            source.trained.add(optimizer)
+            self._runs.remove(run)
+            self._optimizers[id(optimizer)] = reference, source
+            return source
+        return run
+
+    def _join_optimizers(self, run: Run, backward: Backward) -> None:
+        """Optimizers that step inside the backward pass, one for each parameter, make one run."""
+        leaves = backward.graph.leaves
+        for key, (reference, other) in self._optimizers.items():
+            is_new = other and other is not run and other.trained.is_direct and not other.steps
+            if other and is_new and any(id(value) in leaves for value in other.trained.parameters()):
+                run.trained.absorb(other.trained)
+                self._runs.remove(other)
+                self._optimizers[key] = reference, run
+        run.trained.is_direct = False
+
+    def _source_of_gradients(self, run: Run, is_over: bool) -> Run | None:
+        """The model whose gradients the script copies to an optimizer that no backward pass reaches."""
+        own = run.trained.parameters()
+        if not (is_over or any(value.grad is not None for value in own)):  # its closure may still reach it
+            return None
+        models = [each for each in self._runs if not each.trained.is_direct and (each.step.passes or each.is_updating)]
+        size = sum(value.numel() for value in own)
+        alike = [each for each in models if sum(value.numel() for value in each.trained.parameters()) == size]
+        return next((found[0] for found in (models, alike) if len(found) == 1), None)
+
+    def _start_runs(self) -> None:
+        for key, (reference, run) in self._optimizers.items():
+            if run is None and (optimizer := reference()) is not None and hasattr(optimizer, "param_groups"):
+                self._optimizers[key] = reference, self._new_run(Trained.of_optimizer, optimizer)
+
+    def _new_run(self, trained: Callable[[Any], Trained], source: object) -> Run | None:
+        if len(self._logged) >= MAX_RUNS:
+            self._note(f"follows only the first {MAX_RUNS} optimizers")
+            return None
+        self._runs.append(run := Run(trained(source), self._settings, self.transfers))
+        return run
+
+    def _keep_if_logged(self, run: Run) -> None:
+        if run.rows.is_open:
+            self._logged[run] = None
+
+    def _end_dead_runs(self) -> None:
+        dead = [run for run in self._runs if not _is_alive(run.trained)]
+        self._runs = [run for run in self._runs if run not in dead]
+        for run in dead:
+            self._end(run)
+
+    def _end(self, run: Run, *args: Any) -> None:
+        run.end(*args)
+        self._keep_if_logged(run)
+
+    # Backward passes
+
+    def before_backward(self, roots: Sequence[Any], gradients: Sequence[Any]) -> Backward | None:
+        if isinstance(roots[0], Tensor) and not roots[0].is_cpu:
+            if roots[0].is_meta:
+                return None
+            self.transfers.use(roots[0].device)
+            if self.is_capturing():
+                return None
+        self._start_runs()
+        backward = Backward(roots, gradients, self.transfers, with_factor=not self._has_direct_step)
+        self._is_threaded |= self._thread not in (None, backward.thread)
+        self._thread, self._last_node = backward.thread, _torch.sequence_number()
+        for run in self._runs_of(backward):
+            run.before_backward()
+        self._running.append(backward)
+        return backward
+
+    def after_failed_backward(self, backward: Backward) -> None:
+        self._running.remove(backward)
+        backward.release()
+
+    def after_backward(self, backward: Backward) -> None:
+        try:
+            self._give_out(backward)
+        finally:
+            self.after_failed_backward(backward)
+
+    def _runs_of(self, backward: Backward) -> list[Run]:
+        """Those whose gradients only this pass can change. Other threads change theirs at any time."""
+        return [run for run in self._runs if run.thread == backward.thread] if self._is_threaded else self._runs
+
+    def _give_out(self, backward: Backward) -> None:
+        runs = self._runs_of(backward)
+        reached = {run: slots for run in runs if (slots := run.reached()) or run.step.is_in_backward}
+        if not reached or (self._is_threaded and any(run.thread is None for run in self._runs)):
+            others = [run for run in self._runs if run not in reached and (not reached or run.thread is None)]
+            reached |= {run: slots for run in others if (slots := _slots_in(backward, run))}
+        if not reached and (run := self._run_without_optimizer(backward)):
+            reached[run] = _slots_in(backward, run)
+        backward.runs = len(reached)
+        separate = self._separate_losses(backward, list(reached)) if len(reached) > 1 else ()
+        earlier = self._passes_before(backward) if self._unclaimed and reached else []
+        for run, slots in reached.items():
+            for each in earlier:
+                run.add_pass(each, [])
+            run.add_pass(backward, slots, is_own=id(run) not in separate)
+            self._keep_if_logged(run)
+
+    def _run_without_optimizer(self, backward: Backward) -> Run | None:
+        leaves: list[Tensor] = [leaf for leaf in backward.graph.leaves.values() if isinstance(leaf, nn.Parameter)]
+        if any(run.trained.is_sharded for run in self._runs):  # FSDP2 keeps these gradients until the step's last pass
+            self._unclaimed.append(backward)
+            return None
+        if not (leaves or self._optimizers):  # else they are inputs, as in an adversarial attack
+            leaves = list(backward.graph.leaves.values())
+        if not any(leaf.grad is not None for leaf in leaves) or self._searches >= MAX_RUNS:
+            return None
+        self._end_dead_runs()
+        self._searches += 1
+        return self._new_run(Trained.of_leaves, leaves)
+
+    def _passes_before(self, backward: Backward) -> list[Backward]:
+        """The unclaimed passes through the same parameters."""
+        earlier = [each for each in self._unclaimed if not each.leaf_ids.isdisjoint(backward.graph.leaves)]
+        for each in earlier:
+            self._unclaimed.remove(each)
+        return earlier
+
+    def _separate_losses(self, backward: Backward, runs: list[Run]) -> set[int]:
+        """The ids of the runs for which this loss includes a part that is only another run's."""
+        key = tuple(map(id, runs))
+        if key not in self._separate or any(run.wants_detail for run in runs):
+            held = {id(run): set(map(id, run.trained.parameters())) for run in runs}
+            parts = [{run for run, ids in held.items() if not ids.isdisjoint(part)} for part in backward.graph.parts]
+            self._separate[key] = {run for run in held if any(part and run not in part for part in parts)}
+        return self._separate[key]
+
+    # The end
+
+    def end(self, failure: str, variables: Iterable[object]) -> None:
+        """`variables` are searched for a loss that is not finite: many scripts stop at one before `backward()`."""
+        losses = self._not_finite(variables)
+        refused = [Backward([loss], [torch.ones_like(loss)], self.transfers, with_factor=False) for loss in losses]
+        for run in list(dict.fromkeys([*self._logged, *self._runs])):
+            own = (each for each in refused if each.graph.leaves.keys() & map(id, run.trained.parameters()))
+            for note in self.notes:
+                run.rows.note(note)
+            self._end(run, failure, next(own, None), _CAPTURED not in self.notes)
+            run.rows.close()
+        if not self._logged and self._thread is not None:
+            self._note(_NO_UPDATE)
+
+    def give_up(self, error: Exception) -> None:
+        self._note(note := f"stopped recording: {describe(error)}")
+        for run in dict.fromkeys([*self._logged, *self._runs]):
+            run.close_readers()
+            run.rows.give_up(note)
+
+    def _not_finite(self, variables: Iterable[object]) -> list[Tensor]:
+        """Scalars that are not finite, and that were computed after the last backward pass."""
+        tensors = (value for value in variables if issubclass(type(value), Tensor))
+        scalars: list[Any] = [each for each in tensors if each.grad_fn and each.numel() == 1]  # type: ignore[attr-defined]
+        recent = (each for each in scalars if _torch.sequence_number(each.grad_fn) >= self._last_node)
+        return [each for each in recent if not _torch.is_sharded(each) and not each.isfinite()]
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def _is_alive(trained: Trained) -> bool:
+    return bool(trained.optimizers() if trained.optimizer_name else trained.parameters())
+
+
+def _slots_in(backward: Backward, run: Run) -> list[Slot]:
+    """The run's parameters that are in the graph and have a gradient."""
+    leaves = backward.graph.leaves
+    found = ((slot, leaves.get(id(slot()))) for slot in run.trained.slots)
+    return [slot for slot, leaf in found if leaf is not None and leaf.grad is not None]

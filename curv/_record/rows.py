@@ -1,0 +1,91 @@
+"""From a run's steps to the lines of its log, as their values arrive from the device."""
+
+from collections import deque
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+from curv._logs.tags import ALTERNATES, END, GROUP_RATE, NOTES
+from curv._record.log_file import LogFile
+from curv._record.readers import Tags
+from curv._record.settings import Settings
+from curv._record.step import Step
+from curv._record.trained import Trained
+from curv._record.transfers import Transfers
+
+
+class Rows:
+    """The file is made with the first row."""
+
+    def __init__(self, settings: Settings, trained: Trained, transfers: Transfers) -> None:
+        self._settings, self._trained, self._transfers = settings, trained, transfers
+        self._file: LogFile | None = None
+        self._waiting: deque[tuple[int, int, Step | None, list[Tags]]] = deque()
+        self._notes: list[str] = []
+        self._details: dict[str, Any] = {}  # for the next line
+        self._last_step, self._alternates = 0, False
+
+    @property
+    def is_open(self) -> bool:
+        return self._file is not None
+
+    def add(self, number: int, step: Step | None, figures: list[Tags]) -> None:
+        """A row with the step's loss and rates, if it is given, and with the readers' figures."""
+        if self._file is None:
+            optimizer, model = self._trained.optimizer_name or "updates by hand", self._trained.description.model_name
+            self._file = LogFile(self._settings, f"{optimizer} on {model}", self.note)
+        self._waiting.append((number, self._transfers.started, step, figures))
+        self._write_until(number - self._transfers.delay)
+
+    def add_now(self, number: int, tags: Mapping[str, float]) -> None:
+        self.add(number, None, [lambda: tags])
+
+    def note(self, text: str) -> None:
+        if (text := text.encode(errors="replace").decode()) not in self._notes:
+            self._notes.append(text)
+            self._details[NOTES] = self._notes
+
+    def note_alternation(self) -> None:
+        """Another optimizer steps on other losses between this one's steps."""
+        if not self._alternates:
+            self._details[ALTERNATES] = self._alternates = True
+
+    def end(self, steps: int, failure: str, is_complete: bool) -> None:
+        """It may be called again, if the script fails later."""
+        if self._file:
+            self._write_until(steps)
+            end = {END: {"steps": steps, "failure": failure}} if is_complete else {}
+            self._file.write(self._last_step, {}, self._details | end)
+
+    def give_up(self, note: str) -> None:
+        self.note(note)
+        if self._file:
+            with closing(self._file), suppress(OSError):
+                self._file.write(self._last_step, {}, self._details)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _write_until(self, due: int) -> None:
+        """Write the rows up to step `due`, and the later ones that need no wait."""
+        assert self._file
+        waiting = self._waiting
+        while waiting and (waiting[0][0] <= due or self._transfers.have_arrived(waiting[0][1])):
+            number, _, step, figures = waiting.popleft()
+            tags = self._loss_and_rates(step) if step else {}
+            for figure in figures:
+                tags.update(figure())
+            if tags or step:
+                self._file.write(number, tags, self._details)
+                self._last_step, self._details = number, {}
+
+    def _loss_and_rates(self, step: Step) -> dict[str, float]:
+        if (loss := step.loss) is None:
+            self.note(step.why_no_loss())
+        tags = {} if loss is None else {"train/loss": loss}
+        if rates := {group: float(rate) for group, rate in enumerate(step.rates) if rate is not None}:
+            tags["train/learning_rate"] = max(rates.values())
+            if len(step.rates) > 1:
+                tags |= {GROUP_RATE.format(group): rate for group, rate in rates.items()}
+        return tags

@@ -1,0 +1,61 @@
+"""Telling from a few parameters what has happened to a model's gradients and weights.
+
+Walking the graph of each backward pass, or looking at every parameter, would cost more than all other reading.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from curv import _torch
+from curv._record.parameters import Slot
+from curv._record.tensors import norms, real_values, sample, shard
+from curv._record.transfers import Number, Transfers
+
+_MOST = 12
+_COMPARED_WEIGHTS = 32  # of each witness
+
+Stamp = tuple[int, int] | None  # a gradient's identity and version
+
+
+def gradient_stamp(slot: Slot) -> Stamp:
+    parameter = slot()
+    if parameter is None or not parameter.is_leaf or (gradient := parameter.grad) is None:
+        return None
+    return id(gradient), _torch.version_of(shard(gradient))
+
+
+class Witnesses:
+    """A few parameters for each part of a model that a backward pass has been seen to reach."""
+
+    def __init__(self, transfers: Transfers) -> None:
+        self._transfers = transfers
+        self.slots: list[Slot] = []
+
+    def among(self, reached: Sequence[Slot]) -> list[Slot]:
+        """The witnesses among these parameters. If there is none, the last and the two smallest become some."""
+        if known := set(self.slots).intersection(reached):
+            return [slot for slot in self.slots if slot in known]
+        sizes = {slot: size for slot in reached if (value := slot()) is not None and (size := shard(value).numel())}
+        chosen = list(dict.fromkeys([*sorted(sizes, key=sizes.__getitem__)[:2], *list(sizes)[-1:]]))
+        self.slots = [*self.slots, *chosen][-_MOST:]
+        return chosen
+
+    def gradient_size(self, slots: Sequence[Slot]) -> Number:
+        """Zero if all these gradients are None or zero. By value, since `.data.zero_()` leaves no other trace."""
+        gradients = [value.grad for value in _present(slots) if value.grad is not None]
+        if all(gradient.is_cpu for gradient in gradients):
+            return float(any(real_values(gradient).any() for gradient in gradients))
+        return self._transfers.number(norms([real_values(gradient) for gradient in gradients]).sum())
+
+    def weights(self, by_value: bool) -> list[object]:
+        """Something that changes with the weights. A change through `.data` shows only `by_value`, on the CPU."""
+        values = [value for value in _present(self.slots) if not _torch.is_sharded(value)]
+        marks: list[object] = [_torch.version_of(value) for value in values]
+        if by_value:  # as text, in which NaN equals NaN
+            marks += [repr(sample(value, _COMPARED_WEIGHTS).tolist()) for value in values if value.is_cpu]
+        return marks
+
+
+def _present(slots: Sequence[Slot]) -> list[Tensor]:
+    return [value for slot in slots if (value := slot()) is not None]

@@ -1,0 +1,247 @@
+"""Training under the recorder is bit-identical to training without it, whatever the loop is made of."""
+
+import copy
+import io
+import pickle
+import random
+import signal
+import warnings
+import weakref
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from followed import followed, following, printed
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from monitored import examples, mlp
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from curv._logs.history import read_history
+from curv._record.readers.layers import LayerReader
+
+
+class Counted(torch.autograd.Function):
+    """Its backward has a side effect, draws random numbers and overwrites what it saved."""
+
+    @staticmethod
+    def forward(ctx, x, seen):
+        ctx.seen = seen
+        ctx.save_for_backward(torch.ones_like(x))
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.seen.append("backward")
+        return gradient * ctx.saved_tensors[0].data.mul_(1 + torch.rand(()) / 10), None
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self, seen):
+        super().__init__()
+        self.seen = seen
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.seen.append(str(operation))
+        return operation(*args, **kwargs or {})
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, seen):
+        super().__init__()
+        self.seen = seen
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+def noting(seen, value):
+    seen.append(tuple(value.shape))
+    return value
+
+
+SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+BLOCKS = {
+    "plain": lambda block, x, seen: block(x),
+    "custom function": lambda block, x, seen: Counted.apply(block(x), seen),
+    "reentrant checkpoint": lambda block, x, seen: checkpoint(block, x, use_reentrant=True),
+    "selective checkpoint": lambda block, x, seen: checkpoint(block, x, use_reentrant=False, context_fn=SELECTIVE),
+    "torch.func": lambda block, x, seen: block(x) + torch.func.vmap(torch.func.jacrev(block[0]))(x).sum(1),
+    "gradient penalty": lambda block, x, seen: (
+        (y := block(x)) + torch.autograd.grad(y.sum(), x, create_graph=True)[0].square()
+    ),
+}
+CONTEXTS = {
+    "autocast": lambda seen: torch.autocast("cpu", torch.bfloat16),
+    "dispatch mode": Operations,
+    "function mode": Functions,
+    "default device": lambda seen: torch.device("cpu"),
+    "saved tensor hooks": lambda seen: torch.autograd.graph.saved_tensors_hooks(lambda x: x, partial(noting, seen)),
+}
+OPTIMIZERS = {
+    "SGD": partial(torch.optim.SGD, lr=0.1),
+    "fused AdamW": partial(torch.optim.AdamW, fused=True),
+    "Adam with a tensor rate": partial(torch.optim.Adam, lr=torch.tensor(0.01)),
+    "by hand": lambda parameters: None,
+}
+EXTRAS = ["tensor hook", "sparse", "scaler", "accumulate", "clip", "swap", "copy", "inference mode", "anomaly"]
+
+
+def train(block_kind, contexts, optimizer_kind, extras):
+    """Everything that the script could observe."""
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    seen = []
+    is_sparse = "sparse" in extras and optimizer_kind in ("SGD", "by hand") and "clip" not in extras
+    bag, block = nn.EmbeddingBag(20, 6, sparse=is_sparse), nn.Sequential(nn.Linear(6, 6), nn.Tanh())
+    head = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 3))
+    model = nn.ModuleList([bag, block, head])
+    optimizer = OPTIMIZERS[optimizer_kind](model.parameters())
+    scaler = torch.amp.GradScaler("cpu", enabled="scaler" in extras and optimizer is not None)
+    if "tensor hook" in extras:
+        block[0].weight.register_hook(lambda gradient: noting(seen, gradient) * random.random())
+    if block_kind == "torch.func":  # it refuses these
+        contexts = set(contexts) - {"saved tensor hooks", "dispatch mode"}
+    with ExitStack() as stack:
+        stack.enter_context(torch.autograd.set_detect_anomaly("anomaly" in extras, check_nan=False))
+        for name in sorted(contexts):
+            stack.enter_context(CONTEXTS[name](seen))
+        for _ in range(15):
+            for _ in range(1 + ("accumulate" in extras)):
+                hidden = BLOCKS[block_kind](block, bag(torch.randint(20, (8, 3))), seen)
+                scaler.scale(2 * F.cross_entropy(head(hidden.float()), torch.randint(3, (8,)))).backward()
+            if "clip" in extras:
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+            with torch.inference_mode(
+                "inference mode" in extras and optimizer_kind == "SGD" and "scaler" not in extras
+            ):
+                if optimizer:
+                    scaler.step(optimizer), scaler.update()
+                for value in () if optimizer else model.parameters():
+                    value.data.sub_(0.1 * value.grad)
+            model.zero_grad()
+            del hidden
+            if "swap" in extras and "autocast" not in contexts and "tensor hook" not in extras:
+                torch.utils.swap_tensors(head[2].weight, nn.Parameter(head[2].weight.detach().clone()))
+            if "copy" in extras:
+                seen.append(len(pickle.dumps(copy.deepcopy(head).__dict__.keys().__repr__())))
+    weights = [value.tolist() for value in model.state_dict().values()]
+    return seen, repr(weights), random.random(), np.random.rand(), torch.rand(()).item(), torch.is_grad_enabled()
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(sorted(BLOCKS)),
+    st.sets(st.sampled_from(sorted(CONTEXTS)), max_size=2),
+    st.sampled_from(sorted(OPTIMIZERS)),
+    st.sets(st.sampled_from(EXTRAS)),
+)
+def test_any_loop_trains_as_without_curv(tmp_path_factory, block, contexts, optimizer, extras):
+    folder, outcomes = tmp_path_factory.mktemp("run"), []
+    for context in (ExitStack(), following(folder)):
+        with warnings.catch_warnings(record=True) as caught, context:
+            warnings.simplefilter("always")
+            outcomes.append((train(block, contexts, optimizer, extras), [str(each.message) for each in caught]))
+    assert outcomes[0] == outcomes[1]
+    assert len(read_history(folder)["train/loss"].steps) == 15 and "Note" not in printed(folder)
+
+
+def sgd(model, steps=5, each_step=lambda: None):
+    optimizer, (x, y) = torch.optim.SGD(model.parameters(), 0.1), examples()
+    for _ in range(steps):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        each_step()
+
+
+def test_the_compiler_gets_the_same_graphs(tmp_path):
+    def graphs():
+        torch.compiler.reset()
+        model, (x, y), found = mlp(), examples(), []
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu")
+
+        @torch.compile(backend=lambda graph, inputs: found.append(len(graph.graph.nodes)) or graph)
+        def step():
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        step(), step(), step()
+        torch.compiler.reset()
+        return found, [value.tolist() for value in model.parameters()]
+
+    plain = graphs()
+    with following(tmp_path):
+        assert graphs() == plain
+    assert read_history(tmp_path)["train/loss"].values.max() < 5
+
+
+def test_tracing_and_saving_between_steps(tmp_path):
+    model, (x, y) = mlp(), examples()
+
+    def export():
+        torch.save(model, io.BytesIO())
+        twin = copy.deepcopy(model)
+        torch.fx.experimental.proxy_tensor.make_fx(lambda x: F.cross_entropy(twin(x), y).backward())(x)
+
+    assert len(followed(tmp_path, lambda: sgd(model, 3, export))["train/loss"].steps) == 3
+
+
+def test_no_activation_or_gradient_is_kept(tmp_path):
+    model, (x, y) = mlp(), examples()
+    with following(tmp_path):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            for _ in range(2):
+                loss = F.cross_entropy(output := model(x), y)
+                loss.backward(retain_graph=True)
+                kept = [weakref.ref(loss), weakref.ref(output)]
+                del loss, output
+                assert not any(reference() is not None for reference in kept)
+            gradient = weakref.ref(model[0].weight.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+            assert gradient() is None
+
+
+def test_a_signal_handlers_exception_reaches_the_script(tmp_path, monkeypatch):
+    def handler(number, frame):
+        raise TimeoutError
+
+    monkeypatch.setattr(LayerReader, "after_backward", lambda self, step: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            followed(tmp_path, lambda: sgd(mlp()))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "place",
+    [
+        "curv._record.trained.find_model",
+        "curv._record.readers.layers.norms",
+        "curv._record.log_file.encode",
+        "curv._record.run.Run.before_backward",
+    ],
+)
+def test_no_failure_stops_or_changes_the_training(tmp_path, monkeypatch, place):
+    def exhausted(*args, **options):
+        raise torch.OutOfMemoryError("out of memory")
+
+    sgd(plain := mlp())
+    monkeypatch.setattr(place, exhausted)
+    with following(tmp_path):
+        sgd(model := mlp())
+    assert all(map(torch.equal, model.parameters(), plain.parameters()))
+    assert "out of memory" in printed(tmp_path) and ("No fault" not in printed(tmp_path) or "norms" in place)
