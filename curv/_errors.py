@@ -57,6 +57,17 @@ def _receives(frame: FrameType, value: object) -> bool:
 
 
 @contextmanager
+def file_errors(action: str) -> Iterator[None]:
+    """Turn the system's refusal into an `InputError` that reads "cannot {action}: {its reason}"."""
+    try:
+        yield
+    except OSError as error:
+        if from_signal_handler(error):  # TimeoutError is an OSError
+            raise
+        raise InputError(f"cannot {action}: {error.strerror}") from error
+
+
+@contextmanager
 def attempt() -> Iterator[None]:
     """Leave the block if the user's code fails on a batch that curv has altered. Running out of memory still raises."""
     try:

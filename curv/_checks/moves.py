@@ -38,8 +38,9 @@ def large_moves(history: History) -> list[Move]:
         updates = scales.values * _aligned(ratios, scales)
         earlier = np.concatenate([scales.values[:1], scales.values[:-1]])
         growth = scales.values - earlier
-        unrecorded = np.diff(scales.steps, prepend=scales.steps[:1]) > 1
-        jumps = np.where((growth > (_JUMP - 1) * earlier) & unrecorded[:, None], growth, 0)
+        gaps = np.diff(scales.steps, prepend=scales.steps[:1])[:, None]
+        steady = gaps * np.nan_to_num(np.concatenate([updates[:1], updates[:-1]]))  # at the earlier record's pace
+        jumps = np.where((growth > (_JUMP - 1) * earlier) & (growth > 2 * steady) & (gaps > 1), growth, 0)
     moves = []
     for row, step in enumerate(scales.steps.tolist()):
         for when, sizes, among in ((step - 1, jumps[row], growth[row]), (step, updates[row], updates[row])):

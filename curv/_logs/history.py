@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from curv._errors import InputError
+from curv._errors import InputError, file_errors
 from curv._logs.folders import FILE_NAME
 from curv._logs.jsonl import RESERVED, VERSION
 
@@ -89,10 +89,8 @@ def read_history(folder: str | os.PathLike[str]) -> History:
 
 def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each readable line's number and object. The numbers of the others go into `damaged`."""
-    try:
+    with file_errors(f"read the log {path}"):
         file = path.open(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise InputError(f"cannot read the log {path}: {error.strerror}") from error
     with file:
         for number, line in enumerate(file, 1):
             record = parsed_line(line)

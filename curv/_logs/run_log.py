@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, SupportsFloat
 
-from curv._errors import CurvError, InputError
+from curv._errors import CurvError, InputError, file_errors
 from curv._logs.entry import Entry, stored_tag, tagged_blocks
 from curv._logs.glossary import SUMMARY
 from curv._logs.jsonl import RESERVED, JsonlLogger
@@ -129,11 +129,9 @@ class _Loggers:
         from curv._logs.to_tensorboard import TensorBoardLogger
         from curv._logs.to_wandb import WandbLogger
 
-        try:
+        with file_errors(f"write logs in {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
             self._jsonl, self._tensorboard = JsonlLogger(folder), TensorBoardLogger(folder)
-        except OSError as error:
-            raise InputError(f"cannot write logs in {folder}: {error.strerror}") from error
         self._wandb = None if wandb_project is None else WandbLogger(folder, wandb_project)
         self._pending: list[tuple[Entry, Entry]] = []
         self._process = os.getpid()

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from curv._checks.verdict import Verdict
-from curv._errors import InputError
+from curv._errors import InputError, file_errors
 from curv._files import replacing
 from curv._page.charts import COLOURS, Json, colour
 from curv._page.layers import layer_table
@@ -30,11 +30,8 @@ def write_page(sources: Sequence[Path], output: Path, verdict: Verdict | None = 
     if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a log
         raise InputError(f"the page's name must end in .html, and {output} does not")
     page = _render(runs_in(verdict, sources[0]), {}) if verdict else _render(*read_sources(sources))
-    try:
-        with replacing(output) as file:
-            file.write(page.encode(errors="replace"))
-    except OSError as error:
-        raise InputError(f"cannot write the page {output}: {error.strerror}") from error
+    with file_errors(f"write the page {output}"), replacing(output) as file:
+        file.write(page.encode(errors="replace"))
     return output
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from curv._errors import InputError
+from curv._errors import InputError, file_errors, from_signal_handler
 from curv._files import replacing
 from curv._report.block import Block, LabelledBlocks
 
@@ -36,10 +36,8 @@ def write_archive(path: Path, blocks: LabelledBlocks, facts: dict[str, Any]) -> 
 
 def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, dict[str, Any]]:
     """The blocks that `write_archive` was given, and the named facts."""
-    try:
+    with file_errors(f"open the report {path}"):
         file = path.open("rb")
-    except OSError as error:
-        raise InputError(f"cannot open the report {path}: {error.strerror}") from error
     try:
         with file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             header = json.loads(archive["header"].tobytes())
@@ -59,6 +57,8 @@ def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, di
         TypeError,
         ValueError,
     ) as error:
+        if from_signal_handler(error):
+            raise
         raise InputError(f"{path} is damaged, or was not written by report.save: {error}") from error
     raise InputError(f"{path} has format version {header['version']}, and this curv reads {VERSION}; upgrade curv")
 
