@@ -3,9 +3,9 @@
 Whether such a call makes the examples interact depends on their values, so each batch needs its own check.
 """
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from curv._workload.tree import tensors_in
@@ -30,6 +30,7 @@ _MIXING: dict[str, tuple[int, int | None]] = {  # their result has the example a
 }
 _TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__"}
 _TO_PYTHON |= {"equal", "allclose"}
+_COMPARING = {"__eq__", "eq", "__ne__", "ne"}
 _WATCHED = {*_REDUCING, *_MIXING, *_TO_PYTHON, "__getitem__"}
 
 
@@ -41,18 +42,21 @@ class Pooling:
     def __init__(self, examples: int) -> None:
         self._examples = examples
         self._pooled: dict[int, Tensor] = {}  # by id: what is computed from several examples
+        self._counted: dict[int, Tensor] = {}  # by the id of its sum: a mask
         self._reached_python = False
         self.found = False
         self.conditions: list[bool] = []
-        """What `any` and `all` of the batch give on each of its `PIECES`. Masks are tested so in every pass."""
+        """For each mask that is tested as a whole: its `any` and `all` on each of the batch's `PIECES`."""
 
-    def see(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def see(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if self.found or not (name in _WATCHED or self._pooled or self._reached_python):
             return
         inputs, outputs = tensors_in((args, kwargs)), tensors_in([result])
         takes_pooled = any(id(tensor) in self._pooled for tensor in inputs)
         if name in _TO_PYTHON:
             self._reached_python |= takes_pooled or any(map(self._has_examples, inputs))
+        elif takes_pooled and name in _COMPARING and len(inputs) == 1 and id(inputs[0]) in self._counted:
+            self._note_conditions(self._counted[id(inputs[0])])  # `mask.sum() == mask.numel()` stands for `all`
         elif takes_pooled:
             others = (tensor for tensor in inputs if id(tensor) not in self._pooled)
             self.found = any(map(self._has_examples, others))
@@ -60,11 +64,21 @@ class Pooling:
         elif self._reached_python and any(each.requires_grad and self._has_examples(each) for each in outputs):
             self.found = True
         elif inputs and self._has_examples(inputs[0]) and self._spans_examples(name, inputs[0], args, kwargs):
-            if name in ("any", "all") and not result.ndim and len(inputs[0]) == self._examples:
-                self.conditions += (bool(func(inputs[0][start::PIECES])) for start in range(PIECES))
-            else:
-                self.found = name in _MIXING
-                self._pooled |= {id(output): output for output in outputs}
+            self._pool(name, inputs[0], outputs)
+
+    def _pool(self, name: str, source: Tensor, outputs: list[Tensor]) -> None:
+        is_whole = len(source) == self._examples and not any(output.ndim for output in outputs)
+        if is_whole and name in ("any", "all"):
+            self._note_conditions(source)
+            return
+        self.found = name in _MIXING
+        self._pooled |= {id(output): output for output in outputs}
+        if is_whole and name in ("sum", "count_nonzero") and source.dtype == torch.bool:
+            self._counted[id(outputs[0])] = source
+
+    def _note_conditions(self, mask: Tensor) -> None:
+        pieces = (mask[start::PIECES] for start in range(PIECES))
+        self.conditions += torch.stack([test for piece in pieces for test in (piece.any(), piece.all())]).tolist()
 
     def _has_examples(self, tensor: Tensor) -> bool:
         return self._example_axis(tensor) is not None

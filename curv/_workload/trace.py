@@ -25,9 +25,9 @@ class Recording:
         """The vectors and numbers that scale all examples alike. One that is zero switches a part of the code off."""
         self.pooling = Pooling(examples)
 
-    def add(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def add(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         self.calls.append((name, *map(_option, (*args, *kwargs.values()) if kwargs else args)))
-        self.pooling.see(name, func, args, kwargs, result)
+        self.pooling.see(name, args, kwargs, result)
         if name in _SCALING:
             self.factors += filter(self._is_shared_vector, args)
 
@@ -62,7 +62,7 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if (name := getattr(func, "__name__", "")) != "__get__" and self._recording is not None:
-            self._recording.add(name, func, args, kwargs or {}, result)
+            self._recording.add(name, args, kwargs or {}, result)
         return result
 
 

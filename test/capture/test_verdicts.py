@@ -128,6 +128,7 @@ POOLING = {
     "as a number": lambda x: x / (1 + x.abs().max().item() / 1000),
     "by NumPy": lambda x: x * float(x.numpy().max() > 5),
     "branch": lambda x: x / 2 if (x > 5).any() else x,
+    "count": lambda x: x if (x > 5).sum() == 0 else x / 2,
     "one example": lambda x: x - x[0].sum(),
 }
 
@@ -136,7 +137,7 @@ POOLING = {
 def test_an_interaction_that_the_first_batch_hides_is_found_in_a_later_one(name):
     model, y = Net(lambda m, x: m.a(POOLING[name](x)), a=nn.Linear(4, 4)), normal(N, 4)
     first, later = with_equal_statistics(), normal(N, 4)
-    if name in ("by NumPy", "branch"):
+    if name in ("by NumPy", "branch", "count"):
         first += 10
     later[0] += 10
     curv.per_example_sq_norms(model, (first, y), squared_error)
@@ -165,7 +166,7 @@ def test_assertions_masked_means_and_logging_leave_a_loop_at_one_pass():
 
     def step(batch, log=passes.append):
         x, y, mask = batch
-        assert not x.isnan().any()
+        assert not x.isnan().any() and x.isfinite().sum() == x.numel()
         output = model(x / x.amax(1, keepdim=True))
         loss = (squared_error(output, y) * mask).sum() / mask.sum() + output.square().mean()
         log((len(x), loss.item()))
