@@ -172,7 +172,8 @@ def per_example_grads(
     """The gradient of each example's loss ℓᵢ, as `{parameter name: (n, *shape)}`.
 
     For a mean loss their mean is the gradient that `backward()` gives; for a summed or per-example
-    loss their sum is. `params` selects by name or glob, and `check=False` skips the self-check.
+    loss their sum is. A mean over tokens divides each by the whole batch's count, so that it depends on the
+    lengths of the others. `params` selects by name or glob, and `check=False` skips the self-check.
     `training_step`, from a batch to its scalar loss, takes the place of `loss`. The batch is split to fit
     in `memory_limit` bytes, by default half of what is free.
 

@@ -95,10 +95,11 @@ class Capture:
         tapped = self._tapped(batch)
         verdict = self._verdicts.get(tapped)
         is_new = self.check and not (self._checked and tapped.used <= self._checked)
-        is_unproved = tapped.may_pool or (not verdict and (is_new or tapped.conditions not in self._conditions))
+        conditions = tuple(tapped.trace.pooling.conditions)
+        is_unproved = tapped.trace.pooling.found or (not verdict and (is_new or conditions not in self._conditions))
         if self.check and is_unproved:
             tapped = self._independent(tapped)
-        self._conditions.add(tapped.conditions)
+        self._conditions.add(conditions)
         if batch.size > 1:
             self._checked |= tapped.used
         if verdict and verdict.layouts is not None:
@@ -137,7 +138,7 @@ class Capture:
         survey = tapped.survey
         doubtful = {*survey.unplaced, *(call for call in survey.calls if self.relaid & set(call.names.values()))}
         lasting = self._place(tapped, doubtful)
-        varies = survey.reorders or tapped.orders or tapped.evaluation.batch.is_packed
+        varies = survey.reorders or tapped.trace.orders or tapped.evaluation.batch.is_packed
         if self.check and (is_new or varies or doubtful):
             verdicts = check.row_verdicts(tapped, tapped.used - self.general, distinct=varies, with_norms=for_norms)
             failed = {name for name, passed in verdicts.items() if passed is False}

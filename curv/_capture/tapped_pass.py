@@ -3,11 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from curv._budget import Budget
 from curv._capture.diagnosis import not_finite
@@ -17,6 +16,7 @@ from curv._capture.survey import Survey
 from curv._capture.taps import Call, Receiver, Taps
 from curv._rows import DenseTerm, Rows, Term, coarsest, working_dtype
 from curv._workload import Batch, Cotangent
+from curv._workload.inference_path import keeping_inference_paths
 from curv._workload.workload import Workload
 
 T = TypeVar("T")
@@ -32,17 +32,9 @@ class TappedPass:
 
     def __init__(self, workload: Workload, batch: Batch, taps: Taps, general: set[str], budget: Budget) -> None:
         self.workload, self.taps, self.general, self._budget = workload, taps, general, budget
-        # A trace would take torch's attention off its path for inference, which gives other values at the padding.
-        is_traceable = not any(isinstance(m, nn.MultiheadAttention) and not m.training for m in workload.modules)
         with taps.active():
-            with workload.trace.recording(batch.size) if is_traceable else nullcontext() as trace:
+            with keeping_inference_paths(workload.modules), workload.trace.recording(batch.size) as self.trace:
                 self.evaluation = evaluation = workload.evaluate(batch)
-            self.trace = None if trace is None else tuple(trace.calls)
-            self.conditions = tuple(trace.pooling.conditions if trace else ())
-            self.factors = trace.factors if trace else []
-            self.orders = bool(trace and trace.orders)
-            self.may_pool = trace is None or trace.pooling.found
-            """Whether another batch's check for interaction proves nothing about this one."""
             self.deterministic = evaluation.random_state.is_current()
             self.size, self.objective, self.outputs = batch.size, evaluation.objective, evaluation.outputs
             if not self.objective.value.isfinite().all():

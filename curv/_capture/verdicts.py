@@ -64,14 +64,15 @@ class Verdicts:
         batch = tapped.evaluation.batch
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in((batch.inputs, batch.targets)))
         calls = tuple(call.output_shape for call in tapped.survey.calls)
-        ran = tapped.trace, tapped.conditions, tapped.survey.structure, tapped.objective.kinds, tapped.deterministic
-        return self._setting, shapes, calls, ran, _zeros_in(tapped.factors)
+        trace = tuple(tapped.trace.calls), tuple(tapped.trace.pooling.conditions), _zeros_in(tapped.trace.factors)
+        ran = tapped.survey.structure, tapped.objective.kinds, tapped.deterministic
+        return self._setting, shapes, calls, trace, ran
 
     def get(self, tapped: TappedPass) -> Verdict | None:
         return self._known.get(self._key(tapped))
 
     def add(self, tapped: TappedPass, verdict: Verdict) -> None:
-        if tapped.trace is None or tapped.orders:
+        if tapped.trace.orders:
             return
         if len(self._known) >= _MOST:
             del self._known[next(iter(self._known))]

@@ -1,6 +1,5 @@
 """The eigenpairs at one end of a symmetric matrix's spectrum, by thick-restart block Lanczos."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -41,12 +40,11 @@ def lanczos(
     tol: float,
     max_products: int,
     generator: torch.Generator,
-    gives_up: Callable[[], bool] = lambda: False,
 ) -> Eigenpairs:
     """Iterate until each residual is at most `tol`·|λ|, or is lost in rounding (Wu and Simon 2000).
 
     The block has k vectors, since a narrower one cannot see an eigenvalue that is repeated k times.
-    Convergence is tested after every block, where ARPACK first fills its basis. So is `gives_up`.
+    Convergence is tested after every block, where ARPACK first fills its basis.
     """
     wanted = min(matrix.size, max(12 * k, 64))
     room = min(wanted, matrix.capacity - 2 * k)
@@ -86,7 +84,7 @@ def lanczos(
         scale = max(scale, float(values.abs().max()))
         small = bool((residuals <= (tol * values[:k].abs()).clamp(min=4 * matrix.eps * scale)).all())
         converged = done == matrix.size or matrix.agree(small and products >= _MIN_STEPS * k)
-        if gives_up() or converged or products + count - done > max_products:
+        if converged or products + count - done > max_products:
             vectors = rotation[:, :k].T.to(basis) @ basis[:done]
             return Eigenpairs(values[:k].to(basis), vectors.T, residuals.to(basis), converged, products)
 

@@ -37,7 +37,7 @@ def quick_cut(workload: Workload, budget: Budget, batch: Batch, spans: Sequence[
     with Capture(workload.fresh(), budget, check=False) as spare, attempt():
         tapped = spare.run(batch)
         # What only a backward pass does would not show.
-        is_hooked = any(call[0] == "register_hook" for call in tapped.trace or ())
+        is_hooked = any(call[0] == "register_hook" for call in tapped.trace.calls)
         if is_hooked or any(map(graph.is_foreign, tapped.survey.nodes)):
             return []
         if pieces_can_tell(tapped) and may_add_up(tapped.objective, workload):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from curv._errors import attempt
+from curv._torch import saved_tensor_slots
 from curv._workload import graph
 from curv._workload.tree import map_tensors
 
@@ -16,7 +17,7 @@ def make_repeatable(loss: Tensor) -> None:
     for node in filter(graph.is_foreign, graph.walk([graph.edge_of(loss)])):
         if node.metadata.setdefault("curv.repeatable", marker := object()) is not marker:
             continue
-        for slot in node._raw_saved_tensors:
+        for slot in saved_tensor_slots(node):
             with attempt():  # it may be None, or have hooks already: a checkpoint computes it anew each time
                 slot.register_hooks(_pack, _copied)
         # A weak reference, since Python's collector cannot see a cycle through a node.

@@ -14,6 +14,7 @@ from curv._workload.batch import USE_STEP, Batch, accepts, select_examples
 from curv._workload.custom_functions import make_repeatable
 from curv._workload.gates import Gates
 from curv._workload.grouping import GUESSES
+from curv._workload.inference_path import keeping_inference_paths
 from curv._workload.lineage import Lineage, is_data
 from curv._workload.loss_watcher import LossWatcher
 from curv._workload.objective import Objective
@@ -159,7 +160,8 @@ class StepLoss:
         """`again` evaluates another batch from the same start. None if a further module's output was needed."""
         lineage = Lineage(self._model, (batch.inputs, batch.targets))
         gates = Gates(self._lead_to_loss)
-        with gates.on(self._model), lineage, LossWatcher(self._dtype, False, gates) as watcher:
+        watcher = LossWatcher(self._dtype, False, gates)
+        with keeping_inference_paths(self._model.modules()), gates.on(self._model), lineage, watcher:
             value = checked(step(batch), batch.size)
         if not value.requires_grad:
             raise _no_gradient()

@@ -204,6 +204,8 @@ def test_frozen_attention_keeps_its_path_for_inference():
     inputs, y = (normal(N, 3, 4), torch.tensor([[False, False, True], [False] * 3] * (N // 2))), normal(N, 4)
     expected = gradients(model, squared_error(model(*inputs), y))
     assert_close(curv.per_example_grads(model, (inputs, y), squared_error, check=False), expected)
+    step = {"training_step": lambda batch: squared_error(model(*batch[0]), batch[1]).mean()}
+    assert_close(curv.per_example_grads(model, (inputs, y), **step, check=False), expected)
 
 
 @pytest.mark.parametrize(
