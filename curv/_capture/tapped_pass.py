@@ -33,7 +33,7 @@ class TappedPass:
     def __init__(self, workload: Workload, batch: Batch, taps: Taps, general: set[str], budget: Budget) -> None:
         self.workload, self.taps, self.general, self._budget = workload, taps, general, budget
         with taps.active():
-            with keeping_inference_paths(workload.modules), workload.trace.recording(batch.size) as self.trace:
+            with keeping_inference_paths, workload.trace.recording(batch.size) as self.trace:
                 self.evaluation = evaluation = workload.evaluate(batch)
             self.deterministic = evaluation.random_state.is_current()
             self.size, self.objective, self.outputs = batch.size, evaluation.objective, evaluation.outputs

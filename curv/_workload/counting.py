@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from curv._errors import InputError, attempt
 from curv._workload.batch import Batch, Path, lengths_in
 from curv._workload.objective import Objective
 from curv._workload.sources import SourceFinder
+from curv._workload.step_objective import StepObjective
 from curv._workload.tree import branches, tensors_in
 
 _MOST_FIELDS = 3  # a list of so few tensors of one length holds fields, as `(x, y)` does, and not examples
@@ -48,10 +51,24 @@ class ExampleCounter:
         return _with_lengths(parsed, [lengths[path] for path in self._paths]) if self._paths else parsed
 
 
+def may_hold_sources(data: Any) -> bool:
+    """Whether it is a short list of groups of different lengths. A DataLoader collates two sources so."""
+    if not (isinstance(data, list) and 1 < len(data) <= _MOST_FIELDS + 1) or any(isinstance(x, Tensor) for x in data):
+        return False
+    lengths = [{tensor.shape[:1] for tensor in tensors_in(entry)} for entry in data]
+    return all(len(each) == 1 for each in lengths) and len(set().union(*lengths)) > 1
+
+
 def _run(batch: Batch, evaluate: Callable[[Batch], Objective]) -> tuple[list[int], tuple[int, ...]]:
     """The lengths of the tensors that the loss adds up, and of the batch's sources."""
     with SourceFinder((batch.inputs, batch.targets)) as finder:
-        objective = evaluate(batch)
+        try:
+            objective = evaluate(batch)
+        except InputError:  # a loss for each example of all sources does not fit the first guess of the size
+            if len(finder.concatenated) < 2:
+                raise
+            objective = evaluate(_with_lengths(batch, finder.concatenated))
+    assert isinstance(objective, StepObjective)
     summands = [part for reduction in objective.reductions for _, part in reduction.summands]
     return [len(part) if part.ndim else 1 for part in summands], finder.sources(objective)
 

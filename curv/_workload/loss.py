@@ -161,7 +161,7 @@ class StepLoss:
         lineage = Lineage(self._model, (batch.inputs, batch.targets))
         gates = Gates(self._lead_to_loss)
         watcher = LossWatcher(self._dtype, False, gates)
-        with keeping_inference_paths(self._model.modules()), gates.on(self._model), lineage, watcher:
+        with keeping_inference_paths, gates.on(self._model), lineage, watcher:
             value = checked(step(batch), batch.size)
         if not value.requires_grad:
             raise _no_gradient()

@@ -1,6 +1,7 @@
 """Finds the sources of a batch: groups of examples with different counts, such as 48 labelled and 16 unlabelled."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from curv._torch import shape_of
 from curv._workload import graph
-from curv._workload.objective import Objective
+from curv._workload.step_objective import StepObjective
 from curv._workload.summands import Reduction
 from curv._workload.tree import tensors_in
 
@@ -24,7 +25,8 @@ class SourceFinder(TorchFunctionMode):
         super().__init__()
         self._origins: Any = WeakIdKeyDictionary()
         self._node_origins: dict[graph.Node, set[int]] = {}
-        self._concatenated: list[int] = []
+        self.concatenated: list[int] = []
+        """The lengths of the batch's tensors that were joined along their first axis."""
         self._lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.ndim]
         for tensor in tensors_in(batch):
             self._origins[tensor] = set(tensor.shape[:1])
@@ -39,24 +41,19 @@ class SourceFinder(TorchFunctionMode):
                 self._node_origins[output.grad_fn] = origins
         if func in _CONCATENATING and all(part.ndim and self._origins_of(part) == {len(part)} for part in inputs):
             lengths = list(dict.fromkeys(map(len, inputs)))
-            self._concatenated = max(self._concatenated, lengths, key=len)
+            self.concatenated = max(self.concatenated, lengths, key=len)
         return result
 
     def _origins_of(self, tensor: Tensor) -> set[int]:
-        if tensor in self._origins:
-            return self._origins[tensor]
-        nodes = graph.walk([graph.edge_of(tensor)], follow=self._beyond_unseen)  # a custom Function made it
-        return set().union(*(self._node_origins.get(node, ()) for node in nodes))
+        """What a custom Function returns is known only by its node."""
+        return self._origins[tensor] if tensor in self._origins else self._origins_behind([graph.edge_of(tensor)])
 
-    def _beyond_unseen(self, node: graph.Node) -> Any:
-        return () if node in self._node_origins else node.next_functions
-
-    def sources(self, objective: Objective) -> tuple[int, ...]:
+    def sources(self, objective: StepObjective) -> tuple[int, ...]:
         """Each source's length, in the order of the examples. Empty if the batch has only one.
 
         Sources are either concatenated, or go through the model separately to a term of the loss each."""
         counts = [_first_length(reduction) for reduction in objective.reductions]
-        joined = self._concatenated
+        joined = self.concatenated
         if len(joined) > 1 and (
             any(count % sum(joined) == 0 for count in counts)
             or (len(set(counts)) > 1 and all(any(count % length == 0 for count in counts) for length in joined))
@@ -68,12 +65,26 @@ class SourceFinder(TorchFunctionMode):
         for lengths, count in zip(origins, counts, strict=True):
             if len(own := lengths - shared) == 1 and (count > 1 or own == {1}):
                 found |= own
+        if len(found) < 2 and any(lengths != shared for lengths in origins):  # a term may join them, as MMD does
+            found = self._lengths_through_one_module(objective)
         return tuple(length for length in dict.fromkeys(self._lengths) if length in found) if len(found) > 1 else ()
 
-    def _model_origins(self, objective: Objective, reduction: Reduction) -> set[int]:
-        """The origins of the model's outputs in this term, which leaves out those of its targets."""
-        nodes = graph.walk(graph.reaches(reduction.edge, objective.edges) or [reduction.edge])
+    def _lengths_through_one_module(self, objective: StepObjective) -> set[int]:
+        """The lengths for which one module is called apart, for the module that has the most."""
+        by_module: dict[str, set[int]] = defaultdict(set)
+        used = set(graph.walk([graph.edge_of(objective.value)]))
+        for edge, name in objective.gates.names.items():
+            if edge[0] in used and (origins := self._origins_behind([edge])) == set(shape_of(*edge)[:1]):
+                by_module[name] |= origins
+        return max(by_module.values(), key=len, default=set())
+
+    def _origins_behind(self, edges: Iterable[graph.Edge]) -> set[int]:
+        nodes = graph.walk(edges, follow=lambda node: () if node in self._node_origins else node.next_functions)
         return set().union(*(self._node_origins.get(node, ()) for node in nodes))
+
+    def _model_origins(self, objective: StepObjective, reduction: Reduction) -> set[int]:
+        """The origins of the model's outputs in this term, which leaves out those of its targets."""
+        return self._origins_behind(graph.reaches(reduction.edge, objective.edges) or [reduction.edge])
 
 
 def _first_length(reduction: Reduction) -> int:

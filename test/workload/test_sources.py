@@ -144,3 +144,22 @@ def test_packed_examples_must_not_interact_before_the_first_layer(mixing, dropou
             found_rows(model, **options)
     else:
         torch.testing.assert_close(found_rows(model, **options), gradient_rows(model, losses(options["batch"])))
+
+
+def test_a_step_that_returns_a_loss_for_each_example_of_both_sources():
+    model, sources = network(), (source(12), source(4))
+
+    def step(batch):
+        return torch.cat([F.cross_entropy(model(x), y, reduction="none") for x, y in batch])
+
+    torch.testing.assert_close(found_rows(model, sources, training_step=step), gradient_rows(model, step(sources)))
+
+
+def test_critical_batch_counts_a_source_that_only_a_coupled_term_uses():
+    model, data = network(), [(*source(4), source(12)[0]) for _ in range(5)]
+
+    def step(batch):
+        x, y, unlabelled = batch
+        return mean_loss(model, x, y) + (model(x).mean(0) - model(unlabelled).mean(0)).square().sum()
+
+    assert curv.critical_batch(model, data, training_step=step).examples == 5 * 16
