@@ -14,28 +14,48 @@ from curv._rows import coarsest, tolerance
 from curv._rows.norms import sq_norm
 from curv._workload import Batch, Objective, Workload
 from curv._workload.randomness import RandomState
+from curv._workload.tree import tensors_in
 
+_MOST_FIELDS = 6
 _FINEST = torch.float16  # batches of different sizes take different kernels, which may round as coarsely (TF32)
 
 
 def is_additive(workload: Workload, budget: Budget, batch: Batch) -> bool:
-    """Tried on the first four examples. A batch on which anything but memory fails is not."""
+    """Tried on a few sets of four examples. A batch on which anything but memory fails is not."""
     if batch.is_packed:
         return False
     with attempt():
-        few = batch.select(slice(4))
-        verdict = _pieces_add_up(workload, few)
-        if verdict is not None:
-            return verdict
-        # Pieces draw other random numbers. The self-check repeats the draws, and dropout can be switched off.
+        return _is_additive_on(workload, budget, batch.select(slice(4)), False) and all(
+            _is_additive_on(workload, budget, batch.select(index), True) for index in _extremes(batch)
+        )
+    return False
+
+
+def _extremes(batch: Batch) -> list[torch.Tensor]:
+    """For each field, the three examples with the least sum and the one with the greatest.
+
+    The first four may be alike, as where rewards are rare, and then hide what the loss takes from the whole batch."""
+    found: dict[tuple[int, ...], None] = {}
+    for field in tensors_in((batch.targets, batch.inputs))[:_MOST_FIELDS]:
+        if field.shape[:1] == (batch.size,) and field.layout == torch.strided and not field.is_complex():
+            order = field.detach().reshape(batch.size, -1).sum(1).argsort(stable=True).tolist()
+            found[tuple(sorted({*order[:3], order[-1]}))] = None
+    return [torch.tensor(index, device="cpu") for index in found if index[-1] > 3]
+
+
+def _is_additive_on(workload: Workload, budget: Budget, few: Batch, may_be_empty: bool) -> bool:
+    """With `may_be_empty`, a mean over nothing in a piece says nothing against it."""
+    verdict = _pieces_add_up(workload, few, may_be_empty)
+    if verdict is not None:
+        return verdict
+    if not may_be_empty:  # pieces draw other random numbers, and the self-check repeats the draws
         with Capture(workload.fresh(), budget) as checked:
             checked.run(few)
-        with ExitStack() as undo:
-            for module in workload.modules:
-                undo.callback(setattr, module, "training", module.training)
-                module.training = False
-            return _pieces_add_up(workload, few) is not False
-    return False
+    with ExitStack() as undo:
+        for module in workload.modules:  # without dropout
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        return _pieces_add_up(workload, few, may_be_empty) is not False
 
 
 def may_add_up(objective: Objective, workload: Workload) -> bool:
@@ -43,7 +63,7 @@ def may_add_up(objective: Objective, workload: Workload) -> bool:
     return objective.splittable and not repeats_penalty
 
 
-def _pieces_add_up(workload: Workload, few: Batch) -> bool | None:
+def _pieces_add_up(workload: Workload, few: Batch, may_be_empty: bool) -> bool | None:
     """None if the weights add up, but the losses cannot be compared because random numbers are drawn."""
     parameters, random = list(workload.parameters.values()), RandomState(workload.device)
     whole_weight, shares, losses, gradient_norms = 0.0, [], [], []
@@ -52,6 +72,8 @@ def _pieces_add_up(workload: Workload, few: Batch) -> bool | None:
         for sign, batch in ((-1, few), (1, few.select(slice(2))), (1, few.select(slice(2, None)))):
             with saved_tensors(workload.model) as saved:
                 objective = spare.evaluate(batch).objective
+            if may_be_empty and objective.value.isnan().any():
+                return True
             if not may_add_up(objective, workload):
                 return False
             whole_weight = whole_weight or objective.weight

@@ -19,6 +19,11 @@ from curv._workload.tree import map_tensors, tensors_in
 _SCHEDULE_FREE_PROGRESS = "k", "weight_sum", "lr_max"  # such an optimizer keeps these in its groups, not in its state
 
 
+def _base(optimizer: Any) -> Any:
+    """What holds the groups and the state. A `ScheduleFreeWrapper` takes steps of its own around that."""
+    return optimizer if isinstance(optimizer, Optimizer) else getattr(optimizer, "base", None)
+
+
 def _listed(given: Any) -> list[Optimizer]:
     """The optimizers in a list, in a wrapper, or in what Lightning's `configure_optimizers` returns."""
     if isinstance(given, Mapping):
@@ -26,7 +31,7 @@ def _listed(given: Any) -> list[Optimizer]:
     if isinstance(given, tuple | list) and given:
         with_schedulers = isinstance(given[0], tuple | list)
         return [one for item in (given[0] if with_schedulers else given) for one in _listed(item)]
-    if not isinstance(given, Optimizer):
+    if not isinstance(_base(given), Optimizer):
         raise InputError(f"`optimizer` must be a torch optimizer or a list of them, not {given!r}.")
     inner = getattr(given, "optimizer", None)  # as accelerate and Lightning wrap it
     return _listed(inner) if isinstance(inner, Optimizer) else [given]
@@ -58,7 +63,8 @@ class Optimizers:
     """`rate` is the first parameter group's. The other groups keep their proportion to it."""
 
     def __init__(self, given: Any, model: nn.Module) -> None:
-        self.each = _listed(given)
+        self._stepped = _listed(given)
+        self.each: list[Optimizer] = list(map(_base, self._stepped))
         self._found = [dict(vars(optimizer)) for optimizer in self.each]
         groups = self._groups()
         self.parameters: list[Tensor] = list(
@@ -84,7 +90,7 @@ class Optimizers:
     def attachments(self) -> list[Any]:
         """All that a step can reach apart from the groups and the state: hooks, and a subclass's own attributes."""
         own = [value for found in self._found for name, value in found.items() if name not in ("state", "param_groups")]
-        return [*own, *map(type, self.each), *hooks_on_all_optimizers()]
+        return [*own, *self._stepped, *map(type, self.each), *hooks_on_all_optimizers()]
 
     def own_state(self) -> list[Tensor]:
         return [tensor for found in self._found for tensor in tensors_in(list(found["state"].values()))]
@@ -115,6 +121,7 @@ class Optimizers:
             for group in optimizer.param_groups:
                 if "weight_sum" in group and not self.keeps_state:
                     group.update({key: optimizer.defaults.get(key, 0) for key in _SCHEDULE_FREE_PROGRESS})
+        for optimizer in self._stepped:
             if callable(train := getattr(optimizer, "train", None)):  # a schedule-free one refuses to step without
                 train()
 
@@ -124,7 +131,7 @@ class Optimizers:
             group["lr"] = own * rate / self.rate
         loss = gradient()
         if math.isfinite(loss):
-            for optimizer in self.each:
+            for optimizer in self._stepped:
                 optimizer.step(*([gradient] if _needs_closure(type(optimizer)) else []))  # type: ignore[arg-type]
         return loss
 

@@ -126,6 +126,8 @@ class Journal(TorchFunctionMode):
                     self._assigned.setdefault((id(variables.holder), key), (variables, value))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (kwargs or _written_positions(func)):
+            return func(*args)
         kwargs = kwargs or {}
         if (written := _written_by(func, args, kwargs)) is not None:
             is_attribute = func.__name__ == "__set__" and func.__self__.__name__ != "data"

@@ -73,6 +73,13 @@ def test_batch_norm_is_seen_behind_dropout_and_a_zero_weight_and_rounding_is_not
     assert not additive(model.train(), F.mse_loss, dtype)
 
 
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_centred_advantages_are_seen_where_the_first_examples_have_no_reward(dropout):
+    model, rewards = nn.Sequential(nn.Linear(3, 9), nn.Dropout(dropout), nn.Linear(9, 2)), torch.eye(64)[37]
+    with Workload(model, lambda z, y: centred(z, y).mean()) as workload:
+        assert not is_additive(workload, Budget(None, workload.device), workload.batch((torch.randn(64, 3), rewards)))
+
+
 def tokens():
     model = nn.Sequential(nn.Embedding(6, 8), nn.Tanh(), nn.Linear(8, 50), problems.ClassesFirst()).double()
     inputs = torch.randint(6, (21, 20))

@@ -184,6 +184,25 @@ def test_a_schedule_free_optimizer_restarts_as_a_new_one(mode):
     assert result.branches == tuned(stream(4), model=model, optimizer=ScheduleFree(model.parameters(), 0.1)).branches
 
 
+def test_a_schedule_free_wrapper_steps_and_keeps_its_mode():
+    class Wrapper:
+        def __init__(self, base):
+            self.base, self.train_mode = base, False
+
+        def train(self):
+            self.train_mode = True
+
+        def step(self):
+            if not self.train_mode:
+                raise Exception("Not in train mode.")
+            self.base.step(), self.base.step()
+
+    model = nn.Linear(8, 1)
+    wrapper = Wrapper(torch.optim.SGD(model.parameters(), 0.05))
+    assert tuned(stream(4), model=model, optimizer=wrapper).level == pytest.approx(tuned(stream(4), model=model).level)
+    assert not wrapper.train_mode
+
+
 def test_steps_have_the_users_tf32_and_autocast(monkeypatch):
     def loss(output, y):
         seen.add((torch.backends.cudnn.allow_tf32, torch.is_autocast_enabled("cpu")))
