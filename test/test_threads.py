@@ -136,6 +136,31 @@ def test_a_checkpoint_repeats_its_dropout():
     assert torch.equal(x.grad, output)
 
 
+@pytest.mark.parametrize("alone", [True, False])
+def test_the_users_own_generators_are_rewound_unless_another_thread_may_share_them(alone, monkeypatch):
+    def generators():
+        return torch.Generator(), random.Random(0), np.random.default_rng(0), np.random.RandomState(0)
+
+    def draw_from(first, *others):
+        return [torch.rand((), generator=first).item(), *(other.random() for other in others)]
+
+    def loss(output, y):
+        return F.mse_loss(output, y + sum(draw_from(*own)))
+
+    monkeypatch.setattr(randomness, "_has_other_threads", lambda: not alone)
+    own = generators()
+    level(nn.Linear(3, 1), (torch.randn(12, 3), torch.randn(12, 1)), loss)
+    assert [a == b for a, b in zip(draw_from(*own), draw_from(*generators()), strict=True)] == [alone] * 4
+
+
+@pytest.mark.parametrize("name", ["analyze", "critical_batch", "curvature"])
+def test_a_loaders_own_generator_is_rewound(name):
+    examples = list(zip(torch.randn(12, 3), torch.arange(12) % 2, strict=True))
+    loader = DataLoader(examples, 4, shuffle=True, generator=torch.Generator())
+    CALLS[name](nn.Linear(3, 2), loader, F.cross_entropy)
+    assert torch.equal(loader.generator.get_state(), torch.Generator().get_state())
+
+
 class Augmented:
     def __len__(self):
         return 4

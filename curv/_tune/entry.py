@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import SequentialSampler
 from tqdm.auto import tqdm
@@ -80,7 +79,7 @@ def tune(
             room = _room(optimizers, Budget(memory_limit, workload.device), offload and workload.device != CPU)
             workload.keeps_tf32 = True
             workload.also_restore([clipping, *optimizers.attachments()], ignored=optimizers.each)
-            weights = _borrow(stack, workload, optimizers, data, offload)
+            weights = _borrow(stack, workload, optimizers, offload)
             workload.state.journal.keep_all_within(min(room / 4, _ALWAYS_COPIED))
             feed = Feed(workload, data, (room if workload.device == CPU else Budget(None, CPU).limit) / 4, deadline)
         ranks.require_same((steps, horizon, batch_size, optimizers.rate), "`steps`, `horizon`, `batch_size` and rate")
@@ -178,7 +177,7 @@ def _room(optimizers: Optimizers, budget: Budget, offload: bool) -> float:
     return budget.limit - needed
 
 
-def _borrow(stack: ExitStack, workload: Workload, optimizers: Optimizers, data: Any, offload: bool) -> Weights:
+def _borrow(stack: ExitStack, workload: Workload, optimizers: Optimizers, offload: bool) -> Weights:
     """Arrange that closing `stack` puts everything back."""
     stack.enter_context(workload)
     workload.state.lend()
@@ -186,15 +185,8 @@ def _borrow(stack: ExitStack, workload: Workload, optimizers: Optimizers, data: 
         if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
             stack.callback(setattr, tensor, "grad", tensor.grad)
             tensor.grad = None
-    for generator in (getattr(owner, "generator", None) for owner in (data, _sampler(data))):
-        if isinstance(generator, torch.Generator):
-            stack.callback(generator.set_state, generator.get_state())
     stack.enter_context(optimizers.borrowed(offload))
     return Weights(optimizers.parameters, workload.state.journal, offload)
-
-
-def _sampler(data: Any) -> Any:
-    return getattr(getattr(data, "batch_sampler", None), "sampler", None)
 
 
 def _judged_examples(size: int, steps: int) -> int:
@@ -218,7 +210,7 @@ def _announce(progress: tqdm, request: Request) -> None:
 def _notes(
     model: nn.Module, data: Any, first: Batch, optimizers: Optimizers, horizon: int | None, ranks: Ranks
 ) -> list[str]:
-    in_order = isinstance(_sampler(data), SequentialSampler)
+    in_order = isinstance(getattr(getattr(data, "batch_sampler", None), "sampler", None), SequentialSampler)
     scheduled = "The advised rate is a constant one, and your scheduler will overwrite `lr`: build it anew to use it."
     notes = {
         "The loader does not shuffle, and branches see only its start. If the data is sorted, shuffle it.": in_order,

@@ -4,10 +4,12 @@ While a thread is alone, it draws from the global generators, which are rewound 
 thread, it draws from private copies, and the global generators of the CPU are never set.
 """
 
+import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ import torch
 from curv._workload import private_generators
 from curv._workload.tree import map_branches
 
+GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
 # The modules whose threads run no user code and draw nothing.
 _NEVER_DRAW = "tqdm.", "multiprocessing.queues", "torch.utils.data._utils.pin_memory", "ipykernel.", "IPython."
 
@@ -68,16 +71,29 @@ class RandomState:
 
 
 @contextmanager
-def draws_undone(device: torch.device) -> Iterator[None]:
-    """Afterwards the generators are as if this thread had drawn nothing."""
-    found = RandomState(device)
+def draws_undone(device: torch.device, others: Iterable[Any] = ()) -> Iterator[None]:
+    """Afterwards the global generators are as if this thread had drawn nothing.
+
+    So are the user's `others`, unless there is another thread, which may have drawn from them."""
+    found, rewinders = RandomState(device), list(map(rewinder, others))
     with ExitStack() as stack:
         if not _thread.is_replaying:
             stack.enter_context(_apart_from_other_threads(found))
         try:
             yield
         finally:
+            for rewind in rewinders if private_generators.current() is private_generators.GLOBAL else ():
+                rewind()
             found.restore()
+
+
+def rewinder(generator: Any) -> Callable[[], object]:
+    """A function that puts one of `GENERATORS` back into its present state."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

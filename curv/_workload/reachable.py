@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
+from curv._workload.randomness import GENERATORS
+
 _MOST_OBJECTS, _LONGEST_CONTAINER = 50_000, 5_000  # more than this is data, not state
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
@@ -80,12 +82,13 @@ def _entries(container: Any) -> Iterator[Any]:
 
 
 class Reachable:
-    """The modules, other tensors and variables that `roots` lead to, nearest first. `ignored` are not looked into."""
+    """The modules, other tensors, variables and random generators that `roots` lead to, but not through `ignored`."""
 
     def __init__(self, roots: Iterable[Any], ignored: Iterable[Any] = ()) -> None:
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []  # apart from the modules' parameters and buffers
         self.variables: list[Variables] = []
+        self.generators: list[Any] = []
         seen, waiting = {id(value): value for value in ignored}, deque(roots)
         while waiting and len(seen) < _MOST_OBJECTS:
             if type(value := waiting.popleft()) not in _PLAIN and id(value) not in seen:
@@ -97,6 +100,9 @@ class Reachable:
         kind = type(value)
         if issubclass(kind, Tensor):
             self.tensors.append(value)
+            return ()
+        if kind in GENERATORS:
+            self.generators.append(value)
             return ()
         if issubclass(kind, nn.Module):
             self.modules.append(value)

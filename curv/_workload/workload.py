@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from curv import _torch
 from curv._errors import InputError, attempt
@@ -19,7 +20,7 @@ from curv._workload.grouping import GUESSES
 from curv._workload.loss import LossFunction, OutputLoss, StepLoss
 from curv._workload.objective import Objective
 from curv._workload.parameters import Patterns, select_parameters
-from curv._workload.randomness import RandomState, draws_undone
+from curv._workload.randomness import RandomState, draws_undone, rewinder
 from curv._workload.reachable import Reachable
 from curv._workload.rollback import ModelState, differentiable
 from curv._workload.step_objective import StepObjective
@@ -124,7 +125,7 @@ class Workload:
             stack.enter_context(differentiable(self.device, self.keeps_tf32))
             open_workloads.append(self)
             stack.callback(open_workloads.remove, self)
-            stack.enter_context(draws_undone(self.device))
+            stack.enter_context(draws_undone(self.device, self._outside.generators))
             found = ModelState(self.model, self._outside)
             stack.callback(found.restore)
             self._entries.append((found, stack.pop_all()))
@@ -176,7 +177,11 @@ class Workload:
         )
 
     def batches(self, data: Any) -> Iterator[Batch]:
-        """`data` is one batch, or an iterable of batches."""
+        """`data` is one batch, or an iterable of batches. A DataLoader's own generator is rewound with the workload."""
+        is_loader = isinstance(data, DataLoader) and self._entries
+        for owner in (data, data.sampler, getattr(data.batch_sampler, "sampler", None)) if is_loader else ():
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                self.cleanup.callback(rewinder(generator))
         yield from map(self.batch, [data] if self.is_batch(data) else batches_in(data))
 
     def training_loss(self, batch: Batch) -> Tensor:
