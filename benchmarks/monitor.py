@@ -22,7 +22,6 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "narrow": {"default": {}},
     "batch_norm": {"default": {}},
     "attention": {"default": {}},
-    "checkpointed": {"default": {}},
     "recurrent": {"default": {}},
     "denoiser": {"default": {}, "optimizer=": {"optimizer": True}},
 }

@@ -27,7 +27,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 DDP_OUTPUT_NODE = "_DDPSinkBackward"
 MEMBER_TABLES = "_parameters", "_buffers", "_modules"  # keys of a module's `vars`
 _FRAMES: Any = torch._C._dynamo.eval_frame
-_HOOKED = "curv.hooked"  # in a node's metadata
+_HOOKED, _SCALER = "curv.hooked", "curv.scaler"  # in a node's metadata
 _SHOWS_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # torch 2.6 does not
 
 
@@ -240,14 +240,18 @@ def hidden_function() -> str:
     return next((type(node).__name__ for node in _changing_views), "")
 
 
-def hooks_of(node: Any) -> list[Callable[..., Any]]:
-    """The hooks that run before and after the node. Torch shows them only through a new hook's handle."""
-    found = []
-    for register in (node.register_prehook, node.register_hook):
-        handle = register(print)
+def has_node_hook(node: Any) -> bool:
+    """Whether the user gave the node a hook, inside `before_backward`. Torch shows them only to a new hook's handle."""
+    for register in (node.register_prehook, node.register_hook) if _node_hook_tables else ():
+        handle = register(is_builtin)
         handle.remove()
-        found += handle.hooks_dict_ref().values()
-    return found
+        if not all(map(_is_curvs, handle.hooks_dict_ref().values())):
+            return True
+    return False
+
+
+def _is_curvs(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("curv.")
 
 
 def has_tensor_hook(node: Any) -> bool:
@@ -258,6 +262,11 @@ def has_tensor_hook(node: Any) -> bool:
 def saved_tensor_slots(node: Any) -> Sequence[Any]:
     """A custom node's saved tensors, still packed. Each has `register_hooks`."""
     return node._raw_saved_tensors
+
+
+def scaler_of(loss: Tensor) -> Any:
+    """The GradScaler whose `scale` gave this tensor inside `before_backward`, or None."""
+    return loss.grad_fn.metadata.get(_SCALER)  # type: ignore[union-attr]
 
 
 def has_saved_hooks(node: Any) -> bool:
@@ -518,7 +527,12 @@ def _replaced(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
     """Each entry is an owner, the name of its attribute, and that one's value for the block."""
     with ExitStack() as undo:
         for owner, name, value in replacements:
-            undo.callback(setattr, owner, name, getattr(owner, name))
+            if not isinstance(owner, type):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+            elif name in vars(owner):  # as it is stored, which `getattr` does not give for a static method
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
             setattr(owner, name, value)
         yield
 
@@ -572,6 +586,7 @@ class Backward(NamedTuple):
 BackwardListener = Callable[[Backward], AbstractContextManager[Any] | None]
 _backward_listeners: list["weakref.ref[BackwardListener]"] = []  # weak, so that an abandoned Monitor can be collected
 _saved_hooks_used: set[type] = set()
+_node_hook_tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _changing_views: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -582,7 +597,7 @@ def _is_recorded() -> bool:
     return capturing or getattr(compiler, "compiled_autograd_enabled", False)
 
 
-def _noting_hook(method: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_tensor_hook(method: Callable[..., Any]) -> Callable[..., Any]:
     @skipped_by_compiler
     @wraps(method)
     def noted(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -593,11 +608,51 @@ def _noting_hook(method: Callable[..., Any]) -> Callable[..., Any]:
     return noted
 
 
+def _noting_calls() -> AbstractContextManager[None]:
+    """Note the calls whose effect on a graph a walk does not show."""
+    saved_hooks, register = torch.autograd.graph.saved_tensors_hooks, torch.autograd.Function._register_hook
+    enter, mark_dirty, scale = saved_hooks.__enter__, FunctionCtx.mark_dirty, torch.amp.GradScaler.scale
+
+    @skipped_by_compiler
+    def noted_register(table: Any, hook: Any) -> Any:
+        table, handle = register(table, hook)
+        if not _is_curvs(hook):
+            _node_hook_tables[id(table)] = table
+        return table, handle
+
+    @skipped_by_compiler
+    def noted_mark_dirty(ctx: Any, *tensors: Tensor) -> None:
+        if any(isinstance(tensor, Tensor) and tensor._is_view() for tensor in tensors):
+            _changing_views.add(ctx)
+        mark_dirty(ctx, *tensors)
+
+    @skipped_by_compiler
+    def noted_scale(scaler: Any, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if not torch.compiler.is_compiling() and isinstance(scaled, Tensor) and scaled.grad_fn is not None:
+            scaled.grad_fn.metadata[_SCALER] = scaler  # type: ignore[index]
+        return scaled
+
+    def noted_enter(hooks: Any) -> None:
+        _saved_hooks_used.add(type(hooks))
+        enter(hooks)
+
+    _saved_hooks_used.clear()
+    return _replaced(
+        [
+            *((Tensor, name, _noting_tensor_hook(getattr(Tensor, name))) for name in ("register_hook", "retain_grad")),
+            (torch.autograd.function._HookMixin, "_register_hook", staticmethod(noted_register)),
+            (FunctionCtx, "mark_dirty", noted_mark_dirty),
+            (torch.amp.GradScaler, "scale", noted_scale),
+            *([] if _SHOWS_SAVED_HOOKS else [(saved_hooks, "__enter__", noted_enter)]),
+        ]
+    )
+
+
 @SharedPatch
 @contextmanager
 def _announced_backward() -> Iterator[None]:
-    run, saved_hooks = torch.autograd._engine_run_backward, torch.autograd.graph.saved_tensors_hooks
-    enter, mark_dirty = saved_hooks.__enter__, FunctionCtx.mark_dirty
+    run = torch.autograd._engine_run_backward
 
     def with_listeners(roots: Any, gradients: Any, args: Any, options: Any) -> list[Any] | None:
         """None if it has not run the pass."""
@@ -620,25 +675,7 @@ def _announced_backward() -> Iterator[None]:
         results = run_with_listeners(roots, gradients, args, options)
         return results[0] if results else run(roots, gradients, *args, **options)
 
-    def noted_enter(hooks: Any) -> None:
-        _saved_hooks_used.add(type(hooks))
-        enter(hooks)
-
-    @skipped_by_compiler
-    def noted_mark_dirty(ctx: Any, *tensors: Tensor) -> None:
-        if any(isinstance(tensor, Tensor) and tensor._is_view() for tensor in tensors):
-            _changing_views.add(ctx)
-        mark_dirty(ctx, *tensors)
-
-    replacements: list[tuple[Any, str, Any]] = [
-        (torch.autograd, "_engine_run_backward", announced),
-        (FunctionCtx, "mark_dirty", noted_mark_dirty),
-    ]
-    replacements += [(Tensor, name, _noting_hook(getattr(Tensor, name))) for name in ("register_hook", "retain_grad")]
-    if not _SHOWS_SAVED_HOOKS:
-        _saved_hooks_used.clear()
-        replacements.append((saved_hooks, "__enter__", noted_enter))
-    with _replaced(replacements):
+    with _replaced([(torch.autograd, "_engine_run_backward", announced)]), _noting_calls():
         yield
 
 

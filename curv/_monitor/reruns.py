@@ -59,7 +59,7 @@ def _obstacle_at(node: graph.Node) -> str:
         return _foreign(node)
     if _torch.has_saved_hooks(node):
         return "they would run a checkpoint or another hook on saved tensors"
-    return _HOOK if _torch.has_tensor_hook(node) or not all(map(_is_ours, _torch.hooks_of(node))) else ""
+    return _HOOK if _torch.has_tensor_hook(node) or _torch.has_node_hook(node) else ""
 
 
 def _foreign(node: graph.Node) -> str:
@@ -67,10 +67,6 @@ def _foreign(node: graph.Node) -> str:
         return COMPILED
     known = {"CheckpointFunctionBackward": "a checkpoint", "BackwardHookFunctionBackward": "a module's backward hook"}
     return f"they would run {known.get(graph.kind_of(node), f'the custom code of {node.name()}')}"
-
-
-def _is_ours(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("curv.")
 
 
 def _bytes_needed(nodes: Iterable[graph.Node], twice: bool) -> int:

@@ -20,7 +20,7 @@ from curv._monitor.second_derivatives import with_second_derivatives
 from curv._optimizers import divisors
 from curv._rows import working_dtype
 from curv._rows.norms import sq_norm
-from curv._torch import Backward
+from curv._torch import Backward, scaler_of
 from curv._workload import graph
 
 _TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
@@ -100,6 +100,9 @@ class SharpnessWatch:
         self.passes += 1
         if self.passes == 1 and self._tries < _MAX_TRIES:
             self._witness, self._tries = reached[-1], self._tries + 1
+            if backward.inputs and not set(map(id, backward.inputs)).issuperset(map(id, reached)):
+                self.skipped = "the sharpness: backward(inputs=...) trains only some parameters. Name them in `params`"
+                return
             if obstacle := obstacle_to_rerun(nodes, reached[0].device, twice=True):
                 self.skipped = f"the sharpness: it takes extra backward passes, and {obstacle}"
                 return
@@ -113,7 +116,8 @@ class SharpnessWatch:
     def _measure(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> Sharpness | None:
         if any(root.numel() != 1 for root in roots):
             raise CurvError("backward() was called on a tensor that is not a scalar loss")
-        scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())
+        scaler = scaler_of(roots[0]) if self._scaler is None else self._scaler
+        scale = 1.0 if scaler is None else float(scaler.get_scale())
         terms = [(root * gradient.detach()).sum() for root, gradient in zip(roots, gradients, strict=True)]
         loss = torch.stack(terms).sum() / scale
         if not torch.isfinite(loss):

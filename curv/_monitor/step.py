@@ -32,7 +32,7 @@ def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measure
     if not sizes and not any(reading.flaw for reading in readings):
         raise Unusable(
             "no backward pass went through a call of the model. Call it as model(x), before step(), and outside of "
-            "torch.func, forward mode and tracing"
+            "torch.func, forward mode, tracing and reentrant checkpoints"
         )
     if not all(reading.is_finite for reading in readings):
         raise Unusable(NOT_FINITE)

@@ -88,7 +88,9 @@ class Trust:
                 self.wants_lineage = False
                 return self._placed(live, Plan(live.examples, layout.interaction))
         if obstacle := obstacle_to_rerun(live.nodes, live.device):
-            return self._as_a_whole(live, _UNSAFE.format(obstacle))
+            plan = self._as_a_whole(live, _UNSAFE.format(obstacle))
+            self.wants_lineage = not self.steps  # some obstacles, such as DDP's static graph, last one step
+            return plan
         with rerunning(live.device):
             if not (layout and is_known):
                 layout = self._checked(live, key)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 
 from curv._errors import InputError
 from curv._rows.norms import sq_norm
-from curv._torch import is_sharded
+from curv._torch import is_sharded, unwrap
 
 
 def is_fsdp(layer: nn.Module) -> bool:
@@ -34,6 +35,8 @@ def require_watchable(model: nn.Module, parameters: Mapping[str, Any], ranks: in
     sharded = [value for value in parameters.values() if is_sharded(value)]
     sizes = {value.device_mesh.size() for value in sharded}
     tensor_parallel = any(not at.is_replicate() for value in sharded for at in value.placements[:-1])
+    if isinstance(unwrap(model), ScriptModule):
+        raise InputError("A TorchScript module takes no hooks. Monitor the model as it was before it was scripted.")
     if sizes and probed:
         raise InputError("A probe cannot run on sharded parameters. Leave `probe` out under FSDP2.")
     if tensor_parallel or (sizes and not any(map(is_fsdp, model.modules()))):

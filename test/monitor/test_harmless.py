@@ -276,7 +276,7 @@ def test_the_model_can_be_scripted_and_traced_between_steps():
 
 def test_the_model_can_be_exported_between_steps():
     x = examples()[0]
-    assert_unchanged(mlp, between=lambda model: str(torch.export.export(model, (x,)).graph))
+    assert_unchanged(mlp, between=lambda model: str(torch.export.export(model, (x,), strict=False).graph))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -398,7 +398,7 @@ def test_other_compiled_code_stays_compiled():
 
 def test_an_abandoned_monitor_goes_with_its_model_and_leaves_torch_as_it_was():
     def patched():
-        return torch.autograd._engine_run_backward, torch.Tensor.register_hook, torch.Tensor.retain_grad
+        return torch.autograd._engine_run_backward, dict(vars(torch.Tensor)), torch.amp.GradScaler.scale
 
     gc.collect()
     before, model = patched(), mlp()

@@ -78,10 +78,11 @@ def test_accumulation_loss_scaling_and_adam_in_a_step_that_also_measures_noise()
     assert math.isnan(found[1].sharpness)
 
 
-def test_float16_derivatives_do_not_underflow_under_a_scaler():
+@pytest.mark.parametrize("is_given", [False, True])
+def test_float16_derivatives_do_not_underflow_under_a_scaler(is_given):
     model, scaler = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)), torch.amp.GradScaler("cpu")
     expected = 1e-6 * top(dense_hessian(model, loss_on))
-    with curv.Monitor(model, sharpness_every=1, scaler=scaler) as monitor:
+    with curv.Monitor(model, sharpness_every=1, scaler=scaler if is_given else None) as monitor:
         with torch.autocast("cpu", torch.float16):
             loss = 1e-6 * loss_on(model)
         scaler.scale(loss).backward()
