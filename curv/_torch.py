@@ -186,16 +186,6 @@ def needs_every_rank(ddp: DistributedDataParallel) -> bool:
     return not ddp._join_config.enable and ddp.process_group.size() == torch.distributed.get_world_size()
 
 
-def is_stepping(scaler: Any, optimizer: Any) -> bool:
-    """Whether the GradScaler has handled this optimizer since its last `update()`."""
-    return id(optimizer) in getattr(scaler, "_per_optimizer_states", ())
-
-
-def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return torch._disable_dynamo(function)
-
-
 # The autograd graph and its engine
 
 
@@ -403,6 +393,14 @@ eager = SharedPatch(lambda: torch.compiler.set_stance("force_eager"))
 def compiler_is_loaded() -> bool:
     """If it is not, nothing is compiled, and `eager` would only spend a second on importing it."""
     return "torch._dynamo" in sys.modules
+
+
+def may_recompile() -> bool:
+    """False if the user has made one more compilation an error, or a reason to run eagerly."""
+    if not compiler_is_loaded():
+        return True
+    stance = torch._dynamo.eval_frame._stance.stance
+    return stance in ("default", "force_eager") and not torch._dynamo.config.error_on_recompile
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -134,8 +134,7 @@ class Watch:
         if ddp is not None and ddp.process_group.size() != self._trust.ranks:
             self._tally.flaw = "DDP averages over other ranks than the monitor combines"
         obstacle = self._obstacle or obstacle
-        # In evaluation mode, attention would give up its fused kernel under any TorchFunctionMode.
-        follows = self._trust.wants_lineage and not obstacle and all(layer.training for layer in self._attention)
+        follows = self._trust.wants_lineage and not obstacle and self._allows_function_mode()
         self._running.append(MicroBatch(inputs, mixing, follows, obstacle))
         self._taps.attach_for_call(self._during_call)
         if follows:
@@ -165,6 +164,10 @@ class Watch:
                 raise
             self.failure = f"{type(error).__name__}: {error}".splitlines()[0]
             return None
+
+    def _allows_function_mode(self) -> bool:
+        """Under one, attention in evaluation mode gives up its fused kernel, and compiled functions compile again."""
+        return all(layer.training for layer in self._attention) and _torch.may_recompile()
 
     def _keep(self, handle: RemovableHandle) -> None:
         self._taps.hooks.enter_context(_torch.uncopied(handle))

@@ -373,6 +373,13 @@ def test_a_compiled_training_step_has_the_same_graphs():
     assert found[1] == found[0] == found[2]
 
 
+def test_a_compiled_function_in_the_model_is_not_compiled_again_where_that_is_an_error():
+    torch.compiler.reset()
+    activation = torch.compile(lambda h: h.sin() * h, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_unchanged(lambda: model_around(lambda m, h: activation(m.block(h))))
+
+
 def test_step_may_be_called_from_compiled_code():
     def step():
         F.cross_entropy(model(x), y).backward()
