@@ -39,9 +39,8 @@ class Backward:
         self._roots = roots
         self.thread, self.runs, self.is_used = threading.get_ident(), 0, False
         self.leaf_ids: set[int] = set()  # filled once the graph is walked
-        self.terms: list[Number] | None = None
-        if all(map(_is_loss, roots)):
-            self.terms = [_term(root, gradient, transfers) for root, gradient in zip(roots, gradients, strict=True)]
+        terms: list[Any] = [_term(root, gradient, transfers) for root, gradient in zip(roots, gradients, strict=True)]
+        self.terms: list[Number] | None = None if None in terms else terms
         self.factor = _factor(roots[0], transfers) if with_factor and self.terms else 1.0
 
     @cached_property
@@ -66,15 +65,14 @@ def call_site() -> list[tuple[Any, int]]:
     return site
 
 
-def _is_loss(root: Any) -> bool:
-    if not (isinstance(root, Tensor) and root.numel() == 1 and root.is_floating_point() and not root.is_meta):
-        return False
-    # The value of a loss that is still a sum over ranks would take a collective.
-    return not _torch.is_sharded(root) or all(each.is_replicate() for each in root.placements)  # type: ignore[attr-defined]
-
-
-def _term(root: Tensor, gradient: Tensor, transfers: Transfers) -> Number:
-    root, gradient = shard(root), shard(gradient)
+def _term(root: Any, gradient: Tensor, transfers: Transfers) -> Number | None:
+    if not (isinstance(root, Tensor) and root.numel() == 1 and root.is_floating_point()):
+        return None
+    if type(root) is not Tensor and _torch.is_sharded(root):
+        # The value of a loss that is still a sum over ranks would take a collective.
+        if not all(each.is_replicate() for each in root.placements):  # type: ignore[attr-defined]
+            return None
+        root, gradient = shard(root), shard(gradient)
     return root.item() * gradient.item() if root.is_cpu else transfers.number(root.detach() * gradient.detach())
 
 

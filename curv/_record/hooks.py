@@ -3,7 +3,7 @@
 They are the making of an optimizer, a backward pass, an optimizer's step and a GradScaler's unscaling or step.
 """
 
-import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -11,7 +11,12 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import torch
+from torch._C import DisableTorchFunction
+from torch._C import _are_functorch_transforms_active as _are_transforms_active
+from torch._C import _is_tracing as _is_jit_tracing
+from torch._C import _len_torch_dispatch_stack as _count_modes
 from torch._C._dynamo import eval_frame
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -46,6 +51,7 @@ class Hooks:
     def __init__(self, settings: Settings) -> None:
         self._recorder, self._inherited = Recorder(settings), list[Recorder]()
         self._lock, self._busy, self._is_on = threading.RLock(), False, True
+        self._in_step = self._may_nest = False  # the stack is searched only once two steps have overlapped
         self._undo = ExitStack()
         self._wrap_backward()
         self._wrap_optimizers()
@@ -69,38 +75,33 @@ class Hooks:
     @_not_compiled
     def _read(self, event: Callable[..., Any], *args: Any) -> Any:
         """Call a method of the recorder, unseen by the compiler and by the script's modes."""
-        if not self._is_on:
+        if not self._is_on or _are_transforms_active() or _is_jit_tracing():
             return None
-        compiler = eval_frame.set_eval_frame(None)
+        compiler, lock, recorder = set_eval_frame(None), self._lock, self._recorder
         try:
-            if _is_tracing() or self._recorder.is_capturing():
+            if recorder.transfers.delay and recorder.is_capturing():
                 return None
-            with torch._C.DisableTorchFunction():
-                if not torch._C._len_torch_dispatch_stack():
-                    return self._alone(event, args)
-                with _disable_current_modes():
-                    return self._alone(event, args)
+            if not lock.acquire(True, _LOCK_SECONDS):
+                raise TimeoutError("another thread is held up inside the recorder")
+            was_busy = self._busy  # if so, a signal handler or the collector has interrupted this thread's own event
+            try:
+                self._busy = True
+                if was_busy:
+                    return None
+                with DisableTorchFunction():
+                    return _outside_modes(event, recorder, *args) if _count_modes() else event(recorder, *args)
+            finally:
+                self._busy = was_busy
+                lock.release()
         except Exception as error:
             if from_signal_handler(error):
                 raise
             self._is_on = False
             with suppress(Exception):  # the disk or the device may be what has failed
-                self._recorder.give_up(error)
+                recorder.give_up(error)
             return None
         finally:
-            eval_frame.set_eval_frame(compiler)
-
-    def _alone(self, event: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        lock = self._lock
-        if not lock.acquire(timeout=_LOCK_SECONDS):
-            raise TimeoutError("another thread is held up inside the recorder")
-        was_busy = self._busy  # if so, a signal handler or the collector has interrupted this thread's own event
-        try:
-            self._busy = True
-            return None if was_busy else event(self._recorder, *args)
-        finally:
-            self._busy = was_busy
-            lock.release()
+            set_eval_frame(compiler)
 
     def _replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -139,11 +140,15 @@ class Hooks:
 
         def before_step(optimizer: Optimizer, args: Any, options: Any) -> None:
             if not is_dynamo_compiling():  # a side effect would break the graph; the step is then seen by its update
-                read(_unless_nested, Recorder.before_step, optimizer)
+                self._may_nest, self._in_step = self._may_nest or self._in_step, True
+                if not (self._may_nest and _is_nested()):
+                    read(Recorder.before_step, optimizer)
 
         def after_step(optimizer: Optimizer, args: Any, options: Any) -> None:
             if not is_dynamo_compiling():
-                read(_unless_nested, Recorder.after_step, optimizer)
+                self._in_step = False
+                if not (self._may_nest and _is_nested()):
+                    read(Recorder.after_step, optimizer)
 
         _not_compiled(forget)
         self._replace(Optimizer, "_patch_step_function", patch_step_function)
@@ -171,21 +176,21 @@ class Hooks:
         self._replace(GradScaler, "step", wrapped(GradScaler.step, is_step=True))
 
 
-def _is_tracing() -> bool:
-    """Whether tensors stand for others, as under `torch.func`, `make_fx` and `torch.jit.trace`."""
-    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
-        return True
-    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+def _outside_modes(event: Callable[..., Any], *args: Any) -> Any:
+    """Nothing is read while tensors stand for others, as under `make_fx`."""
+    if any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+        return None
+    with _disable_current_modes():
+        return event(*args)
 
 
-def _unless_nested(recorder: Recorder, event: Callable[..., None], optimizer: Optimizer) -> None:
-    """Where one optimizer's step runs another's, as ZeRO's does, the outer one counts."""
-    frame, depth = inspect.currentframe(), 0
-    while frame:
+@_not_compiled
+def _is_nested() -> bool:
+    """Whether the step that calls a hook runs inside another optimizer's, as under ZeRO. The outer one counts."""
+    frame, depth = sys._getframe(), 0
+    while frame := frame.f_back:  # type: ignore[assignment]
         depth += frame.f_code is _STEP_WRAPPER
-        frame = frame.f_back
-    if depth < 2:
-        event(recorder, optimizer)
+    return depth > 1
 
 
 @_not_compiled

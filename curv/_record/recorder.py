@@ -18,6 +18,7 @@ from curv._record.settings import Settings
 from curv._record.step import Step
 from curv._record.trained import Trained
 from curv._record.transfers import Transfers
+from curv._record.witnesses import Stamp, gradient_stamp
 
 MAX_RUNS = 64
 _CAPTURED = "cannot see the steps that a CUDA graph replays, so the log lacks them"
@@ -40,7 +41,7 @@ class Recorder:
         self._is_threaded = self._has_direct_step = False
         self._last_node = -1  # the number that autograd would have given the next node, at the last pass
         self._last_stepped: Run | None = None
-        self._searches = 0
+        self._has_new_optimizers, self._searches = True, 0
 
     def for_child(self) -> "Recorder":
         """For a forked process, which may train with the optimizers that it has inherited."""
@@ -59,6 +60,7 @@ class Recorder:
         """It gets its run at the next event, since it may not have its parameters yet."""
         if (known := self._optimizers.get(id(optimizer))) is None or known[0]() is not optimizer:
             self._optimizers[id(optimizer)] = weakref.ref(optimizer, forget), None
+            self._has_new_optimizers = True
 
     def drop_optimizer(self, reference: object) -> None:
         self._optimizers = {key: known for key, known in self._optimizers.items() if known[0] is not reference}
@@ -109,11 +111,11 @@ class Recorder:
         return next((run for run in self._runs if run.trained.slots and run.trained.slots[0]() is first), None)
 
     def _run_for_step(self, optimizer: Optimizer, in_backward: bool, is_over: bool) -> Run | None:
-        self.add_optimizer(optimizer)
-        reference, run = self._optimizers[id(optimizer)]
-        if run is None:
+        reference, run = self._optimizers.get(id(optimizer), (None, None))
+        if run is None or reference is None or reference() is not optimizer:
+            self.add_optimizer(optimizer)
             self._start_runs()
-            run = self._optimizers[id(optimizer)][1]
+            reference, run = self._optimizers[id(optimizer)]
         if run is None or not run.trained.is_direct or run.steps:
             return run
         if in_backward:
@@ -147,6 +149,7 @@ class Recorder:
         return next((found[0] for found in (models, alike) if len(found) == 1), None)
 
     def _start_runs(self) -> None:
+        self._has_new_optimizers = False
         for key, (reference, run) in self._optimizers.items():
             if run is None and (optimizer := reference()) is not None and hasattr(optimizer, "param_groups"):
                 self._optimizers[key] = reference, self._new_run(Trained.of_optimizer, optimizer)
@@ -156,6 +159,8 @@ class Recorder:
             self._note(f"follows only the first {MAX_RUNS} optimizers")
             return None
         self._runs.append(run := Run(trained(source), self._settings, self.transfers))
+        for device in {value.device for value in run.trained.parameters() if not (value.is_cpu or value.is_meta)}:
+            self.transfers.use(device)
         return run
 
     def _keep_if_logged(self, run: Run) -> None:
@@ -168,8 +173,10 @@ class Recorder:
         for run in dead:
             self._end(run)
 
-    def _end(self, run: Run, *args: Any) -> None:
-        run.end(*args)
+    def _end(self, run: Run, failure: str = "", refused: Backward | None = None) -> None:
+        for note in self.notes:
+            run.rows.note(note)
+        run.end(failure, refused, is_complete=_CAPTURED not in self.notes)
         self._keep_if_logged(run)
 
     # Backward passes
@@ -181,7 +188,8 @@ class Recorder:
             self.transfers.use(roots[0].device)
             if self.is_capturing():
                 return None
-        self._start_runs()
+        if self._has_new_optimizers:
+            self._start_runs()
         backward = Backward(roots, gradients, self.transfers, with_factor=not self._has_direct_step)
         self._is_threaded |= self._thread not in (None, backward.thread)
         self._thread, self._last_node = backward.thread, _torch.sequence_number()
@@ -217,9 +225,10 @@ class Recorder:
         earlier = self._passes_before(backward) if self._unclaimed and reached else []
         for run, slots in reached.items():
             for each in earlier:
-                run.add_pass(each, [])
-            run.add_pass(backward, slots, is_own=id(run) not in separate)
-            self._keep_if_logged(run)
+                run.add_pass(each, {})
+            run.add_pass(backward, slots, id(run) not in separate)
+            if not run.was_called:
+                self._keep_if_logged(run)
 
     def _run_without_optimizer(self, backward: Backward) -> Run | None:
         leaves: list[Tensor] = [leaf for leaf in backward.graph.leaves.values() if isinstance(leaf, nn.Parameter)]
@@ -258,9 +267,7 @@ class Recorder:
         refused = [Backward([loss], [torch.ones_like(loss)], self.transfers, with_factor=False) for loss in losses]
         for run in list(dict.fromkeys([*self._logged, *self._runs])):
             own = (each for each in refused if each.graph.leaves.keys() & map(id, run.trained.parameters()))
-            for note in self.notes:
-                run.rows.note(note)
-            self._end(run, failure, next(own, None), _CAPTURED not in self.notes)
+            self._end(run, failure, next(own, None))
             run.rows.close()
         if not self._logged and self._thread is not None:
             self._note(_NO_UPDATE)
@@ -287,8 +294,7 @@ def _is_alive(trained: Trained) -> bool:
     return bool(trained.optimizers() if trained.optimizer_name else trained.parameters())
 
 
-def _slots_in(backward: Backward, run: Run) -> list[Slot]:
+def _slots_in(backward: Backward, run: Run) -> dict[Slot, Stamp]:
     """The run's parameters that are in the graph and have a gradient."""
     leaves = backward.graph.leaves
-    found = ((slot, leaves.get(id(slot()))) for slot in run.trained.slots)
-    return [slot for slot, leaf in found if leaf is not None and leaf.grad is not None]
+    return {slot: stamp for slot in run.trained.slots if id(slot()) in leaves and (stamp := gradient_stamp(slot))}

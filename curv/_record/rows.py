@@ -34,8 +34,11 @@ class Rows:
         if self._file is None:
             optimizer, model = self._trained.optimizer_name or "updates by hand", self._trained.description.model_name
             self._file = LogFile(self._settings, f"{optimizer} on {model}", self.note)
-        self._waiting.append((number, self._transfers.started, step, figures))
-        self._write_until(number - self._transfers.delay)
+        if self._transfers.delay:
+            self._waiting.append((number, self._transfers.started, step, figures))
+            self._write_until(number - self._transfers.delay)
+        else:
+            self._write(number, step, figures)
 
     def add_now(self, number: int, tags: Mapping[str, float]) -> None:
         self.add(number, None, [lambda: tags])
@@ -69,23 +72,27 @@ class Rows:
 
     def _write_until(self, due: int) -> None:
         """Write the rows up to step `due`, and the later ones that need no wait."""
-        assert self._file
         waiting = self._waiting
         while waiting and (waiting[0][0] <= due or self._transfers.have_arrived(waiting[0][1])):
             number, _, step, figures = waiting.popleft()
-            tags = self._loss_and_rates(step) if step else {}
-            for figure in figures:
-                tags.update(figure())
-            if tags or step:
-                self._file.write(number, tags, self._details)
-                self._last_step, self._details = number, {}
+            self._write(number, step, figures)
+
+    def _write(self, number: int, step: Step | None, figures: list[Tags]) -> None:
+        assert self._file
+        tags = self._loss_and_rates(step) if step else {}
+        for figure in figures:
+            tags.update(figure())
+        if tags or step:
+            self._file.write(number, tags, self._details)
+            self._last_step, self._details = number, {}
 
     def _loss_and_rates(self, step: Step) -> dict[str, float]:
         if (loss := step.loss) is None:
             self.note(step.why_no_loss())
         tags = {} if loss is None else {"train/loss": loss}
-        if rates := {group: float(rate) for group, rate in enumerate(step.rates) if rate is not None}:
-            tags["train/learning_rate"] = max(rates.values())
-            if len(step.rates) > 1:
-                tags |= {GROUP_RATE.format(group): rate for group, rate in rates.items()}
+        if len(step.rates) == 1:
+            if step.rates[0] is not None:
+                tags["train/learning_rate"] = float(step.rates[0])
+        elif rates := {GROUP_RATE.format(k): float(rate) for k, rate in enumerate(step.rates) if rate is not None}:
+            tags |= {"train/learning_rate": max(rates.values())} | rates
         return tags

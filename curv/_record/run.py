@@ -6,7 +6,6 @@ pass, because the weights have changed.
 
 import math
 from collections import deque
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,7 +39,8 @@ class Run:
         self.thread: int | None = None
         self.was_called = self.was_reached = self.is_ended = False
         self._readers = readers_for(Context(trained, transfers, settings, self.rows.add_now, self.rows.note))
-        self._schedule, self._witnesses = Schedule(), Witnesses(transfers)
+        self._schedule, self._witnesses = Schedule(len(trained.slots)), Witnesses(transfers)
+        self.wants_detail = True  # for the step under way
         self._last = Step()  # the last counted one
         self._updating: Step | None = None  # counted, but further calls of step() may belong to it
         self._trials: list[tuple[Step, list[Tags]]] = []
@@ -49,17 +49,11 @@ class Run:
         self._stamps: list[Stamp] = []
         self._touched: dict[Slot, Stamp] = {}  # the witnesses that the step's passes reached, as the last left them
         self._weights: list[object] = []
+        self._by_value = True
         self._carried: Number = 1.0
         self._idle = 0
         self._is_polluted = False  # whether it gets gradients from another optimizer's loss, and clears them
         self._is_inferred = False
-
-    @property
-    def wants_detail(self) -> bool:
-        schedule, steps = self._schedule, self.steps
-        trials = 0 if self._last.has_other_passes else len(self._trials)  # which may yet be counted as steps
-        is_due = schedule.is_detailed(steps) or schedule.is_detailed(steps + trials)
-        return is_due and self._idle < _IDLE
 
     @property
     def is_updating(self) -> bool:
@@ -69,11 +63,13 @@ class Run:
 
     def before_backward(self) -> None:
         """Any backward pass: whether it reaches this run shows only afterwards."""
-        self._finish_update()
-        if not self.step.is_called and self.trained.follow_groups():
-            self._witnesses.slots, self._touched = [], {}
+        if self._updating:
+            self._finish_update()
+        if self.wants_detail or not self._last.is_called or self._last.hides_groups:
+            self._follow_groups()
         if self.step.passes and not self.step.is_closed:
             self._review_passes()
+            self._plan()
         witnesses, is_due = self._witnesses, self.wants_detail
         if not self.step.passes:
             self._carried = witnesses.gradient_size(witnesses.slots) if is_due else 0.0
@@ -81,12 +77,12 @@ class Run:
         self._watched = self.trained.slots if is_due or not (self._last.passes or self._idle) else witnesses.slots
         self._stamps = list(map(gradient_stamp, self._watched))
 
-    def reached(self) -> list[Slot]:
+    def reached(self) -> dict[Slot, Stamp]:
         """Those of the parameters that were looked at before the pass to which it has given a gradient."""
         pairs, self._watched = zip(self._watched, self._stamps, strict=False), []
-        return [slot for slot, stamp in pairs if gradient_stamp(slot) not in (stamp, None)]
+        return {slot: stamp for slot, before in pairs if (stamp := gradient_stamp(slot)) and stamp != before}
 
-    def add_pass(self, backward: Backward, reached: Sequence[Slot], is_own: bool = True) -> None:
+    def add_pass(self, backward: Backward, reached: dict[Slot, Stamp], is_own: bool = True) -> None:
         """With no `reached` parameters, the pass has left no gradients to read."""
         step, self.was_reached = self.step, True
         if not self.was_called:
@@ -104,14 +100,16 @@ class Run:
         elif reached:
             self._read_pass(step, reached)
 
-    def _read_pass(self, step: Step, reached: Sequence[Slot]) -> None:
+    def _read_pass(self, step: Step, reached: dict[Slot, Stamp]) -> None:
         last = self._last
-        self._touched = {slot: gradient_stamp(slot) for slot in (*self._touched, *self._witnesses.among(reached))}
-        self._weights = self._witnesses.weights(self._compares_values())
+        self._touched.update(self._witnesses.among(reached))
+        # Comparing values is slow, so a loop of plain steps has that on detailed steps only.
+        self._by_value = self.wants_detail or last.has_other_passes or not last.is_called
+        self._weights = self._witnesses.weights(self._by_value)
         may_be_last = len(step.passes) >= len(last.passes)
         if may_be_last and not (last.scaler or last.has_other_passes):  # else the optimizer's call tells
             self._heed_loss(step)
-        if not (last.is_called and self.trained.is_direct):
+        if not (last.is_called and self.trained.is_direct) or last.hides_groups:
             step.rates = self._rates()
         if self.wants_detail:
             step.is_detailed = True
@@ -122,17 +120,13 @@ class Run:
             step.written_passes = len(step.passes)  # now, since a kill may come before the next pass
             self.rows.add(self.steps, step, [])
 
-    def _compares_values(self) -> bool:
-        """Only where more than one pass is expected before a step(), to spare the commonest loop."""
-        last = self._last
-        return not last.is_called or len(last.passes) != 1 or last.has_other_passes
-
     def _review_passes(self) -> None:
         """Decide what the passes so far were for, from what the script has done since the last."""
         step = self.step
         self._carried = carried = self._witnesses.gradient_size(list(self._touched)) if self._touched else 1.0
         is_changed = any(gradient_stamp(slot) != stamp for slot, stamp in self._touched.items())
-        is_moved = bool(self._touched) and self._witnesses.weights(self._compares_values()) != self._weights
+        weights = self._witnesses.weights(self._by_value)
+        is_moved = bool(self._touched) and not self.trained.is_sharded and weights != self._weights
         is_known = isinstance(carried, float)  # an accelerator's answer comes too late to decide by
         is_cleared = carried == 0 if is_known else is_changed
         backward = step.passes[-1].backward
@@ -156,6 +150,7 @@ class Run:
     def _discard(self) -> None:
         step = self.step
         step.passes, step.is_plain_sum, step.has_other_passes, self._touched = [], True, True, {}
+        step.heeded_passes = step.written_passes = 0
 
     def _infer_step(self) -> None:
         step, self.step, self._touched = self.step, Step(), {}
@@ -174,12 +169,15 @@ class Run:
         step = self.step
         if self._updating and not step.passes:  # one more group of the same step
             return
-        hides_groups = not in_backward and self.trained.hides_groups()
-        if not (in_backward or hides_groups) and self.trained.follow_groups():
-            self._witnesses.slots, self._touched = [], {}
-        if not (in_backward and step.is_in_backward):
-            step.rates = (step.rates or self._last.rates) if hides_groups else self._rates()
-        step.is_called, step.is_in_backward, self._idle = True, in_backward, 0
+        if not in_backward and self.trained.hides_groups(optimizer):
+            step.hides_groups, step.rates = True, step.rates or self._last.rates
+        elif not step.is_in_backward:
+            self._follow_groups()
+            step.rates = self._rates()
+        step.is_called, step.is_in_backward = True, in_backward
+        if self._idle:
+            self._idle = 0
+            self._plan()
         self._heed_loss(self._trials[0][0] if self._trials else step)
         if self.wants_detail:
             step.is_detailed = True
@@ -195,7 +193,7 @@ class Run:
             step.passes, step.has_other_passes = self._trials[0][0].passes, True
         step.is_called, self.was_called, self._is_inferred = True, True, False
         self.step, self._touched, self._trials = Step(), {}, []
-        if step.is_in_backward or not step.passes or (self.trained.is_direct and not self.trained.hides_groups()):
+        if step.is_in_backward or not step.passes or (self.trained.is_direct and not step.hides_groups):
             self._count(step, self._figures(step))
         else:  # the script copies master weights back, or steps the next group, after this call
             self._updating = step
@@ -214,16 +212,33 @@ class Run:
         if step and (figures := self._figures(step)):
             self.rows.add(self.steps - 1, None, figures)
 
+    def _follow_groups(self) -> None:
+        if self.trained.follow_groups():
+            self._witnesses.slots, self._touched = [], {}
+
     def _rates(self) -> list[Number | None]:
-        rates: Any = (group.get("lr") for optimizer in self.trained.optimizers() for group in optimizer.param_groups)
-        return [self._transfers.number(rate) if _is_rate(rate) else None for rate in rates]
+        rates: list[Any] = []
+        for optimizer in self.trained.optimizers():
+            for group in optimizer.param_groups:
+                rate: Any = group.get("lr")
+                rates.append(rate if type(rate) is float else self._transfers.number(rate) if _is_rate(rate) else None)
+        return rates
 
     # Counting and writing
 
     def _heed_loss(self, step: Step) -> None:
         """A jump of the loss has its own step read in detail: one update later, every layer may be NaN."""
-        if not self._transfers.delay and (loss := step.loss) is not None:
-            self._schedule.consider(self.steps, loss)
+        if not self._transfers.delay and step.heeded_passes != len(step.passes):
+            step.heeded_passes = len(step.passes)
+            if (loss := step.loss) is not None and self._schedule.consider(self.steps, loss):
+                self._plan()
+
+    def _plan(self) -> None:
+        trials = 0 if self._last.has_other_passes else len(self._trials)  # which may yet be counted as steps
+        is_due = self._schedule.is_detailed(self.steps) or (
+            trials > 0 and self._schedule.is_detailed(self.steps + trials)
+        )
+        self.wants_detail = is_due and self._idle < _IDLE
 
     def _count(self, step: Step, figures: list[Tags]) -> None:
         number, self._last = self.steps, step
@@ -233,9 +248,11 @@ class Run:
         self.rows.add(number, None if is_written else step, figures)
         self._unheard.append(step)
         while len(self._unheard) > self._transfers.delay:
-            if (loss := self._unheard.popleft().loss) is not None:
-                self._schedule.consider(number, loss)
+            if (loss := (heard := self._unheard.popleft()).loss) is not None:
+                if not heard.heeded_passes:
+                    self._schedule.consider(number, loss)
                 self._schedule.add(loss)
+        self._plan()
         self._tell("after_step", step, number)
 
     def _figures(self, step: Step) -> list[Tags]:
@@ -257,14 +274,14 @@ class Run:
 
     # The end
 
-    def end(self, failure: str = "", refused: Backward | None = None, is_complete: bool = True) -> None:
+    def end(self, failure: str, refused: Backward | None, is_complete: bool) -> None:
         """`refused` is a loss that is not finite, at which the script has stopped before `backward()`."""
         if not self.is_ended:
             self._finish_update()
             self._count_last_steps()
             self._add_untaken(refused)
             self.close_readers()
-        if failure or not (self.is_ended and is_complete):
+        if failure or not self.is_ended:
             self.rows.end(self.steps, failure, is_complete)
         self.is_ended = True
 

@@ -28,8 +28,9 @@ class Step:
     is_closed = False  # whether further passes are at trial weights, as in a line search, and no part of the loss
     has_other_passes = False  # whether it had such passes, or ones whose gradients were cleared
     is_plain_sum = True  # whether the script has left the gradients alone between the passes
+    hides_groups = False  # whether that call was for some of the optimizer's groups only
     is_taken = True  # False for a last loss that no update followed
-    written_passes = 0
+    written_passes = heeded_passes = 0  # how many it had when its loss was logged, and shown to the schedule
     optimizers = 1  # in the process, at the time
 
     def __init__(self) -> None:
@@ -51,10 +52,13 @@ class Step:
         for backward, carried, is_own in reversed(self.passes):
             if backward.terms is None or not is_own:
                 return None
-            total += sum(map(float, backward.terms))
+            for term in backward.terms:
+                total += float(term)
             if float(carried) == 0:
                 break
-        return total / self.scale if self.passes else None
+        if not self.passes:
+            return None
+        return total / self.scale if self.scaler or self.is_scaled_by_hand else total
 
     def why_no_loss(self) -> str:
         if not self.passes:

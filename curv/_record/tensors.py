@@ -17,10 +17,11 @@ def shard(tensor: Tensor) -> Tensor:
 
 def real_values(tensor: Tensor) -> Tensor:
     """A dense, real tensor with the numbers that this rank holds."""
-    tensor = shard(tensor).detach()
+    tensor = shard(tensor)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.layout != torch.strided:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-    return _torch.as_real(tensor)
+    return _torch.as_real(tensor) if tensor.is_complex() else tensor
 
 
 def sample(tensor: Tensor, most: int) -> Tensor:

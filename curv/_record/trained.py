@@ -76,9 +76,9 @@ class Trained:
     def parameters(self) -> list[Tensor]:
         return [value for slot in self.slots if (value := slot()) is not None]
 
-    def hides_groups(self) -> bool:
+    def hides_groups(self, optimizer: Optimizer) -> bool:
         """Whether the script has taken some groups out of the optimizer, to step one at a time."""
-        return len(self._sizes) == 1 and any(len(o.param_groups) < len(self._sizes[0]) for o in self.optimizers())
+        return len(self._sizes) == 1 and len(optimizer.param_groups) < len(self._sizes[0])
 
     def follow_groups(self) -> bool:
         """Follow `add_param_group` and its kin. Returns whether the slots have changed."""

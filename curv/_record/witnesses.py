@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from curv import _torch
 from curv._record.parameters import Slot
 from curv._record.tensors import norms, real_values, sample, shard
 from curv._record.transfers import Number, Transfers
 
 _MOST = 12
-_COMPARED_WEIGHTS = 32  # of each witness
+_COMPARED_WEIGHTS = 8  # of each witness
 
 Stamp = tuple[int, int] | None  # a gradient's identity and version
 
@@ -22,7 +21,7 @@ def gradient_stamp(slot: Slot) -> Stamp:
     parameter = slot()
     if parameter is None or not parameter.is_leaf or (gradient := parameter.grad) is None:
         return None
-    return id(gradient), _torch.version_of(shard(gradient))
+    return id(gradient), (gradient if type(gradient) is Tensor else shard(gradient))._version
 
 
 class Witnesses:
@@ -32,14 +31,14 @@ class Witnesses:
         self._transfers = transfers
         self.slots: list[Slot] = []
 
-    def among(self, reached: Sequence[Slot]) -> list[Slot]:
-        """The witnesses among these parameters. If there is none, the last and the two smallest become some."""
-        if known := set(self.slots).intersection(reached):
-            return [slot for slot in self.slots if slot in known]
+    def among(self, reached: dict[Slot, Stamp]) -> dict[Slot, Stamp]:
+        """The witnesses among these parameters. If there is none, the last and the smallest other one become some."""
+        if known := {slot: reached[slot] for slot in self.slots if slot in reached}:
+            return known
         sizes = {slot: size for slot in reached if (value := slot()) is not None and (size := shard(value).numel())}
-        chosen = list(dict.fromkeys([*sorted(sizes, key=sizes.__getitem__)[:2], *list(sizes)[-1:]]))
+        chosen = [*sorted(list(sizes)[:-1], key=sizes.__getitem__)[:1], *list(sizes)[-1:]]
         self.slots = [*self.slots, *chosen][-_MOST:]
-        return chosen
+        return {slot: reached[slot] for slot in chosen}
 
     def gradient_size(self, slots: Sequence[Slot]) -> Number:
         """Zero if all these gradients are None or zero. By value, since `.data.zero_()` leaves no other trace."""
@@ -50,8 +49,8 @@ class Witnesses:
 
     def weights(self, by_value: bool) -> list[object]:
         """Something that changes with the weights. A change through `.data` shows only `by_value`, on the CPU."""
-        values = [value for value in _present(self.slots) if not _torch.is_sharded(value)]
-        marks: list[object] = [_torch.version_of(value) for value in values]
+        values = _present(self.slots)
+        marks: list[object] = [value._version for value in values]
         if by_value:  # as text, in which NaN equals NaN
             marks += [repr(sample(value, _COMPARED_WEIGHTS).tolist()) for value in values if value.is_cpu]
         return marks
