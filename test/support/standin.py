@@ -216,10 +216,14 @@ def random_state_for(operation, kwargs, to_cpu):
     if to_cpu or torch.Tag.nondeterministic_seeded not in operation.tags or kwargs.get("generator") is not None:
         yield
         return
-    with torch.random.fork_rng(devices=[]):
-        torch.set_rng_state(backend.get_rng_state())
+    generator = torch.default_generator  # inside a kernel, draws are not redirected to a thread's private one
+    found = generator.get_state()
+    generator.set_state(backend.get_rng_state())
+    try:
         yield
-        backend.set_rng_state(torch.get_rng_state())
+        backend.set_rng_state(generator.get_state())
+    finally:
+        generator.set_state(found)
 
 
 def each_tensor(function, value):
