@@ -12,6 +12,7 @@ from paired import paired
 from workloads import OTHER_WORKLOADS, WORKLOADS
 
 import curv
+from curv import _torch
 
 # A timing spans this many steps, so that the median does not hide the work that only some steps do.
 STEPS = {"mlp": 10, "narrow": 10, "recurrent": 10}
@@ -53,7 +54,7 @@ def training(workload: str, options: dict[str, Any] | None, cleanup: ExitStack) 
 
 def apart(workload: str, options: dict[str, Any] | None, cleanup: ExitStack) -> Callable[[], None]:
     """A Monitor looks at every backward pass in the process, so it would otherwise slow the plain steps too."""
-    own_listeners = mock.patch.object(curv._torch, "_backward_listeners", [])
+    own_listeners = mock.patch.object(_torch, "_backward_listeners", [])
     cleanup.callback(own_listeners.stop)
     with own_listeners:
         steps = training(workload, options, cleanup)

@@ -208,7 +208,12 @@ def monitor(run, variant):
     options = {"probe": (run.batch(), F.cross_entropy), variant: 2} if variant.endswith("_every") else {}
     with curv.Monitor(model, optimizer=optimizer, logdir=run.folder, **options) as monitor:
         for seed in range(3):
-            run.step(model, optimizer, seed)
+            if variant == "checkpointed":  # which is measured by micro-batches
+                optimizer.zero_grad()
+                for inputs, targets in (run.batch(seed=2 * seed + k, device=run.device) for k in range(2)):
+                    F.cross_entropy(model(inputs), targets).backward()
+            else:
+                run.step(model, optimizer, seed)
             monitor.step()
         monitor.load_state_dict(monitor.state_dict())
         assert not monitor.skipped_steps
