@@ -41,10 +41,12 @@ class RunVerdict:
     @classmethod
     def of(cls, logs: dict[int, Path], folder: str) -> "RunVerdict":
         first, findings, not_checked, details = None, dict[str, dict[int, Finding]](), dict[str, str](), []
+        clean = set(CHECKS)
         for rank, path in logs.items():
             history = read_history(path)
             first, results = history if first is None else first, run_checks(history)
             details.append(history.details)
+            clean &= set(results.clean)
             not_checked = results.not_checked | not_checked
             for finding in results.findings:
                 findings.setdefault(finding.check, {})[rank] = finding
@@ -63,7 +65,7 @@ class RunVerdict:
             next((f"{failure} on rank {rank}" if len(logs) > 1 else failure for rank, failure in failures), ""),
             [note for each in details for note in each.get(NOTES, [])],
             in_order([_earliest(by_rank, len(logs)) for by_rank in findings.values()]),
-            [check for check in CHECKS if check not in findings and check not in not_checked],
+            [check for check in CHECKS if check in clean],
             {check: reason for check, reason in not_checked.items() if check not in findings},
         )
 

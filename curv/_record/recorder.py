@@ -1,9 +1,11 @@
 """Giving each backward pass and each optimizer step of one process to the run that it belongs to."""
 
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -273,7 +275,10 @@ class Recorder:
             self._note(_NO_UPDATE)
 
     def give_up(self, error: Exception) -> None:
+        """Says so at once too, since the run may have days to go."""
         self._note(note := f"stopped recording: {describe(error)}")
+        with suppress(OSError):
+            os.write(2, os.fsencode(f"curv {note.splitlines()[0]}. The script goes on.\n"))
         for run in dict.fromkeys([*self._logged, *self._runs]):
             run.close_readers()
             run.rows.give_up(note)
