@@ -57,6 +57,7 @@ def tune(
     `offload` keeps the copies of the state on the CPU. In a process group every rank calls this, and they share the
     branches out. The model, the optimizer and the tensors that their steps change are left as found.
 
+    >>> import torch
     >>> model, x = nn.Linear(8, 1), torch.randn(4000, 8) * torch.logspace(0, -1, 8)
     >>> sgd = torch.optim.SGD(model.parameters(), lr=1e-3)
     >>> result = tune(model, (x, x.sum(1, True)), nn.MSELoss(), optimizer=sgd, batch_size=16, steps=20)

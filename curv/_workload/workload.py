@@ -15,7 +15,7 @@ from curv import _torch
 from curv._errors import InputError, attempt
 from curv._rows import working_dtype
 from curv._workload.batch import Batch, batches_in, is_batch
-from curv._workload.counting import ExampleCounter
+from curv._workload.counting import ExampleCounter, may_hold_sources
 from curv._workload.grouping import GUESSES
 from curv._workload.loss import LossFunction, OutputLoss, StepLoss
 from curv._workload.objective import Objective
@@ -166,11 +166,15 @@ class Workload:
         if isinstance(data, Batch) or self.training_step is None:
             return isinstance(data, Batch) or is_batch(data)
         parts = data if isinstance(data, tuple | list) and all(isinstance(part, Tensor) for part in data) else ()
-        if len({(part.shape[1:], part.dtype) for part in parts}) == 1:  # fields, or bare batches: the step knows
-            for candidate in (data, data[0]):
-                with attempt(), self.fresh() as trial:
-                    trial.evaluate(trial.batch(candidate))
-                    return candidate is data
+        readings: tuple[Any, ...] = ()  # the step knows which is a batch
+        if len({(part.shape[1:], part.dtype) for part in parts}) == 1:  # fields, or bare batches
+            readings = data, data[0]
+        elif may_hold_sources(data):  # or batches, of which the last is short
+            readings = data[0], data
+        for candidate in readings:
+            with attempt(), self.fresh() as trial:
+                trial.evaluate(trial.batch(candidate))
+                return candidate is data
         is_record = bool(branches(data)) and (hasattr(data, "num_nodes") or not isinstance(data, Iterable))
         return (
             isinstance(data, Tensor) or is_batch(data) or (is_record and not isinstance(data, torch.utils.data.Dataset))

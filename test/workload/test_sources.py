@@ -163,3 +163,13 @@ def test_critical_batch_counts_a_source_that_only_a_coupled_term_uses():
         return mean_loss(model, x, y) + (model(x).mean(0) - model(unlabelled).mean(0)).square().sum()
 
     assert curv.critical_batch(model, data, training_step=step).examples == 5 * 16
+
+
+def test_a_list_of_two_sources_is_one_batch_if_the_step_takes_it_so():
+    def both(batch):
+        (xa, ya), (xb, yb) = batch
+        return mean_loss(model, xa, ya) + mean_loss(model, xb, yb)
+
+    model, data = network(), [list(source(12)), list(source(4))]
+    for step in (both, lambda batch: mean_loss(model, *batch)):
+        assert curv.analyze(model, data, training_step=step).examples == 16
