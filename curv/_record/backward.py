@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from curv import _torch
-from curv._record.tensors import shard
 from curv._record.transfers import Number, Transfers
 
 _COMBINING = ("AddBackward", "SubBackward", "StackBackward")
@@ -41,7 +40,8 @@ class Backward:
         self.leaf_ids: set[int] = set()  # filled once the graph is walked
         terms: list[Any] = [_term(root, gradient, transfers) for root, gradient in zip(roots, gradients, strict=True)]
         self.terms: list[Number] | None = None if None in terms else terms
-        self.factor = _factor(roots[0], transfers) if with_factor and self.terms else 1.0
+        factor = _torch.constant_factor(roots[0].grad_fn) if with_factor and self.terms else None
+        self.factor = 1.0 if factor is None else transfers.number(factor)
 
     @cached_property
     def graph(self) -> Graph:
@@ -72,17 +72,8 @@ def _term(root: Any, gradient: Tensor, transfers: Transfers) -> Number | None:
         # The value of a loss that is still a sum over ranks would take a collective.
         if not all(each.is_replicate() for each in root.placements):  # type: ignore[attr-defined]
             return None
-        root, gradient = shard(root), shard(gradient)
+        root, gradient = _torch.shard(root), _torch.shard(gradient)
     return root.item() * gradient.item() if root.is_cpu else transfers.number(root.detach() * gradient.detach())
-
-
-def _factor(root: Tensor, transfers: Transfers) -> Number:
-    node: Any = root.grad_fn
-    if type(node).__name__ != "MulBackward0" or node.next_functions[1][0] is not None:
-        return 1.0
-    # Unpacking a saved tensor would run its hook. Torch 2.6 does not show whether there is one.
-    is_plain = getattr(node._raw_saved_other, "unpack_hook", True) is None
-    return transfers.number(node._saved_other) if is_plain else 1.0
 
 
 def _is_leaf(node: Any) -> bool:

@@ -8,41 +8,30 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-from torch._C import DisableTorchFunction
-from torch._C import _are_functorch_transforms_active as _are_transforms_active
-from torch._C import _is_tracing as _is_jit_tracing
-from torch._C import _len_torch_dispatch_stack as _count_modes
-from torch._C._dynamo import eval_frame
-from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import _disable_current_modes
 
 from curv._errors import from_signal_handler
 from curv._record.recorder import Recorder
 from curv._record.settings import Settings
-from curv._torch import in_backward
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from curv._torch import (
+    ENGINE,
+    OPTIMIZER_SETUP,
+    count_dispatch_modes,
+    in_backward,
+    in_functorch,
+    in_jit_trace,
+    outside_dispatch_modes,
+    set_frame_compiler,
+    skipped_by_compiler,
+    without_function_modes,
+)
 
 _LOCK_SECONDS = 30  # a signal handler that interrupts the recorder may wait for a thread that needs the lock
-_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
-
-
-def _not_compiled(function: Function) -> Function:
-    """The compiler runs this function's own frame as it is. What the function calls is compiled as before."""
-    frames: Any = eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    else:  # torch 2.6
-        frames.skip_code(function.__code__)
-    return function
 
 
 class Hooks:
@@ -72,12 +61,12 @@ class Hooks:
         self._is_on = False
         return self._recorder.notes
 
-    @_not_compiled
+    @skipped_by_compiler
     def _read(self, event: Callable[..., Any], *args: Any) -> Any:
         """Call a method of the recorder, unseen by the compiler and by the script's modes."""
-        if not self._is_on or _are_transforms_active() or _is_jit_tracing():
+        if not self._is_on or in_functorch() or in_jit_trace():
             return None
-        compiler, lock, recorder = set_eval_frame(None), self._lock, self._recorder
+        compiler, lock, recorder = set_frame_compiler(None), self._lock, self._recorder
         try:
             if recorder.transfers.delay and recorder.is_capturing():
                 return None
@@ -88,8 +77,12 @@ class Hooks:
                 self._busy = True
                 if was_busy:
                     return None
-                with DisableTorchFunction():
-                    return _outside_modes(event, recorder, *args) if _count_modes() else event(recorder, *args)
+                with without_function_modes():
+                    return (
+                        outside_dispatch_modes(event, recorder, *args)
+                        if count_dispatch_modes()
+                        else event(recorder, *args)
+                    )
             finally:
                 self._busy = was_busy
                 lock.release()
@@ -101,15 +94,15 @@ class Hooks:
                 recorder.give_up(error)
             return None
         finally:
-            set_eval_frame(compiler)
+            set_frame_compiler(compiler)
 
     def _replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         self._undo.callback(setattr, owner, name, original)
-        setattr(owner, name, wraps(original)(_not_compiled(wrapper)))
+        setattr(owner, name, wraps(original)(skipped_by_compiler(wrapper)))
 
     def _wrap_backward(self) -> None:
-        run, read = torch.autograd._engine_run_backward, self._read
+        run, read = getattr(*ENGINE), self._read
 
         def run_backward(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
             is_read = options.get("accumulate_grad") and not is_dynamo_compiling() and not in_backward()
@@ -125,15 +118,15 @@ class Hooks:
                 read(Recorder.after_backward, backward)
             return result
 
-        self._replace(torch.autograd, "_engine_run_backward", run_backward)
+        self._replace(*ENGINE, run_backward)
 
     def _wrap_optimizers(self) -> None:
-        patch, read = Optimizer._patch_step_function, self._read  # `__init__` and unpickling both call it
+        patch, read = getattr(*OPTIMIZER_SETUP), self._read
 
         def forget(reference: Any) -> None:
             read(Recorder.drop_optimizer, reference)
 
-        def patch_step_function(optimizer: Optimizer) -> None:
+        def set_up(optimizer: Optimizer) -> None:
             patch(optimizer)
             if not is_dynamo_compiling():
                 read(Recorder.add_optimizer, optimizer, forget)
@@ -150,10 +143,10 @@ class Hooks:
                 if not (self._may_nest and _is_nested()):
                     read(Recorder.after_step, optimizer)
 
-        _not_compiled(forget)
-        self._replace(Optimizer, "_patch_step_function", patch_step_function)
-        self._undo.enter_context(register_optimizer_step_pre_hook(_not_compiled(before_step)))
-        self._undo.enter_context(register_optimizer_step_post_hook(_not_compiled(after_step)))
+        skipped_by_compiler(forget)
+        self._replace(*OPTIMIZER_SETUP, set_up)
+        self._undo.enter_context(register_optimizer_step_pre_hook(skipped_by_compiler(before_step)))
+        self._undo.enter_context(register_optimizer_step_post_hook(skipped_by_compiler(after_step)))
 
     def _wrap_scaler(self) -> None:
         read = self._read
@@ -176,15 +169,7 @@ class Hooks:
         self._replace(GradScaler, "step", wrapped(GradScaler.step, is_step=True))
 
 
-def _outside_modes(event: Callable[..., Any], *args: Any) -> Any:
-    """Nothing is read while tensors stand for others, as under `make_fx`."""
-    if any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
-        return None
-    with _disable_current_modes():
-        return event(*args)
-
-
-@_not_compiled
+@skipped_by_compiler
 def _is_nested() -> bool:
     """Whether the step that calls a hook runs inside another optimizer's, as under ZeRO. The outer one counts."""
     frame, depth = sys._getframe(), 0
@@ -193,7 +178,7 @@ def _is_nested() -> bool:
     return depth > 1
 
 
-@_not_compiled
+@skipped_by_compiler
 def _drop_own_frame(error: BaseException) -> None:
     """So that the script's traceback reads as it does without curv."""
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

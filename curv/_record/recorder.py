@@ -93,10 +93,10 @@ class Recorder:
 
     def note_scale(self, scaler: Any, optimizer: Any) -> Step | None:
         """Give the step of this optimizer, or of the one that it wraps, the GradScaler's factor."""
-        if not scaler._enabled or scaler._scale is None or not (run := self._run_behind(optimizer)):
+        if (scale := _torch.current_scale(scaler)) is None or not (run := self._run_behind(optimizer)):
             return None
         if run.step.scaler is None:
-            run.step.scaler, run.step.scaler_scale = weakref.ref(scaler), self.transfers.number(scaler._scale)
+            run.step.scaler, run.step.scaler_scale = weakref.ref(scaler), self.transfers.number(scale)
         return run.step
 
     def after_scaled_step(self, optimizer: Any, step: Step) -> None:

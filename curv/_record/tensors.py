@@ -10,14 +10,9 @@ from torch import Tensor
 from curv import _torch
 
 
-def shard(tensor: Tensor) -> Tensor:
-    """This rank's part of a sharded tensor, or else the tensor."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def real_values(tensor: Tensor) -> Tensor:
     """A dense, real tensor with the numbers that this rank holds."""
-    tensor = shard(tensor)
+    tensor = _torch.shard(tensor)
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.layout != torch.strided:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
@@ -46,7 +41,7 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     home = next((device for _, device in places if device.type != "cpu"), tensors[0].device)
     for (dtype, device), alike in places.items():
         wide = torch.promote_types(dtype, torch.float32)
-        group = torch._foreach_norm([tensors[place] for place in alike], dtype=wide)
+        group = _torch.norms_of([tensors[place] for place in alike], wide)
         for place, norm in zip(alike, group, strict=True):
             found[place] = norm if device == home else norm.to(home, non_blocking=True)
     return torch.stack(found)

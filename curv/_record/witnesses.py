@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from curv._record.parameters import Slot
-from curv._record.tensors import norms, real_values, sample, shard
+from curv._record.tensors import norms, real_values, sample
 from curv._record.transfers import Number, Transfers
+from curv._torch import shard, version_of
 
 _MOST = 12
 _COMPARED_WEIGHTS = 8  # of each witness
@@ -21,7 +22,7 @@ def gradient_stamp(slot: Slot) -> Stamp:
     parameter = slot()
     if parameter is None or not parameter.is_leaf or (gradient := parameter.grad) is None:
         return None
-    return id(gradient), (gradient if type(gradient) is Tensor else shard(gradient))._version
+    return id(gradient), version_of(gradient if type(gradient) is Tensor else shard(gradient))
 
 
 class Witnesses:
@@ -50,7 +51,7 @@ class Witnesses:
     def weights(self, by_value: bool) -> list[object]:
         """Something that changes with the weights. A change through `.data` shows only `by_value`, on the CPU."""
         values = _present(self.slots)
-        marks: list[object] = [value._version for value in values]
+        marks: list[object] = list(map(version_of, values))
         if by_value:  # as text, in which NaN equals NaN
             marks += [repr(sample(value, _COMPARED_WEIGHTS).tolist()) for value in values if value.is_cpu]
         return marks

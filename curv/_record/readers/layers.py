@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -14,9 +13,10 @@ from curv._logs.tags import SHARD, by_layer, layer_of, layer_shares
 from curv._record.parameters import Slot
 from curv._record.readers.base import Reader, Tags
 from curv._record.step import Step
-from curv._record.tensors import norms, real_values, sample, shard
+from curv._record.tensors import norms, real_values, sample
 from curv._record.trained import Named
 from curv._record.transfers import Numbers
+from curv._torch import differences, shard
 
 _FEW = 64
 _SAMPLE = 1 << 14  # weights of one tensor; a copy of them all could exhaust the memory of the optimizer's step
@@ -77,7 +77,7 @@ class LayerReader(Reader):
         if not sampled:
             return None
         weights = self.context.transfers.numbers(norms(before))
-        updates = self.context.transfers.numbers(norms(torch._foreach_sub(after, before)))
+        updates = self.context.transfers.numbers(norms(differences(after, before)))
         return partial(_tags, reading, sampled, weights, updates, self.context.trained.is_sharded)
 
     def _of(self, step: Step) -> _Reading:

@@ -1,0 +1,197 @@
+"""Listening to the user's `backward()` calls, and finding the hooks that such a pass would run."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from curv._torch.compiler import skipped_by_compiler, untraced
+from curv._torch.graph import in_backward, is_builtin
+from curv._torch.patches import SharedPatch, replaced
+
+_HOOKED, _SCALER = "curv.hooked", "curv.scaler"  # in a node's metadata
+_SHOWS_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # torch 2.6 does not
+
+
+def hidden_function() -> str:
+    """A custom Function that has changed a view in place inside `before_backward`, and whose graph is still alive.
+
+    That graph shows only a `CopySlices` in its stead."""
+    return next((type(node).__name__ for node in _changing_views), "")
+
+
+def has_node_hook(node: Any) -> bool:
+    """Whether the user gave the node a hook, inside `before_backward`. Torch shows them only to a new hook's handle."""
+    for register in (node.register_prehook, node.register_hook) if _node_hook_tables else ():
+        handle = register(is_builtin)
+        handle.remove()
+        if not all(map(_is_curvs, handle.hooks_dict_ref().values())):
+            return True
+    return False
+
+
+def _is_curvs(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("curv.")
+
+
+def has_tensor_hook(node: Any) -> bool:
+    """Whether an output of the node got a gradient hook, or `retain_grad`, inside `before_backward`."""
+    return _HOOKED in node.metadata
+
+
+def scaler_of(loss: Tensor) -> Any:
+    """The GradScaler whose `scale` gave this tensor inside `before_backward`, or None."""
+    return loss.grad_fn.metadata.get(_SCALER)  # type: ignore[union-attr]
+
+
+def has_saved_hooks(node: Any) -> bool:
+    """Whether unpacking what the node saved runs a hook, as in a checkpoint.
+
+    Where torch does not show that: whether any such hooks have been used inside `before_backward`."""
+    if not _SHOWS_SAVED_HOOKS:
+        return bool(_saved_hooks_used) or under_saved_hooks()
+    for field in _saved_fields(node.__class__):
+        value = getattr(node, field)
+        if any(saved.unpack_hook is not None for saved in (value if isinstance(value, tuple) else (value,))):
+            return True
+    return False
+
+
+def under_saved_hooks() -> bool:
+    """Whether a tensor that is saved now goes through a hook."""
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return top(False) is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+@cache
+def _saved_fields(kind: type) -> list[str]:
+    return [field for field in dir(kind) if field.startswith("_raw_saved_")]
+
+
+class Backward(NamedTuple):
+    """The arguments of a `backward()` call."""
+
+    roots: tuple[Any, ...]
+    gradients: tuple[Any, ...]
+    inputs: tuple[Any, ...]  # the only tensors that get a gradient, if there are any
+
+
+BackwardListener = Callable[[Backward], AbstractContextManager[Any] | None]
+_backward_listeners: list["weakref.ref[BackwardListener]"] = []  # weak, so that an abandoned Monitor can be collected
+_saved_hooks_used: set[type] = set()
+_node_hook_tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_changing_views: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _is_recorded() -> bool:
+    """Whether a backward pass would go into a CUDA graph or to compiled autograd."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return capturing or getattr(compiler, "compiled_autograd_enabled", False)
+
+
+def _noting_tensor_hook(method: Callable[..., Any]) -> Callable[..., Any]:
+    @skipped_by_compiler
+    @wraps(method)
+    def noted(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and tensor.grad_fn is not None:
+            tensor.grad_fn.metadata[_HOOKED] = True  # type: ignore[index]
+        return method(tensor, *args, **kwargs)
+
+    return noted
+
+
+def _noting_calls() -> AbstractContextManager[None]:
+    """Note the calls whose effect on a graph a walk does not show."""
+    saved_hooks, register = torch.autograd.graph.saved_tensors_hooks, torch.autograd.Function._register_hook
+    enter, mark_dirty, scale = saved_hooks.__enter__, FunctionCtx.mark_dirty, torch.amp.GradScaler.scale
+
+    @skipped_by_compiler
+    def noted_register(table: Any, hook: Any) -> Any:
+        table, handle = register(table, hook)
+        if not _is_curvs(hook):
+            _node_hook_tables[id(table)] = table
+        return table, handle
+
+    @skipped_by_compiler
+    def noted_mark_dirty(ctx: Any, *tensors: Tensor) -> None:
+        if any(isinstance(tensor, Tensor) and tensor._is_view() for tensor in tensors):
+            _changing_views.add(ctx)
+        mark_dirty(ctx, *tensors)
+
+    @skipped_by_compiler
+    def noted_scale(scaler: Any, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if not torch.compiler.is_compiling() and isinstance(scaled, Tensor) and scaled.grad_fn is not None:
+            scaled.grad_fn.metadata[_SCALER] = scaler  # type: ignore[index]
+        return scaled
+
+    def noted_enter(hooks: Any) -> None:
+        _saved_hooks_used.add(type(hooks))
+        enter(hooks)
+
+    _saved_hooks_used.clear()
+    return replaced(
+        [
+            *((Tensor, name, _noting_tensor_hook(getattr(Tensor, name))) for name in ("register_hook", "retain_grad")),
+            (torch.autograd.function._HookMixin, "_register_hook", staticmethod(noted_register)),
+            (FunctionCtx, "mark_dirty", noted_mark_dirty),
+            (torch.amp.GradScaler, "scale", noted_scale),
+            *([] if _SHOWS_SAVED_HOOKS else [(saved_hooks, "__enter__", noted_enter)]),
+        ]
+    )
+
+
+@SharedPatch
+@contextmanager
+def _announced_backward() -> Iterator[None]:
+    run = torch.autograd._engine_run_backward
+
+    def with_listeners(roots: Any, gradients: Any, args: Any, options: Any) -> list[Any] | None:
+        """None if it has not run the pass."""
+        if not options.get("accumulate_grad") or in_backward() or _is_recorded():
+            return None
+        backward = Backward(tuple(roots), tuple(gradients), tuple(args[2] if args[2:] else options.get("inputs", ())))
+        listeners = [reference() for reference in _backward_listeners.copy()]
+        contexts = [context for listen in listeners if listen and (context := listen(backward))]
+        if not contexts:
+            return None
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
+            return [run(roots, gradients, *args, **options)]
+
+    run_with_listeners = untraced(with_listeners, with_listeners)
+
+    @skipped_by_compiler
+    def announced(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
+        results = run_with_listeners(roots, gradients, args, options)
+        return results[0] if results else run(roots, gradients, *args, **options)
+
+    with replaced([(torch.autograd, "_engine_run_backward", announced)]), _noting_calls():
+        yield
+
+
+@contextmanager
+def before_backward(listen: BackwardListener) -> Iterator[None]:
+    """Call `listen` before each `backward()`, with its graph whole. Not `autograd.grad`, nor in a trace or transform.
+
+    If it returns a context manager, the pass runs inside that.
+    """
+    _backward_listeners.append(reference := weakref.ref(listen))
+    try:
+        with _announced_backward:
+            yield
+    finally:
+        _backward_listeners.remove(reference)

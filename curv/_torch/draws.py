@@ -1,0 +1,40 @@
+"""Giving one thread's random operators a generator of their own."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+_SPARE_KEY_NAME = "TESTING_ONLY_GenericMode"  # the one dispatch key that torch gives no meaning
+_SPARE_KEY: Any = torch._C._parse_dispatch_key(_SPARE_KEY_NAME)
+
+
+def redirect_draws(enabled: bool) -> None:
+    """Switch `register_redirection` on or off for this thread."""
+    torch._C._dispatch_tls_set_dispatch_key_included(_SPARE_KEY, enabled)
+
+
+@cache
+def register_redirection(generator: Callable[[], torch.Generator]) -> list[torch.library.Library]:
+    """Have random operators on the CPU default to `generator()`. Unlike a dispatch mode, it slows no other operator.
+
+    The kernels stay registered, since removing one is unsafe while other threads run."""
+
+    def kernel(operator: Any, position: int, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if keys.has(torch.DispatchKey.CPU):
+            if len(args) > position:
+                args = *args[:position], args[position] or generator(), *args[position + 1 :]
+            else:
+                kwargs["generator"] = kwargs.get("generator") or generator()
+        return operator.redispatch(keys.remove(_SPARE_KEY), *args, **kwargs)
+
+    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
+    for schema in torch._C._jit_get_all_schemas():
+        names = [argument.name for argument in schema.arguments] if schema.name.startswith("aten::") else []
+        if "generator" in names and "device" not in names:  # a factory such as `rand` calls one of the others
+            packet = getattr(torch.ops.aten, schema.name.removeprefix("aten::"))
+            operator = getattr(packet, schema.overload_name or "default")
+            aten.impl(operator, partial(kernel, operator, names.index("generator")), _SPARE_KEY_NAME, with_keyset=True)
+    return [everything, aten]
