@@ -13,7 +13,7 @@ from curv._capture.activity import count_not_positive
 from curv._capture.rules import rule_for
 from curv._errors import CurvError, InputError
 from curv._torch import in_backward, unwrap
-from curv._workload.tree import tensors_in
+from curv._tree import tensors_in
 
 Self = TypeVar("Self", bound="Hooks")
 ModuleHook = Callable[[nn.Module, Any, Tensor], object]

@@ -17,8 +17,8 @@ from curv._capture import Capture, TappedPass
 from curv._errors import CurvError, InputError, MemoryLimitError, attempt, from_signal_handler, is_out_of_memory
 from curv._planning import Demand, Splitter, Trial
 from curv._rows import Rows, concatenate
+from curv._tree import tensors_in
 from curv._workload import Batch, LossFunction, Patterns, TrainingStep, Workload, require_targets
-from curv._workload.tree import tensors_in
 
 _FEWER = "Pass fewer examples, choose fewer `params`, use `per_example_sq_norms`"
 _SMALL_CHUNKS = 2**24  # bytes of scratch while rows are written out for their norms, or into the result

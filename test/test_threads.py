@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import curv
-from curv._workload import randomness
-from curv._workload.randomness import draws_undone
+from curv._state import random_state
+from curv._state.random_state import draws_undone
 
 CPU = torch.device("cpu")
 
@@ -61,7 +61,7 @@ CALLS = {
 @pytest.fixture
 def _alone(monkeypatch):
     """Whatever threads the test runner has."""
-    monkeypatch.setattr(randomness, "_has_other_threads", lambda: False)
+    monkeypatch.setattr(random_state, "_has_other_threads", lambda: False)
 
 
 def run(call, meanwhile=lambda: None):
@@ -76,14 +76,14 @@ def run(call, meanwhile=lambda: None):
 def test_another_thread_draws_what_it_would_have_and_the_result_is_the_same(call, begins, monkeypatch):
     monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
     with monkeypatch.context() as patch:
-        patch.setattr(randomness, "_has_other_threads", lambda: False)
+        patch.setattr(random_state, "_has_other_threads", lambda: False)
         expected = run(call)
     drawn = []
     with ThreadPoolExecutor(1) as pool:
         if begins == "before":
             pool.submit(int).result()
         else:
-            monkeypatch.setattr(randomness, "_has_other_threads", lambda: bool(drawn))
+            monkeypatch.setattr(random_state, "_has_other_threads", lambda: bool(drawn))
         result = run(call, lambda: drawn.append(pool.submit(draw).result()))
     drawn.append(draw())
     assert_close(result, expected, rtol=0, atol=0)
@@ -108,7 +108,7 @@ def test_a_thread_that_starts_after_the_call_drew_finds_the_generators_as_they_w
 
 @pytest.fixture
 def _in_company(monkeypatch):
-    monkeypatch.setattr(randomness, "_has_other_threads", lambda: True)
+    monkeypatch.setattr(random_state, "_has_other_threads", lambda: True)
 
 
 @pytest.mark.usefixtures("_in_company")
@@ -147,7 +147,7 @@ def test_the_users_own_generators_are_rewound_unless_another_thread_may_share_th
     def loss(output, y):
         return F.mse_loss(output, y + sum(draw_from(*own)))
 
-    monkeypatch.setattr(randomness, "_has_other_threads", lambda: not alone)
+    monkeypatch.setattr(random_state, "_has_other_threads", lambda: not alone)
     own = generators()
     level(nn.Linear(3, 1), (torch.randn(12, 3), torch.randn(12, 1)), loss)
     assert [a == b for a, b in zip(draw_from(*own), draw_from(*generators()), strict=True)] == [alone] * 4

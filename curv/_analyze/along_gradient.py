@@ -16,9 +16,9 @@ from curv._distributed import Ranks
 from curv._errors import attempt
 from curv._linalg.matrix import norm
 from curv._rows import Rows, is_half, tolerance
+from curv._state.random_state import RandomState
 from curv._torch import plain_forms
 from curv._workload import Batch, Objective, Workload
-from curv._workload.randomness import RandomState
 
 
 class AlongGradient:

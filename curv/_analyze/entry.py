@@ -21,9 +21,9 @@ from curv._errors import InputError
 from curv._options import choice, integer, number
 from curv._planning import CutShows, Data, Demand, Splitter, Trial
 from curv._report.report import Block, Report
+from curv._state.random_state import RandomState
 from curv._stats.statistics import ALONG_GRADIENT, FROM_MEASURES, Settings, Summary
 from curv._workload import Batch, LossFunction, TrainingStep, Workload, require_targets
-from curv._workload.randomness import RandomState
 
 _METHODS = ("auto", "exact", "kron", "ekfac")
 _progress = partial(tqdm, delay=2, leave=False, disable=None)

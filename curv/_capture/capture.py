@@ -15,9 +15,9 @@ from curv._capture.tapped_pass import TappedPass
 from curv._capture.taps import Call, Taps
 from curv._capture.verdicts import Verdict, Verdicts
 from curv._errors import CurvError, InteractionError
+from curv._tree import tensors_in
 from curv._workload.batch import Batch
 from curv._workload.parameters import describe
-from curv._workload.tree import tensors_in
 from curv._workload.workload import Workload
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from curv._errors import CurvError
+from curv._tree import tensors_in
 from curv._workload.batch import Batch
 from curv._workload.parameters import describe
-from curv._workload.tree import tensors_in
 from curv._workload.workload import Evaluation, Workload
 
 

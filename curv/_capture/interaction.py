@@ -16,6 +16,7 @@ from curv._capture.general import agree, flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError, InteractionError, attempt
 from curv._torch import shape_of
+from curv._tree import map_tensors, tensors_in
 from curv._workload import Batch, Objective, graph
 from curv._workload.cut import Site, find_owners
 from curv._workload.objective import USE_HESSIAN
@@ -23,7 +24,6 @@ from curv._workload.owners import Owners
 from curv._workload.parameters import describe
 from curv._workload.pooling import PIECES
 from curv._workload.reduction import named_by_call
-from curv._workload.tree import map_tensors, tensors_in
 
 
 class CoupledLoss(InteractionError):

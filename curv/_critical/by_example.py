@@ -15,10 +15,10 @@ from curv._planning import Splitter, Trial
 from curv._planning.footprint import width_of
 from curv._planning.trial import FEW, interaction_in
 from curv._rows import Rows, Stacks, concatenate
+from curv._state.random_state import draws_undone, seed_torch
 from curv._stats.estimate import undefined
 from curv._workload import Batch, require_targets
 from curv._workload.gradient import step_gradient
-from curv._workload.randomness import draws_undone, seed_torch
 
 _ROOT_TIME = 0.2  # the share of `seconds` that V may take
 _TIMED_ROOT, _TIMED_GRADIENTS = 32, 128  # examples between two looks at the clock

@@ -18,8 +18,8 @@ from curv._errors import InputError
 from curv._optimizers import divisors
 from curv._options import choice, integer
 from curv._workload import LossFunction, TrainingStep, Workload
+from curv._workload.grad_mode import differentiable
 from curv._workload.gradient import step_gradient
-from curv._workload.rollback import differentiable
 
 Kind = Literal["hessian", "ggn", "fisher", "kron", "ekfac", "diag"]
 

@@ -18,7 +18,7 @@ from curv._linalg.matrix import Matrix
 from curv._linalg.minres import solve
 from curv._options import integer, number
 from curv._stats.estimate import Estimate, exact
-from curv._workload.rollback import differentiable
+from curv._workload.grad_mode import differentiable
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator

@@ -7,9 +7,9 @@ from typing import Any
 
 from curv._budget import Budget
 from curv._capture import Capture, TappedPass, root_of
-from curv._curvature.snapshot import ModelSnapshot
 from curv._planning import Demand, RepeatedData, Splitter, Trial
 from curv._planning.trial import finite_objective
+from curv._state.snapshot import ModelSnapshot
 from curv._torch import plain_forms
 from curv._workload import Batch, Cotangent, Objective, Workload
 

@@ -23,9 +23,9 @@ from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
 from curv._rows import Rows, Stacks, coarsest, concatenate, tolerance
+from curv._state.random_state import RandomState
 from curv._torch import in_float64
 from curv._workload import Batch, Objective, graph
-from curv._workload.randomness import RandomState
 
 _MAX_GRAM = 4096
 

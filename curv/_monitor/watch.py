@@ -24,9 +24,9 @@ from curv._monitor.tally import Reading, Tally
 from curv._monitor.trust import Plan, Trust
 from curv._monitor.wrappers import is_fsdp, local_sq_norm
 from curv._optimizers import Divisor
+from curv._tree import tensors_in
 from curv._workload.graph import edge_of, leaves
 from curv._workload.parameters import describe
-from curv._workload.tree import tensors_in
 from curv._workload.workload import is_borrowed
 
 _NO_CALL = (

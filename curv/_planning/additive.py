@@ -12,9 +12,9 @@ from curv._errors import attempt
 from curv._planning.footprint import saved_tensors
 from curv._rows import coarsest, tolerance
 from curv._rows.norms import sq_norm
+from curv._state.random_state import RandomState
+from curv._tree import tensors_in
 from curv._workload import Batch, Objective, Workload
-from curv._workload.randomness import RandomState
-from curv._workload.tree import tensors_in
 
 _MOST_FIELDS = 6
 _FINEST = torch.float16  # batches of different sizes take different kernels, which may round as coarsely (TF32)

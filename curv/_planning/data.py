@@ -11,10 +11,10 @@ from torch import Tensor
 
 from curv._budget import Budget
 from curv._errors import CurvError, attempt
-from curv._planning.footprint import strided_parts, width_of
+from curv._planning.footprint import width_of
+from curv._state.random_state import RandomState
+from curv._tree import strided_parts, tensors_in
 from curv._workload import Batch, Workload
-from curv._workload.randomness import RandomState
-from curv._workload.tree import tensors_in
 
 _CPU = torch.device("cpu")
 _SMALL_DATA = 2**26  # bytes that are always held, since reading them again would cost more than it saves

@@ -9,16 +9,8 @@ from torch import Tensor, nn
 
 from curv._linalg.kronecker import has_factors
 from curv._rows import LookupTerm, OuterTerm, Rows
+from curv._tree import tensors_in
 from curv._workload import Batch
-from curv._workload.tree import tensors_in
-
-
-def strided_parts(tensor: Tensor) -> list[Tensor]:
-    """The tensor itself, or a sparse one's indices and values."""
-    if tensor.layout == torch.strided:
-        return [tensor]
-    entries = tensor.detach().to_sparse_coo().coalesce()
-    return [entries.indices(), entries.values()]
 
 
 def width_of(batch: Batch) -> float:

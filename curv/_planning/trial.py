@@ -10,8 +10,8 @@ from curv._capture.diagnosis import not_finite
 from curv._errors import CurvError, InteractionError, attempt
 from curv._planning.footprint import Footprint, saved_tensors, width_of
 from curv._rows import working_dtype
+from curv._state.random_state import draws_undone
 from curv._workload import Batch, Objective, Workload
-from curv._workload.randomness import draws_undone
 
 FEW = 6  # examples, on which a failure on two is looked into
 

@@ -20,8 +20,8 @@ from curv._snr.advantages import Advantage, Estimator, advantage_of, checked_rol
 from curv._snr.methods import Point, exact_points, sampled_points
 from curv._snr.samples import gradient_snr
 from curv._snr.weighted_sums import CHUNK_NUMBERS
+from curv._state.random_state import draws_undone
 from curv._workload import Workload
-from curv._workload.randomness import draws_undone
 
 __all__ = ["gradient_snr", "policy_gradient_loss", "rollout_snr"]
 

@@ -17,11 +17,11 @@ from curv._snr.advantages import Advantage, drawn_weights
 from curv._snr.binomial import rollout_moments
 from curv._snr.samples import jackknifed_snr, ratio
 from curv._snr.weighted_sums import WeightedSums
+from curv._state.random_state import RandomState
 from curv._stats.estimate import mean_estimate
 from curv._torch import float64_device
 from curv._workload import Batch
 from curv._workload.loss import OutputLoss
-from curv._workload.randomness import RandomState
 
 Point = dict[str, float]
 

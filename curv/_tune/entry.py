@@ -81,7 +81,7 @@ def tune(
             workload.keeps_tf32 = True
             workload.also_restore([clipping, *optimizers.attachments()], ignored=optimizers.each)
             weights = _borrow(stack, workload, optimizers, offload)
-            workload.state.journal.keep_all_within(min(room / 4, _ALWAYS_COPIED))
+            workload.state.undo_log.keep_all_within(min(room / 4, _ALWAYS_COPIED))
             feed = Feed(workload, data, (room if workload.device == CPU else Budget(None, CPU).limit) / 4, deadline)
         ranks.require_same((steps, horizon, batch_size, optimizers.rate), "`steps`, `horizon`, `batch_size` and rate")
         size = batch_size or sum(ranks.gather(feed.first.size))
@@ -90,7 +90,7 @@ def tune(
         notes = _notes(workload.model, data, feed.first, optimizers, horizon, ranks)
         progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
         try:
-            with _in_time(ranks), workload.state.journal.recording():
+            with _in_time(ranks), workload.state.undo_log.recording():
                 found = survey(workload, first, deadline)
                 feed.cut = found.cut
             affordable = deadline.seconds / found.seconds_per_example
@@ -181,13 +181,13 @@ def _room(optimizers: Optimizers, budget: Budget, offload: bool) -> float:
 def _borrow(stack: ExitStack, workload: Workload, optimizers: Optimizers, offload: bool) -> Weights:
     """Arrange that closing `stack` puts everything back."""
     stack.enter_context(workload)
-    workload.state.lend()
+    workload.state.reset_with_cloned_buffers()
     for tensor in {*workload.state.tensors, *optimizers.parameters}:
         if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
             stack.callback(setattr, tensor, "grad", tensor.grad)
             tensor.grad = None
     stack.enter_context(optimizers.borrowed(offload))
-    return Weights(optimizers.parameters, workload.state.journal, offload)
+    return Weights(optimizers.parameters, workload.state.undo_log, offload)
 
 
 def _judged_examples(size: int, steps: int) -> int:

@@ -11,8 +11,8 @@ import torch
 from curv._budget import Deadline
 from curv._errors import InputError
 from curv._stats.order import OrderTest
+from curv._tree import map_tensors, tensors_in
 from curv._workload import Batch, Workload
-from curv._workload.tree import map_tensors, tensors_in
 
 CPU = torch.device("cpu")
 _ORDER_WIDTH = 16

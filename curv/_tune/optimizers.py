@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from curv._errors import InputError, from_signal_handler
 from curv._torch import hooks_on_all_optimizers
-from curv._workload.tree import map_tensors, tensors_in
+from curv._tree import map_tensors, tensors_in
 
 _SCHEDULE_FREE_PROGRESS = "k", "weight_sum", "lr_max"  # such an optimizer keeps these in its groups, not in its state
 

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from curv._budget import Deadline, OutOfTime
 from curv._errors import InputError, MemoryLimitError, from_signal_handler, is_out_of_memory
+from curv._state.random_state import RandomState
+from curv._state.undo_log import UndoLog
 from curv._tune.feed import CPU, Feed, joined, regrouped
 from curv._tune.optimizers import Optimizers
 from curv._tune.survey import Survey
 from curv._workload import Batch, Workload
-from curv._workload.journal import Journal
-from curv._workload.randomness import RandomState
 
 WARM_UP = 10
 AVERAGING = 4  # step t counts as t³, so the average looks alike at every length of branch
@@ -80,9 +80,9 @@ class Run:
 class Weights:
     """Three copies of the trained parameters: as found, their running average, and one to swap with."""
 
-    def __init__(self, parameters: list[Tensor], journal: Journal, offload: bool) -> None:
+    def __init__(self, parameters: list[Tensor], undo_log: UndoLog, offload: bool) -> None:
         self._parameters = parameters
-        self._found = [journal.keep(parameter, CPU if offload else None) for parameter in parameters]
+        self._found = [undo_log.keep(parameter, CPU if offload else None) for parameter in parameters]
         self._average = [found.to(torch.promote_types(found.dtype, torch.float32), copy=True) for found in self._found]
         self._spare = [torch.empty_like(found) for found in self._found]
 
@@ -131,7 +131,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         self._model, self._random = self.workload.state, RandomState(self.workload.device)
-        self._model.lend()
+        self._model.reset_with_cloned_buffers()
         self._scale = 1.0
         self.judged = self._passable(self.judged)
         self._start = self._judge()
@@ -162,10 +162,10 @@ class Runner:
                 self.largest_pass = max(min(self.largest_pass, request.size) // 2, self.feed.first.size)
 
     def _rewind(self) -> None:
-        self._model.lend()
+        self._model.reset_with_cloned_buffers()
         self._random.restore()
         self._scale = LOSS_SCALE if self.workload.autocast == torch.float16 else 1.0
-        with self._model.journal.recording():
+        with self._model.undo_log.recording():
             self.optimizers.restart()
 
     def _train(self, request: Request) -> Run:
@@ -200,7 +200,7 @@ class Runner:
 
     def _step(self, rate: float, passes: list[Batch], seconds: list[float]) -> float:
         """The loss before one step, whose time is added to `seconds`."""
-        with self._model.journal.recording():
+        with self._model.undo_log.recording():
             started = time.perf_counter()
             try:
                 return self.optimizers.step(rate, partial(self._gradient, passes))
@@ -256,7 +256,7 @@ class Runner:
     def _has_no_loss(self, batch: Batch) -> bool:
         """A part of a batch may hold no label. Its mean loss is NaN at any weights, which is no divergence."""
         with self.weights.as_found(), self._model.undone():
-            self._model.lend_buffers()
+            self._model.reset_buffers()
             return bool(self._loss(batch).isnan())
 
     def _judge(self) -> np.ndarray:

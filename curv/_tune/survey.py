@@ -13,9 +13,9 @@ from torch import Tensor
 from curv import _torch
 from curv._budget import Deadline
 from curv._errors import InputError, attempt
+from curv._state.random_state import draws_undone
 from curv._tune.feed import has_examples_first, join
 from curv._workload import Batch, Workload
-from curv._workload.randomness import draws_undone
 
 RANDOM_REPEATS = 4
 PIECES = 8

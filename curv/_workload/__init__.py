@@ -1,4 +1,4 @@
-"""What the user trains: parameters, batches, the loss or training step, and rollback."""
+"""What the user trains: parameters, batches, and the loss or training step."""
 
 from curv._workload.batch import Batch
 from curv._workload.cut import Cotangent

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from curv._errors import InputError, from_signal_handler
-from curv._workload.tree import branches, map_branches, map_tensors, tensors_in
+from curv._tree import branches, map_branches, map_tensors, tensors_in
 
 _FORMS = "With `loss`, a batch is `(inputs, targets)`, or a dict with `labels`"
 USE_STEP = "For any other code, pass `training_step=lambda batch: ...`, which returns the loss of the loader's batch."

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from curv._errors import InputError, attempt
+from curv._tree import branches, tensors_in
 from curv._workload.batch import Batch, Path, lengths_in
 from curv._workload.objective import Objective
 from curv._workload.sources import SourceFinder
 from curv._workload.step_objective import StepObjective
-from curv._workload.tree import branches, tensors_in
 
 _MOST_FIELDS = 3  # a list of so few tensors of one length holds fields, as `(x, y)` does, and not examples
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from curv._errors import attempt
 from curv._torch import saved_tensor_slots
+from curv._tree import map_tensors
 from curv._workload import graph
-from curv._workload.tree import map_tensors
 
 
 def make_repeatable(loss: Tensor) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from curv._tree import map_tensors
 from curv._workload import graph
 from curv._workload.lineage import is_data
 from curv._workload.parameters import describe
-from curv._workload.tree import map_tensors
 
 _SELECTING = graph.REARRANGING | graph.kinds("Index", "Select", "Expand")
 

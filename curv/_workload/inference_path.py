@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from curv._torch import SharedPatch, without_function_modes
-from curv._workload.tree import tensors_in
+from curv._tree import tensors_in
 
 
 @SharedPatch

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from curv._errors import CurvError, InputError, attempt, from_signal_handler
+from curv._state.random_state import draws_undone
+from curv._tree import map_tensors
 from curv._workload import graph, reduction
 from curv._workload.batch import USE_STEP, Batch, accepts, select_examples
 from curv._workload.custom_functions import make_repeatable
@@ -18,10 +20,8 @@ from curv._workload.inference_path import keeping_inference_paths
 from curv._workload.lineage import Lineage, is_data
 from curv._workload.loss_watcher import LossWatcher
 from curv._workload.objective import Objective
-from curv._workload.randomness import draws_undone
 from curv._workload.step_objective import StepObjective
 from curv._workload.trace import Trace
-from curv._workload.tree import map_tensors
 
 LossFunction = Callable[[Any, Any], Tensor]
 Forward = Callable[[Batch], Any]

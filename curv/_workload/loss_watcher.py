@@ -12,10 +12,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from curv._rows import tolerance
+from curv._state.undo_log import overwrites
 from curv._torch import widest_float
+from curv._tree import map_tensors, tensors_in
 from curv._workload.gates import Gates
-from curv._workload.journal import overwrites
-from curv._workload.tree import map_tensors, tensors_in
 
 _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type, Tensor.type_as}
 # Whether the outer loss begins at the first argument. The others take log-probabilities, in which they are flat.

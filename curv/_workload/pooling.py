@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curv._workload.tree import tensors_in
+from curv._tree import tensors_in
 
 PIECES = 3  # that the self-check cuts a batch into; interleaved, so that neighbours and the two halves are both parted
 

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from curv._torch import shape_of
+from curv._tree import tensors_in
 from curv._workload import graph
 from curv._workload.step_objective import StepObjective
 from curv._workload.summands import Reduction
-from curv._workload.tree import tensors_in
 
 _CONCATENATING = torch.cat, torch.concat, torch.concatenate, torch.vstack
 

@@ -14,19 +14,20 @@ from torch.utils.data import DataLoader
 from curv import _torch
 from curv._errors import InputError, attempt
 from curv._rows import working_dtype
+from curv._state.model_state import ModelState
+from curv._state.random_state import RandomState, draws_undone, rewinder
+from curv._state.reachable import Reachable
+from curv._tree import branches, tensors_in
 from curv._workload.batch import Batch, batches_in, is_batch
 from curv._workload.counting import ExampleCounter, may_hold_sources
+from curv._workload.grad_mode import differentiable
 from curv._workload.grouping import GUESSES
 from curv._workload.loss import LossFunction, OutputLoss, StepLoss
 from curv._workload.objective import Objective
 from curv._workload.parameters import Patterns, select_parameters
-from curv._workload.randomness import RandomState, draws_undone, rewinder
-from curv._workload.reachable import Reachable
-from curv._workload.rollback import ModelState, differentiable
 from curv._workload.step_objective import StepObjective
 from curv._workload.trace import Trace
 from curv._workload.training_step import TrainingStep, loss_in_output, loss_in_result, shadowed, step_of
-from curv._workload.tree import branches, tensors_in
 
 # Not a ContextVar, which autograd's device threads would not see when they rerun a checkpointed block.
 open_workloads: list["Workload"] = []
@@ -132,7 +133,7 @@ class Workload:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._changed.update(self.state.journal.changed)
+        self._changed.update(self.state.undo_log.changed)
         self._entries.pop()[1].close()
 
     @property
@@ -220,8 +221,8 @@ class Workload:
     @contextmanager
     def _from_the_start(self) -> Iterator[None]:
         """A pass on the model as it was found, whose graph can be backpropagated any number of times."""
-        self.state.lend()
-        with _torch.without_reentrant_checkpoints, _torch.plain_rnns, self.state.journal.recording():
+        self.state.reset_with_cloned_buffers()
+        with _torch.without_reentrant_checkpoints, _torch.plain_rnns, self.state.undo_log.recording():
             yield
 
     def step_objective(self, batch: Batch) -> StepObjective:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import curv
 from curv._tune import runner, search
-from curv._workload import rollback, workload
+from curv._workload import grad_mode, workload
 
 MSE = nn.MSELoss()
 
@@ -209,7 +209,7 @@ def test_steps_have_the_users_tf32_and_autocast(monkeypatch):
         return MSE(output, y)
 
     def as_on_cuda(device, *options):
-        return rollback.differentiable(torch.device("cuda"), *options)
+        return grad_mode.differentiable(torch.device("cuda"), *options)
 
     seen = set()
     monkeypatch.setattr(workload, "differentiable", as_on_cuda)

@@ -3,16 +3,14 @@
 import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from curv import _torch
-from curv._rows.precision import without_autocast
-from curv._workload.journal import Journal
-from curv._workload.reachable import Reachable
+from curv._state.reachable import Reachable
+from curv._state.undo_log import UndoLog
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CONTAINERS = list, dict, defaultdict, deque
@@ -34,7 +32,7 @@ def _copied(container: Any) -> Any:
 
 class ModelState:
     """What the user's code may change: the buffers, attributes and parameters of the model and of the `outside`
-    modules, and the other tensors and variables there. That code must run within `journal.recording()`."""
+    modules, and the other tensors and variables there. That code must run within `undo_log.recording()`."""
 
     def __init__(self, model: nn.Module, outside: Reachable | None = None) -> None:
         self._model, self._outside = model, outside or Reachable(())
@@ -59,29 +57,29 @@ class ModelState:
             if tensor is not None
         ] + self._outside.tensors
         has_attention = any(isinstance(module, nn.MultiheadAttention) and not module.training for module in modules)
-        self.journal = Journal(self.tensors, self._outside.variables, has_attention)
+        self.undo_log = UndoLog(self.tensors, self._outside.variables, has_attention)
         for module in modules:
             if not isinstance(_torch.own_parameters(module), dict):  # TorchScript's writes cannot be watched
                 for parameter in module.parameters(recurse=False):
-                    self.journal.keep(parameter)
+                    self.undo_log.keep(parameter)
 
     @contextmanager
     def undone(self) -> Iterator[None]:
         """Undo what the block changes. It starts from the present, not from this state."""
         now = ModelState(self._model, self._outside)
         try:
-            now.lend()
-            with now.journal.recording():
+            now.reset_with_cloned_buffers()
+            with now.undo_log.recording():
                 yield
         finally:
             now.restore()
 
-    def lend(self) -> None:
+    def reset_with_cloned_buffers(self) -> None:
         """Start a pass from this state, on copies of the buffers: an earlier graph may still need its own."""
-        self.journal.undo()
-        self.lend_buffers()
+        self.undo_log.undo()
+        self.reset_buffers()
 
-    def lend_buffers(self) -> None:
+    def reset_buffers(self) -> None:
         """The same for buffers and attributes alone."""
         copies = {id(b): b.clone() for _, _, buffers in self._modules for b in buffers.values() if b is not None}
         self._reset(lambda buffer: copies.get(id(buffer)))
@@ -89,7 +87,7 @@ class ModelState:
             attributes[name] = value.clone() if isinstance(value, Tensor) else _copied(value)
 
     def restore(self) -> None:
-        self.journal.undo()
+        self.undo_log.undo()
         self._reset(lambda buffer: buffer)
 
     def _reset(self, stand_in: Callable[[Tensor | None], Tensor | None]) -> None:
@@ -105,18 +103,3 @@ class ModelState:
                 del _torch.own_buffers(module)[name]
             for name, buffer in buffers.items():
                 _torch.own_buffers(module)[name] = stand_in(buffer)
-
-
-@contextmanager
-def differentiable(device: torch.device, keep_tf32: bool = False) -> Iterator[None]:
-    """Eager, with gradients, and without autocast or TF32, whatever context the caller is in."""
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(without_autocast(device))
-        if device.type == "cuda" and not keep_tf32:
-            stack.enter_context(_torch.without_tf32)
-        if _torch.compiler_is_loaded():
-            stack.enter_context(_torch.eager)
-        yield

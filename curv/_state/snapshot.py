@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from curv import _torch
 from curv._budget import Budget
 from curv._errors import CurvError
-from curv._planning.footprint import strided_parts
-from curv._workload.randomness import RandomState
-from curv._workload.rollback import ModelState
+from curv._state.model_state import ModelState
+from curv._state.random_state import RandomState
+from curv._tree import strided_parts
 
 
 class ModelSnapshot:
@@ -67,7 +67,7 @@ def _detached_state(modules: nn.ModuleList) -> ModelState:
     """A state with its own buffers and its own tables of members, which later changes to the model do not reach."""
     found = ModelState(modules)
     try:
-        found.lend()
+        found.reset_with_cloned_buffers()
         for attributes in map(vars, modules):
             for table in _torch.MEMBER_TABLES:
                 if isinstance(attributes[table], dict):  # not in TorchScript

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from curv._state.reachable import Variables
 from curv._torch import SharedPatch, function_modes, storage_of
-from curv._workload.reachable import Variables
-from curv._workload.tree import tensors_in
+from curv._tree import tensors_in
 
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
@@ -73,7 +73,7 @@ class TensorCopy:
         self._tensor.data = self._data
 
 
-class Journal(TorchFunctionMode):
+class UndoLog(TorchFunctionMode):
     """Within `recording`, each of `tensors` is copied before its first change, and assigned `variables` are noted."""
 
     def __init__(self, tensors: list[Tensor], variables: list[Variables], has_attention: bool) -> None:
@@ -153,7 +153,7 @@ def _hidden_from_attention() -> Iterator[None]:
 
     def has_torch_function(args: Any) -> bool:
         modes = function_modes()
-        if modes and all(isinstance(mode, Journal) for mode in modes):
+        if modes and all(isinstance(mode, UndoLog) for mode in modes):
             return any(type(value) not in (Tensor, nn.Parameter, type(None)) for value in args)
         return original(args)
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from curv._workload import private_generators
-from curv._workload.tree import map_branches
+from curv._state import private_generators
+from curv._tree import map_branches
 
 GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
 # The modules whose threads run no user code and draw nothing.

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
-from curv._workload.randomness import GENERATORS
+from curv._state.random_state import GENERATORS
 
 _MOST_OBJECTS, _LONGEST_CONTAINER = 50_000, 5_000  # more than this is data, not state
 _LIBRARY_FOLDERS = (

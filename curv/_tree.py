@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -63,3 +64,11 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any, records: bool =
     if isinstance(tree, Tensor):
         return function(tree)
     return map_branches(lambda branch: map_tensors(function, branch, records), tree, records)
+
+
+def strided_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensor itself, or a sparse one's indices and values."""
+    if tensor.layout == torch.strided:
+        return [tensor]
+    entries = tensor.detach().to_sparse_coo().coalesce()
+    return [entries.indices(), entries.values()]
