@@ -1,4 +1,4 @@
-"""Replacing a file so that a failed write leaves the old one."""
+"""Helpers for stored files: atomic writes, and the check of a format's version."""
 
 import os
 import secrets
@@ -7,10 +7,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from curv._errors import InputError
+
+
+def check_version(found: object, newest: int, source: object) -> None:
+    """Raise `InputError` unless `found` is a format version from 1 to `newest`. `source` names the file or object."""
+    if type(found) is not int or found < 1:
+        raise InputError(f"{source} is damaged, or was not written by curv: its format version is {found!r}")
+    if found > newest:
+        raise InputError(f"{source} has format version {found}, and this curv reads up to {newest}; upgrade curv")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file beside `path`, which takes its place if the block succeeds. Missing folders are made."""
+    """Yield a temporary file that replaces `path` only if the block succeeds. Creates missing folders."""
     path = Path(os.path.realpath(path))  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(16)}.part")

@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 
 from curv._errors import InputError, file_errors
+from curv._files import check_version
 from curv._logs.folders import FILE_NAME
 from curv._logs.jsonl import RESERVED, VERSION
 
@@ -94,8 +95,8 @@ def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, An
     with file:
         for number, line in enumerate(file, 1):
             record = parsed_line(line)
-            if isinstance(record, dict) and type(version := record.get("version")) is int and version > VERSION:
-                raise InputError(f"{path} has format version {version}, and this curv reads {VERSION}; upgrade curv")
+            if isinstance(record, dict) and type(version := record.get("version")) is int and version > 0:
+                check_version(version, VERSION, path)  # any other version makes it a damaged line, which is skipped
             if _is_record(record):
                 yield number, record
             elif line.endswith("\n") and line.strip():

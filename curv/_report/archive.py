@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from curv._errors import InputError, file_errors, from_signal_handler
-from curv._files import replacing
+from curv._files import check_version, replacing
 from curv._report.block import Block, LabelledBlocks
 
 FORMAT = "curv-report"
@@ -43,9 +43,9 @@ def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, di
             header = json.loads(archive["header"].tobytes())
             if header["format"] != FORMAT:
                 raise ValueError(f"it holds {header['format']!r}")
-            if header["version"] <= VERSION:
-                blocks = [(b["name"], _read_block(archive, i, b)) for i, b in enumerate(header["blocks"])]
-                return blocks, {name: header[name] for name in facts}
+            check_version(header["version"], VERSION, path)
+            blocks = [(b["name"], _read_block(archive, i, b)) for i, b in enumerate(header["blocks"])]
+            return blocks, {name: header[name] for name in facts}
     # A changed byte can also look like an encrypted entry or an unknown compression, hence RuntimeError.
     except (
         zipfile.BadZipFile,
@@ -57,10 +57,9 @@ def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, di
         TypeError,
         ValueError,
     ) as error:
-        if from_signal_handler(error):
+        if isinstance(error, InputError) or from_signal_handler(error):
             raise
         raise InputError(f"{path} is damaged, or was not written by report.save: {error}") from error
-    raise InputError(f"{path} has format version {header['version']}, and this curv reads {VERSION}; upgrade curv")
 
 
 def _read_block(archive: Any, index: int, described: dict[str, Any]) -> Block:
