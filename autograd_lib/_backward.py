@@ -12,9 +12,10 @@ from autograd_lib._hooks import TOKEN, Hooks
 from autograd_lib._loss import halves
 from curv._capture import Call, Root, root_of
 from curv._errors import CurvError, InputError, InteractionError
+from curv._graph import graph
 from curv._state.random_state import draws_undone
 from curv._torch import widest_float
-from curv._workload import Batch, Cotangent, graph
+from curv._workload import Batch, Cotangent
 from curv._workload.grad_mode import differentiable
 from curv._workload.loss import OutputLoss
 

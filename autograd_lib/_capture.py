@@ -15,9 +15,9 @@ from autograd_lib._loss import couples_examples
 from curv._capture import Call
 from curv._capture.survey import Survey
 from curv._errors import CurvError, InteractionError
+from curv._graph import graph
 from curv._rows import Rows, Stacks, Term
 from curv._torch import Backward, before_backward, uncopied
-from curv._workload import graph
 from curv._workload.parameters import describe
 
 

@@ -11,9 +11,9 @@ from curv._capture import Call, Capture, Taps
 from curv._capture.rules import mixes_examples, rule_for
 from curv._capture.survey import Survey
 from curv._errors import CurvError
+from curv._graph.graph import Edge, edge_of, notes_on
 from curv._tree import map_tensors, tensors_in
 from curv._workload import Batch, Workload
-from curv._workload.graph import Edge, edge_of, notes_on
 from curv._workload.parameters import describe
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from curv._errors import attempt
+from curv._graph import graph
 from curv._state.random_state import draws_undone
 from curv._torch import backward_of, sequence_number, shape_of
-from curv._workload import graph
 
 
 def halves(tensor: Tensor) -> Iterator[Tensor]:

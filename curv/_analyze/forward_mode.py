@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
+from curv._graph import graph
 from curv._torch import dual, without_tangents
 from curv._tree import map_tensors
-from curv._workload import Objective, graph
+from curv._workload import Objective
 
 _TRANSPOSES = Tensor.T.__get__, Tensor.mT.__get__  # type: ignore[attr-defined]
 

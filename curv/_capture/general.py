@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from curv._errors import attempt
+from curv._graph.cut import Cotangent, Cut
 from curv._rows import tolerance
-from curv._workload.cut import Cotangent, Cut
 from curv._workload.workload import Evaluation, Workload
 
 _PIECE = 2  # examples in a forward pass; with one, a `squeeze()` in the model would drop the batch axis

@@ -15,12 +15,13 @@ from curv._capture.diagnosis import watch_modules
 from curv._capture.general import agree, flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError, InteractionError, attempt
+from curv._graph import graph
+from curv._graph.cut import Site, find_owners
+from curv._graph.owners import Owners
 from curv._torch import shape_of
 from curv._tree import map_tensors, tensors_in
-from curv._workload import Batch, Objective, graph
-from curv._workload.cut import Site, find_owners
+from curv._workload import Batch, Objective
 from curv._workload.objective import USE_HESSIAN
-from curv._workload.owners import Owners
 from curv._workload.parameters import describe
 from curv._workload.pooling import PIECES
 from curv._workload.reduction import named_by_call

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from curv._capture.taps import Call, Taps
 from curv._errors import attempt
+from curv._graph import graph
+from curv._graph.cut import Cotangent, Cut, Found, Site, find_owners
+from curv._graph.owners import Owners
 from curv._torch import has_saved_hooks, saved_axes, saved_by, shape_of
-from curv._workload import graph
-from curv._workload.cut import Cotangent, Cut, Found, Site, find_owners
-from curv._workload.owners import Owners
 
 _INDEXING = ("Index", "Take", "Put", "MaskedSelect", "MaskedScatter", "PackPadded", "Segment", "Sparse")
 _ALONG_AN_AXIS = ("Gather", "Scatter", "Sort", "Topk")

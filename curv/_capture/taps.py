@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from curv._capture.rules import Rule, as_term, position_axes, rule_for
 from curv._errors import CurvError
+from curv._graph.owners import Owners
 from curv._rows import Term
 from curv._rows.terms import POSITIONS
 from curv._torch import own_parameters, uncopied
-from curv._workload.owners import Owners
 from curv._workload.parameters import describe
 from curv._workload.workload import is_borrowed
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from curv._capture.rules import rule_for
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import attempt
+from curv._graph.owners import Owners
 from curv._torch import gradient_hooks, hooks_on, hooks_on_all_modules, is_sharded, own_buffers, own_parameters
 from curv._tree import tensors_in
 from curv._workload import Workload
-from curv._workload.owners import Owners
 
 _MOST = 64  # verdicts for one model
 _DEPTH = 3

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from curv._graph import graph
 from curv._rows import is_half, working_dtype
 from curv._rows.norms import sq_norm
 from curv._torch import dtype_of, shape_of
-from curv._workload import Objective, graph
+from curv._workload import Objective
 
 _STEP, _STEP_IN_HALF = 0.01, 0.04  # relative to each parameter's size
 _ERROR, _ERROR_IN_HALF = 0.1, 0.25  # of the predicted change

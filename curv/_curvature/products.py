@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from curv._errors import CurvError, from_signal_handler
+from curv._graph import graph
 from curv._linalg.matrix import inner, norm
 from curv._rows import Rows, coarsest, tolerance, working_dtype
 from curv._torch import dtype_of
-from curv._workload import graph
 from curv._workload.objective import Objective
 
 Parts = Sequence[Tensor | None]  # None stands for zeros

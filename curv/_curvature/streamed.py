@@ -22,10 +22,11 @@ from curv._curvature.products import (
 from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
+from curv._graph import graph
 from curv._rows import Rows, Stacks, coarsest, concatenate, tolerance
 from curv._state.random_state import RandomState
 from curv._torch import in_float64
-from curv._workload import Batch, Objective, graph
+from curv._workload import Batch, Objective
 
 _MAX_GRAM = 4096
 

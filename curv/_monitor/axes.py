@@ -4,7 +4,7 @@ from collections.abc import Container
 from functools import lru_cache
 from math import prod
 
-from curv._workload.owners import Owners
+from curv._graph.owners import Owners
 
 SHARED = -1  # beside the axes themselves
 _IN_BLOCKS, _IN_TURN = -2, -3  # flattened, from the examples first and from time first

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
+from curv._graph import graph
+from curv._graph.cut import Cut, Found, Site
+from curv._graph.grouping import GUESSES, Guess, agrees_with, anchors_of, by_reach, groupings
+from curv._graph.lineage import is_data, mark_as_data, time_first_entrances
+from curv._graph.owners import Owners
+from curv._graph.summands import Reduction, learned_weights, reductions_in, summands_of
 from curv._monitor.axes import SHARED, axis_of, lasts, owners_along
 from curv._monitor.micro_batch import MicroBatch, outputs_among
 from curv._torch import saved_axes, saved_by, shape_of
-from curv._workload import graph
-from curv._workload.cut import Cut, Found, Site
-from curv._workload.grouping import GUESSES, Guess, agrees_with, anchors_of, by_reach, groupings
-from curv._workload.lineage import is_data, mark_as_data, time_first_entrances
-from curv._workload.owners import Owners
 from curv._workload.parameters import describe
-from curv._workload.summands import Reduction, learned_weights, reductions_in, summands_of
 
 _BATCH_NORMS = graph.kinds("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit")
 _CUTTING = graph.kinds("Slice", "Split", "SplitWithSizes", "UnsafeSplit", "UnsafeSplitWithSizes")

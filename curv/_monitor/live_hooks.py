@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from curv import _torch
 from curv._capture.taps import Taps
-from curv._workload.lineage import Lineage
+from curv._graph.lineage import Lineage
 from curv._workload.workload import is_borrowed
 
 Guard = Callable[..., Any]  # `guard(function, *arguments)` calls the function, and keeps its failure from the user

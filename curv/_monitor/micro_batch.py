@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curv._graph import graph
+from curv._graph.lineage import mark_as_data
 from curv._tree import tensors_in
-from curv._workload import graph
 from curv._workload.batch import lengths_in
-from curv._workload.lineage import mark_as_data
 
 _OUTPUT = "curv.micro_batch"  # in a node's metadata: a micro-batch that held its nodes would keep the graph alive
 

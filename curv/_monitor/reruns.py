@@ -15,8 +15,8 @@ import torch
 from curv import _torch
 from curv._budget import Budget
 from curv._capture.taps import is_tap
+from curv._graph import graph
 from curv._rows.precision import without_autocast
-from curv._workload import graph
 
 COMPILED = "compiled code allows none (a Monitor with eager=True runs its measured steps uncompiled)"
 _HOOK = "they would run a gradient hook or add to a retained gradient"

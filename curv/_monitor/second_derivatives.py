@@ -15,10 +15,10 @@ from torch import Tensor
 
 from curv import _plain_forms
 from curv._errors import CurvError
+from curv._graph import graph
 from curv._rows import coarsest, tolerance, working_dtype
 from curv._rows.norms import sq_norm
 from curv._torch import saved_by, shape_of
-from curv._workload import graph
 
 Gradients = Sequence[Tensor | None]
 _MAX_MODE = 2  # torch's code for an EmbeddingBag's mode

@@ -13,6 +13,7 @@ from curv._budget import Budget
 from curv._curvature.products import HessianProduct
 from curv._curvature.stability import UpdateRule, flat_scale, rate_from
 from curv._errors import CurvError, InputError, MemoryLimitError, from_signal_handler
+from curv._graph import graph
 from curv._linalg.lanczos import Eigenpairs, lanczos
 from curv._linalg.matrix import Matrix, norm
 from curv._monitor.reruns import obstacle_to_rerun, rerunning
@@ -21,7 +22,6 @@ from curv._optimizers import divisors
 from curv._rows import working_dtype
 from curv._rows.norms import sq_norm
 from curv._torch import Backward, scaler_of
-from curv._workload import graph
 
 _TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
 _MAX_PRODUCTS = 60

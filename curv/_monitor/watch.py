@@ -13,6 +13,7 @@ from curv import _torch
 from curv._capture.rules import may_mix_examples, mixes_examples
 from curv._capture.survey import Survey
 from curv._errors import from_signal_handler
+from curv._graph.graph import edge_of, leaves
 from curv._monitor.backward_pass import BackwardPass
 from curv._monitor.gradient_norms import gradient_norms
 from curv._monitor.live_check import LiveGraph
@@ -25,7 +26,6 @@ from curv._monitor.trust import Plan, Trust
 from curv._monitor.wrappers import is_fsdp, local_sq_norm
 from curv._optimizers import Divisor
 from curv._tree import tensors_in
-from curv._workload.graph import edge_of, leaves
 from curv._workload.parameters import describe
 from curv._workload.workload import is_borrowed
 

@@ -9,8 +9,9 @@ from curv._budget import Budget
 from curv._capture import Capture, TappedPass
 from curv._capture.interaction import by_example, is_reproduced, pieces_can_tell
 from curv._errors import attempt
+from curv._graph import graph
 from curv._planning.additive import may_add_up
-from curv._workload import Batch, Workload, graph
+from curv._workload import Batch, Workload
 
 
 class CutShows(Exception):

@@ -1,7 +1,7 @@
 """What the user trains: parameters, batches, and the loss or training step."""
 
+from curv._graph.cut import Cotangent
 from curv._workload.batch import Batch
-from curv._workload.cut import Cotangent
 from curv._workload.loss import LossFunction
 from curv._workload.objective import Objective, require_targets
 from curv._workload.parameters import Patterns

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from curv._graph import graph
+from curv._graph.lineage import is_data
 from curv._tree import map_tensors
-from curv._workload import graph
-from curv._workload.lineage import is_data
 from curv._workload.parameters import describe
 
 _SELECTING = graph.REARRANGING | graph.kinds("Index", "Select", "Expand")

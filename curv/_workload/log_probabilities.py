@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from curv._graph import graph
 from curv._rows import tolerance
 from curv._torch import shape_of, widest_float
-from curv._workload import graph
 from curv._workload.loss_watcher import is_normalised
 
 NORMALISING = graph.kinds("LogSoftmax", "Logsumexp", "Softmax")

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from curv._errors import CurvError, InputError, attempt, from_signal_handler
+from curv._graph import graph
+from curv._graph.custom_functions import make_repeatable
+from curv._graph.grouping import GUESSES
+from curv._graph.lineage import Lineage, is_data
 from curv._state.random_state import draws_undone
 from curv._tree import map_tensors
-from curv._workload import graph, reduction
+from curv._workload import reduction
 from curv._workload.batch import USE_STEP, Batch, accepts, select_examples
-from curv._workload.custom_functions import make_repeatable
 from curv._workload.gates import Gates
-from curv._workload.grouping import GUESSES
 from curv._workload.inference_path import keeping_inference_paths
-from curv._workload.lineage import Lineage, is_data
 from curv._workload.loss_watcher import LossWatcher
 from curv._workload.objective import Objective
 from curv._workload.step_objective import StepObjective

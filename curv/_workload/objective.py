@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from curv._errors import CurvError, InputError, InteractionError
+from curv._graph import graph
+from curv._graph.cut import Cotangent, Cut
+from curv._graph.last_operations import ends_nonlinearly
+from curv._graph.owners import Owners
+from curv._graph.summands import Reduction, reductions_in
 from curv._rows import coarsest
-from curv._workload import graph
-from curv._workload.cut import Cotangent, Cut
-from curv._workload.last_operations import ends_nonlinearly
 from curv._workload.log_probabilities import NORMALISING, LogProbabilities, log_probabilities_in
 from curv._workload.loss_watcher import SoftmaxTerm
-from curv._workload.owners import Owners
-from curv._workload.summands import Reduction, reductions_in
 
 USE_HESSIAN = 'For the true Hessian of any loss, use `curv.curvature(..., kind="hessian")`.'
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from math import prod
 
 from curv._errors import attempt
+from curv._graph import graph
 from curv._torch import shape_of
-from curv._workload import graph
 from curv._workload.objective import Objective
 
 _GROWTH = {1.0: "mean", 2.0: "sum"}

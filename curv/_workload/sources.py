@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from curv._graph import graph
+from curv._graph.summands import Reduction
 from curv._torch import shape_of
 from curv._tree import tensors_in
-from curv._workload import graph
 from curv._workload.step_objective import StepObjective
-from curv._workload.summands import Reduction
 
 _CONCATENATING = torch.cat, torch.concat, torch.concatenate, torch.vstack
 

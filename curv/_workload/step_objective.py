@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curv._errors import CurvError, InteractionError
+from curv._graph import graph
+from curv._graph.cut import Cotangent, Cut, Site, find_owners
+from curv._graph.grouping import Guess, agrees_with, anchors_of, groupings, has_one_summand_each, source_groupings
+from curv._graph.owners import Owners
+from curv._graph.summands import learned_weights, summands_of
 from curv._rows import working_dtype
-from curv._workload import graph
-from curv._workload.cut import Cotangent, Cut, Site, find_owners
 from curv._workload.gates import Gates
-from curv._workload.grouping import Guess, agrees_with, anchors_of, groupings, has_one_summand_each, source_groupings
 from curv._workload.objective import USE_HESSIAN, Objective
-from curv._workload.owners import Owners
-from curv._workload.summands import learned_weights, summands_of
 
 _ON_LABELS = graph.ORDER_PRESERVING | graph.kinds("LogSoftmax", "NllLoss", "NllLoss2D")
 

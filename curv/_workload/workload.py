@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from curv import _torch
 from curv._errors import InputError, attempt
+from curv._graph.grouping import GUESSES
 from curv._rows import working_dtype
 from curv._state.model_state import ModelState
 from curv._state.random_state import RandomState, draws_undone, rewinder
@@ -21,7 +22,6 @@ from curv._tree import branches, tensors_in
 from curv._workload.batch import Batch, batches_in, is_batch
 from curv._workload.counting import ExampleCounter, may_hold_sources
 from curv._workload.grad_mode import differentiable
-from curv._workload.grouping import GUESSES
 from curv._workload.loss import LossFunction, OutputLoss, StepLoss
 from curv._workload.objective import Objective
 from curv._workload.parameters import Patterns, select_parameters

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from loop import normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from curv._graph import graph
 from curv._monitor import second_derivatives
 from curv._torch import plain_forms
-from curv._workload import graph
 
 
 def assert_right_product(function, *inputs, step=1e-6):

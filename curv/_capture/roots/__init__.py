@@ -10,9 +10,10 @@ from curv._capture.roots.any_loss import AutogradRoot
 from curv._capture.roots.base import Root, pull_back
 from curv._capture.roots.softmax import likelihood_root, softmax_root
 from curv._errors import CurvError
+from curv._graph import graph
+from curv._graph.last_operations import ends_nonlinearly
 from curv._torch import dtype_of, shape_of
-from curv._workload import Objective, graph
-from curv._workload.last_operations import ends_nonlinearly
+from curv._workload import Objective
 from curv._workload.objective import USE_HESSIAN
 
 __all__ = ["DEFAULT_SAMPLES", "MAX_EXACT_ROWS", "Root", "root_of"]

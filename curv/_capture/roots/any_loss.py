@@ -9,8 +9,9 @@ from torch import Tensor
 from curv._capture.roots.base import Root, not_convex, pull_back
 from curv._capture.roots.mixture import SoftmaxPart, softmax_parts
 from curv._errors import CurvError, from_signal_handler, is_out_of_memory
+from curv._graph import graph
 from curv._rows import coarsest, working_dtype
-from curv._workload import Cotangent, Objective, graph
+from curv._workload import Cotangent, Objective
 from curv._workload.objective import USE_HESSIAN
 
 _MAX_DENSE_OUTPUTS = 2048

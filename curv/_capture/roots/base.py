@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curv._errors import CurvError
+from curv._graph.cut import Cotangent
 from curv._torch import widest_float
-from curv._workload.cut import Cotangent
 from curv._workload.objective import USE_HESSIAN, Objective
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curv._capture.roots.base import not_convex, pull_back
+from curv._graph import graph
 from curv._rows import working_dtype
 from curv._torch import backward_of, saved_axes, saved_by
-from curv._workload import Objective, graph
+from curv._workload import Objective
 
 
 @dataclass

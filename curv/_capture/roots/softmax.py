@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from curv._capture.roots.base import Root, not_convex, pull_back
+from curv._graph import graph
+from curv._graph.cut import Cotangent
 from curv._rows import working_dtype
-from curv._workload import graph
-from curv._workload.cut import Cotangent
 from curv._workload.loss_watcher import is_normalised
 from curv._workload.objective import Objective
 

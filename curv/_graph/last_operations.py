@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from curv._workload import graph
+from curv._graph import graph
 
 _PIECEWISE_LINEAR = graph.REARRANGING | graph.kinds(
     *("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Cat", "Stack", "Expand", "Repeat", "T", "Flip", "Roll"),

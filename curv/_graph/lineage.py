@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from curv._graph import graph
 from curv._torch import own_buffers
 from curv._tree import tensors_in
-from curv._workload import graph
 
 _CONSTANTS = {"arange", "linspace", "eye", "tril_indices", "triu_indices"} | {
     form.format(name) for name in ("zeros", "ones", "empty", "full") for form in ("{}", "{}_like", "new_{}")

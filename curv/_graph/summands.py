@@ -8,8 +8,8 @@ from math import prod
 import torch
 from torch import Tensor
 
+from curv._graph import graph
 from curv._torch import DDP_OUTPUT_NODE, backward_of, saved_axes, saved_by, shape_of
-from curv._workload import graph
 
 _ADDING = graph.ORDER_PRESERVING | graph.kinds("Add", "Sub", "Rsub", "Neg")
 _PIECEWISE_LINEAR = graph.kinds("Clamp", "ClampMin", "ClampMax", "NanToNum", "Abs", "Relu")  # clipping and flooding

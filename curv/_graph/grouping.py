@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from curv._errors import attempt
+from curv._graph import graph
+from curv._graph.cut import Cut
+from curv._graph.owners import NOBODY, Owners
 from curv._rows import working_dtype
 from curv._torch import dtype_of, sequence_number, shape_of
-from curv._workload import graph
-from curv._workload.cut import Cut
-from curv._workload.owners import NOBODY, Owners
 
 # Where the examples are taken to lie, in the summands and in the last layer outputs before them.
 GUESSES = tuple(product((0, 1), ("in order", "by reach")))

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from curv._graph import graph
+from curv._graph.owners import NOBODY, Owners
 from curv._rows import coarsest, tolerance, working_dtype
 from curv._rows.norms import SKETCH_SIZE, sketching_directions
 from curv._torch import dtype_of, shape_of
-from curv._workload import graph
-from curv._workload.owners import NOBODY, Owners
 
 Key = TypeVar("Key", bound=Hashable)
 Cotangent = Sequence[Tensor]  # one tensor for each edge of a cut

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from curv._errors import attempt
+from curv._graph import graph
 from curv._torch import saved_tensor_slots
 from curv._tree import map_tensors
-from curv._workload import graph
 
 
 def make_repeatable(loss: Tensor) -> None:
