@@ -96,7 +96,7 @@ def tasks(fashion: Path | None, text: Path | None) -> dict[str, Task]:
         found["Fashion-MNIST, BatchNorm CNN, SGD"] = Task(lambda: cnn(nn.BatchNorm2d), sgd, clothes)
         found["Fashion-MNIST, MLP, AdamW"] = Task(mlp, adam, clothes)
     if text:
-        from curv_experiments.tune_tasks import text_task
+        from tune_tasks import text_task
 
         language = text_task(text, "adamw")
         found["text, transformer, SGD"] = Task(language.model, sgd, language.train, TEXT_SIZES)

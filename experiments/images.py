@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from curv import CurvError
+from curv._files import check_version
 from curv_experiments.saved_tensors import load_tensors
 
 Batch = tuple[Tensor, Tensor]
@@ -56,8 +57,7 @@ def cached_batch(path: Path, size: int) -> Batch:
     """The first `size` examples of a saved pair, or of a dict with "inputs" and "targets"."""
     saved = load_tensors(path)
     if isinstance(saved, Mapping):
-        if saved.get("version", CACHE_VERSION) != CACHE_VERSION:
-            raise CurvError(f"{path} has version {saved['version']}; this curv reads {CACHE_VERSION}")
+        check_version(saved.get("version", 1), CACHE_VERSION, path)  # a batch that the user saved has none
         saved = saved.get("inputs", saved.get("images")), saved.get("targets", saved.get("labels"))
     match saved:
         case [Tensor() as inputs, Tensor() as targets] if targets.ndim == 1 and inputs.ndim > 1:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from curv import CurvError
+from curv._files import check_version, replacing
 
 Point = Mapping[str, Any] | None  # None for a point that failed
 Points = dict[str, dict[int, Point]]
@@ -30,7 +31,8 @@ class Results:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():
             stored = _read_json(settings_path(path)) if settings_path(path).exists() else {}
-            if stored.get("version") == VERSION and stored.get("settings") == settings:
+            check_version(stored.get("version", VERSION), VERSION, settings_path(path))
+            if stored.get("settings") == settings:
                 self.points, self._sidecar = read_points(path), self._sidecar | stored
             else:
                 print(f"{path} was made with other settings, and is kept as {_move_aside(path)}")
@@ -121,6 +123,5 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _write_json(path: Path, content: object) -> None:
-    partial = path.with_name(path.name + ".part")
-    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")

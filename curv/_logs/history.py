@@ -96,7 +96,7 @@ def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, An
         for number, line in enumerate(file, 1):
             record = parsed_line(line)
             if isinstance(record, dict) and type(version := record.get("version")) is int and version > 0:
-                check_version(version, VERSION, path)  # any other version makes it a damaged line, which is skipped
+                check_version(version, VERSION, path)
             if _is_record(record):
                 yield number, record
             elif line.endswith("\n") and line.strip():

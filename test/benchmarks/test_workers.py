@@ -4,9 +4,9 @@ import signal
 import time
 
 import pytest
+from workers import in_workers
 
 from curv import CurvError
-from curv_experiments.workers import in_workers
 
 
 def test_results_keep_their_order():

@@ -5,20 +5,22 @@ import math
 
 import pytest
 import torch
+import tune_proof
+import tune_sweep
+import tune_tasks
 from torch import nn
 
 import curv
-from curv_experiments import tune_proof, tune_tasks, tune_truth
 
 
 def test_steps_to_interpolates_in_the_logarithm():
     curve = [(0, 3.0), (10, 2.0), (40, 1.0)]
-    assert tune_truth.steps_to(curve, 1.5) == pytest.approx(20)
-    assert tune_truth.steps_to(curve, 0.5) == math.inf
+    assert tune_sweep.steps_to(curve, 1.5) == pytest.approx(20)
+    assert tune_sweep.steps_to(curve, 0.5) == math.inf
 
 
 def test_critical_size():
-    assert tune_truth.critical_size({size: 7 * (1 + 50 / size) for size in (8, 32, 128)}) == pytest.approx(50, 1e-3)
+    assert tune_sweep.critical_size({size: 7 * (1 + 50 / size) for size in (8, 32, 128)}) == pytest.approx(50, 1e-3)
 
 
 def test_a_row_resumes_without_training(tmp_path, monkeypatch):
@@ -29,11 +31,11 @@ def test_a_row_resumes_without_training(tmp_path, monkeypatch):
         return [torch.optim.SGD(model.parameters(), rate)]
 
     task = tune_tasks.Task("linear", lambda: nn.Linear(16, 3), sgd, (x[256:], y[256:]), (x[:256], y[:256]))
-    case = tune_truth.Case(task, 8, 1.0, 80, (8, 32, 128))
+    case = tune_sweep.Case(task, 8, 1.0, 80, (8, 32, 128))
     first = tune_proof.row(case, tmp_path, seeds=1)
     saved = curv.load_tuning(tmp_path / "linear-8.tuning.json")
     assert first["tune"] * first["sweep's B"] == pytest.approx(saved.critical.value)
-    monkeypatch.setattr(tune_truth, "train", None)
+    monkeypatch.setattr(tune_sweep, "train", None)
     monkeypatch.setattr(curv, "tune", None)
     assert tune_proof.row(case, tmp_path, seeds=1) == pytest.approx(first, rel=0.05)
 

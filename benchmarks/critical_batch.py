@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from batch_measurements import MODELS, OPTIMIZERS, batches, one_step_gains, race
+from batch_summary import figure, table
 from torch import nn
 from tqdm import tqdm
+from workers import in_workers
 
 import curv
-from curv_experiments.batch_measurements import MODELS, OPTIMIZERS, batches, one_step_gains, race
-from curv_experiments.batch_summary import figure, table
+from curv._files import check_version, replacing
 from curv_experiments.command_line import Parser, number, one_line_errors, sole_writer
 from curv_experiments.digits import Split, load_digits
-from curv_experiments.workers import in_workers
 
-FORMAT = 1
+VERSION = 1
 # The flags on which each stage depends.
 SWEEP_FLAGS = ("dataset_size", "batch_sizes", "targets", "max_steps")
 CHECK_FLAGS = (*SWEEP_FLAGS, "reference_batch", "checkpoints", "draws")
@@ -102,8 +103,8 @@ def trial(flags: argparse.Namespace, key: tuple[str, str, int]) -> dict[str, Any
         if (result := load(path, settings)) is None:
             torch.manual_seed(seed)
             result = run(flags, MODELS[model_name](), optimizer, load_digits(train_size=flags.dataset_size)[0], seed)
-            path.with_suffix(".part").write_text(json.dumps({"format": FORMAT, "settings": settings, **result}))
-            path.with_suffix(".part").replace(path)
+            with replacing(path) as file:
+                file.write(json.dumps({"format": VERSION, "settings": settings, **result}).encode())
         return result
 
     swept = stage("sweep", SWEEP_FLAGS, sweep)
@@ -118,10 +119,9 @@ def load(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
         return None
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] != FORMAT:
-            raise curv.CurvError(f"{path} has format {stored['format']}, not {FORMAT}; choose another --out")
+        check_version(stored["format"], VERSION, path)
         changed = [flag for flag, value in settings.items() if stored["settings"][flag] != value]
-    except (ValueError, KeyError, TypeError) as error:
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise curv.CurvError(f"{path} is damaged; remove it to compute it again") from error
     if changed:
         raise curv.CurvError(f"{path} comes from a run with another --{changed[0]}; choose another --out")

@@ -5,10 +5,9 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from batch_measurements import RATES, fit
 from matplotlib.figure import Figure
 from scipy import stats
-
-from curv_experiments.batch_measurements import RATES, fit
 
 Trial = dict[str, Any]
 

@@ -1,5 +1,6 @@
-"""The truth that `curv.tune` is held to: a full sweep from a checkpoint. It shares no code with `tune`.
+"""A full sweep of batch sizes and rates from a checkpoint: the reference for `curv.tune`.
 
+It shares no code with `tune`.
 Every run has a constant rate after 10 steps of warm-up, and is judged on held-out examples at averaged weights.
 The goal is the loss that the checkpoint's own batch size reaches in `horizon` steps, at its best rate.
 """
@@ -13,20 +14,33 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, geometric_mean
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from torch import nn
 from torch.optim import Optimizer
+from tune_tasks import Task, loss
 
-from curv_experiments.tune_tasks import Task, loss
+from curv._files import check_version, replacing
 
 Curve = list[tuple[int, float]]  # (step, loss)
 
 VERSION = 1
 WARM_UP, AVERAGING, GOAL_SEEDS = 10, 8, 3
 PATIENCE = 1.6  # a run is given up at this multiple of the fewest steps seen at its size
+
+
+def save_result(path: Path, key: str, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps({"version": VERSION, key: value}).encode())
+
+
+def load_result(path: Path, key: str) -> Any:
+    stored = json.loads(path.read_bytes())
+    check_version(stored.get("version"), VERSION, path)
+    return stored[key]
 
 
 @dataclass(frozen=True)
@@ -115,7 +129,7 @@ class Sweep:
 
     def __init__(self, case: Case, folder: Path, seeds: int) -> None:
         self.case, self.seeds, self._file = case, seeds, folder / f"{case.name}.runs.json"
-        self._curves: dict[str, Curve] = json.loads(self._file.read_text())["curves"] if self._file.exists() else {}
+        self._curves: dict[str, Curve] = load_result(self._file, "curves") if self._file.exists() else {}
         self._fewest: dict[int, float] = {}
         self._best: dict[int, tuple[float, float]] = {}
 
@@ -125,9 +139,7 @@ class Sweep:
         if not known or (known[-1][0] < steps and min(value for _, value in known) > goal):
             # The longer run repeats the shorter, whose checks stay: the goal may rest on them.
             self._curves[key] = sorted(dict([*known, *train(self.case, size, rate, seed, steps, goal)]).items())
-            partial = self._file.with_suffix(".part")
-            partial.write_text(json.dumps({"version": VERSION, "curves": self._curves}))
-            partial.replace(self._file)
+            save_result(self._file, "curves", self._curves)
         return self._curves[key]
 
     def _loss_at_horizon(self, rate: float) -> float:

@@ -3,11 +3,11 @@ import math
 import shutil
 from pathlib import Path
 
+import batch_measurements as measurements
 import pytest
 import torch.nn.functional as F
+from critical_batch import main
 
-from curv_experiments import batch_measurements as measurements
-from curv_experiments.critical_batch import main
 from curv_experiments.digits import load_digits
 
 SMALL = "--workers 1 --seeds 1 --models mlp --optimizers sgd --batch_sizes 16 64 256 --targets 1.5 1 "
@@ -46,7 +46,7 @@ def test_a_run_resumes_from_a_stored_sweep_and_keeps_other_runs(tmp_path, monkey
     shutil.copy(stored, tmp_path / "mlp-sgd-0-sweep.json")
     flags = [*SMALL.split(), "--out", str(tmp_path)]
     with monkeypatch.context() as patch:
-        patch.delattr("curv_experiments.critical_batch.race")
+        patch.delattr("critical_batch.race")
         main(flags)
     assert (tmp_path / "table.md").read_text().count("| mlp, sgd |") == 5
     assert (tmp_path / "critical-batch.png").read_bytes().startswith(b"\x89PNG")

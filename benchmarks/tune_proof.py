@@ -1,6 +1,5 @@
-"""Holds `curv.tune` to full sweeps on real images and text. A second run resumes from --out."""
+"""Compares `curv.tune` with full sweeps on real images and text. A second run resumes from --out."""
 
-import json
 import math
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -9,11 +8,11 @@ from statistics import geometric_mean, median
 
 import numpy as np
 import torch
+from tune_sweep import Case, Sweep, image_cases, load_result, save_result, text_cases, train_step
+from tune_tasks import image_task, loss, text_task
 
 import curv
 from curv_experiments.command_line import Parser, number, one_line_errors, sole_writer
-from curv_experiments.tune_tasks import image_task, loss, text_task
-from curv_experiments.tune_truth import VERSION, Case, Sweep, image_cases, text_cases, train_step
 
 STRETCH = 4  # a sweep's length over a branch's
 TUNE_SEED = 100  # the sweep's seeds count from 0
@@ -59,8 +58,8 @@ def row(case: Case, out: Path, seeds: int) -> dict[str, float]:
         batches, steps = case.task.batches(case.size, TUNE_SEED), case.horizon // STRETCH
         curv.tune(model, batches, loss, optimizer=optimizers, steps=steps, horizon=case.horizon).save(tuned)
     if not guided.exists():
-        guided.write_text(json.dumps({"version": VERSION, "guides": asdict(guides(case))}))
-    result, quick = curv.load_tuning(tuned), Guides(**json.loads(guided.read_text())["guides"])
+        save_result(guided, "guides", asdict(guides(case)))
+    result, quick = curv.load_tuning(tuned), Guides(**load_result(guided, "guides"))
     sweep = Sweep(case, out, seeds)
     critical, fewest = sweep.critical, sweep.best(result.batch_size)[1]
     own_rate = next((cost.learning_rate for cost in result.sizes if cost.batch_size == case.size), math.nan)

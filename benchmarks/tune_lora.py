@@ -1,6 +1,5 @@
 """Tunes a LoRA fine-tune of a language model, and trains with the advised rate and its neighbours. It resumes."""
 
-import json
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
+from tune_sweep import AVERAGING, WARM_UP, load_result, save_result
+from tune_tasks import read_text
 
 import curv
 from curv_experiments.command_line import Parser, number, one_line_errors
-from curv_experiments.tune_tasks import read_text
-from curv_experiments.tune_truth import AVERAGING, VERSION, WARM_UP
 
 
 def batches(rows: Tensor, size: int) -> list[dict[str, Tensor]]:
@@ -77,12 +76,8 @@ def main(arguments: list[str] | None = None) -> None:
         for factor in (1, 2, 0.5, 4, 0.25):
             rate, file = factor * cost.learning_rate, flags.out / f"rate-times-{factor}.json"
             if not file.exists():
-                loss = loss_after(model, rate, train, batches(held_out, 16))
-                file.write_text(json.dumps({"version": VERSION, "loss": loss}))
-            print(
-                f"{factor} × the advised rate, {len(train)} steps: {json.loads(file.read_text())['loss']:.4f}",
-                flush=True,
-            )
+                save_result(file, "loss", loss_after(model, rate, train, batches(held_out, 16)))
+            print(f"{factor} × the advised rate, {len(train)} steps: {load_result(file, 'loss'):.4f}", flush=True)
 
 
 if __name__ == "__main__":
