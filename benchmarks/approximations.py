@@ -1,6 +1,6 @@
 """How far each approximate method of `curv.analyze` lies from the exact one, statistic by statistic.
 
-Prints the table in docs/statistics.md. Each cell is the median of approximate / exact over the weight
+Prints the table in benchmarks/README.md. Each cell is the median of approximate / exact over the weight
 blocks of three small, briefly trained models and three seeds, then the lowest and highest ratio.
 """
 
