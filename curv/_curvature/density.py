@@ -20,8 +20,8 @@ class Density:
     """The distribution of a matrix's eigenvalues, as one quadrature rule for each random probe.
 
     The mean of f(λ) over all `size` eigenvalues is about `(weights * f(nodes)).sum(1).mean()`, if f is smooth.
-    A node is not an eigenvalue: it stands for all those around it, as far as the next nodes. So count eigenvalues
-    with `share_below`, and not by adding weights.
+    A node is not an eigenvalue: it stands for all those around it, as far as the next nodes. One node is at zero,
+    unless the spectrum has a gap there. `share_below` counts eigenvalues, with an interval for that resolution.
 
     Attributes:
         nodes: (probes, steps) quadrature points, ascending, in float64.

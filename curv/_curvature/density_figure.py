@@ -22,15 +22,15 @@ def density_figure(
 ) -> "Figure":
     """Plots the slope of `counts_below` along the axis, so that the outliers and the bulk near zero both show.
 
-    The eigenvalues lie within `span`. The axis is linear at least within `unresolved` of zero: a log axis would
-    stretch an even density there into a gap."""
+    The eigenvalues lie within `span`. The axis is linear well beyond `unresolved` from zero: a log axis would
+    stretch an even density there into a gap, and flatten a peak."""
     from matplotlib.figure import Figure
     from scipy.ndimage import gaussian_filter1d
 
     if ax is None:
         ax = Figure(figsize=(6.4, 3.6), layout="constrained").subplots()
     finest = np.round(np.log10(_LINEAR_SHARE * (np.abs(span).max() or 1.0)))
-    linear = 10 ** max(finest, np.ceil(np.log10(unresolved / 2)) if unresolved else finest)
+    linear = 10 ** max(finest, np.ceil(np.log10(2 * unresolved)) if unresolved else finest)
     ax.set_xscale("symlog", linthresh=linear)
     axis = ax.xaxis.get_transform()
     first, last = axis.transform(span) / linear  # a decade has length 1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from curv._errors import CurvError
 from curv._linalg.matrix import Matrix, extend, inner, norm
+from curv._linalg.quadrature import rule_of
 
 _BLOCK = 8
 
@@ -70,13 +71,12 @@ def quadrature(matrix: Matrix, probes: int, steps: int, generator: torch.Generat
     No basis is kept: lost orthogonality repeats a node, but the copies share its weight.
     """
     steps = min(steps, matrix.size)
-    tridiagonals = [
-        _tridiagonals(matrix, matrix.signs(size, generator).div_(matrix.size**0.5), steps)
+    rules = [
+        rule_of(tridiagonal, matrix.size)
         for size in _blocks(probes, _block_width(matrix, vectors_each=4))
+        for tridiagonal in _tridiagonals(matrix, matrix.signs(size, generator).div_(matrix.size**0.5), steps)
     ]
-    joined = torch.cat(tridiagonals)
-    nodes, vectors = torch.linalg.eigh(joined[:, :steps, :steps], UPLO="L")
-    return nodes, vectors[:, 0].square(), vectors[:, -1].abs() * joined[:, steps, steps - 1, None]
+    return tuple(map(torch.stack, zip(*rules, strict=True)))
 
 
 def _tridiagonals(matrix: Matrix, vectors: Tensor, steps: int) -> Tensor:

@@ -195,6 +195,31 @@ def test_density_has_its_peak_at_zero_where_most_eigenvalues_are(kind):
     assert found == pytest.approx(float((values.abs() < width).double().mean()), abs=0.05)
 
 
+def density_of(values):
+    """Of a loss whose Hessian is diagonal, so that random signs add no noise."""
+    model = torch.nn.Linear(1, len(values), bias=False).double()
+    batch = torch.ones(1, 1).double(), torch.zeros(1)
+    operator = curv.curvature(model, batch, lambda output, _: (output.square() * values).sum(1) / 2, kind="hessian")
+    return operator.density(probes=1, steps=32)
+
+
+@pytest.mark.parametrize("lowest", [-0.7, -0.33, -0.05, 0.0])
+@pytest.mark.parametrize("cluster", [0, 300])
+def test_the_weight_at_zero_is_that_of_a_cluster_there(lowest, cluster):
+    values = torch.cat([torch.linspace(lowest, 1, 300), torch.linspace(-1e-4, 1e-4, cluster)]).double()
+    density = density_of(values)
+    assert float(density.weights[density.nodes == 0].sum()) == pytest.approx(cluster / len(values), abs=0.06)
+    assert lowest - 0.05 < density.nodes.min() < density.nodes.max() < 1.05
+    for power in range(8):
+        assert float((density.weights * density.nodes**power).sum()) == pytest.approx(float((values**power).mean()))
+
+
+@pytest.mark.parametrize("negative", [0, 200])
+def test_a_gap_at_zero_stays_empty(negative):
+    density = density_of(torch.cat([torch.linspace(0.2, 1, 300), torch.linspace(-0.6, -0.2, negative)]).double())
+    assert density.weights[density.nodes.abs() < 0.15].sum() < 1e-4
+
+
 def test_it_says_when_it_has_not_converged():
     op = curv.curvature(*classifier(), kind="hessian")
     with pytest.raises(curv.CurvError, match="did not converge in 3 products"):
