@@ -16,8 +16,9 @@ from curv._rows.norms import sq_norm
 from curv._torch import dtype_of, shape_of
 from curv._workload import Objective
 
-_STEP, _STEP_IN_HALF = 0.01, 0.04  # relative to each parameter's size
-_ERROR, _ERROR_IN_HALF = 0.1, 0.25  # of the predicted change
+# Steps are relative to each parameter's size, and errors to the change of the backward's result.
+_STEP, _FINE_STEP, _STEP_IN_HALF = 0.01, 0.0005, 0.04
+_ERROR, _FINE_ERROR, _ERROR_IN_HALF = 0.1, 0.02, 0.25
 
 
 def with_wrong_derivative(
@@ -26,7 +27,20 @@ def with_wrong_derivative(
     """The first Function whose backward changes smoothly with the parameters, and not as its graph predicts.
 
     `evaluate` must draw the same random numbers each time. Backwards that only jump, as a ReLU's does, pass."""
-    step, error = (_STEP_IN_HALF, _ERROR_IN_HALF) if is_half(precision) else (_STEP, _ERROR)
+    if is_half(precision):
+        errors = _errors(evaluate, parameters, _STEP_IN_HALF)
+        return next((name for name, error in errors if error > _ERROR_IN_HALF), None)
+    suspects = {name: error for name, error in _errors(evaluate, parameters, _STEP) if error > _FINE_ERROR}
+    # The error of a finite difference shrinks with its step, and that of a wrong derivative stays.
+    finer = dict(_errors(evaluate, parameters, _FINE_STEP)) if suspects else {}
+    wrong = (name for name in suspects if (finer[name] > _FINE_ERROR if name in finer else suspects[name] > _ERROR))
+    return next(wrong, None)
+
+
+def _errors(
+    evaluate: Callable[[], Objective], parameters: Sequence[Tensor], step: float
+) -> Iterator[tuple[str, float]]:
+    """For each Function whose backward changes smoothly, the relative error of the change that its graph predicts."""
     generator = torch.Generator("cpu").manual_seed(0)
     moves = [_random_like(p.shape, generator).to(p) * step * p.detach().square().mean().sqrt() for p in parameters]
     ends = []
@@ -47,9 +61,7 @@ def with_wrong_derivative(
             slopes = torch.autograd.grad(middle, parameters, smooth / scale, retain_graph=True, materialize_grads=True)
             pairs = zip(slopes, moves, strict=True)
             predicted = scale * sum(float((slope.to_dense().to(change.dtype) * move).sum()) for slope, move in pairs)
-        if abs(predicted - actual) > error * actual:
-            return name
-    return None
+        yield name, abs(predicted - actual) / actual
 
 
 def _random_like(shape: Sequence[int], generator: torch.Generator) -> Tensor:

@@ -95,6 +95,29 @@ def test_a_backward_without_a_right_derivative_has_no_hessian_but_a_gauss_newton
     assert float(top) == pytest.approx(float(expected), rel=0.02)
 
 
+def test_a_derivative_that_is_a_little_wrong_is_refused():
+    activation = silu_with(lambda ctx, x, gradient: gradient * silu_slope(x.lerp(x.detach(), 0.04)))
+    with pytest.raises(curv.CurvError, match="backward of FusedBackward"):
+        curv.curvature(*network(activation, torch.float32), F.cross_entropy, kind="hessian")
+
+
+class FastSine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (60 * x).sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 60 * (60 * ctx.saved_tensors[0]).cos()
+
+
+def test_a_right_derivative_that_changes_quickly_has_its_hessian():
+    expected = oracle.hessian(*network(lambda x: (60 * x).sin()), nn.CrossEntropyLoss())
+    operator = curv.curvature(*network(FastSine.apply), F.cross_entropy, kind="hessian")
+    torch.testing.assert_close(operator @ torch.eye(len(expected)).double(), expected)
+
+
 class Masking(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
