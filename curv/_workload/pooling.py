@@ -22,6 +22,7 @@ _REDUCING: dict[str, tuple[int, int | None]] = {
     "mode": (1, -1),
     "kthvalue": (2, -1),
     "topk": (2, -1),
+    "unbind": (1, 0),  # as a Python loop over the examples does
 }
 _MIXING: dict[str, tuple[int, int | None]] = {  # their result has the example axis already
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"], (1, None)),

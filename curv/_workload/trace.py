@@ -1,13 +1,15 @@
 """The torch calls of the user's code, which show a switch wherever it is kept: in a global, a class, a config."""
 
 import math
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from curv._torch import SharedPatch, function_modes
 from curv._workload.pooling import Pooling
 
 _ORDERING = frozenset({"argsort", "sort", "msort", "topk", "randperm"})
@@ -52,18 +54,45 @@ class Trace(TorchFunctionMode):
         """Of all that runs `watched` within the block."""
         self._recording = Recording(examples)
         try:
-            yield self._recording
+            with _noticing_scripts:
+                yield self._recording
         finally:
             self._recording = None
 
     def watched(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._recording is None else self
 
+    def note_script(self) -> None:
+        """TorchScript hides its calls, so any of them may combine the examples."""
+        if self._recording is not None:
+            self._recording.pooling.found = True
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if (name := getattr(func, "__name__", "")) != "__get__" and self._recording is not None:
             self._recording.add(name, args, kwargs or {}, result)
         return result
+
+
+@SharedPatch
+@contextmanager
+def _noticing_scripts() -> Iterator[None]:
+    """Tells each active `Trace` when a scripted or traced function or module is called."""
+
+    def noticing(call: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            for mode in function_modes():
+                if isinstance(mode, Trace):
+                    mode.note_script()
+            return call(*args, **kwargs)
+
+        return wrapper
+
+    with ExitStack() as undo:
+        for kind in filter(None, (getattr(torch, name, None) for name in ("ScriptFunction", "ScriptMethod"))):
+            undo.callback(setattr, kind, "__call__", vars(kind)["__call__"])
+            kind.__call__ = noticing(kind.__call__)
+        yield
 
 
 def _option(value: Any) -> Hashable:

@@ -130,7 +130,19 @@ POOLING = {
     "branch": lambda x: x / 2 if (x > 5).any() else x,
     "count": lambda x: x if (x > 5).sum() == 0 else x / 2,
     "one example": lambda x: x - x[0].sum(),
+    "loop": lambda x: x / max(row.max() for row in x),
 }
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("code", [POOLING["max"], Net(lambda m, x: x / x.max())], ids=["function", "module"])
+def test_an_interaction_inside_torchscript_is_found_in_a_later_batch(code):
+    traced = torch.jit.trace(code, normal(N, 4))
+    model, y = Net(lambda m, x: m.a(traced(x)), a=nn.Linear(4, 4)), normal(N, 4)
+    curv.per_example_sq_norms(model, (with_equal_statistics(), y), squared_error)
+    with pytest.raises(curv.CurvError, match="interact"):
+        curv.per_example_sq_norms(model, (normal(N, 4), y), squared_error)
 
 
 @pytest.mark.parametrize("name", POOLING)
