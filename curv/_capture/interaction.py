@@ -3,13 +3,14 @@
 The graph shows no interaction through a detached value, nor before the first trained layer, so this reruns the model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from curv._capture.diagnosis import watch_modules
 from curv._capture.general import agree, flat_gradients
@@ -56,18 +57,50 @@ def require_independence(tapped: TappedPass) -> None:
 
 
 def _packed_inputs_interact(tapped: TappedPass) -> bool:
-    """Finds each input row's example by its gradient, and scales the rows of half of the examples."""
+    """Tries the largest input that goes through a layer row by row, or else the rows that an embedding looks up."""
     workload, batch = tapped.workload, tapped.evaluation.batch
     # A table that all examples share, or an adjacency matrix, does not go through a layer row by row.
     positions = {call.output_shape[:-1] for call in tapped.survey.calls}
     floats = (t for t in tensors_in(batch.inputs) if t.is_floating_point() and not t.is_sparse and t.ndim > 1)
     rows = (tensor for tensor in floats if tensor.shape[:-1] in positions and tensor.shape[-1] != tensor.shape[-2])
     if (main := max(rows, key=Tensor.numel, default=None)) is None:
-        return False
+        return _embedded_inputs_interact(tapped)
 
     def rerun(values: Tensor) -> Objective:
         inputs = map_tensors(lambda tensor: values if tensor is main else tensor, batch.inputs)
         return workload.replay(tapped.evaluation, replace(batch, inputs=inputs))
+
+    return _rows_interact(tapped, main, rerun, may_be_shared=False)
+
+
+def _embedded_inputs_interact(tapped: TappedPass) -> bool:
+    """Integers cannot be scaled, so this takes the largest output of an embedding for the input."""
+    workload = tapped.workload
+    embeddings = [module for module in workload.model.modules() if isinstance(module, nn.Embedding)]
+    outputs: list[Tensor] = []
+
+    def run(hook: Callable[[nn.Module, Any, Tensor], Tensor | None]) -> Objective:
+        with ExitStack() as hooks:
+            for embedding in embeddings:
+                hooks.enter_context(embedding.register_forward_hook(hook))
+            return workload.replay(tapped.evaluation, tapped.evaluation.batch)
+
+    if embeddings:
+        run(lambda module, args, output: outputs.append(output.detach().clone()))
+    if not outputs:
+        return False
+    chosen, main = max(enumerate(outputs), key=lambda pair: pair[1].numel())
+
+    def rerun(values: Tensor) -> Objective:
+        calls = count()
+        return run(lambda module, args, output: output - output.detach() + values if next(calls) == chosen else None)
+
+    return _rows_interact(tapped, main, rerun, may_be_shared=True)
+
+
+def _rows_interact(tapped: TappedPass, main: Tensor, rerun: Callable[[Tensor], Objective], may_be_shared: bool) -> bool:
+    """Finds the example of each row of `main` by its gradient, and scales the rows of half of the examples."""
+    workload, batch = tapped.workload, tapped.evaluation.batch
 
     def shapes_in(objective: Objective) -> list[tuple[int, ...]]:
         return [shape_of(node) for node in graph.walk(objective.cut.edges)]
@@ -79,7 +112,7 @@ def _packed_inputs_interact(tapped: TappedPass) -> bool:
         site = Site.of_vectors((leaf, 0), batch.size)
         owners = find_owners(traced.cut, traced.cut.random(), {"inputs": site})["inputs"].owners
         if owners is None:
-            return True
+            return not may_be_shared
         shapes = shapes_in(traced)
         del traced, leaves, leaf, site
         for kept in _halves(batch):

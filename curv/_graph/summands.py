@@ -11,7 +11,7 @@ from torch import Tensor
 from curv._graph import graph
 from curv._torch import DDP_OUTPUT_NODE, backward_of, saved_axes, saved_by, shape_of
 
-_ADDING = graph.ORDER_PRESERVING | graph.kinds("Add", "Sub", "Rsub", "Neg")
+_ADDING = graph.ORDER_PRESERVING | graph.kinds("Add", "Sub", "Rsub", "Neg", "Permute")
 _PIECEWISE_LINEAR = graph.kinds("Clamp", "ClampMin", "ClampMax", "NanToNum", "Abs", "Relu")  # clipping and flooding
 _SUMS = graph.kinds("Sum", "Nansum", "Dot")
 _MEANS = graph.kinds("Mean")
@@ -141,6 +141,8 @@ def _kind(node: graph.Node) -> str:
     name = graph.kind_of(node)
     if name in _FUSED:
         return _FUSED_KINDS.get(saved_by(node, "reduction"), "")
+    if name == "BmmBackward0" and not all(source for source, _ in node.next_functions):  # `einsum` with constants
+        return "sum"
     return "sum" if name in _SUMS else "mean" if name in _MEANS else ""
 
 

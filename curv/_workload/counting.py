@@ -22,7 +22,8 @@ class ExampleCounter:
     `evaluate` must run the model and the loss as a training step, and leave both as they were."""
 
     def __init__(self) -> None:
-        self._paths: list[Path] | None = None  # where the lengths are read: one for each source
+        self._paths: list[Path] = []  # where the lengths are read: one for each source
+        self._distinct = 0  # how many different lengths the batch had in which they were found
 
     def for_step(self, batch: Any, evaluate: Callable[[Batch], Objective]) -> Batch:
         lengths = lengths_in(batch)
@@ -35,7 +36,7 @@ class ExampleCounter:
             return parsed
         if isinstance(batch, tuple | list):  # it may be a plain list of examples
             lengths[()] = len(batch)
-        if self._paths is None or not lengths.keys() >= set(self._paths):
+        if self._must_count(lengths):
             self._paths = _paths_of(_lengths_that_count(parsed, lengths, evaluate), lengths)
         return _with_lengths(parsed, [lengths[path] for path in self._paths])
 
@@ -44,11 +45,20 @@ class ExampleCounter:
         if len({len(tensor) for tensor in tensors_in(parsed.inputs) if tensor.ndim}) < 2:
             return parsed
         lengths = lengths_in(parsed.inputs)
-        if self._paths is None or not lengths.keys() >= set(self._paths):
+        if self._must_count(lengths):
             self._paths = []
             with attempt():  # the call itself will report what is wrong
                 self._paths = _paths_of(_run(parsed, evaluate)[1], lengths)
         return _with_lengths(parsed, [lengths[path] for path in self._paths]) if self._paths else parsed
+
+    def _must_count(self, lengths: dict[Path, int]) -> bool:
+        """Also when fields differ in length that were equal so far, as two sources' do in a loader's last batch."""
+        containers = {path[:-1] for path in lengths if path}
+        distinct = len({length for path, length in lengths.items() if path not in containers})
+        if distinct <= self._distinct and lengths.keys() >= set(self._paths):
+            return False
+        self._distinct = distinct
+        return True
 
 
 def may_hold_sources(data: Any) -> bool:

@@ -65,7 +65,9 @@ class SourceFinder(TorchFunctionMode):
         for lengths, count in zip(origins, counts, strict=True):
             if len(own := lengths - shared) == 1 and (count > 1 or own == {1}):
                 found |= own
-        if len(found) < 2 and any(lengths != shared for lengths in origins):  # a term may join them, as MMD does
+        # A term may join two sources, as MMD does. One with a value for each example only uses further inputs.
+        is_per_example = any(all(count % length == 0 for count in counts) for length in shared if length > 1)
+        if len(found) < 2 and not is_per_example and any(lengths != shared for lengths in origins):
             found = self._lengths_through_one_module(objective)
         return tuple(length for length in dict.fromkeys(self._lengths) if length in found) if len(found) > 1 else ()
 

@@ -173,3 +173,56 @@ def test_a_list_of_two_sources_is_one_batch_if_the_step_takes_it_so():
     model, data = network(), [list(source(12)), list(source(4))]
     for step in (both, lambda batch: mean_loss(model, *batch)):
         assert curv.analyze(model, data, training_step=step).examples == 16
+
+
+def test_sources_whose_lengths_differ_only_in_the_last_batch():
+    model, data = network(), [(source(8), source(8)), (source(8), source(5))]
+    report = curv.analyze(model, data, training_step=lambda batch: sum(mean_loss(model, *each) for each in batch))
+    assert report.examples == 8 + 13
+
+
+def test_two_sources_of_one_length_are_pairs_with_the_mean_of_their_gradients():
+    model, sources = network(), (source(6), source(6))
+    found = found_rows(model, sources, training_step=lambda batch: sum(mean_loss(model, *each) for each in batch))
+    torch.testing.assert_close(found, rows_of_added_means(model, sources).unflatten(0, (2, 6)).mean(0))
+
+
+def test_negatives_for_each_query_are_no_second_source():
+    model, batch = network(), (source(6)[0], source(6)[0], source(24)[0])
+
+    def terms(batch):
+        queries, positives, negatives = map(model, batch)
+        against = (queries[:, None] * negatives.view(len(queries), 4, -1)).sum(2)
+        return F.softplus(-(queries * positives).sum(1)), F.softplus(against)
+
+    found = found_rows(model, batch, training_step=lambda batch: sum(term.mean() for term in terms(batch)))
+    positive, negative = terms(batch)
+    torch.testing.assert_close(found, gradient_rows(model, positive + negative.mean(1)))
+
+
+@pytest.mark.parametrize("mixing", [None, lambda x: x - x.detach().mean(0), lambda x: x / x.detach().abs().max()])
+def test_packed_integers_must_not_interact_through_a_detached_value(mixing):
+    model = nn.Sequential(nn.Embedding(9, 5), network()).double()
+    batch = torch.randint(9, (11,)), torch.tensor([0] * 5 + [1] * 2 + [2] * 3 + [3]), torch.tensor([0, 2, 1, 1])
+
+    def losses(batch):
+        tokens, graphs, y = batch
+        outputs = model[1](mixing(model[0](tokens)) if mixing else model[0](tokens))
+        return F.cross_entropy(outputs.new_zeros(4, 3).index_add(0, graphs, outputs), y, reduction="none")
+
+    if mixing:
+        with pytest.raises(InteractionError, match="packed input"):
+            found_rows(model, batch, training_step=lambda batch: losses(batch).mean())
+    else:
+        found = found_rows(model, batch, training_step=lambda batch: losses(batch).mean())
+        torch.testing.assert_close(found, gradient_rows(model, losses(batch)))
+
+
+def test_a_loss_that_einsum_adds_up():
+    model, (x, y) = network().append(nn.LogSoftmax(1)), source(6)
+
+    def step(batch):
+        return -torch.einsum("nc,nc->", model(batch[0]), F.one_hot(batch[1], 3).double()) / len(batch[1])
+
+    expected = gradient_rows(model, F.nll_loss(model(x), y, reduction="none"))
+    torch.testing.assert_close(found_rows(model, (x, y), training_step=step), expected)
