@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autograd_lib._capture import KeptPasses
-from autograd_lib._hooks import TOKEN, Hooks
+from autograd_lib._capture import CapturedPasses
+from autograd_lib._hooks import TOKEN, ClassicHooks
 from autograd_lib._loss import halves
 from curv._capture import Call, Root, root_of
 from curv._errors import CurvError, InputError, InteractionError
@@ -42,7 +42,7 @@ def _root(output: Tensor, loss: str) -> Root:
         )
     if not output.isfinite().all():
         raise InputError("`output` holds NaN or infinite values.")
-    if Hooks.paused:
+    if ClassicHooks.paused:
         raise CurvError("The hooks are paused. Call `enable_hooks()`, and then run the model again.")
     leaf = output.detach().requires_grad_()
     objective = OutputLoss(_LOSSES[loss], widest_float(leaf.device)).objective(leaf, Batch(None, None, len(leaf)))
@@ -65,12 +65,12 @@ def _backward(output: Tensor, row: Cotangent, missing_call: str) -> None:
         raise CurvError("The graph is already freed. Use `loss.backward(retain_graph=True)`.") from None
 
 
-def _require_separate_rows(output: Tensor, capture: KeptPasses, calls: Container[Call]) -> None:
+def _require_separate_rows(output: Tensor, capture: CapturedPasses, calls: Container[Call]) -> None:
     """No example may be reached both from one half of the rows and from the other."""
 
     def reached(mask: Tensor) -> Tensor:
         with ExitStack() as stack:
-            arrivals = {each: stack.enter_context(each.root_pass()) for each in KeptPasses.installed()}[capture]
+            arrivals = {each: stack.enter_context(each.root_pass()) for each in CapturedPasses.installed()}[capture]
             _backward(output, [torch.randn_like(output) * mask], "add_hooks(model)")
         parts = [part for call, _, part in arrivals if call in calls and len(part) == len(output)]
         return torch.stack([mask.flatten() & False, *(part.reshape(len(part), -1).any(1) for part in parts)]).any(0)
@@ -89,7 +89,7 @@ def backprop_hess(output: Tensor, hess_type: str) -> None:
     It replaces what an earlier call captured.
     """
     with differentiable(_device_of(output)):
-        root, captures = _root(output, hess_type), KeptPasses.installed()
+        root, captures = _root(output, hess_type), CapturedPasses.installed()
         passes = []
         for row in root.exact():
             with ExitStack() as stack:

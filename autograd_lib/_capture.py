@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autograd_lib._forward import ModelCall
-from autograd_lib._hooks import Hooks
+from autograd_lib._hooks import ClassicHooks
 from autograd_lib._loss import couples_examples
 from curv._capture import Call
 from curv._capture.survey import Survey
@@ -21,7 +21,7 @@ from curv._torch import Backward, before_backward, uncopied
 from curv._workload.parameters import describe
 
 
-class Arrival(NamedTuple):
+class LayerBackprop(NamedTuple):
     """A backward pass at one call of a layer."""
 
     call: Call
@@ -29,17 +29,17 @@ class Arrival(NamedTuple):
     backprops: Tensor
 
 
-class KeptPasses(Hooks):
+class CapturedPasses(ClassicHooks):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.latest: ModelCall | None = None
-        self.gradient_pass: list[Arrival] = []
-        self.root_passes: list[list[Arrival]] = []
+        self.gradient_pass: list[LayerBackprop] = []
+        self.root_passes: list[list[LayerBackprop]] = []
         self.expand = False  # whether the loss of the root passes has a term for each position
         self.loss_type = "mean"
         self._checked: set[str] = set()
         self._inputs: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
-        self._root_pass: list[Arrival] | None = None
+        self._root_pass: list[LayerBackprop] | None = None
         self.hooks.enter_context(uncopied(model.register_forward_hook(self._after_model, with_kwargs=True)))
         self.used_by_loss: set[str] = set()  # the parameters that the gradient pass reached around their layers
         self.loss_couples = False
@@ -78,13 +78,13 @@ class KeptPasses(Hooks):
             self._inputs[call] = inputs.clone()
         inputs = self._inputs.get(call)
         if self._root_pass is None:
-            self.gradient_pass.append(Arrival(call, inputs, backprops))
+            self.gradient_pass.append(LayerBackprop(call, inputs, backprops))
             vars(call.layer).setdefault("backprops_list", []).append(backprops.clone())
         else:
-            self._root_pass.append(Arrival(call, inputs, backprops))
+            self._root_pass.append(LayerBackprop(call, inputs, backprops))
 
     @contextmanager
-    def root_pass(self) -> Iterator[list[Arrival]]:
+    def root_pass(self) -> Iterator[list[LayerBackprop]]:
         self._root_pass = []
         try:
             yield self._root_pass
@@ -150,7 +150,7 @@ class KeptPasses(Hooks):
                 stacks.add(name, rows, keep_factors=True)
         return stacks.joined()
 
-    def _rows(self, arrivals: Collection[Arrival], parameters: Mapping[str, Tensor]) -> dict[str, Rows]:
+    def _rows(self, arrivals: Collection[LayerBackprop], parameters: Mapping[str, Tensor]) -> dict[str, Rows]:
         assert self.latest is not None
         terms: dict[str, list[Term]] = defaultdict(list)
         for call, inputs, backprops in arrivals:
@@ -171,8 +171,8 @@ class KeptPasses(Hooks):
         return found
 
 
-def capture_of(model: nn.Module) -> KeptPasses:
-    if capture := KeptPasses.around(model):
+def capture_of(model: nn.Module) -> CapturedPasses:
+    if capture := CapturedPasses.around(model):
         return capture
     raise CurvError("The model has no hooks. Call `add_hooks(model)`, and then run it.")
 
@@ -183,18 +183,18 @@ def add_hooks(model: nn.Module) -> None:
     On each layer that has a rule, a forward pass then sets `activations` and `output`, and a backward pass
     appends the gradient at the output to `backprops_list`.
     """
-    KeptPasses.install(model)
-    Hooks.paused = False
+    CapturedPasses.install(model)
+    ClassicHooks.paused = False
 
 
 def remove_hooks(model: nn.Module) -> None:
     """Stop capturing. The attributes that were set stay."""
-    KeptPasses.uninstall(model)
+    CapturedPasses.uninstall(model)
 
 
 def clear_backprops(model: nn.Module) -> None:
     """Forget what `loss.backward()` captured."""
-    if capture := KeptPasses.around(model):
+    if capture := CapturedPasses.around(model):
         capture.gradient_pass.clear()
         capture.used_by_loss, capture.loss_couples = set(), False
     for layer in (capture.model if capture else model).modules():
@@ -203,7 +203,7 @@ def clear_backprops(model: nn.Module) -> None:
 
 def clear_hess_backprops(model: nn.Module) -> None:
     """Forget what `backprop_hess` captured."""
-    if capture := KeptPasses.around(model):
+    if capture := CapturedPasses.around(model):
         capture.root_passes.clear()
 
 

@@ -14,7 +14,7 @@ from curv._errors import InputError
 from curv._linalg.kronecker import has_factors
 from curv._report.report import Block
 from curv._rows import Rows, coarsest, stack
-from curv._stats.statistics import Settings
+from curv._stats.statistics import StatisticsOptions
 
 _RCOND, _LMB = 1e-6, 1e-3
 _NOT_IN_FACTORED = ("H_rank", "iH_l2", "iH_fro", "fisher_l2", "rho_rank")
@@ -107,7 +107,7 @@ def _compute_stats(model: nn.Module, method: str, left_out: tuple[str, ...]) -> 
     for arrival in capture.gradient_pass:
         activity.watch(*arrival)
     dtypes = [p.dtype for p in parameters.values()] + [a.call.output_dtype for a in capture.gradient_pass]
-    settings = Settings(_RCOND, _LMB, coarsest(dtypes))
+    settings = StatisticsOptions(_RCOND, _LMB, coarsest(dtypes))
     size = sum(parameter.numel() for parameter in parameters.values())
     summariser = Summariser(settings, size, 1, capture.expand, exact_total=False, measuring=False)
     for name, parameter in parameters.items():

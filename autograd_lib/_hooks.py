@@ -15,18 +15,18 @@ from curv._errors import CurvError, InputError
 from curv._torch import in_backward, unwrap
 from curv._tree import tensors_in
 
-Self = TypeVar("Self", bound="Hooks")
+Self = TypeVar("Self", bound="ClassicHooks")
 ModuleHook = Callable[[nn.Module, Any, Tensor], object]
 
 # A backward pass to this runs every tap, and leaves `.grad` alone.
 TOKEN = torch.zeros((), requires_grad=True)
 
 
-class Hooks(Taps):
+class ClassicHooks(Taps):
     """A model owns its hooks, and they are freed with it."""
 
     paused: ClassVar[bool] = False
-    _installed: ClassVar["WeakSet[Hooks]"] = WeakSet()
+    _installed: ClassVar["WeakSet[ClassicHooks]"] = WeakSet()
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model, dict(model.named_parameters()), TOKEN, count_not_positive, passive=True)
@@ -62,7 +62,7 @@ class Hooks(Taps):
 
     @property
     def listening(self) -> bool:
-        return super().listening and not Hooks.paused
+        return super().listening and not ClassicHooks.paused
 
     def _tap(self, name: str, rule: Any, names: Any, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if not self.listening:
@@ -83,7 +83,7 @@ class Hooks(Taps):
         raise NotImplementedError
 
 
-class Registered(Hooks):
+class RegisteredHooks(ClassicHooks):
     functions: ClassVar[list[ModuleHook]] = []
 
     def forward(self, layer: nn.Module, inputs: Tensor, output: Tensor) -> None:
@@ -97,12 +97,12 @@ class Registered(Hooks):
 
 def enable_hooks() -> None:
     """Resume after `disable_hooks`."""
-    Hooks.paused = False
+    ClassicHooks.paused = False
 
 
 def disable_hooks() -> None:
     """Pause the hooks of all models, in forward and backward passes."""
-    Hooks.paused = True
+    ClassicHooks.paused = True
 
 
 def is_supported(layer: nn.Module) -> bool:
@@ -116,7 +116,7 @@ def is_supported(layer: nn.Module) -> bool:
 
 def register(model: nn.Module) -> None:
     """Let `module_hook` see the model's layers: all that have a rule. Registering twice is harmless."""
-    Registered.install(model)
+    RegisteredHooks.install(model)
 
 
 @contextmanager
@@ -132,17 +132,17 @@ def module_hook(hook: ModuleHook) -> Iterator[None]:
     [(5, 2), (5, 2)]
     >>> reset()
     """
-    if not Registered.installed():
+    if not RegisteredHooks.installed():
         raise CurvError("No model is registered. Call `register(model)` before `module_hook`.")
-    Registered.functions.append(hook)
+    RegisteredHooks.functions.append(hook)
     try:
         yield
     finally:
-        Registered.functions.remove(hook)
+        RegisteredHooks.functions.remove(hook)
 
 
 def reset() -> None:
     """Remove the hooks of `register` and `add_hooks` from all models, and end a pause."""
-    for hooks in Hooks.installed():
+    for hooks in ClassicHooks.installed():
         hooks.remove()
     enable_hooks()

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from curv._errors import CurvError, InputError
+from curv._linalg.blocks import KroneckerBlock, LowRankBlock, block_of
 from curv._linalg.kronecker import KroneckerFactors, has_factors
-from curv._linalg.spectrum import KroneckerBlock, LowRankBlock, block_of
 from curv._rows import Rows, is_half, second_moment
-from curv._stats.statistics import Settings
+from curv._stats.statistics import StatisticsOptions
 from curv._torch import in_float64
 
 
@@ -46,7 +46,7 @@ class Preconditioner:
     H is decomposed at the first product, so statistics do not pay for it.
     """
 
-    def __init__(self, roots: Rows, factored: bool, expand: bool, settings: Settings) -> None:
+    def __init__(self, roots: Rows, factored: bool, expand: bool, settings: StatisticsOptions) -> None:
         self._roots, self._factored, self._expand, self._settings = roots, factored, expand, settings
 
     @cached_property

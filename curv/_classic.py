@@ -6,8 +6,8 @@ from torch import Tensor
 from curv._errors import InputError
 from curv._options import number
 from curv._rows import coarsest, tolerance
-from curv._stats.moments import Curvature, Noise, descending_eigenvalues, lyapunov_spectrum
-from curv._stats.statistics import Quantities, Settings, summarise
+from curv._stats.moments import CurvatureSpectrum, GradientNoise, descending_eigenvalues, lyapunov_spectrum
+from curv._stats.statistics import Quantities, StatisticsOptions, summarise
 from curv._torch import in_float64
 
 
@@ -46,14 +46,14 @@ def truncated_lyapunov_rho(H: Tensor, sigma: Tensor, *, rcond: float = 1e-6) -> 
             raise InputError(f"{name} must be finite and symmetric.")
     values, vectors = torch.linalg.eigh(H)
     rotated = vectors.T @ sigma @ vectors
-    curvature = Curvature(
+    curvature = CurvatureSpectrum(
         values.clamp_min(0),
         torch.zeros_like(values),
         rotated.diagonal(),
         lambda kept: lyapunov_spectrum(values[kept], rotated[kept][:, kept]),
     )
-    noise = Noise(mean_sq_norm=0, spectrum=descending_eigenvalues(sigma), fisher_l2=0)
+    noise = GradientNoise(mean_sq_norm=0, spectrum=descending_eigenvalues(sigma), fisher_l2=0)
     # X depends on none of the example count, the parameters' norm and the rows' masses.
-    settings = Settings(rcond, 0, precision)
+    settings = StatisticsOptions(rcond, 0, precision)
     summary = summarise(Quantities(noise, curvature, curvature.measures(), settings, 1, len(H), 0, 0, 0))
     return summary.values["rho"], summary.values["lyap_erank"], summary.spectra["lyap"]

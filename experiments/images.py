@@ -19,7 +19,7 @@ from curv import CurvError
 from curv._files import check_version
 from curv_experiments.saved_tensors import load_tensors
 
-Batch = tuple[Tensor, Tensor]
+ImageBatch = tuple[Tensor, Tensor]
 Examples = Iterable[tuple[Image.Image, int]]
 
 CACHE_VERSION = 1
@@ -53,7 +53,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
 
 
-def cached_batch(path: Path, size: int) -> Batch:
+def cached_batch(path: Path, size: int) -> ImageBatch:
     """The first `size` examples of a saved pair, or of a dict with "inputs" and "targets"."""
     saved = load_tensors(path)
     if isinstance(saved, Mapping):
@@ -71,7 +71,7 @@ def cached_batch(path: Path, size: int) -> Batch:
     raise CurvError(f"{path} must hold tensors (inputs, targets), as a pair or a dict with those two keys")
 
 
-def folder_batch(folder: Path, size: int, *, seed: int, classes: int, cache: Path) -> Batch:
+def folder_batch(folder: Path, size: int, *, seed: int, classes: int, cache: Path) -> ImageBatch:
     """A random batch from folder/class/image. Class names that are all numbers are the labels themselves."""
     names = sorted(path.name for path in folder.iterdir() if path.is_dir() and path.name[0] not in "._")
     numbered = all(name.isdecimal() for name in names)
@@ -97,7 +97,7 @@ def folder_batch(folder: Path, size: int, *, seed: int, classes: int, cache: Pat
     return _cached(cache, key, len(chosen), lambda: ((_read_image(path), label) for path, label in chosen))
 
 
-def dataset_batch(name: str, size: int, *, split: str | None, seed: int, cache: Path) -> Batch:
+def dataset_batch(name: str, size: int, *, split: str | None, seed: int, cache: Path) -> ImageBatch:
     """A random batch from a data set on the Hugging Face hub, which is streamed, or in a local folder."""
     key = (name, split, size, seed, [_stamp(path) for path in _visible_files(Path(name))])
     return _cached(cache, key, size, lambda: _dataset_examples(name, split, seed))
@@ -144,7 +144,7 @@ def _stamp(path: Path) -> tuple[str, int, int]:
     return str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns
 
 
-def _cached(folder: Path, key: object, size: int, examples: Callable[[], Examples]) -> Batch:
+def _cached(folder: Path, key: object, size: int, examples: Callable[[], Examples]) -> ImageBatch:
     """The file's name comes from `key`, so a changed source never finds a stale batch."""
     path = folder / f"batch-{hashlib.sha256(repr((key, PREPROCESSING)).encode()).hexdigest()[:12]}.pt"
     if not path.exists():
@@ -164,6 +164,6 @@ def _cached(folder: Path, key: object, size: int, examples: Callable[[], Example
     return cached_batch(path, size)
 
 
-def renormalised(batch: Batch, mean: Tensor, deviation: Tensor) -> Batch:
+def renormalised(batch: ImageBatch, mean: Tensor, deviation: Tensor) -> ImageBatch:
     """With this mean and deviation in place of ImageNet's. Where they are the same, so is every bit."""
     return batch[0] * (DEVIATION / deviation) + (MEAN - mean) / deviation, batch[1]

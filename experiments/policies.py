@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from curv import CurvError
 from curv_experiments.digits import load_digits
-from curv_experiments.images import Batch
+from curv_experiments.images import ImageBatch
 from curv_experiments.resnet import ResNet50
 from curv_experiments.saved_tensors import Unread, load_tensors
 
 STATE_KEYS = "model_state", "state_dict", "model_state_dict", "model", "net"
 
 
-def digits_policy(size: int, *, seed: int) -> tuple[nn.Module, Batch]:
+def digits_policy(size: int, *, seed: int) -> tuple[nn.Module, ImageBatch]:
     """An MLP after one pass over 3,000 shipped digits, and `size` of the 2,000 that it has not seen."""
     train, held_out = load_digits(width=28, seed=seed)
     images, labels = (torch.cat(parts) for parts in zip(train, held_out, strict=True))

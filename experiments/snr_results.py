@@ -19,7 +19,7 @@ LABELS = {"grpo": "GRPO", "reinforce_with_baseline": "RLOO", "reinforce_with_p_n
 STORED_NAMES = {spelling: name for name, label in LABELS.items() for spelling in (name, label.lower())}
 
 
-class Results:
+class SweepFile:
     """The points of one sweep. Opening resumes the file if its settings match, and else moves it aside."""
 
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 import curv
 from curv_experiments import images, policies
 from curv_experiments.command_line import Parser, device, number, one_line_errors, sole_writer
-from curv_experiments.snr_results import LABELS, STORED_NAMES, Point, Results, plot, read_points
+from curv_experiments.snr_results import LABELS, STORED_NAMES, Point, SweepFile, plot, read_points
 
 ROLLOUTS = [4**power for power in range(1, 11)]
 
@@ -65,7 +65,7 @@ def parse(argv: list[str] | None) -> Namespace:
     return args
 
 
-def load(args: Namespace) -> tuple[nn.Module, images.Batch, dict[str, Any]]:
+def load(args: Namespace) -> tuple[nn.Module, images.ImageBatch, dict[str, Any]]:
     """The policy, the batch, and the settings that decide whether earlier points still hold."""
     settings = {"method": args.method, "seed": args.seed}
     if args.method == "sample":
@@ -99,7 +99,7 @@ def _digest(tensors: Iterable[Tensor]) -> str:
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, batch: images.Batch, args: Namespace) -> float:
+def accuracy(model: nn.Module, batch: images.ImageBatch, args: Namespace) -> float:
     """Shown before the sweep, since labels in another order than the model's give no other sign."""
     try:
         outputs = [model(x.to(args.device)) for x in batch[0].split(min(args.mini_batch_size, 32))]
@@ -109,7 +109,7 @@ def accuracy(model: nn.Module, batch: images.Batch, args: Namespace) -> float:
     return (guesses.cpu() == batch[1]).float().mean().item()
 
 
-def sweep(model: nn.Module, batch: images.Batch, results: Results, args: Namespace) -> int:
+def sweep(model: nn.Module, batch: images.ImageBatch, results: SweepFile, args: Namespace) -> int:
     """Compute and save the points that `results` lacks; return how many failed."""
     missing = [(name, n) for name in args.estimators for n in args.rollouts if not results.has(name, n)]
     if done := len(args.estimators) * len(args.rollouts) - len(missing):
@@ -147,7 +147,7 @@ def main(argv: list[str] | None = None) -> None:
     with sole_writer(args.output, "--output"):
         model, batch, settings = load(args)
         print(f"{len(batch[1])} examples, accuracy {accuracy(model.to(args.device), batch, args):.1%}")
-        results = Results(args.output, settings)
+        results = SweepFile(args.output, settings)
         failures = sweep(model, batch, results, args)
     print(f"wrote {args.output}")
     plot(results.points, args.figure)

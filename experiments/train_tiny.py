@@ -70,7 +70,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     return flags
 
 
-class Observer:
+class TrainingLogger:
     """Measures and logs a run. Only rank 0 has one."""
 
     def __init__(self, flags: argparse.Namespace, training: Training) -> None:
@@ -161,36 +161,36 @@ def timed(values: dict[str, float], name: str) -> Iterator[None]:
     values[f"time/{name}"] = 1000 * (time.perf_counter() - start)
 
 
-def run_rounds(flags: argparse.Namespace, training: Training, held_out: Split, observer: Observer | None) -> None:
+def run_rounds(flags: argparse.Namespace, training: Training, held_out: Split, logger: TrainingLogger | None) -> None:
     for _ in range(flags.stats_steps):
         values: dict[str, float] = {}
         with timed(values, "validate"):
             validation = training.validate(held_out)  # on every rank, so that all see a divergence
-        if observer:
-            observer.validated(validation)
+        if logger:
+            logger.validated(validation)
             if not flags.skip_stats:
-                observer.measure()
+                logger.measure()
         with timed(values, "train"):
             losses = [training.update() for _ in range(flags.train_steps)]
         if losses:
             values["train_loss"] = sum(losses) / len(losses)
-        if observer:
-            observer.round_done(values)
+        if logger:
+            logger.round_done(values)
     validation = training.validate(held_out)
-    if observer:
-        observer.validated(validation)
+    if logger:
+        logger.validated(validation)
 
 
 def train(flags: argparse.Namespace) -> None:
     splits = load_digits(width=flags.data_width, train_size=flags.dataset_size, folder=flags.data, seed=flags.seed)
     seen, held_out = (Split(x.to(flags.device), y.to(flags.device)) for x, y in splits)
     training = Training(flags, seen)
-    observer = Observer(flags, training) if training.rank == 0 else None
+    logger = TrainingLogger(flags, training) if training.rank == 0 else None
     try:
-        run_rounds(flags, training, held_out, observer)
+        run_rounds(flags, training, held_out, logger)
     finally:
-        if observer:
-            observer.finish()
+        if logger:
+            logger.finish()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from curv._options import choice, integer, number
 from curv._planning import CutShows, Data, Demand, Splitter, Trial
 from curv._report.report import Block, Report
 from curv._state.random_state import RandomState
-from curv._stats.statistics import ALONG_GRADIENT, FROM_MEASURES, Settings, Summary
+from curv._stats.statistics import ALONG_GRADIENT, FROM_MEASURES, StatisticsOptions, Summary
 from curv._workload import Batch, LossFunction, TrainingStep, Workload, require_targets
 
 _METHODS = ("auto", "exact", "kron", "ekfac")
@@ -91,7 +91,7 @@ def analyze(
             collection = Collection.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
         along_gradient = AlongGradient(workload, collection, passes, ranks) if plan.exact_product else None
-        return _report(capture, collection, plan, Settings(rcond, lmb, collection.precision), along_gradient)
+        return _report(capture, collection, plan, StatisticsOptions(rcond, lmb, collection.precision), along_gradient)
 
 
 def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan]) -> Trial | None:
@@ -137,7 +137,7 @@ def _report(
     capture: Capture,
     collection: Collection,
     plan: Plan,
-    settings: Settings,
+    settings: StatisticsOptions,
     along_gradient: AlongGradient | None,
 ) -> Report:
     def block(summary: Summary, method: str, size: int, sampled: bool, general: bool, measured: Sequence[str]) -> Block:

@@ -8,7 +8,7 @@ from torch import Tensor
 from curv._linalg.kronecker import KroneckerFactors
 from curv._linalg.lyapunov import leading_lyapunov
 from curv._rows import LookupTerm, Rows
-from curv._stats.moments import Curvature
+from curv._stats.moments import CurvatureSpectrum
 
 _DENSE_LYAPUNOV = 1024  # kept eigenvalues up to which X is formed
 _DENSE_ROWS = 2**26  # numbers
@@ -22,7 +22,7 @@ def without_unused_entries(rows: Rows) -> Rows:
     return replace(rows, terms=(term,), size=term.inputs.width * term.backprops.width)
 
 
-def factored_curvature(gradients: Rows, roots: Rows, expand: bool, corrected: bool) -> Curvature:
+def factored_curvature(gradients: Rows, roots: Rows, expand: bool, corrected: bool) -> CurvatureSpectrum:
     """VᵀV as a Kronecker product; if `corrected`, with EKFAC's eigenvalues."""
     basis = KroneckerFactors.of(roots, expand).eigenbasis()
     values = basis.diagonal(roots) if corrected else basis.values
@@ -35,8 +35,8 @@ def factored_curvature(gradients: Rows, roots: Rows, expand: bool, corrected: bo
         if kept.sum() > _DENSE_LYAPUNOV:
             return leading_lyapunov(values, kept, rotated)
         columns = torch.cat([chunk.dense()[:, kept] for chunk in rotated.chunks(extra=rotated.size)])
-        solve = Curvature.from_coordinates(values[kept], columns).lyapunov
+        solve = CurvatureSpectrum.from_coordinates(values[kept], columns).lyapunov
         assert solve is not None
         return solve(kept[kept])
 
-    return Curvature(values, mean, squares / len(rotated), lyapunov)
+    return CurvatureSpectrum(values, mean, squares / len(rotated), lyapunov)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from curv._rows import Rows
-from curv._stats.statistics import Settings
+from curv._stats.statistics import StatisticsOptions
 
 _WIDE = 1024  # columns for each row; from here on the products are most of the work, and the rows seldom dependent
 _LEAST_LEFT = 1e-2  # after a cancellation
@@ -12,7 +12,7 @@ _LEAST_EIGENVALUE = 1e-3  # of the rows' correlations, whose rounding errors are
 _LEAST_SQUARE = 1e-20  # well above float32's underflow
 
 
-def gram_of(rows: Rows, settings: Settings) -> Tensor:
+def gram_of(rows: Rows, settings: StatisticsOptions) -> Tensor:
     """In float64, for rows whose first stack is the gradients."""
     if settings.precision != torch.float64 and rows.size >= _WIDE * len(rows) and _has_true_float32(rows.device):
         gram = rows.gram(chunk_dtype=torch.float32)

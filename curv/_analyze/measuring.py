@@ -9,7 +9,7 @@ from curv._linalg.hutchinson import deflated_sum, trace_sample
 from curv._linalg.lanczos import lanczos
 from curv._linalg.matrix import Matrix
 from curv._rows import Rows
-from curv._stats.moments import Measures
+from curv._stats.moments import CurvatureScalars
 
 _NOISE_PRODUCTS = 24  # for tr(HΣ), which they give to a few percent
 
@@ -19,7 +19,7 @@ def _inner_products(first: Sequence[Rows], second: Sequence[Rows], weights: Tens
     return torch.stack([a.matvec(b.rmatvec(weights)) for a, b in zip(first, second, strict=True)]).sum(0)
 
 
-def measure(gradients: Sequence[Rows], roots: Sequence[Rows], trace: float) -> Measures:
+def measure(gradients: Sequence[Rows], roots: Sequence[Rows], trace: float) -> CurvatureScalars:
     """Of the blocks side by side, with the terms between them. The solvers work on the rows' side, as P is large."""
     examples, count, dtype, device = len(gradients[0]), len(roots[0]), roots[0].dtype, roots[0].device
     generator = torch.Generator().manual_seed(0)
@@ -39,4 +39,4 @@ def measure(gradients: Sequence[Rows], roots: Sequence[Rows], trace: float) -> M
     along_noise, _ = deflated_sum(
         Matrix(curved_noise, examples, dtype, device), trace_sample, _NOISE_PRODUCTS, generator
     )
-    return Measures(max(float(top), 0), trace, float(along_gradient), max(float(along_noise), 0))
+    return CurvatureScalars(max(float(top), 0), trace, float(along_gradient), max(float(along_noise), 0))

@@ -11,8 +11,8 @@ from curv._analyze.measuring import measure
 from curv._linalg.kronecker import has_factors
 from curv._rows import Rows
 from curv._rows.norms import sq_norm
-from curv._stats.moments import Curvature, Measures, Noise
-from curv._stats.statistics import Quantities, Settings, Summary, summarise
+from curv._stats.moments import CurvatureScalars, CurvatureSpectrum, GradientNoise
+from curv._stats.statistics import Quantities, StatisticsOptions, Summary, summarise
 from curv._torch import in_float64
 
 _GRADIENTS, _ROOTS = slice(1), slice(1, None)
@@ -54,7 +54,7 @@ class Summariser:
     """
 
     def __init__(
-        self, settings: Settings, size: int, scale: float, expand: bool, exact_total: bool, measuring: bool
+        self, settings: StatisticsOptions, size: int, scale: float, expand: bool, exact_total: bool, measuring: bool
     ) -> None:
         self._settings, self._size, self._scale, self._expand = settings, size, scale, expand
         self._exact_total, self._measuring = exact_total, measuring
@@ -64,7 +64,7 @@ class Summariser:
         self._rows: list[Rows] = []  # if it has fewer parameters than rows
         self._roots: list[Rows] = []  # with the gradients, if it is measured
         self._gradients: list[Rows] = []
-        self._curvatures: list[Curvature] = []  # if it is block-diagonal
+        self._curvatures: list[CurvatureSpectrum] = []  # if it is block-diagonal
 
     def add(self, block: BlockRows) -> tuple[Summary, str]:
         """The block's summary, and the method that it took."""
@@ -85,7 +85,7 @@ class Summariser:
         self._keep_for_total(rows, block.drawn, gram, curvature)
         return summarise(self._quantities(noise, curvature, measures, sums)), method
 
-    def _curvature(self, rows: Rows, gram: Tensor | None, method: str) -> tuple[Curvature, Measures]:
+    def _curvature(self, rows: Rows, gram: Tensor | None, method: str) -> tuple[CurvatureSpectrum, CurvatureScalars]:
         if method != "exact":
             used = without_unused_entries(rows)
             gradients, roots = used.take(_GRADIENTS), used.take(_ROOTS)
@@ -93,12 +93,14 @@ class Summariser:
             if self._measuring:
                 return curvature, measure([gradients], [roots], float(roots.sq_norms().sum()))
         elif gram is None or rows.size <= len(rows) - rows.examples:
-            curvature = Curvature.from_columns([rows.take(_ROOTS)], _gradient_columns([rows]))
+            curvature = CurvatureSpectrum.from_columns([rows.take(_ROOTS)], _gradient_columns([rows]))
         else:
-            curvature = Curvature.from_gram(gram, rows.examples)
+            curvature = CurvatureSpectrum.from_gram(gram, rows.examples)
         return curvature, curvature.measures()
 
-    def _keep_for_total(self, rows: Rows, drawn: Rows | None, gram: Tensor | None, curvature: Curvature) -> None:
+    def _keep_for_total(
+        self, rows: Rows, drawn: Rows | None, gram: Tensor | None, curvature: CurvatureSpectrum
+    ) -> None:
         examples, count = rows.examples, len(rows) - rows.examples
         if gram is not None:
             gram = gram if self._exact_total else gram[:examples, :examples]
@@ -115,26 +117,30 @@ class Summariser:
         """`grad_curv` is its value, if that is known better than the rows know it."""
         examples, sums = self._examples, self._sums
         if self._size <= examples:
-            noise = Noise.from_columns(_gradient_columns(self._rows))
+            noise = GradientNoise.from_columns(_gradient_columns(self._rows))
         else:
             assert self._gram is not None
-            noise = Noise.from_gram(self._gram[:examples, :examples], sums.mean_sq_norm)
+            noise = GradientNoise.from_gram(self._gram[:examples, :examples], sums.mean_sq_norm)
         if not self._exact_total:
-            curvature = Curvature.block_diagonal(self._curvatures)
+            curvature = CurvatureSpectrum.block_diagonal(self._curvatures)
         elif self._rows:
-            curvature = Curvature.from_columns([r.take(_ROOTS) for r in self._rows], _gradient_columns(self._rows))
+            curvature = CurvatureSpectrum.from_columns(
+                [r.take(_ROOTS) for r in self._rows], _gradient_columns(self._rows)
+            )
         else:
             assert self._gram is not None
-            curvature = Curvature.from_gram(self._gram, examples)
+            curvature = CurvatureSpectrum.from_gram(self._gram, examples)
         measures = measure(self._gradients, self._roots, sums.trace) if self._roots else curvature.measures()
         if grad_curv is not None:
             known = grad_curv * examples / self._scale
             # A few labels from a confident model can miss all curvature, and no direction is sharper than the top.
             top, trace = max(measures.top, known), max(measures.trace, known)
-            measures = Measures(top, trace, known * noise.mean_sq_norm, measures.along_noise)
+            measures = CurvatureScalars(top, trace, known * noise.mean_sq_norm, measures.along_noise)
         return summarise(self._quantities(noise, curvature, measures, sums))
 
-    def _quantities(self, noise: Noise, curvature: Curvature, measures: Measures, sums: _Sums) -> Quantities:
+    def _quantities(
+        self, noise: GradientNoise, curvature: CurvatureSpectrum, measures: CurvatureScalars, sums: _Sums
+    ) -> Quantities:
         gradient, hessian = self._scale, self._scale / self._examples
         return Quantities(
             noise.scaled(gradient),
@@ -153,8 +159,8 @@ def _gradient_columns(blocks: list[Rows]) -> Tensor:
     return torch.cat([rows.take(_GRADIENTS).dense() for rows in blocks], 1)
 
 
-def _noise(rows: Rows, gram: Tensor | None) -> Noise:
+def _noise(rows: Rows, gram: Tensor | None) -> GradientNoise:
     if gram is None or rows.size <= rows.examples:
-        return Noise.from_columns(_gradient_columns([rows]))
+        return GradientNoise.from_columns(_gradient_columns([rows]))
     gram = gram[: rows.examples, : rows.examples]
-    return Noise.from_gram(gram, mean_sq_norm(rows.take(_GRADIENTS), gram))
+    return GradientNoise.from_gram(gram, mean_sq_norm(rows.take(_GRADIENTS), gram))

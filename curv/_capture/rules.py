@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from curv import _torch
 from curv._errors import CurvError, InputError
-from curv._rows import DenseTerm, Factor, LookupTerm, OuterTerm, Patches, Window, working_dtype
+from curv._rows import ConvGeometry, DenseTerm, Factor, LookupTerm, OuterTerm, Patches, working_dtype
 
 Rule = Callable[[Any, Tensor, Tensor], dict[str, Any]]
 
@@ -161,7 +161,7 @@ def _patches(layer: Any, images: Tensor, positions: torch.Size) -> Factor:
     if any(ends) and (layer.padding_mode != "zeros" or ends[::2] != ends[1::2]):
         images = F.pad(images, ends, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
         padding = (0,) * len(padding)
-    window = Window(layer.groups, layer.kernel_size, layer.stride, layer.dilation, padding, tuple(positions))
+    window = ConvGeometry(layer.groups, layer.kernel_size, layer.stride, layer.dilation, padding, tuple(positions))
     return Patches(images, window)
 
 

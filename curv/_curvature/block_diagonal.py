@@ -14,8 +14,8 @@ from curv._curvature.passes import Passes
 from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
+from curv._linalg.blocks import BlockDiagonalMatrix, KroneckerBlock, LowRankBlock, form_of
 from curv._linalg.kronecker import KroneckerFactors
-from curv._linalg.spectrum import KroneckerBlock, LowRankBlock, Spectrum, form_of
 from curv._rows import Rows, concatenate
 
 _DECOMPOSITION = 6  # a matrix, its float64 copy, its eigenvectors and LAPACK's workspace, in its own size
@@ -38,9 +38,9 @@ class BlockDiagonal(Source):
         self.held_bytes -= passes.nbytes
         del self._roots, self.passes  # frees the copies of the model and the data
 
-    def _of_diagonal(self, diagonal: Tensor) -> Spectrum:
+    def _of_diagonal(self, diagonal: Tensor) -> BlockDiagonalMatrix:
         blocks = [KroneckerBlock(KroneckerFactors.diagonal(part)) for part in diagonal.split(self.sizes)]
-        return Spectrum(blocks, self.sizes)
+        return BlockDiagonalMatrix(blocks, self.sizes)
 
     def _column_sums(self, reduce: Callable[[str, Rows], Tensor], names: set[str] | None = None) -> Tensor:
         def add(total: Tensor) -> float:
@@ -55,7 +55,7 @@ class BlockDiagonal(Source):
 
         return self.mean(add, self.size)
 
-    def _kronecker(self) -> Spectrum:
+    def _kronecker(self) -> BlockDiagonalMatrix:
         with self.ranks.together(), self.passes.pinned():
             local, weight = self._local_sums()
         weight = self.divisor(weight)
@@ -80,7 +80,7 @@ class BlockDiagonal(Source):
                 blocks[name] = KroneckerBlock(replace(total, backprops=total.backprops / weight))
         if self.kind == "ekfac":
             self._correct(blocks, {name: s for (name, form), s in sums.items() if form == "kron"})
-        return Spectrum(list(blocks.values()), self.sizes)
+        return BlockDiagonalMatrix(list(blocks.values()), self.sizes)
 
     def _local_sums(self) -> tuple[dict[Key, Any], float]:
         sums, weight, reserved = BlockSums(self._expand), 0.0, set()
@@ -139,7 +139,7 @@ class BlockDiagonal(Source):
     def multiply(self, vectors: Tensor) -> Tensor:
         return self._spectrum.multiply(vectors)
 
-    def spectrum(self, scale: Tensor | None) -> Spectrum | None:
+    def spectrum(self, scale: Tensor | None) -> BlockDiagonalMatrix | None:
         if scale is None:
             return self._spectrum
         return None if self._diagonal is None else self._of_diagonal(self.diagonal(scale))

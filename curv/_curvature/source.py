@@ -12,7 +12,7 @@ from curv._curvature.independent_terms import independent_terms
 from curv._curvature.passes import Passes
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
-from curv._linalg.spectrum import Spectrum
+from curv._linalg.blocks import BlockDiagonalMatrix
 from curv._rows import coarsest
 from curv._torch import in_float64
 from curv._workload.objective import Objective, require_targets
@@ -54,7 +54,7 @@ class Source(ABC):
     @abstractmethod
     def sq_norm(self, scale: Tensor | None) -> float | None: ...
 
-    def spectrum(self, scale: Tensor | None) -> Spectrum | None:
+    def spectrum(self, scale: Tensor | None) -> BlockDiagonalMatrix | None:
         return None
 
     def loss_scale(self, batch_size: int | None = None) -> float:

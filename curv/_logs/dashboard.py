@@ -4,8 +4,8 @@ from collections.abc import Set
 
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
-from curv._logs.entry import stored_tag
 from curv._logs.glossary import GLOSSARY, LAYERS, SUMMARY
+from curv._logs.log_entry import stored_tag
 
 # TensorBoard sorts digits and underscores before letters, so nothing shorter comes before `0_bias`.
 SUMMARY_GROUP = "0__summary"

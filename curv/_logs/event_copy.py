@@ -4,10 +4,10 @@ import math
 from itertools import count, islice
 from pathlib import Path
 
-from curv._logs.entry import Entry
 from curv._logs.folders import FILE_NAME, optimizer_folder
 from curv._logs.history import NUMBERS, parsed_line
-from curv._logs.run_log import chooser
+from curv._logs.log_entry import Entry
+from curv._logs.run_log import tag_filter
 from curv._logs.to_tensorboard import TensorBoardLogger
 
 _LINES = 2000  # at a time
@@ -17,7 +17,7 @@ class EventCopy:
     """It stops at the first error, which it leaves in `notes`."""
 
     def __init__(self) -> None:
-        self._is_chosen = chooser()
+        self._is_chosen = tag_filter()
         self._loggers: dict[Path, TensorBoardLogger] = {}
         self._copied: dict[Path, int] = {}  # bytes
         self.notes: list[str] = []

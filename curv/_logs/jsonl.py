@@ -10,7 +10,7 @@ import orjson
 from curv._logs.folders import FILE_NAME
 
 if TYPE_CHECKING:
-    from curv._logs.entry import Entry
+    from curv._logs.log_entry import Entry
 
 VERSION = 1
 RESERVED = frozenset({"version", "step", "wall_time"})

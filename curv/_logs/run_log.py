@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, SupportsFloat
 
 from curv._errors import CurvError, InputError, file_errors
-from curv._logs.entry import Entry, stored_tag, tagged_blocks
 from curv._logs.glossary import SUMMARY
 from curv._logs.jsonl import RESERVED, JsonlLogger
+from curv._logs.log_entry import Entry, stored_tag, tagged_blocks
 from curv._report.report import Report
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class RunLog:
         wandb_project: str | None = None,
         tags: str | Iterable[str] | None = None,
     ) -> None:
-        self._is_chosen = chooser(tags)
+        self._is_chosen = tag_filter(tags)
         self._loggers = _Loggers(Path(logdir).expanduser().absolute(), wandb_project)
         self._written_at = time.monotonic()
         self._pictures: SpectrumPictures | None = None
@@ -158,7 +158,7 @@ class _Loggers:
             self.flush()
 
 
-def chooser(tags: str | Iterable[str] | None = None) -> Callable[[str], bool] | None:
+def tag_filter(tags: str | Iterable[str] | None = None) -> Callable[[str], bool] | None:
     """Whether a tag is in the summary or matches one of the globs, in the spelling of either log. None for all tags."""
     if tags is None:
         if not (listed := os.environ.get("CURV_TAGS")):  # it also reaches the logs that curv opens

@@ -15,9 +15,9 @@ from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_BLOB_SEQUENCE, DATA_
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from curv._logs.dashboard import cards, custom_scalars
-from curv._logs.entry import Entry
 from curv._logs.event_file import EventFile
 from curv._logs.glossary import glossary_markdown, meaning
+from curv._logs.log_entry import Entry
 
 # TensorBoard's fast loader drops a description that comes without its data class.
 DATA_CLASSES = {"scalars": DATA_CLASS_SCALAR, "histograms": DATA_CLASS_TENSOR, "images": DATA_CLASS_BLOB_SEQUENCE}

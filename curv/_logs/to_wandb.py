@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from curv._errors import from_signal_handler
-from curv._logs.entry import Entry
+from curv._logs.log_entry import Entry
 
 ASK_SECONDS = 2.0
 

@@ -10,7 +10,7 @@ from curv import _torch
 from curv._monitor.tally import Sums
 from curv._monitor.wrappers import local_sq_norm
 from curv._rows import is_half
-from curv._rows.norms import SHORT, folded, sq_norm
+from curv._rows.norms import MAX_SINGLE_SUM, chunk_norms, sq_norm
 
 
 def gradient_norms(gradients: Iterable[tuple[str, Tensor]]) -> Sums:
@@ -37,8 +37,8 @@ def shortened(gradient: Tensor) -> Tensor:
 
 
 def _short(gradient: Tensor) -> Tensor:
-    while gradient.numel() > SHORT:
-        gradient = folded(gradient)
+    while gradient.numel() > MAX_SINGLE_SUM:
+        gradient = chunk_norms(gradient)
     return gradient
 
 

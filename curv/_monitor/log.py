@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from curv._errors import from_signal_handler
-from curv._logs.entry import parameter_tag
+from curv._logs.log_entry import parameter_tag
 from curv._logs.run_log import RunLog
 from curv._logs.tags import estimate_tags
 from curv._monitor.step import Measurement

@@ -11,10 +11,10 @@ from curv._checks.verdict import Verdict
 from curv._errors import InputError, file_errors
 from curv._files import replacing
 from curv._page.charts import COLOURS, Json, colour
-from curv._page.layers import layer_table
+from curv._page.inputs import PageRun, read_sources, runs_in
+from curv._page.layer_table import layer_table
 from curv._page.menus import other_tags_menu, spectra_menu
 from curv._page.overview import COLUMNS, latest_figures, remarks
-from curv._page.sources import Run, read_sources, runs_in
 from curv._page.timeline import NOISE, TRAINING, timeline
 from curv._page.tuning import tuning_charts
 from curv._tune.result import Tuning
@@ -35,7 +35,7 @@ def write_page(sources: Sequence[Path], output: Path, verdict: Verdict | None = 
     return output
 
 
-def _render(runs: list[Run], tunings: dict[str, Tuning]) -> str:
+def _render(runs: list[PageRun], tunings: dict[str, Tuning]) -> str:
     import jinja2
     from plotly.offline import get_plotlyjs
 
@@ -63,7 +63,7 @@ def _render(runs: list[Run], tunings: dict[str, Tuning]) -> str:
     )
 
 
-def _described(run: Run, index: int) -> Json:
+def _described(run: PageRun, index: int) -> Json:
     return {
         "name": run.name,
         "colour": colour(index),

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from curv._logs.entry import tag_name
+from curv._logs.log_entry import tag_name
 from curv._page.charts import Json, axis, colour, curve, scale_for, thinned
-from curv._page.layers import layer_prefixes
-from curv._page.sources import Run
+from curv._page.inputs import PageRun
+from curv._page.layer_table import layer_prefixes
 from curv._page.timeline import NOISE, TRAINING
 from curv._report.spectra import STYLES
 
 POINTS_IN_ALL = 50_000
 
 
-def spectra_menu(run: Run) -> list[Json]:
+def spectra_menu(run: PageRun) -> list[Json]:
     """A named figure for each block of the last report, the total first."""
     details = run.history.details
     prefixes = [tag.removesuffix("/method") for tag in details if tag.endswith("/method")]
@@ -31,7 +31,7 @@ def spectra_menu(run: Run) -> list[Json]:
     return choices
 
 
-def other_tags_menu(runs: Sequence[Run]) -> list[Json]:
+def other_tags_menu(runs: Sequence[PageRun]) -> list[Json]:
     """A named figure for each tag that belongs to no layer and is in no other chart."""
     charted = {line.tag + end for panel in TRAINING + NOISE for line in panel.lines for end in ("", "_low", "_high")}
     layers = {prefix for run in runs for prefix in layer_prefixes(run)}

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from curv._logs.history import Series
-from curv._page.sources import Run, latest
+from curv._page.inputs import PageRun, latest
 from curv._page.timeline import not_finite_from
 
 # A label, the tags that can give it, and its format.
@@ -23,7 +23,7 @@ RECENT = 0.9  # of the run
 COLUMNS = ("last step", *(label for label, _, _ in FIGURES))
 
 
-def latest_figures(run: Run) -> dict[str, tuple[str, str]]:
+def latest_figures(run: PageRun) -> dict[str, tuple[str, str]]:
     """The last value of each figure that the log has, as text, with its step if that is long past."""
     figures = {}
     if run.history and run.report is None:
@@ -39,7 +39,7 @@ def latest_figures(run: Run) -> dict[str, tuple[str, str]]:
     return figures
 
 
-def _resolved(run: Run, tag: str) -> Series:
+def _resolved(run: PageRun, tag: str) -> Series:
     """The tag's series, with NaN for each estimate whose interval has no upper end."""
     steps, values = series = run.history[tag]
     if (high := run.history.get(f"{tag}_high")) is None:
@@ -47,7 +47,7 @@ def _resolved(run: Run, tag: str) -> Series:
     return Series(steps, np.where(np.isin(steps, high.steps[np.isfinite(high.values)]), values, np.nan))
 
 
-def remarks(run: Run) -> list[str]:
+def remarks(run: PageRun) -> list[str]:
     """Sentences on what the charts cannot show."""
     history, sentences = run.history, []
     if not history:

@@ -7,7 +7,7 @@ import numpy as np
 
 from curv._logs.history import Series
 from curv._page.charts import ALARM, Json, axis, colour, curve, scale_for, thinned
-from curv._page.sources import Run, latest
+from curv._page.inputs import PageRun, latest
 
 POINTS = 2000
 GAP = 18  # pixels above each panel, where the findings are numbered
@@ -74,7 +74,7 @@ NOISE = (
 )
 
 
-def timeline(runs: Sequence[Run], panels: Sequence[Panel]) -> Json | None:
+def timeline(runs: Sequence[PageRun], panels: Sequence[Panel]) -> Json | None:
     """A figure of the panels that any run has values for, stacked on one step axis; None if there are none."""
     shown = [panel for panel in panels if _series(runs, panel)]
     if not shown:
@@ -95,7 +95,7 @@ def timeline(runs: Sequence[Run], panels: Sequence[Panel]) -> Json | None:
     return {"data": traces, "layout": layout}
 
 
-def not_finite_from(run: Run) -> int | None:
+def not_finite_from(run: PageRun) -> int | None:
     """The step from which the loss stayed NaN or infinite, if it did."""
     for line in TRAINING[0].lines:
         if line.tag in run.history:
@@ -105,18 +105,18 @@ def not_finite_from(run: Run) -> int | None:
     return None
 
 
-def _series(runs: Sequence[Run], panel: Panel) -> list[Series]:
+def _series(runs: Sequence[PageRun], panel: Panel) -> list[Series]:
     return [run.history[line.tag] for run in runs for line in panel.lines if line.tag in run.history]
 
 
-def _last_intervals(runs: Sequence[Run], panel: Panel) -> list[Series]:
+def _last_intervals(runs: Sequence[PageRun], panel: Panel) -> list[Series]:
     """The latest ends of the intervals, which should be in view. Early ones can be very wide."""
     tags = [f"{line.tag}_{end}" for line in panel.lines for end in ("low", "high")]
     ends = [latest(run.history[tag]) for run in runs for tag in tags if tag in run.history]
     return [Series(np.array([step]), np.array([value])) for step, value in ends if value > 0]
 
 
-def _traces(runs: Sequence[Run], panel: Panel) -> list[Json]:
+def _traces(runs: Sequence[PageRun], panel: Panel) -> list[Json]:
     """Colour tells runs apart, or the lines of a lone run."""
     traces: list[Json] = []
     for index, run in enumerate(runs):
@@ -137,7 +137,7 @@ def _traces(runs: Sequence[Run], panel: Panel) -> list[Json]:
     return traces
 
 
-def _band(run: Run, tag: str, ink: str) -> list[Json]:
+def _band(run: PageRun, tag: str, ink: str) -> list[Json]:
     """The interval of an estimate as a shaded area, where it is bounded."""
     if f"{tag}_low" not in run.history or f"{tag}_high" not in run.history:
         return []
@@ -157,7 +157,7 @@ def _band(run: Run, tag: str, ink: str) -> list[Json]:
     return [{"x": x, "y": y, "hoverinfo": "skip", "showlegend": False} | shade]
 
 
-def _value_axis(panel: Panel, runs: Sequence[Run]) -> Json:
+def _value_axis(panel: Panel, runs: Sequence[PageRun]) -> Json:
     """An axis on which a blow-up leaves the chart, instead of flattening all that came before."""
     series = _series(runs, panel) + _last_intervals(runs, panel)
     values = np.concatenate([values for _, values in series])
@@ -177,7 +177,7 @@ def _value_axis(panel: Panel, runs: Sequence[Run]) -> Json:
     return axis(panel.title, scale) | ticks | {"range": [low - margin, high + margin]}
 
 
-def _marks(run: Run, index: int, alone: bool) -> list[Json]:
+def _marks(run: PageRun, index: int, alone: bool) -> list[Json]:
     """A vertical line at each step that a finding names, with the findings' numbers."""
     numbers: dict[int, list[str]] = {}
     for number, finding in enumerate(run.findings, 1):

@@ -56,10 +56,10 @@ class _Wandb:
     """In the script's process, because the values go into the script's own wandb run if it has one."""
 
     def __init__(self, folder: Path, project: str, note: Callable[[str], None]) -> None:
-        from curv._logs.entry import Entry
-        from curv._logs.run_log import chooser
+        from curv._logs.log_entry import Entry
+        from curv._logs.run_log import tag_filter
         from curv._logs.to_wandb import WandbLogger
 
-        logger, is_chosen = WandbLogger(folder, project, lambda text: note(f"found that {text}")), chooser()
+        logger, is_chosen = WandbLogger(folder, project, lambda text: note(f"found that {text}")), tag_filter()
         self.write = lambda step, now, scalars: logger.write(Entry(step, now, dict(scalars)).only(is_chosen))
         self.close = logger.close

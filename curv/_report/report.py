@@ -56,7 +56,7 @@ class Report(Mapping[str, Block]):
 
         Up to 15 parameters get a panel each. More are overlaid, above a profile of their top eigenvalues.
         """
-        from curv._report.figure import report_figure
+        from curv._report.plot import report_figure
 
         return report_figure(self._title(), self._labelled())
 

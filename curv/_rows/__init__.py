@@ -4,14 +4,15 @@ Shapes use these letters throughout: k stacks (one for each cotangent), n exampl
 T positions, and a parameter of P = G·L·R numbers, seen as G matrices of L × R.
 """
 
+from curv._rows.conv_patches import ConvGeometry, Patches
 from curv._rows.factor import Factor
 from curv._rows.joining import Stacks, concatenate, stack
-from curv._rows.patches import Patches, Window
 from curv._rows.precision import coarsest, is_half, tolerance, working_dtype
 from curv._rows.rows import Rows, second_moment
 from curv._rows.terms import DenseTerm, LookupTerm, OuterTerm, Term
 
 __all__ = [
+    "ConvGeometry",
     "DenseTerm",
     "Factor",
     "LookupTerm",
@@ -20,7 +21,6 @@ __all__ = [
     "Rows",
     "Stacks",
     "Term",
-    "Window",
     "coarsest",
     "concatenate",
     "is_half",

@@ -7,26 +7,26 @@ from curv._rows.precision import working_dtype
 from curv._torch import as_real
 
 _CHUNK = 512
-SHORT = 8 * _CHUNK  # numbers, up to which one float32 sum of squares does not drift
+MAX_SINGLE_SUM = 8 * _CHUNK  # numbers, up to which one float32 sum of squares does not drift
 SKETCH_SIZE = 4
 
 
 def sq_norm(tensor: Tensor) -> Tensor:
     """‖tensor‖² in at least float32, for a dense or sparse tensor."""
     values = as_real(tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
-    if values.numel() > SHORT:
-        return folded(values).square_().sum()
+    if values.numel() > MAX_SINGLE_SUM:
+        return chunk_norms(values).square_().sum()
     flat = values.reshape(-1).to(working_dtype(values.dtype))
     return flat.dot(flat)
 
 
-def folded(tensor: Tensor) -> Tensor:
+def chunk_norms(tensor: Tensor) -> Tensor:
     """A new, much shorter vector with the same norm. One sum over millions of float32 values would drift."""
     spare, dtype = tensor.numel() % _CHUNK, working_dtype(tensor.dtype)
     if not spare:
         return torch.linalg.vector_norm(tensor.reshape(-1, _CHUNK), dim=1, dtype=dtype)
     flat = tensor.reshape(-1)
-    return torch.cat([folded(flat[spare:]), flat[:spare]])
+    return torch.cat([chunk_norms(flat[spare:]), flat[:spare]])
 
 
 def squares_of(tensor: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from curv._rows.conv_patches import Patches
 from curv._rows.factor import EVERYTHING, Factor, join
-from curv._rows.patches import Patches
 
 Layout = tuple[int, int, int]  # G, L, R
 STACKS, EXAMPLES, POSITIONS = 0, 1, -1

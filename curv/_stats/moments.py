@@ -15,13 +15,13 @@ def descending_eigenvalues(matrix: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Noise:
+class GradientNoise:
     mean_sq_norm: float  # ‖g‖²
     spectrum: Tensor  # of Σ, descending
     fisher_l2: float
 
     @classmethod
-    def from_gram(cls, gram: Tensor, mean_sq_norm: float) -> "Noise":
+    def from_gram(cls, gram: Tensor, mean_sq_norm: float) -> "GradientNoise":
         """From GGᵀ. ‖g‖² comes apart, because the mean of GGᵀ cancels when g is small."""
         centred = gram - gram.mean(0)
         centred = centred - centred.mean(1, keepdim=True)
@@ -29,7 +29,7 @@ class Noise:
         return cls(mean_sq_norm, descending_eigenvalues(centred) / len(gram), fisher_l2)
 
     @classmethod
-    def from_columns(cls, gradients: Tensor) -> "Noise":
+    def from_columns(cls, gradients: Tensor) -> "GradientNoise":
         """From G itself, for fewer parameters than examples."""
         mean = gradients.mean(0)
         centred = gradients - mean
@@ -37,9 +37,9 @@ class Noise:
         fisher_l2 = float(descending_eigenvalues(sigma + mean.outer(mean))[0])
         return cls(float(mean @ mean), descending_eigenvalues(sigma), fisher_l2)
 
-    def scaled(self, factor: float) -> "Noise":
+    def scaled(self, factor: float) -> "GradientNoise":
         """For gradients that are `factor` times as large."""
-        return Noise(self.mean_sq_norm * factor**2, self.spectrum * factor**2, self.fisher_l2 * factor**2)
+        return GradientNoise(self.mean_sq_norm * factor**2, self.spectrum * factor**2, self.fisher_l2 * factor**2)
 
 
 def lyapunov_spectrum(values: Tensor, sigma: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def lyapunov_spectrum(values: Tensor, sigma: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Measures:
+class CurvatureScalars:
     """The four numbers of H that step and batch sizes rest on. None of them needs its whole spectrum."""
 
     top: float  # ‖H‖₂
@@ -56,14 +56,16 @@ class Measures:
     along_gradient: float  # gᵀHg
     along_noise: float  # tr(HΣ)
 
-    def scaled(self, hessian: float, gradient: float) -> "Measures":
+    def scaled(self, hessian: float, gradient: float) -> "CurvatureScalars":
         """For an H and gradients that are so many times as large."""
         both = hessian * gradient**2
-        return Measures(self.top * hessian, self.trace * hessian, self.along_gradient * both, self.along_noise * both)
+        return CurvatureScalars(
+            self.top * hessian, self.trace * hessian, self.along_gradient * both, self.along_noise * both
+        )
 
 
 @dataclass(frozen=True)
-class Curvature:
+class CurvatureSpectrum:
     """K eigenvalues of H in any order (the other P − K are zero), and the gradients along their eigenvectors."""
 
     values: Tensor
@@ -72,7 +74,7 @@ class Curvature:
     lyapunov: Callable[[Tensor], Tensor] | None  # from a mask of the kept eigenvalues to X's, descending
 
     @classmethod
-    def from_coordinates(cls, values: Tensor, gradients: Tensor) -> "Curvature":
+    def from_coordinates(cls, values: Tensor, gradients: Tensor) -> "CurvatureSpectrum":
         """`gradients` is (n, K), in the eigenbasis."""
         mean = gradients.mean(0)
         centred = gradients - mean
@@ -84,7 +86,7 @@ class Curvature:
         return cls(values, mean, centred.square().mean(0), lyapunov)
 
     @classmethod
-    def from_gram(cls, gram: Tensor, examples: int) -> "Curvature":
+    def from_gram(cls, gram: Tensor, examples: int) -> "CurvatureSpectrum":
         """H = VᵀV, from the Gram matrix of G stacked on V. With VVᵀ = QλQᵀ, the eigenbasis is VᵀQλ^-½."""
         values, vectors = torch.linalg.eigh(gram[examples:, examples:])
         values = values.clamp_min(0)
@@ -92,23 +94,23 @@ class Curvature:
         return cls.from_coordinates(values, gram[:examples, examples:] @ vectors * values.rsqrt().where(resolved, 0))
 
     @classmethod
-    def from_columns(cls, roots: Sequence[Rows], gradients: Tensor) -> "Curvature":
+    def from_columns(cls, roots: Sequence[Rows], gradients: Tensor) -> "CurvatureSpectrum":
         """H = VᵀV itself, for fewer parameters than rows. V is `roots` side by side."""
         values, vectors = torch.linalg.eigh(second_moment(roots))
         return cls.from_coordinates(values.clamp_min(0), gradients @ vectors)
 
     @classmethod
-    def block_diagonal(cls, blocks: Sequence["Curvature"]) -> "Curvature":
+    def block_diagonal(cls, blocks: Sequence["CurvatureSpectrum"]) -> "CurvatureSpectrum":
         values, mean, variance = map(torch.cat, zip(*((b.values, b.mean, b.variance) for b in blocks), strict=True))
         return cls(values, mean, variance, None)
 
-    def measures(self) -> Measures:
+    def measures(self) -> CurvatureScalars:
         values = self.values
         numbers = values.max(), values.sum(), values @ self.mean.square(), values @ self.variance
-        return Measures(*torch.stack(numbers).tolist())
+        return CurvatureScalars(*torch.stack(numbers).tolist())
 
-    def scaled(self, hessian: float, gradient: float) -> "Curvature":
+    def scaled(self, hessian: float, gradient: float) -> "CurvatureSpectrum":
         """For an H and gradients that are so many times as large."""
         solve = self.lyapunov
         lyapunov = None if solve is None else lambda kept: solve(kept) * (gradient**2 / hessian)
-        return Curvature(self.values * hessian, self.mean * gradient, self.variance * gradient**2, lyapunov)
+        return CurvatureSpectrum(self.values * hessian, self.mean * gradient, self.variance * gradient**2, lyapunov)

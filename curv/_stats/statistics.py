@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from curv._rows import is_half, tolerance
-from curv._stats.moments import Curvature, Measures, Noise
+from curv._stats.moments import CurvatureScalars, CurvatureSpectrum, GradientNoise
 
 _FLOAT64 = tolerance(torch.float64)
 
@@ -29,7 +29,7 @@ def _largest(values: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Settings:
+class StatisticsOptions:
     rcond: float
     lmb: float
     precision: torch.dtype  # the coarsest type that the model computed in
@@ -39,10 +39,10 @@ class Settings:
 class Quantities:
     """The shared parts of the statistics. Those that serve as divisors raise if they are only rounding."""
 
-    noise: Noise
-    curvature: Curvature
-    measures: Measures  # those of `curvature`, or better ones if that is approximate
-    settings: Settings
+    noise: GradientNoise
+    curvature: CurvatureSpectrum
+    measures: CurvatureScalars  # those of `curvature`, or better ones if that is approximate
+    settings: StatisticsOptions
     examples: int
     size: int
     param_sq_norm: float

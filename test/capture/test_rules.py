@@ -13,7 +13,7 @@ from torch import nn
 
 import curv
 from curv._capture import check, rules
-from curv._rows import patches
+from curv._rows import conv_patches
 
 
 def assert_fast(layer, inputs):
@@ -82,7 +82,7 @@ def assert_convolved(layer, inputs, channels_last, fewest_channels):
     expected = torch.stack([torch.autograd.grad(loss, reference.weight)[0] for loss in losses])
     inputs = inputs.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else inputs
     batch = inputs.float(), targets.float()
-    with mock.patch.multiple(patches, _FEWEST_CHANNELS=fewest_channels, _FEWEST_POSITIONS=1):
+    with mock.patch.multiple(conv_patches, _FEWEST_CHANNELS=fewest_channels, _FEWEST_POSITIONS=1):
         found = curv.per_example_grads(layer, batch, F.mse_loss, check=False)["weight"]
         assert curv.analyze(layer, batch, F.mse_loss, samples=1)["weight"].route == "fast"
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-5 * float(expected.abs().max()))

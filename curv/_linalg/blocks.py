@@ -123,7 +123,7 @@ def block_of(roots: Rows, expand: bool, factored: bool) -> KroneckerBlock | LowR
     return KroneckerBlock(KroneckerFactors.of(roots, expand))
 
 
-class Spectrum:
+class BlockDiagonalMatrix:
     def __init__(self, blocks: Sequence[KroneckerBlock | LowRankBlock], sizes: list[int]) -> None:
         self.blocks, self._sizes = blocks, sizes
 

@@ -13,15 +13,15 @@ import numpy as np
 from curv._checks import Finding
 from curv._checks.verdict import RunVerdict, Verdict
 from curv._errors import InputError
-from curv._logs.entry import Entry, tagged_blocks
 from curv._logs.folders import FILE_NAME, rank_logs
 from curv._logs.history import History, Series
+from curv._logs.log_entry import Entry, tagged_blocks
 from curv._report.report import Report, load_report
 from curv._tune.result import Tuning, load_tuning
 
 
 @dataclass
-class Run:
+class PageRun:
     """A log, or a saved `report` in the form of a log with one step."""
 
     name: str
@@ -42,21 +42,21 @@ class Run:
         return [finding.step for finding in self.findings if finding.step is not None]
 
 
-def read_sources(sources: Sequence[Path]) -> tuple[list[Run], dict[str, Tuning]]:
+def read_sources(sources: Sequence[Path]) -> tuple[list[PageRun], dict[str, Tuning]]:
     """The runs, and the results of `tune` by name: one for each file, and for each log in or under each folder."""
     files = list(dict.fromkeys(file for source in sources for file in _files(source)))
     if not files:
         raise InputError("name at least one log folder or saved result")
     read = {name: _read(file, name) for file, name in zip(files, _names(files), strict=True)}
-    runs = [each for each in read.values() if isinstance(each, Run)]
+    runs = [each for each in read.values() if isinstance(each, PageRun)]
     return runs, {name: each for name, each in read.items() if isinstance(each, Tuning)}
 
 
-def runs_in(verdict: Verdict, folder: Path) -> list[Run]:
+def runs_in(verdict: Verdict, folder: Path) -> list[PageRun]:
     """The runs of a verdict on this folder, each with the script's failure."""
     names = _names([folder / run.folder / FILE_NAME for run in verdict.runs])
     failed = (replace(run, failure=verdict.failure) for run in verdict.runs)
-    return [Run(name, run.history, run) for name, run in zip(names, failed, strict=True)]
+    return [PageRun(name, run.history, run) for name, run in zip(names, failed, strict=True)]
 
 
 def latest(series: Series, step: int | None = None) -> tuple[int, float]:
@@ -87,13 +87,13 @@ def _names(files: list[Path]) -> list[str]:
     return [os.path.relpath(path, above).encode(errors="replace").decode() for path in paths]
 
 
-def _read(file: Path, name: str) -> Run | Tuning:
+def _read(file: Path, name: str) -> PageRun | Tuning:
     if file.suffix == ".jsonl":
         verdict = RunVerdict.of(rank_logs(file.parent) if file.name == FILE_NAME else {0: file}, ".")
-        return Run(name, verdict.history, verdict)
+        return PageRun(name, verdict.history, verdict)
     if file.suffix == ".npz" or zipfile.is_zipfile(file):
         report = load_report(file)
-        return Run(name, _as_history(report), report=report)
+        return PageRun(name, _as_history(report), report=report)
     if file.suffix == ".json":
         return load_tuning(file)
     try:

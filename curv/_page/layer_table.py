@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from curv._logs.entry import tag_name
 from curv._logs.glossary import MEANINGS
+from curv._logs.log_entry import tag_name
 from curv._page.charts import Json, plain_text, thinned
-from curv._page.sources import Run, latest
+from curv._page.inputs import PageRun, latest
 
 # In the order of preference: the table takes the first few that the log has.
 STATISTICS = {
@@ -30,13 +30,13 @@ MOST_COLUMNS = 5
 POINTS_IN_ALL = 100_000
 
 
-def layer_prefixes(run: Run) -> list[str]:
+def layer_prefixes(run: PageRun) -> list[str]:
     """The start of the tags of each layer or parameter, in the log's order."""
     split = (tag.rpartition("/") for tag in run.history)
     return list(dict.fromkeys(prefix for prefix, _, name in split if name in STATISTICS and prefix not in WHOLES))
 
 
-def layer_table(run: Run) -> Json | None:
+def layer_table(run: PageRun) -> Json | None:
     """The columns and the ranked rows, or None for a log without layers.
 
     Values are the last up to the first finding's step, since later ones show where the damage spread. Layers that
@@ -62,7 +62,7 @@ def layer_table(run: Run) -> Json | None:
     }
 
 
-def _row(run: Run, prefix: str, columns: list[str], step: int | None, points: int) -> Json:
+def _row(run: PageRun, prefix: str, columns: list[str], step: int | None, points: int) -> Json:
     name = tag_name(prefix)
     values, courses = [], []
     for column in columns:
