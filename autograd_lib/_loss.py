@@ -29,9 +29,15 @@ def couples_examples(seeds: Mapping[graph.Edge, Tensor], outputs: Collection[gra
         for masks in zip(*map(halves, slopes), strict=True):
             vectors = {graph.edge_of(s): torch.randn_like(s) * mask for s, mask in zip(slopes, masks, strict=True)}
             with torch.no_grad():
-                if any(product[~masks[0].flatten()].nan_to_num().any() for product in _gradients(vectors, outputs)):
+                if any(_reaches_others(product, masks[0].flatten()) for product in _gradients(vectors, outputs)):
                     return True
     return False
+
+
+def _reaches_others(product: Tensor, rows: Tensor) -> bool:
+    """Whether a Hessian-vector product is above rounding outside `rows`. The terms of `x.norm() ** 2` only cancel."""
+    tolerance, values = torch.finfo(product.dtype).eps ** 0.5, product.nan_to_num(0, 0, 0).float()
+    return bool(values[~rows].norm() > tolerance * values[rows].norm() / values.numel() ** 0.5)
 
 
 def _gradients(seeds: Mapping[graph.Edge, Tensor], outputs: Collection[graph.Edge]) -> list[Tensor]:

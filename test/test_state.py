@@ -2,9 +2,11 @@
 
 import copy
 import itertools
+from collections import Counter, OrderedDict, deque
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -205,6 +207,75 @@ def test_averages_that_an_optimizers_hooks_update():
     tune(model, data(), F.mse_loss, optimizer)
     assert_same((state_of(model, averaged), (own.shadow, own.updates, assigned, begun)), before)
     assert rates
+
+
+def test_averages_in_numpy_lists_and_slots_and_their_counters():
+    class Shadow:
+        __slots__ = ("bias", "updates")
+
+    def update(*_):
+        nonlocal steps
+        steps, counts["steps"], shadow.updates = steps + 1, counts["steps"] + 1, shadow.updates + 1
+        shadow.bias.lerp_(model[0].bias.detach(), 0.1)
+        flat[:] = 0.9 * flat + 0.1 * nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+        by_name["bias"] = by_name["bias"] + model[0].bias.detach().numpy()
+        for kept in (latest, every):
+            kept.append(copy.deepcopy(model.state_dict()))
+
+    def state():
+        return copy.deepcopy((steps, counts, shadow.updates, shadow.bias, flat, by_name, list(latest), every, summed))
+
+    model, shadow, steps, counts = network(), Shadow(), 7, {"steps": 7}
+    shadow.bias, shadow.updates, summed = torch.zeros(4), 7, torch.zeros(4)
+    flat, by_name, latest, every = np.zeros(21), {"bias": np.zeros(4)}, deque([model.state_dict()], 2), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer.register_step_post_hook(update)
+    model[0].bias.register_hook(lambda gradient: summed.add_(gradient) * 0 + gradient)
+    before = state()
+    tune(model, data(), F.mse_loss, optimizer)
+    assert_same(state(), before)
+
+
+@every_call
+def test_a_step_that_counts_clears_the_gradients_and_freezes_a_layer(call):
+    def step(batch):
+        nonlocal steps
+        steps += 1
+        model.zero_grad(set_to_none=False)
+        teacher.requires_grad_(False)
+        model.seen.add(1), model.by_size.update(a=1), model.cache.update(a=1)
+        np.add(centre, 1, out=centre)
+        return F.mse_loss(model(batch[0]), batch[1] + teacher(batch[0]))
+
+    model, teacher, steps, centre = network(), network(), 7, np.zeros(4)
+    model.seen, model.by_size, model.cache = set(), Counter(), OrderedDict()
+    F.mse_loss(model(data()[0]), data()[1]).backward()
+    before = state_of(model, teacher)
+    call(model, data(), training_step=step)
+    assert_same(state_of(model, teacher), before)
+    assert steps == 7 and not (centre.any() or model.seen or model.by_size or model.cache)
+    assert all(parameter.requires_grad for parameter in teacher.parameters())
+
+
+@pytest.mark.parametrize("name", ["optimizer", "base_optimizer"])
+def test_a_wrapper_is_tuned_with_its_own_update_and_the_inner_optimizer_is_restored(name):
+    class Twice(torch.optim.Optimizer):
+        """Like Lookahead and SAM, it shares its groups with the optimizer inside it."""
+
+        def __init__(self, inner):
+            vars(self).update({name: inner}, param_groups=inner.param_groups, state={}, defaults={})
+
+        def step(self):
+            getattr(self, name).step(), getattr(self, name).step()
+
+    def curves(optimizer, factor):
+        result = tune(model, data(), F.mse_loss, optimizer)
+        return {b.learning_rate * factor: b.losses[-1] for b in result.branches if b.batch_size == 16}
+
+    model = network()
+    inner = torch.optim.SGD(model.parameters(), 1 / 32)
+    wrapped, plain = curves(Twice(inner), 2), curves(torch.optim.SGD(model.parameters(), 1 / 16), 1)
+    assert wrapped == pytest.approx(plain, rel=1e-3) and inner.param_groups[0]["lr"] == 1 / 32
 
 
 def test_an_optimizer_that_assigns_to_data_gets_the_advice_of_one_that_does_not():

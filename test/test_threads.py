@@ -61,7 +61,7 @@ CALLS = {
 @pytest.fixture
 def _alone(monkeypatch):
     """Whatever threads the test runner has."""
-    monkeypatch.setattr(random_state, "_has_other_threads", lambda: False)
+    monkeypatch.setattr(random_state, "has_other_threads", lambda: False)
 
 
 def run(call, meanwhile=lambda: None):
@@ -76,14 +76,14 @@ def run(call, meanwhile=lambda: None):
 def test_another_thread_draws_what_it_would_have_and_the_result_is_the_same(call, begins, monkeypatch):
     monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
     with monkeypatch.context() as patch:
-        patch.setattr(random_state, "_has_other_threads", lambda: False)
+        patch.setattr(random_state, "has_other_threads", lambda: False)
         expected = run(call)
     drawn = []
     with ThreadPoolExecutor(1) as pool:
         if begins == "before":
             pool.submit(int).result()
         else:
-            monkeypatch.setattr(random_state, "_has_other_threads", lambda: bool(drawn))
+            monkeypatch.setattr(random_state, "has_other_threads", lambda: bool(drawn))
         result = run(call, lambda: drawn.append(pool.submit(draw).result()))
     drawn.append(draw())
     assert_close(result, expected, rtol=0, atol=0)
@@ -107,11 +107,11 @@ def test_a_thread_that_starts_after_the_call_drew_finds_the_generators_as_they_w
 
 
 @pytest.fixture
-def _in_company(monkeypatch):
-    monkeypatch.setattr(random_state, "_has_other_threads", lambda: True)
+def _with_other_threads(monkeypatch):
+    monkeypatch.setattr(random_state, "has_other_threads", lambda: True)
 
 
-@pytest.mark.usefixtures("_in_company")
+@pytest.mark.usefixtures("_with_other_threads")
 def test_private_draws_are_those_of_the_global_generators():
     def draws():
         x = torch.ones(4, 3, 8)
@@ -127,7 +127,7 @@ def test_private_draws_are_those_of_the_global_generators():
     assert_close(private, draws(), rtol=0, atol=0)
 
 
-@pytest.mark.usefixtures("_in_company")
+@pytest.mark.usefixtures("_with_other_threads")
 def test_a_checkpoint_repeats_its_dropout():
     x = torch.ones(64, requires_grad=True)
     with draws_undone(CPU):
@@ -147,7 +147,7 @@ def test_the_users_own_generators_are_rewound_unless_another_thread_may_share_th
     def loss(output, y):
         return F.mse_loss(output, y + sum(draw_from(*own)))
 
-    monkeypatch.setattr(random_state, "_has_other_threads", lambda: not alone)
+    monkeypatch.setattr(random_state, "has_other_threads", lambda: not alone)
     own = generators()
     level(nn.Linear(3, 1), (torch.randn(12, 3), torch.randn(12, 1)), loss)
     assert [a == b for a, b in zip(draw_from(*own), draw_from(*generators()), strict=True)] == [alone] * 4
@@ -169,7 +169,7 @@ class Augmented:
         return np.random.mtrand._rand.rand()  # as scipy and `from numpy.random import rand` reach it
 
 
-@pytest.mark.usefixtures("_in_company")
+@pytest.mark.usefixtures("_with_other_threads")
 @pytest.mark.filterwarnings("ignore:.*(fork|worker)")
 def test_a_loaders_workers_seed_their_own_generators():
     with draws_undone(CPU):

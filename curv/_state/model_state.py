@@ -1,8 +1,8 @@
 """Running a user's model and leaving it as found."""
 
 import operator
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from curv._state.reachable import Reachable
 from curv._state.undo_log import UndoLog
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_CONTAINERS = list, dict, defaultdict, deque
+_CONTAINERS = list, dict, set, OrderedDict, Counter, defaultdict, deque
 
 
 def _may_change_in_place(name: str, value: Any) -> bool:
@@ -57,7 +57,7 @@ class ModelState:
             if tensor is not None
         ] + self._outside.tensors
         has_attention = any(isinstance(module, nn.MultiheadAttention) and not module.training for module in modules)
-        self.undo_log = UndoLog(self.tensors, self._outside.variables, has_attention)
+        self.undo_log = UndoLog(self.tensors, self._outside, has_attention)
         for module in modules:
             if not isinstance(_torch.own_parameters(module), dict):  # TorchScript's writes cannot be watched
                 for parameter in module.parameters(recurse=False):
@@ -103,3 +103,23 @@ class ModelState:
                 del _torch.own_buffers(module)[name]
             for name, buffer in buffers.items():
                 _torch.own_buffers(module)[name] = stand_in(buffer)
+
+
+@contextmanager
+def gradients_set_aside(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Within this, `.grad` starts as None. Afterwards it is put back, and so is `requires_grad`.
+
+    A training step may call `zero_grad` or freeze a layer."""
+    saved = [(tensor, tensor.requires_grad, tensor.grad) for tensor in tensors if tensor.is_leaf]
+    try:
+        for tensor, _, gradient in saved:
+            if gradient is not None:
+                tensor.grad = None
+        yield
+    finally:
+        for tensor, requires_grad, gradient in saved:
+            if tensor.is_leaf:  # unless the step added an activation to it in place
+                if tensor.requires_grad != requires_grad:
+                    tensor.requires_grad_(requires_grad)
+                if tensor.grad is not gradient:
+                    tensor.grad = gradient

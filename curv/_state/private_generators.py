@@ -2,6 +2,7 @@
 
 torch's CPU operations are redirected by a thread-local dispatch key, which only random operations have a kernel for.
 The functions of `random` and `numpy.random` are replaced by wrappers that look at the calling thread.
+An accelerator's fused kernels take no generator, so draws there are only counted.
 """
 
 import copy
@@ -37,11 +38,22 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_device_draws = 0
 
 
 def current() -> Generators:
     """The generators that this thread draws from."""
     return _thread.generators
+
+
+def device_draws() -> int | None:
+    """How often an accelerator's generator was used within `redirected`. None outside, where uses are not counted."""
+    return None if _thread.generators is GLOBAL else _device_draws
+
+
+def count_device_draw() -> None:
+    global _device_draws
+    _device_draws += 1
 
 
 @contextmanager
@@ -71,7 +83,7 @@ if hasattr(os, "register_at_fork"):  # a DataLoader's worker seeds its own globa
 @SharedPatch
 @contextmanager
 def _wrapped_functions() -> Iterator[None]:
-    register_redirection(_torch_generator)
+    register_redirection(_torch_generator, count_device_draw)
     with ExitStack() as undo:
         for owner, name, original, wrapper in _wrappers():
             if getattr(owner, name) is original:

@@ -1,7 +1,8 @@
-"""Repeating curv's own random draws, without changing the user's or repeating another thread's.
+"""Saves and restores random state, so that curv can repeat its own draws without repeating another thread's.
 
 While a thread is alone, it draws from the global generators, which are rewound afterwards. Once there is another
-thread, it draws from private copies, and the global generators of the CPU are never set.
+thread, it draws from private copies, and the global generators of the CPU are never set. An accelerator's generator
+has no private copy. It is then rewound only if this thread drew from it.
 """
 
 import random
@@ -14,9 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from curv._state import private_generators
-from curv._tree import map_branches
 
 GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
 # The modules whose threads run no user code and draw nothing.
@@ -24,7 +25,7 @@ _NEVER_DRAW = "tqdm.", "multiprocessing.queues", "torch.utils.data._utils.pin_me
 
 
 class _Thread(threading.local):
-    is_replaying = False
+    is_inside_call = False
 
 
 _thread = _Thread()
@@ -38,12 +39,13 @@ class RandomState:
         self._torch, self._python = generators.torch.get_state(), generators.python.getstate()
         self._numpy = generators.numpy.get_state(legacy=False)
         self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self._device_draws = private_generators.device_draws()
 
     def restore(self) -> None:
         """Rewind to this state. Call it only within `draws_undone`, as in an open workload."""
         self._set_on_cpu()
         if self._has_moved_on_device():
-            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+            _set_on_device(self._on_device, self._device)
 
     def _set_on_cpu(self) -> None:
         generators = private_generators.current()
@@ -52,15 +54,17 @@ class RandomState:
         generators.numpy.set_state(self._numpy)
 
     def _has_moved_on_device(self) -> bool:
-        if self._on_device is None:
+        """False if only other threads can have moved it."""
+        draws = private_generators.device_draws()
+        if self._on_device is None or (draws is not None and draws == self._device_draws):
             return False
         return not torch.equal(self._on_device, torch.get_device_module(self._device).get_rng_state(self._device))
 
     def is_current(self) -> bool:
         """Whether nothing was drawn since. Within `draws_undone`, other threads' draws on the CPU do not count."""
-        now = RandomState(torch.device("cpu"))
-        same = torch.equal(self._torch, now._torch) and self._python == now._python
-        return same and _comparable(self._numpy) == _comparable(now._numpy) and not self._has_moved_on_device()
+        now = private_generators.current()
+        same = torch.equal(self._torch, now.torch.get_state()) and self._python == now.python.getstate()
+        return same and _is_same(self._numpy, now.numpy.get_state(legacy=False)) and not self._has_moved_on_device()
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
@@ -74,10 +78,10 @@ class RandomState:
 def draws_undone(device: torch.device, others: Iterable[Any] = ()) -> Iterator[None]:
     """Afterwards the global generators are as if this thread had drawn nothing.
 
-    So are the user's `others`, unless there is another thread, which may have drawn from them."""
+    So are the user's own generators in `others`, unless there is another thread, which may have drawn from them."""
     found, rewinders = RandomState(device), list(map(rewinder, others))
     with ExitStack() as stack:
-        if not _thread.is_replaying:
+        if not _thread.is_inside_call:
             stack.enter_context(_apart_from_other_threads(found))
         try:
             yield
@@ -100,7 +104,12 @@ def seed_torch(seed: int, device: torch.device) -> None:
     """Within `draws_undone`, seed torch's draws on the CPU and on this device alone."""
     private_generators.current().torch.manual_seed(seed)
     if device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        _set_on_device(torch.Generator(device).manual_seed(seed).get_state(), device)
+
+
+def _set_on_device(state: Tensor | None, device: torch.device) -> None:
+    private_generators.count_device_draw()
+    torch.get_device_module(device).set_rng_state(state, device)
 
 
 @contextmanager
@@ -119,21 +128,22 @@ def _apart_from_other_threads(found: RandomState) -> Iterator[None]:
 
     with ExitStack() as stack:
         try:
-            _thread.is_replaying = True
-            if _has_other_threads():
+            _thread.is_inside_call = True
+            if has_other_threads():
                 stack.enter_context(private_generators.redirected())
                 found._set_on_cpu()
+                found._device_draws = private_generators.device_draws()
             else:
                 threading.Thread.start = start_thread  # type: ignore[method-assign, assignment]
             yield
         finally:
-            _thread.is_replaying = is_open = False
+            _thread.is_inside_call = is_open = False
             if threading.Thread.start is start_thread:  # unless a library has wrapped it meanwhile
                 threading.Thread.start = start  # type: ignore[method-assign]
 
 
-def _has_other_threads() -> bool:
-    """`threading` does not list the threads that other libraries start, but they have frames."""
+def has_other_threads() -> bool:
+    """Whether a thread exists that may run user code. Those that `threading` does not list have frames too."""
     harmless = {thread.ident for thread in threading.enumerate() if _never_draws(thread)}
     return bool(sys._current_frames().keys() - harmless - {threading.get_ident()})
 
@@ -143,6 +153,8 @@ def _never_draws(thread: threading.Thread) -> bool:
     return str(getattr(code, "__module__", "")).startswith(_NEVER_DRAW)
 
 
-def _comparable(state: Any) -> Any:
-    """NumPy's state is a dict with arrays in it."""
-    return state.tobytes() if isinstance(state, np.ndarray) else map_branches(_comparable, state, records=False)
+def _is_same(state: Any, other: Any) -> bool:
+    """Compares two states of a NumPy generator, which are dicts with arrays in them."""
+    if isinstance(state, dict):
+        return state.keys() == other.keys() and all(_is_same(state[key], other[key]) for key in state)
+    return state.tobytes() == other.tobytes() if isinstance(state, np.ndarray) else state == other

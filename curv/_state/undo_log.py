@@ -6,33 +6,21 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from curv._state.reachable import Variables
+from curv._state.random_state import has_other_threads
+from curv._state.reachable import Reachable
+from curv._state.variables import Variables
 from curv._torch import SharedPatch, function_modes, storage_of
 from curv._tree import tensors_in
 
-_IN_PLACE_OPERATORS = frozenset(
-    f"__i{name}__"
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    )
-)
+_ARITHMETIC = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+_IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in _ARITHMETIC)
+_SMALL_ARRAY_BYTES, _SMALL_ARRAYS = 2**16, 64
 
 
 def overwrites(function: Any) -> bool:
@@ -73,12 +61,28 @@ class TensorCopy:
         self._tensor.data = self._data
 
 
-class UndoLog(TorchFunctionMode):
-    """Within `recording`, each of `tensors` is copied before its first change, and assigned `variables` are noted."""
+def _state_arrays(arrays: list[np.ndarray], tensors: list[Tensor]) -> list[np.ndarray]:
+    """The arrays to copy in advance, since NumPy's writes cannot be watched. The others are taken for data.
 
-    def __init__(self, tensors: list[Tensor], variables: list[Variables], has_attention: bool) -> None:
+    They have the size of a parameter or of all together, as an average of the weights does. Or they are small, and no
+    other thread exists that could be filling them."""
+    if not (arrays := [array for array in arrays if array.flags.writeable]):
+        return []
+    sizes = {id(t): t.numel() for t in tensors if isinstance(t, nn.Parameter) and not nn.parameter.is_lazy(t)}
+    like_weights = {*sizes.values(), sum(sizes.values())}
+    small = [] if has_other_threads() else [array for array in arrays if array.nbytes <= _SMALL_ARRAY_BYTES]
+    return [array for array in arrays if array.size in like_weights][: 8 * len(sizes)] + small[:_SMALL_ARRAYS]
+
+
+class UndoLog(TorchFunctionMode):
+    """Within `recording`, each of `tensors` is copied before its first change, and assignments are noted.
+
+    The variables and NumPy arrays are those of `outside`."""
+
+    def __init__(self, tensors: list[Tensor], outside: Reachable, has_attention: bool) -> None:
         super().__init__()
-        self._tensors, self._variables = tensors, variables
+        self._tensors, self._variables = tensors, outside.variables
+        self._arrays = [(array, array.copy()) for array in _state_arrays(outside.arrays, tensors)]
         self._copies: dict[int, TensorCopy] = {}
         self._assigned: dict[tuple[int, Any], tuple[Variables, Any]] = {}
         self._has_attention, self._has_copied_all = has_attention, False
@@ -138,8 +142,11 @@ class UndoLog(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def undo(self) -> None:
+        """Put back all that was recorded. The copies are kept, so it can be called after each pass."""
         for copy in reversed(self._copies.values()):  # where tensors overlap, the oldest copy wins
             copy.restore()
+        for array, values in self._arrays:
+            np.copyto(array, values)
         while self._assigned:
             (_, key), (variables, value) = self._assigned.popitem()
             variables.write(key, value)

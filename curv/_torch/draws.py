@@ -16,10 +16,13 @@ def redirect_draws(enabled: bool) -> None:
 
 
 @cache
-def register_redirection(generator: Callable[[], torch.Generator]) -> list[torch.library.Library]:
-    """Have random operators on the CPU default to `generator()`. Unlike a dispatch mode, it slows no other operator.
+def register_redirection(
+    generator: Callable[[], torch.Generator], on_device: Callable[[], None]
+) -> list[torch.library.Library]:
+    """Have random operators on the CPU default to `generator()`, and those on other devices call `on_device()`.
 
-    The kernels stay registered, since removing one is unsafe while other threads run."""
+    Unlike a dispatch mode, it slows no other operator. The kernels stay registered, since removing one is unsafe
+    while other threads run."""
 
     def kernel(operator: Any, position: int, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if keys.has(torch.DispatchKey.CPU):
@@ -27,14 +30,30 @@ def register_redirection(generator: Callable[[], torch.Generator]) -> list[torch
                 args = *args[:position], args[position] or generator(), *args[position + 1 :]
             else:
                 kwargs["generator"] = kwargs.get("generator") or generator()
+        else:
+            on_device()
+        return operator.redispatch(keys.remove(_SPARE_KEY), *args, **kwargs)
+
+    def dropout_kernel(operator: Any, position: int, name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not keys.has(torch.DispatchKey.CPU) and (args[position] if len(args) > position else kwargs.get(name)):
+            on_device()
         return operator.redispatch(keys.remove(_SPARE_KEY), *args, **kwargs)
 
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
     for schema in torch._C._jit_get_all_schemas():
         names = [argument.name for argument in schema.arguments] if schema.name.startswith("aten::") else []
-        if "generator" in names and "device" not in names:  # a factory such as `rand` calls one of the others
-            packet = getattr(torch.ops.aten, schema.name.removeprefix("aten::"))
-            operator = getattr(packet, schema.overload_name or "default")
+        rates = [
+            name for name in names if name in ("dropout", "dropout_p") or (name == "p" and "dropout" in schema.name)
+        ]
+        if "device" in names or not ("generator" in names or rates):  # a factory such as `rand` calls one of the others
+            continue
+        operator = getattr(
+            getattr(torch.ops.aten, schema.name.removeprefix("aten::")), schema.overload_name or "default"
+        )
+        if "generator" in names:
             aten.impl(operator, partial(kernel, operator, names.index("generator")), _SPARE_KEY_NAME, with_keyset=True)
+        else:  # fused dropout, attention and RNNs take no generator
+            fused = partial(dropout_kernel, operator, names.index(rates[0]), rates[0])
+            aten.impl(operator, fused, _SPARE_KEY_NAME, with_keyset=True)
     return [everything, aten]

@@ -14,9 +14,10 @@ from curv._budget import Budget, Deadline, OutOfTime
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._options import bound, integer
+from curv._state.model_state import gradients_set_aside
 from curv._tune.advice import advice, no_advice
 from curv._tune.feed import CPU, Feed, joined, looks_sorted, regrouped
-from curv._tune.optimizers import Optimizers, configured_by
+from curv._tune.optimizer_set import OptimizerSet, configured_by
 from curv._tune.result import Tuning
 from curv._tune.runner import Request, Runner, Weights
 from curv._tune.search import SHORTEST_BRANCH, Search
@@ -76,10 +77,10 @@ def tune(
                 raise InputError(
                     "SyncBatchNorm would join ranks that are on different branches. Tune before converting."
                 )
-            optimizers = Optimizers(configured_by(workload.model) if optimizer is None else optimizer, workload.model)
+            optimizers = OptimizerSet(configured_by(workload.model) if optimizer is None else optimizer, workload.model)
             room = _room(optimizers, Budget(memory_limit, workload.device), offload and workload.device != CPU)
             workload.keeps_tf32 = True
-            workload.also_restore([clipping, *optimizers.attachments()], ignored=optimizers.each)
+            workload.also_restore([clipping, *optimizers.hooks()], ignored=optimizers.state.optimizers)
             weights = _borrow(stack, workload, optimizers, offload)
             workload.state.undo_log.keep_all_within(min(room / 4, _ALWAYS_COPIED))
             feed = Feed(workload, data, (room if workload.device == CPU else Budget(None, CPU).limit) / 4, deadline)
@@ -166,11 +167,11 @@ def _clipping(clip: float | Clip | None) -> Clip:
     return partial(nn.utils.clip_grad_norm_, max_norm=clip)
 
 
-def _room(optimizers: Optimizers, budget: Budget, offload: bool) -> float:
+def _room(optimizers: OptimizerSet, budget: Budget, offload: bool) -> float:
     """The bytes that are left for activations and data."""
     weights = sum(parameter.nbytes for parameter in optimizers.parameters)
     average = sum(parameter.numel() * max(parameter.element_size(), 4) for parameter in optimizers.parameters)
-    own_state = sum(tensor.nbytes for tensor in optimizers.own_state())
+    own_state = sum(tensor.nbytes for tensor in optimizers.state.tensors())
     branch = weights + (own_state or 2 * weights)  # its gradients and its optimizer's state
     needed = branch - own_state if offload else branch + 2 * weights + average
     remedy = "Train fewer parameters" if offload else "Pass `offload=True` to keep them off the accelerator"
@@ -178,15 +179,12 @@ def _room(optimizers: Optimizers, budget: Budget, offload: bool) -> float:
     return budget.limit - needed
 
 
-def _borrow(stack: ExitStack, workload: Workload, optimizers: Optimizers, offload: bool) -> Weights:
+def _borrow(stack: ExitStack, workload: Workload, optimizers: OptimizerSet, offload: bool) -> Weights:
     """Arrange that closing `stack` puts everything back."""
     stack.enter_context(workload)
     workload.state.reset_with_cloned_buffers()
-    for tensor in {*workload.state.tensors, *optimizers.parameters}:
-        if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
-            stack.callback(setattr, tensor, "grad", tensor.grad)
-            tensor.grad = None
-    stack.enter_context(optimizers.borrowed(offload))
+    stack.enter_context(gradients_set_aside(optimizers.parameters))  # some may be outside the model
+    stack.enter_context(optimizers.state.restored_afterwards(offload))
     return Weights(optimizers.parameters, workload.state.undo_log, offload)
 
 
@@ -209,15 +207,16 @@ def _announce(progress: tqdm, request: Request) -> None:
 
 
 def _notes(
-    model: nn.Module, data: Any, first: Batch, optimizers: Optimizers, horizon: int | None, ranks: Ranks
+    model: nn.Module, data: Any, first: Batch, optimizers: OptimizerSet, horizon: int | None, ranks: Ranks
 ) -> list[str]:
     in_order = isinstance(getattr(getattr(data, "batch_sampler", None), "sampler", None), SequentialSampler)
     scheduled = "The advised rate is a constant one, and your scheduler will overwrite `lr`: build it anew to use it."
+    near_zero = "The schedule is near zero now, so the rates before scheduling were taken as yours."
     notes = {
         "The loader does not shuffle, and branches see only its start. If the data is sorted, shuffle it.": in_order,
         "The data looks sorted, and branches read it in its order. Shuffle it, and tune again.": looks_sorted(first),
         scheduled: optimizers.scheduled,
-        "The schedule is near zero now, so the rates before scheduling were taken as yours.": optimizers.unwound,
+        near_zero: optimizers.uses_initial_rates,
         "Pass `horizon=`, the steps that remain in your run: longer runs take larger batches.": horizon is None,
         "The model is in eval mode, and was trained so. Call `model.train()` if your loop does.": not model.training,
         f"Sizes are over all {ranks.count} ranks, and seconds leave out their communication.": ranks.count > 1,

@@ -18,7 +18,7 @@ from curv._errors import InputError, MemoryLimitError, from_signal_handler, is_o
 from curv._state.random_state import RandomState
 from curv._state.undo_log import UndoLog
 from curv._tune.feed import CPU, Feed, joined, regrouped
-from curv._tune.optimizers import Optimizers
+from curv._tune.optimizer_set import OptimizerSet
 from curv._tune.survey import Survey
 from curv._workload import Batch, Workload
 
@@ -119,7 +119,7 @@ def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
 @dataclass
 class Runner:
     workload: Workload
-    optimizers: Optimizers
+    optimizers: OptimizerSet
     weights: Weights
     feed: Feed
     survey: Survey

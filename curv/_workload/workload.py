@@ -15,7 +15,7 @@ from curv import _torch
 from curv._errors import InputError, attempt
 from curv._graph.grouping import GUESSES
 from curv._rows import working_dtype
-from curv._state.model_state import ModelState
+from curv._state.model_state import ModelState, gradients_set_aside
 from curv._state.random_state import RandomState, draws_undone, rewinder
 from curv._state.reachable import Reachable
 from curv._tree import branches, tensors_in
@@ -106,9 +106,9 @@ class Workload:
         self._step_loss = StepLoss(self.model, self.parameters, dtype, self._lead_to_loss)
         self.by_outputs = self._output_loss is not None  # until the loss turns out to need more
 
-    def also_restore(self, roots: Iterable[Any], ignored: Iterable[Any]) -> None:
-        """From the next `with` on, put back the state that `roots` lead to as well, unless it lies behind `ignored`."""
-        self._outside = Reachable([self.model, self.loss_function, self.given_step, *roots], ignored)
+    def also_restore(self, hooks: Iterable[Any], ignored: Iterable[Any]) -> None:
+        """From the next `with` on, put back the state that `hooks` lead to as well, unless it lies behind `ignored`."""
+        self._outside = Reachable([self.model, self.loss_function, self.given_step], hooks, ignored)
 
     def forget(self) -> None:
         """Drop what it has learnt about the loss."""
@@ -128,6 +128,7 @@ class Workload:
             stack.callback(open_workloads.remove, self)
             stack.enter_context(draws_undone(self.device, self._outside.generators))
             found = ModelState(self.model, self._outside)
+            stack.enter_context(gradients_set_aside(found.tensors))
             stack.callback(found.restore)
             self._entries.append((found, stack.pop_all()))
         return self

@@ -489,6 +489,15 @@ def test_a_loss_that_couples_the_examples_is_refused_and_trains_as_before(loss):
         lib.compute_grad1(model)
 
 
+def test_a_squared_norm_does_not_couple_the_examples():
+    model, (x, y), _ = small()
+    expected = curv.per_example_grads(model, (x, y), lambda z, _: (z - 1).square().sum() / len(z))["0.weight"]
+    lib.add_hooks(model)
+    ((model(x) - 1).norm() ** 2 / len(x)).backward()
+    lib.compute_grad1(model)
+    torch.testing.assert_close(model[0].weight.grad1, expected)
+
+
 def test_an_output_whose_rows_were_mixed_after_the_model_is_refused():
     model, batch, _ = small()
     output = capture(model, batch)
