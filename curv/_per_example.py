@@ -1,4 +1,4 @@
-"""Per-example gradients, and what follows from them alone."""
+"""Per-example gradients, their squared norms, their Gram matrix and their variance."""
 
 import math
 from collections import defaultdict
@@ -28,11 +28,13 @@ _LARGE_CHUNKS = 2**27  # the same, for products in float64
 _planned: WeakKeyDictionary[nn.Module, dict[Hashable, tuple[Trial, Budget | None]]] = WeakKeyDictionary()
 
 
-class _Piece(NamedTuple):
+class _BatchPiece(NamedTuple):
+    """The examples `start` to `stop` of a batch that is split to fit in memory."""
+
     start: int
     stop: int
     total: int  # the examples in the batch
-    scale: float  # of its gradients, to weigh as much as those of the other pieces
+    scale: float  # multiplies its gradients, so that all pieces share one divisor
 
     @property
     def is_whole(self) -> bool:
@@ -40,7 +42,7 @@ class _Piece(NamedTuple):
 
 
 def _setting(workload: Workload, batch: Batch, loss: Any) -> tuple[object, ...]:
-    """What a trial depends on. Lengths count by their power of two, as they may differ in each batch."""
+    """Returns the cache key of a memory trial. Lengths are rounded to powers of two, as they vary between batches."""
     tensors, device = tensors_in((batch.inputs, batch.targets)), workload.device
     return (
         tuple((tensor.dtype, *map(int.bit_length, tensor.shape)) for tensor in tensors),
@@ -53,7 +55,10 @@ def _setting(workload: Workload, batch: Batch, loss: Any) -> tuple[object, ...]:
 
 @contextmanager
 def _refusing_several_batches(workload: Workload, data: Any) -> Iterator[None]:
-    """A list can be one batch or several. It is taken for several if it fails, and its first entry does not."""
+    """Raises a clear error if `data` is a loader or a list of batches.
+
+    A list can also be one batch, so it counts as several only if the block fails and its first entry works as a
+    batch."""
     several = InputError(
         f"The per-example calls take one batch, and this {type(data).__name__} holds several. Call them on each in "
         "turn, as in `for batch in loader: ...`."
@@ -86,8 +91,8 @@ def _starts_with_batch(workload: Workload, data: Any) -> bool:
     return False
 
 
-class _Job:
-    """Tapped passes over one batch, in as many pieces as memory demands."""
+class _PerExampleCall:
+    """One per-example call. It runs the model on one batch, in as many pieces as memory requires."""
 
     def __init__(
         self,
@@ -108,17 +113,17 @@ class _Job:
         self,
         batch: Any,
         demand_of: Callable[[Trial, int], Demand],
-        visit: Callable[[TappedPass, _Piece], Any],
+        visit: Callable[[TappedPass, _BatchPiece], Any],
         for_norms: bool = False,
     ) -> float:
-        """Visits each piece. Returns the factor that turns their scaled gradients into those of the whole batch."""
+        """Calls `visit` on each piece's pass. Returns the factor that turns scaled gradients into the whole batch's."""
         with self._capture, _refusing_several_batches(self._workload, batch):
             batch = self._workload.batch(batch)
             pieces = self._pieces(batch, demand_of)
             if len(pieces) == 1:
                 tapped = self._capture.run(batch, for_norms)
                 require_targets(not tapped.objective.empty)
-                visit(tapped, _Piece(0, batch.size, batch.size, 1))
+                visit(tapped, _BatchPiece(0, batch.size, batch.size, 1))
                 return 1
             start, weight, unit = 0, 0.0, 0.0
             for piece in pieces:
@@ -128,10 +133,10 @@ class _Job:
                 is_uneven = not (each and math.isclose(each, unit))
                 if is_uneven and tapped.objective.penalty_gradients(self._capture.parameters):
                     raise MemoryLimitError(
-                        "The batch does not fit in memory, and a penalty beside a mean over tokens does not let us "
-                        "split it. Pass smaller batches, leave the penalty out, or raise `memory_limit`."
+                        "The batch does not fit in memory, and cannot be split because the loss adds a penalty to "
+                        "a mean over tokens. Pass smaller batches, leave the penalty out, or raise `memory_limit`."
                     )
-                visit(tapped, _Piece(start, start + piece.size, batch.size, each / unit if each else 0))
+                visit(tapped, _BatchPiece(start, start + piece.size, batch.size, each / unit if each else 0))
                 start, weight = start + piece.size, weight + tapped.objective.weight
                 del tapped  # before the next graph is built
             require_targets(weight)
@@ -155,7 +160,7 @@ def _times(values: Tensor, factor: float) -> Tensor:
 
 
 def _largest(trial: Trial) -> int:
-    """The numbers in the largest parameter."""
+    """Returns the number of elements of the largest parameter."""
     return max(footprint.size for footprint in trial.footprints.values())
 
 
@@ -181,22 +186,22 @@ def per_example_grads(
     >>> per_example_grads(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([5, 2, 3])
     """
-    job = _Job(model, loss, training_step, params, check, memory_limit, precise=False)
+    call = _PerExampleCall(model, loss, training_step, params, check, memory_limit, precise=False)
     gradients: dict[str, Tensor] = {}
 
     def demand(trial: Trial, examples: int) -> Demand:
         copied = max(footprint.dense for footprint in trial.footprints.values())
         return Demand(examples * trial.gradient_bytes, trial.pass_bytes(), scratch_each=copied)
 
-    def write(piece: _Piece, name: str, rows: Rows) -> None:
+    def write(piece: _BatchPiece, name: str, rows: Rows) -> None:
         values = rows.dense()
         if not piece.start:
             gradients[name] = values if piece.is_whole else values.new_empty(piece.total, rows.size)
         if not piece.is_whole:
             gradients[name][piece.start : piece.stop] = values
 
-    factor = job.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(write, piece), piece.scale))
-    return {name: _times(gradients[name], factor).view(-1, *shape) for name, shape in job.shapes.items()}
+    factor = call.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(write, piece), piece.scale))
+    return {name: _times(gradients[name], factor).view(-1, *shape) for name, shape in call.shapes.items()}
 
 
 def per_example_sq_norms(
@@ -217,17 +222,17 @@ def per_example_sq_norms(
     >>> per_example_sq_norms(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([5])
     """
-    job = _Job(model, loss, training_step, params, check, memory_limit, precise=False)
+    call = _PerExampleCall(model, loss, training_step, params, check, memory_limit, precise=False)
     parts: dict[str, list[Tensor]] = defaultdict(list)
 
     def demand(trial: Trial, examples: int) -> Demand:
         return Demand(0, trial.pass_bytes(), 8 * _largest(trial), _SMALL_CHUNKS)
 
-    def collect(tapped: TappedPass, piece: _Piece) -> None:
+    def collect(tapped: TappedPass, piece: _BatchPiece) -> None:
         for name, norms in tapped.gradient_sq_norms().items():
             parts[name].append(_times(norms, piece.scale**2))
 
-    factor = job.run(batch, demand, collect, for_norms=True)
+    factor = call.run(batch, demand, collect, for_norms=True)
     return {name: _times(torch.cat(each), factor**2) if len(each) > 1 else each[0] for name, each in parts.items()}
 
 
@@ -247,7 +252,7 @@ def per_example_gram(
     >>> per_example_gram(model, (x, y), nn.CrossEntropyLoss()).shape
     torch.Size([5, 5])
     """
-    job = _Job(model, loss, training_step, params, check, memory_limit, precise=True)
+    call = _PerExampleCall(model, loss, training_step, params, check, memory_limit, precise=True)
     parts: dict[str, list[Rows]] = defaultdict(list)
     gram: Any = 0
 
@@ -256,13 +261,13 @@ def per_example_gram(
         scratch = min(16 * examples * _largest(trial), _LARGE_CHUNKS)
         return Demand(32 * examples**2 + sum(kept) + max(kept) + scratch, trial.pass_bytes())
 
-    def collect(piece: _Piece, name: str, rows: Rows) -> None:
+    def collect(piece: _BatchPiece, name: str, rows: Rows) -> None:
         nonlocal gram
         parts[name].append(rows if piece.is_whole else rows.compact())
         if piece.stop == piece.total:
             gram += concatenate(parts.pop(name)).in_float64().gram()
 
-    factor = job.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(collect, piece), piece.scale))
+    factor = call.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(collect, piece), piece.scale))
     return _times(gram, factor**2)
 
 
@@ -282,7 +287,7 @@ def gradient_variance(
     >>> gradient_variance(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([2, 3])
     """
-    job = _Job(model, loss, training_step, params, check, memory_limit, precise=True)
+    call = _PerExampleCall(model, loss, training_step, params, check, memory_limit, precise=True)
     means: dict[str, Tensor] = {}
     variances: dict[str, Tensor] = {}
 
@@ -293,7 +298,7 @@ def gradient_variance(
         factors = max(footprint.kept(1, True) for footprint in trial.footprints.values())  # copied for the products
         return Demand(16 * (size + largest), trial.pass_bytes() + factors, 20 * largest, 2 * _LARGE_CHUNKS)
 
-    def add(piece: _Piece, name: str, rows: Rows) -> None:
+    def add(piece: _BatchPiece, name: str, rows: Rows) -> None:
         mean, squares = rows.in_float64().column_moments()
         if piece.start:  # merge with the earlier pieces (Chan et al. 1979)
             shift = mean.sub_(means[name])
@@ -305,5 +310,5 @@ def gradient_variance(
             if not piece.is_whole:
                 means[name] = mean
 
-    factor = job.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(add, piece), piece.scale))
-    return {name: _times(variances[name], factor**2).view(shape) for name, shape in job.shapes.items()}
+    factor = call.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(add, piece), piece.scale))
+    return {name: _times(variances[name], factor**2).view(shape) for name, shape in call.shapes.items()}

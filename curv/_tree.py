@@ -1,4 +1,6 @@
-"""Tensors inside users' containers. torch's pytree skips dataclasses, and its cycles keep graphs alive."""
+"""Finds and maps the tensors in users' containers.
+
+torch's pytree is not used: it skips dataclasses, and its reference cycles keep graphs alive."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -15,20 +17,22 @@ _SEQUENCES, _MAPPINGS = (tuple, list), (dict, Mapping)
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """The attributes of an object that is a record of tensors; else nothing."""
+    """Returns the attributes of a dataclass, distribution, graph or other object that holds tensors, and else
+    nothing."""
     fields = {} if callable(value) and not hasattr(value, "num_nodes") else getattr(value, "__dict__", {})
     is_record = is_dataclass(value) or isinstance(value, Distribution) or hasattr(value, "num_nodes")  # or a graph
     return fields if is_record or any(isinstance(field, Tensor) for field in fields.values()) else {}
 
 
 def branches(tree: Any) -> dict[Any, Any]:
-    """A container's or record's entries, by index, key or name. Anything else has none."""
+    """Returns the entries of a container or the attributes of such an object, by index, key or name."""
     if isinstance(tree, tuple | list):
         return dict(enumerate(tree))
     return dict(tree) if isinstance(tree, Mapping) else {} if isinstance(tree, Tensor) else _fields(tree)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    """Returns all tensors in a nested container, in order."""
     if isinstance(tree, Tensor):
         return [tree]
     if not isinstance(tree, _SEQUENCES):
@@ -43,7 +47,9 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def map_branches(function: Callable[[Any], Any], tree: Any, records: bool = True) -> Any:
-    """A copy of a container, or with `records` of a record, with `function` applied to each entry."""
+    """Returns a shallow copy of a container with `function` applied to each entry.
+
+    With `records`, the attributes of an object that holds tensors are mapped too."""
     if isinstance(tree, tuple | list):
         mapped = [function(branch) for branch in tree]
         return type(tree)(*mapped) if hasattr(tree, "_fields") else type(tree)(mapped)

@@ -22,10 +22,10 @@ from curv._graph.owners import Owners
 from curv._torch import shape_of
 from curv._tree import map_tensors, tensors_in
 from curv._workload import Batch, Objective
+from curv._workload.mean_or_sum import named_by_call
 from curv._workload.objective import USE_HESSIAN
 from curv._workload.parameters import describe
 from curv._workload.pooling import PIECES
-from curv._workload.reduction import named_by_call
 
 
 class CoupledLoss(InteractionError):

@@ -1,1 +1,1 @@
-"""`curvature`: matrices that are known through their products."""
+"""`curv.curvature`: the Hessian and related matrices as linear operators."""

@@ -1,4 +1,4 @@
-"""The Kronecker, EKFAC and diagonal approximations, which are gathered once and need no data after that."""
+"""The Kronecker, EKFAC and diagonal approximations. They are computed once, and need no data afterwards."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curv._curvature.backend import Backend
 from curv._curvature.block_sums import BlockSums, Key, add_to
 from curv._curvature.passes import Passes
-from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
 from curv._linalg.blocks import BlockDiagonalMatrix, KroneckerBlock, LowRankBlock, form_of
@@ -21,8 +21,8 @@ from curv._rows import Rows, concatenate
 _DECOMPOSITION = 6  # a matrix, its float64 copy, its eigenvectors and LAPACK's workspace, in its own size
 
 
-class BlockDiagonal(Source):
-    """One block for each parameter."""
+class BlockDiagonalBackend(Backend):
+    """An approximation of the Gauss-Newton matrix with one block for each parameter."""
 
     def __init__(self, kind: str, passes: Passes, ranks: Ranks, samples: int | None, seed: int) -> None:
         super().__init__(kind, passes, ranks, samples, seed)
@@ -43,6 +43,8 @@ class BlockDiagonal(Source):
         return BlockDiagonalMatrix(blocks, self.sizes)
 
     def _column_sums(self, reduce: Callable[[str, Rows], Tensor], names: set[str] | None = None) -> Tensor:
+        """Returns the mean over the data of `reduce(name, rows)`, as one (P,) vector."""
+
         def add(total: Tensor) -> float:
             weight, targets = 0.0, dict(zip(self.shapes, total.split(self.sizes), strict=True))
             for tapped, cotangents in self._roots():
@@ -56,6 +58,7 @@ class BlockDiagonal(Source):
         return self.mean(add, self.size)
 
     def _kronecker(self) -> BlockDiagonalMatrix:
+        """Sums the factors over all batches and ranks, and builds each parameter's block."""
         with self.ranks.together(), self.passes.pinned():
             local, weight = self._local_sums()
         weight = self.divisor(weight)
@@ -83,6 +86,7 @@ class BlockDiagonal(Source):
         return BlockDiagonalMatrix(list(blocks.values()), self.sizes)
 
     def _local_sums(self) -> tuple[dict[Key, Any], float]:
+        """Returns this rank's sums, and the total weight of its batches."""
         sums, weight, reserved = BlockSums(self._expand), 0.0, set()
         count = self._stacks * self.examples
 
@@ -106,6 +110,7 @@ class BlockDiagonal(Source):
         return sums.sums, weight
 
     def _reserve(self, name: str, form: str, rows: Rows, count: int) -> None:
+        """Counts the memory of one parameter's block, and raises if it exceeds the budget."""
         if form == "kron":
             term = rows.factored
             assert term is not None
@@ -124,7 +129,7 @@ class BlockDiagonal(Source):
         )
 
     def _correct(self, blocks: dict[str, KroneckerBlock | LowRankBlock], factors: dict[str, KroneckerFactors]) -> None:
-        """A second pass measures the true diagonal in the factors' eigenbases."""
+        """Replaces each block's eigenvalues by the exact diagonal in its eigenbasis (EKFAC), in a second pass."""
         with self.ranks.together():  # one rank decomposes, since rounding can turn a repeated eigenvalue's vectors
             found = {name: part.eigenbasis() for name, part in factors.items() if self.ranks.index == 0}
         bases = {name: _moved(basis, self.device) for name, basis in self.ranks.gather(found)[0].items()}

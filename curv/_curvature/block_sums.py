@@ -1,4 +1,4 @@
-"""Sums from which a block-diagonal VᵀV is made, taken stack by stack so that no more than one is held."""
+"""Accumulates the blocks of VᵀV, where V is the root of the Gauss-Newton matrix, one stack of rows at a time."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def add_to(sums: dict[Any, Any], key: Any, part: Any) -> None:
 
 
 class BlockSums:
-    """`add` each stack of a batch, then `end_batch`. `sums` holds `KroneckerFactors`, or lists of `Rows`."""
+    """Call `add` for each stack of a batch, then `end_batch`. `sums` holds `KroneckerFactors`, or lists of `Rows`."""
 
     def __init__(self, expand: bool) -> None:
         self.sums: dict[Key, Any] = {}
@@ -38,7 +38,7 @@ class BlockSums:
             self._add_moment(key, backprop_columns(rows, self._expand))
 
     def _add_moment(self, key: Key, columns: Tensor) -> None:
-        """Σ ccᵀ for columns (G, width, m)."""
+        """Adds Σ ccᵀ over the columns c of `columns`, (groups, width, m)."""
         # A bias often repeats its weight's. On an accelerator, finding that out would wait for it at each layer.
         if self._last is None or not columns.is_cpu or not torch.equal(self._last[0], columns):
             self._last = columns.clone(), list(upper_bands(columns))
@@ -48,6 +48,7 @@ class BlockSums:
             total += band
 
     def end_batch(self, share: float) -> None:
+        """Adds the batch's sums to `sums`, times `share`."""
         for name, rows in self._stacks.joined().items():
             add_to(self.sums, (name, "rows"), [rows.scaled(share**0.5)])
         for key, bands in self._bands.items():

@@ -24,9 +24,10 @@ _ERROR, _FINE_ERROR, _ERROR_IN_HALF = 0.1, 0.02, 0.25
 def with_wrong_derivative(
     evaluate: Callable[[], Objective], parameters: Sequence[Tensor], precision: torch.dtype
 ) -> str | None:
-    """The first Function whose backward changes smoothly with the parameters, and not as its graph predicts.
+    """Returns the name of a custom Function whose backward has a wrong derivative, or None.
 
-    `evaluate` must draw the same random numbers each time. Backwards that only jump, as a ReLU's does, pass."""
+    It compares autograd's derivative with a finite difference. A piecewise constant slope, such as a ReLU's, passes.
+    `evaluate` must draw the same random numbers each time."""
     if is_half(precision):
         errors = _errors(evaluate, parameters, _STEP_IN_HALF)
         return next((name for name, error in errors if error > _ERROR_IN_HALF), None)
@@ -78,7 +79,7 @@ def _moved(parameters: Sequence[Tensor], moves: Sequence[Tensor], sign: int) -> 
 
 
 def _backward_results(objective: Objective, create_graph: bool) -> Iterator[tuple[str, Tensor]]:
-    """For one node of each Function: what its backward makes of a fixed random gradient, as one vector."""
+    """Yields, for one node of each custom Function, its name and its flat result for a fixed random gradient."""
     nodes = {
         graph.kind_of(node): node for node in graph.walk([graph.edge_of(objective.value)]) if graph.is_foreign(node)
     }

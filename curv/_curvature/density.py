@@ -52,7 +52,7 @@ class Density:
         return Estimate(middle.value, max(low.low, 0.0), min(high.high, 1.0), middle.resolved, middle.reason)
 
     def _reach(self) -> tuple[Tensor, Tensor]:
-        """How far below and above each node its eigenvalues lie: to the next node, unless it has converged."""
+        """Returns how far each node's weight is spread below and above it: to the next node, or by its residual."""
         gaps = self.nodes.diff(dim=1)
         unbounded = torch.full_like(self.nodes[:, :1], torch.inf)
         ends = (gaps[:, :1], gaps[:, -1:]) if gaps.numel() else (unbounded, unbounded)
@@ -63,7 +63,7 @@ class Density:
         return below.minimum(residuals), above.minimum(residuals)
 
     def _shares_below(self, values: Tensor) -> Tensor:
-        """(values, probes). Each node's weight is spread as a triangle over its reach."""
+        """Returns the share of eigenvalues under each value, (values, probes), with each node spread as a triangle."""
         below, above = self._reach()
         offsets = values[:, None, None] - self.nodes
         left = (below / (below + above)).nan_to_num(0)

@@ -7,12 +7,12 @@ from torch import nn
 
 from curv._budget import Budget
 from curv._capture.roots import DEFAULT_SAMPLES, MAX_EXACT_ROWS
-from curv._curvature.block_diagonal import BlockDiagonal
+from curv._curvature.backend import Backend
+from curv._curvature.block_diagonal import BlockDiagonalBackend
 from curv._curvature.operator import Operator
 from curv._curvature.passes import Passes
-from curv._curvature.source import Source
 from curv._curvature.stability import UpdateRule, flat_scale
-from curv._curvature.streamed import Streamed
+from curv._curvature.streamed import StreamedBackend
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._optimizers import divisors
@@ -88,14 +88,14 @@ def curvature(
 
     with differentiable(passes.capture.device):
         if kind in ("hessian", "ggn", "fisher"):
-            source: Source = Streamed(kind, passes, ranks, samples, seed)
+            backend: Backend = StreamedBackend(kind, passes, ranks, samples, seed)
         else:
             if samples is None and max(ranks.gather(passes.root_count)) > MAX_EXACT_ROWS:
                 samples = DEFAULT_SAMPLES
-            source = BlockDiagonal(kind, passes, ranks, samples, seed)
+            backend = BlockDiagonalBackend(kind, passes, ranks, samples, seed)
         scale = None
         if found:
             with passes.pinned():
                 scale = flat_scale(found, step_gradient(map(passes.evaluate, passes), parameters, ranks))
-            source.held_bytes += 2 * source.size * source.dtype.itemsize
-    return Operator(source, scale, rule)
+            backend.held_bytes += 2 * backend.size * backend.dtype.itemsize
+    return Operator(backend, scale, rule)

@@ -1,4 +1,4 @@
-"""How much gradient noise a batch averages out, beside the loss that the noise would add to."""
+"""Estimates a batch's effective number of independent terms, for the limit that noise sets on the learning rate."""
 
 import math
 
@@ -32,7 +32,7 @@ def independent_terms(objective: Objective) -> float:
 
 
 def _curvature_trace(objective: Objective, slopes: list[Tensor]) -> float:
-    """tr C from one vector of random signs: exact for an elementwise loss, and else a mean over many positions."""
+    """Estimates tr C from one vector of random signs. It is exact for an elementwise loss."""
     generator = torch.Generator("cpu").manual_seed(0)
     signs = [_signs(slope, generator) for slope in slopes]
     along = torch.stack([(slope * sign).sum() for slope, sign in zip(slopes, signs, strict=True)]).sum()
@@ -44,6 +44,6 @@ def _curvature_trace(objective: Objective, slopes: list[Tensor]) -> float:
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    """In one byte each: a language model's outputs are large."""
+    """Returns random signs as int8, since a language model's outputs are large."""
     bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
     return bits.mul_(2).sub_(1).to(like.device)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from curv._curvature.backend import Backend
 from curv._curvature.density import Density
-from curv._curvature.source import Source
 from curv._curvature.stability import UpdateRule, estimated_trace, rate_from
 from curv._errors import CurvError, InputError
 from curv._linalg import hutchinson
@@ -47,12 +47,12 @@ class Operator:
         device: That of the parameters.
     """
 
-    def __init__(self, source: Source, scale: Tensor | None, rule: UpdateRule) -> None:
-        self._source, self._scale, self._rule = source, scale, rule
-        self.kind, self.samples = source.kind, source.samples
-        self.parameter_shapes: Mapping[str, torch.Size] = source.shapes
-        self.shape = torch.Size((source.size, source.size))
-        self.dtype, self.device = source.dtype, source.device
+    def __init__(self, backend: Backend, scale: Tensor | None, rule: UpdateRule) -> None:
+        self._backend, self._scale, self._rule = backend, scale, rule
+        self.kind, self.samples = backend.kind, backend.samples
+        self.parameter_shapes: Mapping[str, torch.Size] = backend.shapes
+        self.shape = torch.Size((backend.size, backend.size))
+        self.dtype, self.device = backend.dtype, backend.device
 
     def __repr__(self) -> str:
         sampled = f", samples={self.samples}" if self.samples else ""
@@ -130,17 +130,17 @@ class Operator:
         self, batch_size: int | None = None, tol: float | None = None, max_products: int | None = None
     ) -> tuple[float, str]:
         """The rate, and why it cannot be trusted yet, if it cannot."""
-        source, noise = self._source, 0.0
-        factor = self._descended_sign() * source.loss_scale(batch_size)
+        backend, noise = self._backend, 0.0
+        factor = self._descended_sign() * backend.loss_scale(batch_size)
         with self._matrix(preconditioned=False) as matrix:
             update = self._rule.sharpness(matrix, self._scale, factor)
             top = float(_converged(self._lanczos(update, 1, True, tol, max_products)).values)
             del update
             if batch_size:
                 weights = self._rule.noise_weights(matrix, self._scale)
-                if (trace := source.trace(weights)) is None:
+                if (trace := backend.trace(weights)) is None:
                     trace = estimated_trace(matrix, weights, _TRACE_PRODUCTS, self._generator())
-                noise = factor * trace / (batch_size * source.terms_per_example)
+                noise = factor * trace / (batch_size * backend.terms_per_example)
         return rate_from(top, noise), self._rule.caveat
 
     def _descended_sign(self) -> int:
@@ -156,19 +156,19 @@ class Operator:
     def trace(self, *, products: int = 100) -> Estimate:
         """tr A: exact where the rows or factors give it, else from `products` products, by Hutch++."""
         with self._matrix():
-            return self._scalar(self._source.trace(self._scale), hutchinson.trace_sample, products)
+            return self._scalar(self._backend.trace(self._scale), hutchinson.trace_sample, products)
 
     def frobenius_norm(self, *, products: int = 100) -> Estimate:
         """‖A‖_F: exact where the rows or factors give it, else from `products` products, by Hutch++."""
         with self._matrix():
-            square = self._scalar(self._source.sq_norm(self._scale), hutchinson.sq_norm_sample, products)
+            square = self._scalar(self._backend.sq_norm(self._scale), hutchinson.sq_norm_sample, products)
         return Estimate(square.value**0.5, max(square.low, 0) ** 0.5, square.high**0.5, True)
 
     def diagonal(self, *, products: int = 100) -> Diagonal:
         """diag A: exact where the rows or factors give it, else from `products` products, by Diag++."""
         products = integer("products", products, least=4)
         with self._matrix() as matrix:
-            if (known := self._source.diagonal(self._scale)) is not None:
+            if (known := self._backend.diagonal(self._scale)) is not None:
                 return Diagonal(known, known, known, True)
             value, margin = hutchinson.deflated_sum(matrix, hutchinson.diagonal_sample, products, self._generator())
             return Diagonal(value, value - margin, value + margin, products >= matrix.size)
@@ -193,7 +193,7 @@ class Operator:
         with self._matrix() as matrix:
 
             def solutions(stack: Tensor) -> Tensor:
-                if (spectrum := self._source.spectrum(self._scale)) is not None:
+                if (spectrum := self._backend.spectrum(self._scale)) is not None:
                     return spectrum.solve(stack.to(self.dtype), damping)
                 found = [solve(matrix, vector, damping, tol=goal, max_products=max_products) for vector in stack]
                 return torch.stack(found).to(self.dtype).to(self.device)
@@ -202,21 +202,22 @@ class Operator:
 
     @contextmanager
     def _matrix(self, preconditioned: bool = True) -> Iterator[Matrix]:
-        """The solvers' view, safe from the caller's autocast and inference mode."""
-        source, scale = self._source, self._scale if preconditioned else None
+        """Yields the matrix for the solvers, with the caller's autocast and inference mode turned off."""
+        backend, scale = self._backend, self._scale if preconditioned else None
 
         def scaled(vectors: Tensor) -> Tensor:
-            return source.multiply(vectors) if scale is None else source.multiply(vectors * scale).mul_(scale)
+            return backend.multiply(vectors) if scale is None else backend.multiply(vectors * scale).mul_(scale)
 
         with differentiable(self.device):
-            yield Matrix(scaled, source.size, self.dtype, self.device, source.capacity, source.agree)
+            yield Matrix(scaled, backend.size, self.dtype, self.device, backend.capacity, backend.agree)
 
     def _generator(self) -> torch.Generator:
-        return torch.Generator().manual_seed(self._source.seed % 2**63)
+        return torch.Generator().manual_seed(self._backend.seed % 2**63)
 
     def _by_columns(self, vectors: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Validates `vectors`, (P,) or (P, k), and applies `function`, which maps (k, P) to (k, P)."""
         size = self.shape[0]
-        with self._source.ranks.together():
+        with self._backend.ranks.together():
             if not hasattr(vectors, "shape") or len(vectors.shape) not in (1, 2) or len(vectors) != size:
                 found = f"shape {tuple(vectors.shape)}" if hasattr(vectors, "shape") else type(vectors).__name__
                 raise InputError(
@@ -226,21 +227,21 @@ class Operator:
             block = torch.as_tensor(vectors, device=self.device).detach()
             if block.is_complex() or not block.isfinite().all():
                 raise InputError("The vector must be real and finite.")
-        self._source.require_common(block)
+        self._backend.require_common(block)
         if block.ndim == 1:
             return function(block.contiguous()[None])[0]
         return function(block.T.contiguous()).T if block.numel() else block.to(self.dtype)
 
     def _tolerance(self, tol: float | None, in_float64: float) -> float:
         if tol is None:
-            return {8: in_float64, 4: 1e-4}.get(self._source.precision.itemsize, 1e-2)
+            return {8: in_float64, 4: 1e-4}.get(self._backend.precision.itemsize, 1e-2)
         return number("tol", tol)
 
     def _eigenpairs(self, matrix: Matrix, k: int, largest: bool, tol: float | None, limit: int | None) -> Eigenpairs:
         k = integer("k", k)
         if k > matrix.size:
             raise InputError(f"`k` is {k}, but the matrix has only {matrix.size} eigenvalues.")
-        if (spectrum := self._source.spectrum(self._scale)) is not None:
+        if (spectrum := self._backend.spectrum(self._scale)) is not None:
             return spectrum.eigenpairs(k, largest)
         return self._lanczos(matrix, k, largest, tol, limit)
 
@@ -251,6 +252,7 @@ class Operator:
         return lanczos(matrix, k, largest=largest, tol=tol, max_products=limit, generator=self._generator())
 
     def _scalar(self, known: float | None, sampler: hutchinson.Sampler, products: int) -> Estimate:
+        """Returns the `known` value, or else estimates it by Hutch++."""
         products = integer("products", products, least=4)
         if known is not None:
             return exact(known)

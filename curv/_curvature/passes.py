@@ -19,7 +19,9 @@ _FEW_OUTPUTS = 4096  # for each example; up to here a float64 loss costs next to
 
 
 class Passes:
-    """`workload` is not `precise`: whether the loss is computed in float64 is decided here."""
+    """Holds a snapshot of the model and this rank's data, and yields the same pieces of batches on every pass.
+
+    Pass a `workload` with `precise=False`: this class decides whether the loss is computed in float64."""
 
     def __init__(self, workload: Workload, data: Any, budget: Budget, check: bool, kind: str) -> None:
         self.budget, self.check, self.capture = budget, check, Capture(workload, budget, check)
@@ -29,12 +31,12 @@ class Passes:
             self.model = ModelSnapshot(workload.model, workload.device, budget)
             self.data = RepeatedData(workload, data, budget)
         self.nbytes: float = self.model.nbytes + self.data.nbytes
-        """What this object and one pass take."""
+        """The memory of this object and of one pass."""
         self.root_count = 0
-        """The exact root's rows for each of the longest examples, if the loss has a root."""
+        """The rows of the exact Gauss-Newton root for the longest example, or 0 if there is no root."""
         self.summed = self.per_position = False
         self.single = False
-        """Whether one graph covers all the data, so that it can be kept at flat memory."""
+        """Whether one graph covers all the data, so that it can be kept between products."""
         self.precision = [parameter.dtype for parameter in workload.parameters.values()]
         """The types that the model computes in."""
         if self.data.widest is None:
@@ -62,7 +64,7 @@ class Passes:
 
     @cached_property
     def row_bytes(self) -> float:
-        """Of one stack of rows, for each of the longest examples."""
+        """The bytes of one stack of rows for one example of the greatest length."""
         if self.data.widest is None:
             return 0
         with self.pinned():
@@ -81,7 +83,9 @@ class Passes:
         return finite_objective(self.capture.workload, batch)
 
     def roots(self, samples: int | None, seed: int, first: int) -> Iterator[tuple[TappedPass, Iterator[Cotangent]]]:
-        """Each piece's pass, and the cotangents of its root. `first` numbers this rank's first example."""
+        """Yields each piece's forward pass, with the cotangents whose rows form a root of the Gauss-Newton matrix.
+
+        `first` is the number of this rank's first example, which seeds its sampled labels."""
         for batch in self:
             tapped = self.capture.run(batch)
             root = root_of(tapped.objective, self.capture.parameters)

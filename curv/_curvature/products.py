@@ -1,7 +1,6 @@
-"""Products of one batch's curvature with vectors. Each class holds what its products share.
+"""Products of one batch's curvature matrix with vectors.
 
-All multiply by the sum over the batch's examples, and add the result into flat vectors.
-"""
+Each class multiplies by the sum over the batch's examples, and keeps the graph or rows that its products reuse."""
 
 import math
 from abc import ABC, abstractmethod
@@ -50,7 +49,7 @@ def _are_finite(parts: Parts) -> bool:
 
 
 def _pull(outputs: Parts, inputs: Sequence[Any], cotangents: Parts, create_graph: bool = False) -> Parts:
-    """A vector-Jacobian product, through whichever outputs depend on anything."""
+    """Returns a vector-Jacobian product. Outputs that are None or have no graph are skipped."""
     pairs = zip(outputs, cotangents, strict=True)
     live = [(out, c.to(out.dtype)) for out, c in pairs if out is not None and c is not None and out.requires_grad]
     if not live:
@@ -62,12 +61,12 @@ def _pull(outputs: Parts, inputs: Sequence[Any], cotangents: Parts, create_graph
 
 
 def dtypes_in(nodes: Iterable[graph.Node]) -> set[torch.dtype]:
-    """The types that these operations compute in. Autocast shows nowhere else."""
+    """Returns the dtypes of these nodes' inputs, which reveal the use of autocast."""
     return {dtype_of(*edge) for node in nodes for edge in node.next_functions if edge[0] is not None}
 
 
 def _first_loss_scale(objective: Objective) -> float:
-    """In float16, the power of two that brings a small loss near 1: its derivatives would underflow."""
+    """Returns a power of two that keeps a small loss's derivatives from underflowing in float16, or else 1."""
     loss = abs(float(objective.total.detach())) / objective.size or torch.finfo(torch.float16).tiny
     nodes = graph.walk([graph.edge_of(objective.total)])
     if loss < _SMALL_LOSS and torch.float16 in dtypes_in(nodes):
@@ -101,7 +100,7 @@ def _noting_graphless_backwards(objective: Objective) -> Iterator[set[str]]:
 
 
 def _may_be_nonzero(result: Tensor, gradients: Parts) -> bool:
-    """A backward that stops the gradient returns zeros, which need no graph."""
+    """False for a backward that returns zeros for a nonzero gradient. That stops the gradient, and needs no graph."""
     return bool(result.any()) or not any(gradient.any() for gradient in gradients if gradient is not None)
 
 
@@ -117,7 +116,7 @@ def _cause_of_asymmetry(nodes: list[graph.Node]) -> str:
 
 
 class GraphProduct(ABC):
-    """Backward passes through a graph that is built once."""
+    """Multiplies by backpropagating through the graph of the first derivatives, which is built once."""
 
     _derivatives: Parts
     _needs_second_derivatives = False  # of the model's operations, beyond a backward that is linear
@@ -142,7 +141,7 @@ class GraphProduct(ABC):
         return _pull([total], inputs, [torch.ones_like(total) * self._loss_scale], create_graph=True)
 
     def _in_range(self, apply: Callable[[Parts], Parts], parts: Parts) -> Parts:
-        """`apply(parts)`, at a loss scale that does not overflow. A small loss can have a large curvature."""
+        """Returns `apply(parts)`, lowering the loss scale until the result does not overflow."""
         while True:
             with _naming_missing_derivatives():
                 results = apply(parts)
@@ -152,6 +151,7 @@ class GraphProduct(ABC):
             self._differentiate()
 
     def add(self, vectors: Tensor, totals: Tensor, factor: float) -> None:
+        """Adds `factor` times the product with each row of `vectors`, (k, P), to that row of `totals`."""
         for vector, total in zip(vectors, totals, strict=True):
             parts = [v.view(p.shape) for v, p in zip(vector.split(self._sizes), self._parameters, strict=True)]
             parts = [part.clone() if part.storage_offset() % 2 else part for part in parts]  # for `view_as_complex`
@@ -160,8 +160,9 @@ class GraphProduct(ABC):
                     target.view(product.shape).add_(product, alpha=factor / self._loss_scale)
 
     def require_twice_differentiable(self, dtype: torch.dtype) -> None:
-        """A second derivative can be wrong unseen, as where a custom Function cuts the graph in its backward.
-        If it cuts only a part, that leaves the matrix asymmetric, or zero."""
+        """Raises if a backward builds no graph, or the matrix is asymmetric or zero because of a custom Function.
+
+        Autograd would give a wrong second derivative there, without an error."""
         if self._graphless:
             raise NoSecondDerivative(f"the backward of {', '.join(sorted(self._graphless))} is not differentiable")
         roots = (part for part in (self._objective.value, *self._derivatives) if part is not None)
@@ -219,6 +220,7 @@ class GaussNewtonProduct(GraphProduct):
             self._slopes = self._scaled_gradient(self._objective.curved_total, self._objective.points)
 
     def _push(self, parts: Parts) -> Parts:
+        """Returns Jv."""
         return _pull(self._derivatives, self._seeds, parts)
 
     def _push_and_curve(self, parts: Parts) -> tuple[Parts, Parts]:
@@ -231,7 +233,7 @@ class GaussNewtonProduct(GraphProduct):
         return _pull(self._objective.outputs, self._edges, self._push_and_curve(parts)[1])
 
     def along(self, direction: Parts) -> float:
-        """vᵀAv, which needs no last backward pass."""
+        """Returns vᵀAv, which takes one backward pass fewer than Av."""
 
         def terms(parts: Parts) -> Parts:
             pairs = zip(*self._push_and_curve(parts), strict=True)
@@ -241,7 +243,7 @@ class GaussNewtonProduct(GraphProduct):
 
 
 class OutputProduct(GaussNewtonProduct):
-    """For `along` a direction of the outputs, where Jv is already known."""
+    """A Gauss-Newton product whose `along` takes Jv, a direction of the outputs, in place of v."""
 
     def _differentiate(self) -> None:
         self._differentiate_loss()

@@ -2,7 +2,7 @@
 
 Around a quadratic with Hessian H, the first mode to diverge flips its sign at every step. Putting that mode
 into the update gives `lr · λmax(gain · D⁻¹(H + l2) + decay) < 2` (Cohen et al. 2022, with weight decay added).
-The noise of a batch of B independent terms heats all directions, and sets a second limit on the rate,
+The noise of a batch of B independent terms excites all directions, and sets a second limit on the rate,
 `lr · tr(drift · D⁻¹H) / B < 2`.
 """
 
@@ -20,12 +20,12 @@ from curv._linalg.matrix import Matrix
 from curv._optimizers import Divisor, unwrapped
 from curv._torch import as_real, decouples_weight_decay
 
-SETTLED_STEPS = 100  # before this many steps, an adaptive optimizer's rate is not to be trusted
+SETTLED_STEPS = 100  # before this many steps, an adaptive optimizer's second moments are unreliable
 _PEAK_OVER_MEAN = 1.4  # of the loss that noise adds during a run; fitted on the digits in benchmarks/stable_rate.py
 
 
 class Response(NamedTuple):
-    """One parameter's terms in the formulas above. All but `l2` include its group's share of the rate."""
+    """How an optimizer treats one parameter. All fields but `l2` include its group's rate over the largest rate."""
 
     gain: float = 1.0  # the step that a gradient of alternating sign causes, for a rate of 1
     drift: float = 1.0  # the same for a constant gradient
@@ -35,17 +35,18 @@ class Response(NamedTuple):
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """How an optimizer moves the chosen parameters, in units of the fastest rate among their groups."""
+    """How an optimizer moves the chosen parameters, in units of the largest learning rate among their groups."""
 
     responses: Sequence[Response]
     sizes: Sequence[int]
     maximizing: frozenset[bool] = frozenset({False})
     caveat: str = ""
-    """Why the rate cannot be trusted yet, if it cannot."""
+    """A warning that the rate is not yet reliable, or empty."""
 
     @classmethod
     def of(cls, optimizer: Any, parameters: Mapping[str, Tensor]) -> "UpdateRule":
-        """No optimizer is gradient descent. A parameter that the optimizer does not hold stands still."""
+        """Reads the rule from an optimizer, or gives gradient descent for None. Parameters outside it get a gain of
+        0."""
         sizes = [parameter.numel() for parameter in parameters.values()]
         if optimizer is None:
             return cls([Response() for _ in sizes], sizes)
@@ -94,7 +95,7 @@ class UpdateRule:
         return root if scale is None else root.mul_(scale)
 
     def _spread(self, term: str, like: Matrix) -> Tensor:
-        """One of the responses' terms, for each coordinate."""
+        """Returns one field of `responses` for each coordinate, as (P,)."""
         flat = like.empty(1)[0]
         for part, response in zip(flat.split(list(self.sizes)), self.responses, strict=True):
             part.fill_(getattr(response, term))
@@ -117,6 +118,7 @@ def _response(group: Mapping[str, Any], share: float, decoupled: bool) -> Respon
 
 
 def _caveat(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> str:
+    """Returns a warning if an adaptive optimizer has taken too few steps, and else an empty string."""
     steps = max(int(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters.values())
     if isinstance(optimizer, torch.optim.SGD) or steps >= SETTLED_STEPS:
         return ""
@@ -137,17 +139,17 @@ def _between(matrix: Matrix, diagonal: Tensor) -> Matrix:
 
 
 def flat_scale(found: Mapping[str, Divisor], gradients: Mapping[str, Tensor | None]) -> Tensor | None:
-    """D^-½ for a step with these gradients, as one vector. None if there are no divisors."""
+    """Returns D^-½ for a step with these gradients, as (P,), or None if the optimizer has no divisor D."""
     if not found:
         return None
     return torch.cat([_settled(divisor, gradients.get(name)).flatten() for name, divisor in found.items()]).rsqrt_()
 
 
 def _settled(divisor: Divisor, gradient: Tensor | None) -> Tensor:
-    """D, in which a coordinate that is new to the optimizer gets at least the root mean square of its parameter's.
+    """Returns D after this step. A coordinate with no history gets at least the parameter's root mean square D.
 
-    One step leaves such a D small, and tiny where the gradient cancels by chance. But that step is bounded whatever D
-    is, and later ones raise D to the usual size, so it does not limit the rate."""
+    After one step such a coordinate's D is small, and tiny if its gradient cancels by chance. But that step is bounded
+    whatever D is, and later steps raise D to the usual size, so it does not limit the rate."""
     stored = divisor.on(None)
     if gradient is None:
         return stored
@@ -162,9 +164,8 @@ def estimated_trace(matrix: Matrix, diagonal: Tensor, products: int, generator: 
 
 
 def rate_from(top: float, noise: float = 0.0) -> float:
-    """The rate under both limits, from λmax and the noise's trace over B. Infinite if neither is positive.
+    """Returns the largest rate within both limits, from λmax and the noise's trace over B. It may be infinite.
 
-    A plain sum of the two would hold only if the sharpest direction had all the trace.
-    """
+    The limits are combined in quadrature. A plain sum would hold only if the sharpest direction had the whole trace."""
     total = math.hypot(max(top, 0), _PEAK_OVER_MEAN * max(noise, 0))
     return 2 / total if total else math.inf

@@ -1,4 +1,4 @@
-"""The Hessian, Gauss-Newton and Fisher matrices, whose products pass over the data."""
+"""The Hessian, Gauss-Newton and Fisher matrices. Each product is a pass over the data."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from curv._capture.roots import MAX_EXACT_ROWS, root_of
+from curv._curvature.backend import Backend
 from curv._curvature.custom_backward import with_wrong_derivative
 from curv._curvature.passes import Passes
 from curv._curvature.products import (
@@ -19,7 +20,6 @@ from curv._curvature.products import (
     RowProduct,
     dtypes_in,
 )
-from curv._curvature.source import Source
 from curv._distributed import Ranks
 from curv._errors import CurvError
 from curv._graph import graph
@@ -34,8 +34,8 @@ StackStream = Iterator[Mapping[str, Rows]]
 Product = GraphProduct | RowProduct
 
 
-class Streamed(Source):
-    """For one batch the graph or the rows are kept between products. For more, memory stays flat instead."""
+class StreamedBackend(Backend):
+    """A matrix that is never formed. With a single batch, its graph or rows are kept between products."""
 
     def __init__(self, kind: str, passes: Passes, ranks: Ranks, samples: int | None, seed: int) -> None:
         super().__init__(kind, passes, ranks, samples, seed)
@@ -48,7 +48,7 @@ class Streamed(Source):
             self._with_fallback(lambda: next(self._products(), None) is None)
 
     def _require_same_loss(self, route: str, index: int, objective: Objective) -> None:
-        """The snapshot cannot pin everything. Whatever else changes the matrix shows in the loss."""
+        """Raises if a piece's loss differs from its first value: something outside the snapshot has changed."""
         loss = float(objective.value.detach().abs().sum())
         first, slack = self._losses.setdefault((route, index), loss), tolerance(self.precision)
         if not math.isclose(loss, first, rel_tol=slack, abs_tol=slack):
@@ -59,7 +59,7 @@ class Streamed(Source):
             )
 
     def _stacks(self) -> Iterator[tuple[Objective, StackStream]]:
-        """Each piece's rows, one stack at a time."""
+        """Yields each piece's objective, with an iterator over its stacks of rows."""
         indices = count()  # `enumerate` would hold the last piece
         if self.kind == "fisher":
             for tapped in map(self.passes.capture.run, self.passes):
@@ -74,6 +74,7 @@ class Streamed(Source):
                 del tapped, cotangents
 
     def _graphs(self) -> Iterator[tuple[Objective, Product]]:
+        """Yields each piece's objective, with a product that uses second derivatives. The first is checked."""
         parameters, indices = self.passes.capture.parameters, count()
         for batch in self.passes:
             random_state = RandomState(self.device)
@@ -104,6 +105,7 @@ class Streamed(Source):
                 raise NoSecondDerivative(f"the backward of {name} uses values that autograd cannot differentiate")
 
     def _products(self) -> Iterator[tuple[Objective, Product]]:
+        """Returns each piece's objective and product, from the cache if the model is unchanged."""
         if self._kept_versions == self.passes.model.versions:
             return iter(self._kept)
         self._kept, self._kept_versions = [], None
@@ -127,6 +129,7 @@ class Streamed(Source):
         return self.budget.fits(self.held_bytes + (copies + 1) * rows)
 
     def _with_fallback(self, work: Callable[[], float]) -> float:
+        """Runs `work`. If a second derivative is missing for `ggn`, switches to rows and runs it again."""
         try:
             return work()
         except NoSecondDerivative:
@@ -149,7 +152,7 @@ class Streamed(Source):
 
     @cached_property
     def _row_count(self) -> int:
-        """The rows of each example, or 0 if there are none or too many to go through."""
+        """The number of rows for each example, or 0 if they are undefined or too many for exact results."""
         if self.kind == "hessian":
             return 0
         with self.ranks.together(), self.passes.pinned():
@@ -187,7 +190,7 @@ class Streamed(Source):
         return float(self._summed(lambda rows: rows.sq_norms().sum(), [1] * len(self.sizes)).sum())
 
     def sq_norm(self, scale: Tensor | None) -> float | None:
-        """‖VᵀV‖_F = ‖VVᵀ‖_F, where all rows fit at once."""
+        """Returns ‖VᵀV‖²_F = ‖VVᵀ‖²_F, if all rows V fit in memory at once."""
         if scale is not None or not 0 < self._row_count * self.examples <= _MAX_GRAM:
             return None
         if not self.agree(self._holds_rows(2)):
@@ -208,7 +211,7 @@ class Streamed(Source):
 
 
 def _joined(stacks: StackStream) -> dict[str, Rows]:
-    """The stacks of one forward pass, as one for each parameter."""
+    """Concatenates the stacks of one forward pass, giving one `Rows` for each parameter."""
     gathered = Stacks()
     for each in stacks:
         for name, rows in each.items():

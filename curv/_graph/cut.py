@@ -1,4 +1,4 @@
-"""A cut through the graph at which the examples are known, and the owners that follow for positions before it."""
+"""Autograd edges whose elements map to known examples, and a way to find that map for tensors earlier in the graph."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -23,6 +23,10 @@ Cotangent = Sequence[Tensor]  # one tensor for each edge of a cut
 
 @dataclass(frozen=True, eq=False)
 class Cut:
+    """Edges from which each example's gradient is backpropagated, usually those of the model's outputs.
+
+    `owners` says for each edge which example each of its positions belongs to."""
+
     edges: list[graph.Edge]
     owners: list[Owners]
     examples: int
@@ -33,17 +37,17 @@ class Cut:
         return [shape_of(*edge) for edge in self.edges]
 
     def pull(self, cotangent: Cotangent, targets: Sequence[Any], **options: Any) -> tuple[Any, ...]:
-        """The vector-Jacobian product at `targets`, None where nothing arrives. The graph is kept."""
+        """Backpropagates `cotangent` and returns the gradient of each target, or None. The graph is kept."""
         roots = [GradientEdge(*edge) for edge in self.edges]
         seeds = [part.to(dtype_of(*edge)) for part, edge in zip(cotangent, self.edges, strict=True)]
         return torch.autograd.grad(roots, targets, seeds, retain_graph=True, allow_unused=True, **options)
 
     def weighted(self, cotangent: Cotangent, weights: Tensor) -> list[Tensor]:
-        """Each example's part times its weight."""
+        """Multiplies each example's part of `cotangent` by its entry of `weights`, (examples,)."""
         return [owners.weighted(part, weights) for owners, part in zip(self.owners, cotangent, strict=True)]
 
     def random(self) -> list[Tensor]:
-        """A cotangent that reaches whatever any other can."""
+        """Returns a seeded random cotangent, which is zero only at positions that belong to no example."""
         generator = torch.Generator().manual_seed(0)
         parts = [torch.rand(shape, generator=generator, device="cpu").sub_(0.5) for shape in self.shapes]
         parts = [part.to(self.device, dtype_of(*edge)) for part, edge in zip(parts, self.edges, strict=True)]
@@ -52,19 +56,21 @@ class Cut:
 
 
 class Site(NamedTuple):
-    """A tensor in the graph, whose first `axes` axes are positions."""
+    """A tensor in the graph. Its first `axes` axes index positions, such as batch and time, and the rest features."""
 
     edge: graph.Edge
     axes: int
 
     @classmethod
     def of_vectors(cls, edge: graph.Edge, examples: int) -> "Site":
-        """For a tensor of which nothing more is known: its last axis holds features, unless it may be the batch."""
+        """Takes the last axis for the features, unless it is the only axis or as long as the batch."""
         shape = shape_of(*edge)
         return cls(edge, len(shape) - (len(shape) > 1 and shape[-1] != examples))
 
 
 class Found(NamedTuple):
+    """The result of `find_owners` for one site."""
+
     owners: Owners | None  # None if some position is shared
     reached: bool  # whether any backprop is not zero; if none is, `owners` is only a guess
 
@@ -72,12 +78,13 @@ class Found(NamedTuple):
 def find_owners(
     cut: Cut, cotangent: Cotangent, sites: Mapping[Key, Site], verify: Mapping[Key, Owners] | None = None
 ) -> dict[Key, Found]:
-    """Backpropagate `cotangent`, and again with example i's part times wᵢ. A position that belongs to i alone has
-    its backprop scaled by exactly wᵢ, whatever the layout; one with any other ratio is shared.
+    """Finds which example each position of each site belongs to.
 
-    The weights are ± powers of two, so that both passes round alike. There are few of those, so each pass finds
-    one digit of the owner's number. If the first digits are as `verify` expects, that saves the other passes.
-    """
+    It backpropagates `cotangent`, and again with example i's part times wᵢ. A position that belongs to i alone has its
+    gradient scaled by exactly wᵢ, whatever the layout. One with any other ratio is shared by several examples.
+
+    The weights are ± powers of two, so that both passes round alike. There are few of those, so each pass finds one
+    digit of the example's number. If the first digits match the layouts in `verify`, the other passes are skipped."""
     precision = coarsest(dtype_of(*edge) for edge in (*cut.edges, *(site.edge for site in sites.values())))
     levels = 1 if precision == torch.float16 else 16  # halving a subnormal number rounds it; a change of sign does not
     choices = torch.tensor([sign * 0.5**level for level in range(levels) for sign in (1, -1)], device=cut.device)
@@ -110,6 +117,7 @@ def find_owners(
 
 
 def _places(examples: int, base: int) -> Iterator[int]:
+    """Yields 1, base, base², ...: the value of each digit that is needed to number the examples."""
     place = 1
     while place == 1 or place < examples:
         yield place
@@ -117,13 +125,17 @@ def _places(examples: int, base: int) -> Iterator[int]:
 
 
 def _fits(owners: Owners, digits: Tensor, found: Tensor, lost: Tensor) -> bool:
+    """Whether the digits `found` at a site's positions are those that `owners` predicts. `lost` ones are ignored."""
     if owners.index is not None or len(found) % (owners.outer * owners.examples):
         return False
     return bool(((owners.weighted(torch.ones_like(found), digits) == found) | lost).all())
 
 
 def _ratios(plain: Tensor, weighted: Tensor, choices: Tensor, slack: float) -> tuple[Tensor, Tensor, Tensor]:
-    """For each position: the nearest weight's index, whether that explains it, and whether it is mere rounding."""
+    """Matches `weighted / plain`, both (positions, features), with one of `choices` at each position.
+
+    Returns three (positions,) tensors: the index of the nearest choice, whether it matches, and whether the position is
+    so small that it may be only rounding."""
     if not len(plain):
         return plain[:, 0].long(), plain[:, 0].bool(), plain[:, 0].bool()
     size = plain.abs().amax(1)
@@ -137,7 +149,9 @@ def _ratios(plain: Tensor, weighted: Tensor, choices: Tensor, slack: float) -> t
 
 
 def _sketches(cut: Cut, cotangent: Cotangent, sites: Mapping[Key, Site]) -> dict[Key, Tensor]:
-    """(positions, a few numbers) for each site: random projections of its backprops, which are too large to keep."""
+    """Backpropagates `cotangent` and returns each site's gradient as (positions, at most `SKETCH_SIZE`).
+
+    Wider gradients are projected on random directions, since they are too large to keep."""
     sketches: dict[Key, Tensor] = {}
 
     def see(key: Key, backprops: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""Walking the autograd graph."""
+"""Walks the autograd graph. A node is a `grad_fn`, and an edge is a node with the number of one of its outputs."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from operator import attrgetter
@@ -14,7 +14,7 @@ Edge = tuple[Node, int]
 
 
 def kinds(*operations: str) -> frozenset[str]:
-    """The names of these operations' nodes, in all their variants."""
+    """Returns the class names of these operations' nodes, such as `MulBackward0` and `MulBackward1` for `Mul`."""
     return frozenset(f"{name}Backward{variant}" for name in operations for variant in range(4))
 
 
@@ -29,7 +29,7 @@ def edge_of(tensor: Tensor) -> Edge:
 
 
 def notes_on(tensor: Tensor) -> dict[Any, Any]:
-    """The metadata of the node that made the tensor, which goes with the graph."""
+    """Returns the metadata of the tensor's `grad_fn`, a dict that lives as long as the graph."""
     return edge_of(tensor)[0].metadata
 
 
@@ -38,7 +38,7 @@ def kind_of(node: Node) -> str:
 
 
 def is_foreign(node: Node) -> bool:
-    """Whether the node is of a custom Function, other than curv's taps and gates."""
+    """Whether the node belongs to a custom `autograd.Function` that is not one of curv's own."""
     return isinstance(node, BackwardCFunction) and not function_of(node).__module__.startswith("curv.")
 
 
@@ -53,7 +53,7 @@ def walk(
     stop: Collection[Edge] = (),
     follow: Callable[[Node], Iterable[Edge]] = attrgetter("next_functions"),
 ) -> Iterator[Node]:
-    """Each node that `edges` lead to without crossing an edge in `stop`, once."""
+    """Yields each node behind `edges` once, without crossing an edge in `stop`."""
     seen, pending = set(), list(edges)
     while pending:
         node, _ = edge = pending.pop()
@@ -64,7 +64,7 @@ def walk(
 
 
 def reaches(start: Edge, goals: Collection[Edge], stop: Collection[Edge] = ()) -> set[Edge]:
-    """Those of `goals` that `start` leads to without crossing another, or an edge in `stop`."""
+    """Returns the `goals` that a walk from `start` meets first. It goes past no goal and no edge in `stop`."""
     met = {start, *(edge for node in walk([start], {*goals, *stop}) for edge in node.next_functions)}
     return met.intersection(goals)
 
@@ -92,10 +92,11 @@ class Ancestry:
 
 
 def leaves(nodes: Iterable[Node]) -> list[Tensor]:
+    """Returns the leaf tensors, such as parameters, whose `.grad` these nodes accumulate."""
     return [node.variable for node in nodes if kind_of(node) == "AccumulateGrad"]
 
 
 def names_in(nodes: Iterable[Node], parameters: Mapping[str, Tensor]) -> list[str]:
-    """Those of `parameters` that are among the nodes."""
+    """Returns the names of the `parameters` whose `.grad` these nodes accumulate."""
     reached = set(map(id, leaves(nodes)))
     return [name for name, parameter in parameters.items() if id(parameter) in reached] if reached else []

@@ -1,4 +1,6 @@
-"""Giving each summand of a loss to the example that it comes from."""
+"""Proposes ways to assign the summands of a loss to the examples that they come from.
+
+An anchor is a module's output, shortly before the loss, that has an axis as long as the batch."""
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import product
@@ -21,7 +23,7 @@ Guess = tuple[int, str]
 
 
 def anchors_of(summands: Collection[graph.Edge], outputs: Collection[graph.Edge], *lengths: int) -> set[graph.Edge]:
-    """The last of the modules' `outputs` that have an axis of one of the `lengths`, such as the batch's."""
+    """Returns the module `outputs` nearest to the summands whose first or second axis has one of the `lengths`."""
     used = set(graph.walk(summands))  # older versions of torch free the other nodes
     fitting = {edge for edge in outputs if edge[0] in used and any(n in lengths for n in shape_of(*edge)[:2])}
     return set().union(*(graph.reaches(edge, fitting) for edge in summands))
@@ -34,7 +36,7 @@ def groupings(
     device: torch.device,
     guesses: Collection[Guess] = GUESSES,
 ) -> Iterator[tuple[Guess, Cut]]:
-    """The cuts at `summands` that the shapes allow, the likeliest first. The caller tests each on the graph."""
+    """Yields each cut at `summands` that the shapes allow, the likeliest first. The caller must verify it."""
     for axis, method in guesses:
         shapes = {edge: shape_of(*edge) for edge in anchors}
         chosen = {
@@ -55,12 +57,12 @@ def groupings(
 
 
 def has_one_summand_each(summands: list[graph.Edge], examples: int) -> bool:
-    """Whether they look like the losses of sequences of different lengths, and not like a few terms of a batch."""
+    """Whether there is one summand tensor for each example, as for a list of sequences of different lengths."""
     return len(summands) == examples > 3 and any((shape_of(*edge) or (1,))[0] % examples for edge in summands)
 
 
 def _call_after_call(summands: list[graph.Edge], examples: int, device: torch.device) -> Cut | None:
-    """For a step that runs the model on one example or chunk at a time."""
+    """Assigns summands in the order of their creation, for a step that runs one example or chunk at a time."""
     ordered = sorted(summands, key=lambda edge: sequence_number(edge[0]))
     lengths = [(shape_of(*edge) or (1,))[0] for edge in ordered]
     if len(summands) == examples > 1:
@@ -76,7 +78,7 @@ def _call_after_call(summands: list[graph.Edge], examples: int, device: torch.de
 def source_groupings(
     summands: list[graph.Edge], outputs: Collection[graph.Edge], sources: tuple[int, ...], device: torch.device
 ) -> Iterator[Cut]:
-    """As `groupings`, for a batch of several sources. A tensor holds the examples of one, or of all."""
+    """As `groupings`, for a batch of several sources. A tensor's length tells which source it holds, or all."""
     examples = sum(sources)
     numbers = torch.arange(examples, device=device)
     numbers_for = dict(zip(sources, numbers.split(sources), strict=True)) | {examples: numbers}
@@ -94,11 +96,14 @@ def source_groupings(
 
 
 def agrees_with(anchors: Collection[graph.Edge], owners: Mapping[graph.Edge, Owners]) -> bool:
-    """A wrong grouping can leave no position shared, but then it scatters the examples over the anchors."""
+    """Whether some anchor has its examples along one axis.
+
+    A wrong grouping can pass the test for shared positions, but it then scatters the examples over the anchors."""
     return not anchors or any(edge in owners and owners[edge].axis_in(shape_of(*edge)) is not None for edge in anchors)
 
 
 def _in_order(shape: tuple[int, ...], axis: int, examples: int) -> Owners | None:
+    """Returns the regular layout with the examples on `axis`, 0 or 1, or None if `shape` does not allow it."""
     if examples == 1:
         return Owners(1)
     if axis and shape[1:2] == (examples,):
@@ -111,9 +116,11 @@ def _in_order(shape: tuple[int, ...], axis: int, examples: int) -> Owners | None
 def by_reach(
     summands: list[graph.Edge], anchors: Mapping[graph.Edge, Owners], examples: int, device: torch.device
 ) -> dict[graph.Edge, Owners | None]:
-    """Push the bits of each example's number from the anchors to the summands, through the derivative of the
-    backward pass between them. A summand that two examples reach gets None; one that no anchor reaches is left out.
-    """
+    """Finds the example of each summand's elements from the anchor positions that they depend on.
+
+    For each bit of the examples' numbers, a Jacobian-vector product shows which elements depend on the examples with
+    that bit set. A summand with an element that depends on two examples gets None. One that depends on no anchor is
+    left out."""
     summands = [edge for edge in summands if graph.reaches(edge, anchors)]
     seeds = [torch.zeros(shape_of(*e), dtype=dtype_of(*e), device=device, requires_grad=True) for e in summands]
     index = [torch.zeros_like(seed, dtype=torch.long) for seed in seeds]

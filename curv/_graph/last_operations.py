@@ -1,4 +1,4 @@
-"""What a model does after its last trained layer, which the Gauss-Newton matrix takes to be linear."""
+"""Finds nonlinear operations after a model's last trained layer. The Gauss-Newton matrix omits their curvature."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _WEIGHT_VIEWS = graph.REARRANGING | graph.kinds("T", "Expand")
 
 
 def ends_nonlinearly(output: Tensor) -> bool:
-    """Whether a curved operation, such as `log_softmax` or a square, comes after the last use of a parameter."""
+    """Whether an operation with curvature, such as `log_softmax`, comes after the last use of a parameter."""
     nodes = graph.walk([graph.edge_of(output)], follow=_before_linear)
     return any(not (_is_linear(node) or _is_parameter(node) or _uses_parameter(node)) for node in nodes)
 

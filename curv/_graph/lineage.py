@@ -1,4 +1,4 @@
-"""Which parts of a graph depend on the batch. Autograd cannot tell, since data takes no gradient."""
+"""Marks the graph nodes that depend on the batch. Autograd does not record that, since data takes no gradient."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -27,7 +27,7 @@ def mark_as_data(node: graph.Node) -> None:
 
 
 def is_data(node: graph.Node) -> bool:
-    """Whether the node was made from data, as far as a `Lineage` or `mark_as_data` has seen."""
+    """Whether the node depends on the batch, going by the marks of `Lineage` and `mark_as_data`."""
     if (mark := node.metadata.get(_MARK)) is not None:
         return mark
     nodes = graph.walk([(node, 0)], follow=lambda node: () if _MARK in node.metadata else node.next_functions)
@@ -35,11 +35,12 @@ def is_data(node: graph.Node) -> bool:
 
 
 def time_first_entrances(nodes: Iterable[graph.Node]) -> list[graph.Edge]:
-    """Where data whose first two axes had been swapped entered the graph."""
+    """Returns the edges at which data enters the graph with its first two axes swapped."""
     return [(node, output) for node in nodes for output in node.metadata.get(_TIME_FIRST, ())]
 
 
 def _is_swap(source: Tensor, result: Tensor) -> bool:
+    """Whether `result` is a view of `source` with the first two axes swapped."""
     if not (source.layout == result.layout == torch.strided and source.ndim == result.ndim > 1):
         return False
     return (
@@ -48,11 +49,11 @@ def _is_swap(source: Tensor, result: Tensor) -> bool:
 
 
 class Lineage(TorchFunctionMode):
-    """Follows the operations inside `with`. It tells an L2 penalty from a loss, and a table of relative positions,
-    which all examples share, from a layer through which they interact.
+    """Within `with`, marks the result of each torch call as depending on the batch or not.
 
-    A tensor of unknown origin counts as data, unless it meets a parameter of its own shape, as a mask does.
-    """
+    That tells an L2 penalty from a loss, and a table that all examples share from a layer through which they interact.
+    A tensor of unknown origin counts as data, unless it is combined with a parameter of the same shape, as a mask
+    is."""
 
     def __init__(self, model: nn.Module, batch: Any) -> None:
         super().__init__()
@@ -72,6 +73,7 @@ class Lineage(TorchFunctionMode):
         return result
 
     def record(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Marks the results of one torch call."""
         if not self.following or type(result) in _QUERY_RESULTS:
             return
         name = getattr(func, "__name__", "")
@@ -85,7 +87,7 @@ class Lineage(TorchFunctionMode):
                 self._follow_axes(inputs[0], outputs)
 
     def _follow_axes(self, source: Tensor, results: list[Tensor]) -> None:
-        """The graph cannot show a swap that comes before it."""
+        """Tracks data whose first two axes were swapped before it entered the graph."""
         was_swapped = bool(self._swapped) and source in self._swapped
         for result in results:
             if result.grad_fn is None and _is_swap(source, result):
@@ -98,7 +100,7 @@ class Lineage(TorchFunctionMode):
                     graph.notes_on(result).setdefault(_TIME_FIRST, []).append(result.output_nr)
 
     def _origin(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool | None:
-        """Whether what is made of `inputs` is data; None if that is unknown."""
+        """Whether the results of a call on `inputs` are data, or None if that is unknown."""
         unknown = []
         for tensor in inputs:
             if origin := self._of(tensor):

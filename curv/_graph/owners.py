@@ -12,11 +12,11 @@ NOBODY = -1  # a position that no example's loss reaches, such as padding
 
 @dataclass(frozen=True, eq=False)
 class Owners:
-    """Seen as (`outer`, examples, rest), a tensor has the examples on its second axis.
+    """Maps a tensor's positions to the examples of the batch.
 
-    That covers the examples first, also flattened with what follows them (`outer` is 1), time first, and joined
-    pairs. Any other layout has an `index` instead: the example of each position on the leading axes.
-    """
+    In a regular layout, the tensor reshaped to (`outer`, examples, -1) has the examples on its second axis. `outer` is
+    1 if the examples come first, the sequence length if time comes first, and 2 for two concatenated views. Any other
+    layout has an `index`, (positions,), with the example of each position or `NOBODY`."""
 
     examples: int
     outer: int = 1
@@ -24,7 +24,7 @@ class Owners:
 
     @classmethod
     def matching(cls, index: Tensor, examples: int) -> "Owners":
-        """The regular layout that agrees with `index` at each owned position, if there is one."""
+        """Returns the regular layout that agrees with `index` wherever it names an example, or else an indexed one."""
         shape, order = index.shape, torch.arange(examples, device=index.device)[:, None]
         outers = [prod(shape[:axis]) for axis, length in enumerate(shape) if length == examples]
         if shape and shape[0] % examples == 0:
@@ -41,14 +41,14 @@ class Owners:
         return self.index is None and self.outer == 1
 
     def axis_in(self, shape: tuple[int, ...]) -> int | None:
-        """The axis that runs over the examples and nothing else, if there is one."""
+        """Returns the axis of `shape` that indexes only the examples, or None."""
         axes = (
             axis for axis, length in enumerate(shape) if (length, prod(shape[:axis])) == (self.examples, self.outer)
         )
         return next(axes, None) if self.index is None else None
 
     def weighted(self, tensor: Tensor, weights: Tensor) -> Tensor:
-        """Each example's part times its weight."""
+        """Multiplies each example's part of `tensor` by its entry of `weights`, (examples,)."""
         weights = weights.to(tensor)
         if self.index is None:
             return (tensor.reshape(self.outer, self.examples, -1) * weights[:, None]).reshape(tensor.shape)
@@ -56,7 +56,7 @@ class Owners:
         return (tensor.reshape(len(each), -1) * each[:, None]).reshape(tensor.shape) if len(each) else tensor
 
     def grouped(self, positions: Tensor) -> Tensor:
-        """(positions, ...) as (examples, slots, ...). An example with fewer positions than others gets zeros."""
+        """Rearranges (positions, ...) to (examples, slots, ...), and pads shorter examples with zeros."""
         rest = positions.shape[1:]
         if self.index is None:
             return positions.reshape(self.outer, self.examples, -1, *rest).transpose(0, 1).flatten(1, 2)
@@ -65,7 +65,7 @@ class Owners:
         return grouped.index_put((self.index[owned], slots), positions[owned])
 
     def flat(self, tensor: Tensor) -> Tensor:
-        """(examples, each one's numbers)."""
+        """Rearranges `tensor` to (examples, elements of one example), and pads shorter examples with zeros."""
         if self.index is None:
             return tensor.reshape(self.outer, self.examples, -1).transpose(0, 1).flatten(1)
         return self.grouped(tensor.reshape(len(self.index), tensor.numel() // max(1, len(self.index)))).flatten(1)
@@ -81,7 +81,7 @@ class Owners:
 
     @cached_property
     def _slots(self) -> tuple[Tensor, Tensor, int]:
-        """The owned positions, each one's rank among its example's, and the most that an example has."""
+        """Returns the positions that have an example, each one's rank within its example, and the number of slots."""
         assert self.index is not None
         owned = (self.index != NOBODY).nonzero()[:, 0]
         examples, order = self.index[owned].sort(stable=True)

@@ -1,4 +1,4 @@
-"""A scalar loss taken apart: back through its sums and constant factors, to the elements that each reduction adds."""
+"""Takes a scalar loss apart into its reductions, such as `mean`, and the tensors that those add up: the summands."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,10 +24,10 @@ _FUSED_KINDS = {1: "mean", 2: "sum"}  # as those nodes record their `reduction`
 
 @dataclass(eq=False)
 class Reduction:
-    """One of the scalars that the loss adds up, times `slope`. Its kind is `mean`, `sum`, `norm`, or empty.
+    """One term of the loss, which enters it with the factor `slope`.
 
-    The kind `weight` stands for a learned factor of such a scalar, in whose gradient the graph shows no example's part.
-    """
+    `kind` is `mean`, `sum` or `norm`; empty if the term is no known reduction; or `weight` for a learned factor of a
+    term, whose gradient cannot be split by example."""
 
     edge: graph.Edge
     slope: Tensor
@@ -36,25 +36,27 @@ class Reduction:
 
     @property
     def count(self) -> int:
-        """How many elements go in."""
+        """The number of elements that are reduced."""
         sources = [edge for edge in self.edge[0].next_functions if edge[0]] if self.kind else [self.edge]
         return prod(shape_of(*sources[0]))
 
     @cached_property
     def summands(self) -> list[tuple[graph.Edge, Tensor]]:
-        """The tensors whose elements it adds, each with the loss's gradient in it."""
+        """The tensors whose elements are reduced, each with the loss's gradient with respect to it."""
         return _inputs(self.edge[0], self.slope) if self.kind else [(self.edge, self.slope)]
 
     @property
     def factor(self) -> float:
-        """What the loss multiplies the plain mean or sum of those elements by."""
+        """The constant by which the loss multiplies the plain mean or sum."""
         return float(self.slope.abs().sum() if self.kind == "mean" else self.slope.abs().max())
 
 
 def reductions_in(
     roots: Sequence[tuple[graph.Edge, Tensor]], examples: int, is_data: Callable[[graph.Node], bool]
 ) -> list[Reduction]:
-    """`roots` holds the loss's edge with its gradient. `is_data` tells whether a node depends on the batch."""
+    """Walks back from the loss, through sums and constant factors, and returns its terms.
+
+    `roots` holds the loss's edge with its gradient. `is_data` tells whether a node depends on the batch."""
     found: dict[graph.Edge, Reduction] = {}
     pending, starts = list(roots), {edge for edge, _ in roots}
     while pending:
@@ -96,7 +98,7 @@ def _is_squared_norm(node: graph.Node) -> bool:
 
 
 def _scales_means(node: graph.Node, examples: int) -> bool:
-    """As class weights do in `losses.mean(0) * weights`."""
+    """Whether the node multiplies means over the examples by constants, as in `losses.mean(0) * weights`."""
     return graph.is_scaling(node) and any(_reduces_examples(source, examples) for source, _ in node.next_functions)
 
 
@@ -107,7 +109,7 @@ def _reduces_examples(node: graph.Node, examples: int) -> bool:
 
 
 def _reduces_again(node: graph.Node, examples: int) -> bool:
-    """Whether it sums or averages what has lost its examples already, as in `loss.mean()` or `.mean(0).sum()`."""
+    """Whether the node reduces a value that has no example axis left, as in `.mean(0).sum()`."""
     if graph.kind_of(node) not in graph.kinds("Sum", "Mean"):
         return False
     edge = node.next_functions[0]
@@ -119,14 +121,16 @@ def _reduces_again(node: graph.Node, examples: int) -> bool:
 
 
 def _learned_weight(node: graph.Node, is_data: Callable[[graph.Node], bool]) -> graph.Edge | None:
-    """The factor or divisor, if it depends on the parameters alone."""
+    """Returns the factor or divisor of a product or quotient that depends only on parameters, or None."""
     kind, sources = graph.kind_of(node), node.next_functions
     candidates = sources if kind == "MulBackward0" else sources[1:] if kind == "DivBackward0" else ()
     return next((edge for edge in candidates if edge[0] and not is_data(edge[0])), None)
 
 
 def _adds_scalars(node: graph.Node, examples: int) -> bool:
-    """As `torch.stack([loss, other_loss]).sum()` does, unless there is one for each example."""
+    """Whether the node adds a stack of whole loss terms, as in `torch.stack([a, b]).sum()`.
+
+    A stack with one scalar for each example is an ordinary reduction instead."""
     if graph.kind_of(node) not in graph.kinds("Sum", "Mean"):
         return False
     stack, _ = edge = node.next_functions[0]
@@ -147,18 +151,19 @@ def _kind(node: graph.Node) -> str:
 
 
 def shaped(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Undoing a broadcast is the engine's work, not a node's."""
+    """Reshapes a node's gradient to `shape`, summing over broadcast axes as the autograd engine would."""
     return gradient.reshape(shape) if gradient.numel() == prod(shape) else gradient.sum_to_size(shape)
 
 
 @torch.no_grad()
 def _inputs(node: graph.Node, gradient: Tensor) -> list[tuple[graph.Edge, Tensor]]:
+    """Runs one node's backward, and returns the edge and gradient of each input."""
     pairs = zip(node.next_functions, backward_of(node, {0: gradient}), strict=True)
     return [(edge, shaped(part, shape_of(*edge))) for edge, part in pairs if edge[0] and part is not None]
 
 
 def summands_of(reductions: Sequence[Reduction]) -> dict[graph.Edge, Tensor]:
-    """The examples' summands, with the loss's gradient in each."""
+    """Returns the summands that depend on the batch, each with the loss's gradient with respect to it."""
     summands: dict[graph.Edge, Tensor] = {}
     for edge, gradient in (pair for reduction in reductions if not reduction.is_penalty for pair in reduction.summands):
         summands[edge] = summands[edge] + gradient if edge in summands else gradient
@@ -166,5 +171,5 @@ def summands_of(reductions: Sequence[Reduction]) -> dict[graph.Edge, Tensor]:
 
 
 def learned_weights(reductions: Sequence[Reduction], parameters: Mapping[str, Tensor]) -> list[str]:
-    """The parameters that scale a mean or sum over the examples."""
+    """Returns the names of the parameters that scale a mean or sum over the examples."""
     return graph.names_in(graph.walk(each.edge for each in reductions if each.kind == "weight"), parameters)

@@ -1,4 +1,4 @@
-"""The shapes in which users hand over data, brought to one."""
+"""Parses the forms of batch that users pass, and selects examples from them."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,20 +18,23 @@ Path = tuple[Any, ...]
 
 
 def take(tensor: Tensor, index: Any) -> Tensor:
+    """Indexes the first axis of a dense or sparse tensor."""
     if tensor.is_sparse:
         return tensor.index_select(0, torch.arange(len(tensor), device="cpu")[index].to(tensor.device))
     return tensor[index]
 
 
 def _is_ragged(tree: Any, examples: int) -> bool:
-    """Whether it is a list with an entry for each example, not one of fields that each hold all examples."""
+    """Whether `tree` is a list with one entry for each example, as opposed to a list of batched fields."""
     if type(tree) not in (list, tuple) or len(tree) != examples:
         return False
     return {tensor.shape[:1] for tensor in tensors_in(tree)} != {(examples,)}
 
 
 def select_examples(tree: Any, examples: int, index: Any, fields: bool = False) -> Any:
-    """Index what has an entry for each example. With `fields`, the outermost container is known not to."""
+    """Indexes each tensor or list in `tree` that has one entry for each example.
+
+    `fields` says that the outermost container holds fields, even if it is as long as the batch."""
     if isinstance(tree, Tensor):
         return take(tree, index) if tree.shape[:1] == (examples,) else tree
     if not fields and _is_ragged(tree, examples):
@@ -40,7 +43,7 @@ def select_examples(tree: Any, examples: int, index: Any, fields: bool = False) 
 
 
 def lengths_in(tree: Any, path: Path = ()) -> dict[Path, int]:
-    """What could be the number of examples, the likeliest first, by its place in the batch."""
+    """Returns each length that could be the number of examples, by its path in the batch, the likeliest first."""
     if isinstance(tree, Tensor):
         return {path: len(tree)} if tree.ndim else {}
     if hasattr(tree, "num_graphs"):
@@ -51,14 +54,15 @@ def lengths_in(tree: Any, path: Path = ()) -> dict[Path, int]:
 
 
 def is_batch(data: Any) -> bool:
+    """Whether the type of `data` suggests one batch, and not an iterable of batches."""
     return isinstance(data, tuple | Mapping) or (isinstance(data, list) and any(isinstance(x, Tensor) for x in data))
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Under a training step, `inputs` is the loader's batch as it came, and there are no `targets`.
+    """A batch of `size` examples. For a training step, `inputs` is the loader's batch and `targets` is None.
 
-    `sources` has the lengths of its groups of examples, if there are several. They add up to `size`."""
+    If it has several sources, such as 48 labelled and 16 unlabelled examples, `sources` holds their sizes."""
 
     inputs: Any
     targets: Any
@@ -71,7 +75,7 @@ class Batch:
 
     @classmethod
     def parse(cls, batch: Any) -> "Batch":
-        """A batch for a `loss`. Its targets have the say where the inputs are packed or have time first."""
+        """Splits a batch for a `loss` into inputs and targets. If their lengths differ, the targets give the size."""
         if isinstance(batch, Batch):
             return batch
         if isinstance(batch, Mapping):
@@ -90,7 +94,7 @@ class Batch:
 
     @property
     def is_packed(self) -> bool:
-        """Whether it cannot be cut: `select` would drop a source, or leave whole the nodes of packed graphs."""
+        """Whether `select` cannot split the batch, because it has several sources or concatenated examples."""
         if self.sources:
             return True
         tensors = tensors_in(self.inputs)
@@ -101,7 +105,7 @@ class Batch:
         return id(main) in first & last
 
     def require_same_length(self, outputs: list[Tensor]) -> None:
-        """Inputs that are longer than the targets are packed, unless the outputs are just as long."""
+        """Raises if the outputs are as long as the inputs, and the targets have another length."""
         lengths = [len(tensor) for tensor in tensors_in(self.inputs) if tensor.ndim]
         if (
             lengths
@@ -119,6 +123,7 @@ class Batch:
             )
 
     def select(self, index: slice | Tensor) -> "Batch":
+        """Returns the batch of the examples at `index`."""
         if self.sources:
             return self._select_from_sources(torch.arange(self.size, device="cpu")[index])
         inputs = select_examples(self.inputs, self.size, index, fields=True)
@@ -136,10 +141,9 @@ class Batch:
         return Batch(inputs, targets, len(index), tuple(map(len, rows.values())))
 
     def copied_to(self, device: torch.device) -> "Batch":
-        """A copy, because models may overwrite their input.
+        """Returns a copy on `device`. It always copies, because a model may overwrite its input.
 
-        A batch that is partly on an accelerator is placed already: lengths, for one, must stay on the CPU.
-        """
+        If part of the batch is on that accelerator already, no tensor moves: sequence lengths must stay on the CPU."""
         copies: dict[int, Tensor] = {}
         placed = device.type != "cpu" and any(t.device == device for t in tensors_in((self.inputs, self.targets)))
 
@@ -154,7 +158,7 @@ class Batch:
         return replace(self, inputs=inputs, targets=targets)
 
     def feed(self, model: nn.Module, with_labels: bool) -> Any:
-        """Run the model: tuples and dicts are unpacked, unless its `forward` takes them whole."""
+        """Calls the model. Tuples and dicts are unpacked, unless `forward` accepts only the whole container."""
         labels = {"labels": self.targets} if with_labels and self.targets is not None else {}
         args: tuple[Any, ...]
         if isinstance(self.inputs, dict):
@@ -172,7 +176,7 @@ class Batch:
 
 
 def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
-    """Whether the signature allows this call. torch's own functions have none, and pass."""
+    """Whether the function's signature allows these arguments. True for builtins, which have no signature."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except (TypeError, ValueError) as error:
@@ -183,7 +187,7 @@ def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
 
 
 def batches_in(data: Any) -> Iterator[Any]:
-    """The entries of what is not itself one batch."""
+    """Returns an iterator over `data`, or raises if it is no iterable of batches."""
     if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
         raise InputError("`data` is a Dataset of single examples. Wrap it in a DataLoader.")
     if not isinstance(data, Iterable) or isinstance(data, Tensor | str):

@@ -9,23 +9,25 @@ from torch import Tensor
 from curv._errors import InputError, attempt
 from curv._tree import branches, tensors_in
 from curv._workload.batch import Batch, Path, lengths_in
+from curv._workload.batch_sources import SourceFinder
 from curv._workload.objective import Objective
-from curv._workload.sources import SourceFinder
 from curv._workload.step_objective import StepObjective
 
-_MOST_FIELDS = 3  # a list of so few tensors of one length holds fields, as `(x, y)` does, and not examples
+_MOST_FIELDS = 3  # a list of up to this many tensors of one length holds fields, like `(x, y)`, not examples
 
 
 class ExampleCounter:
-    """Where a batch's fields differ in length, the first such batch is run once to see which lengths count.
+    """Finds the size and the sources of each batch.
 
-    `evaluate` must run the model and the loss as a training step, and leave both as they were."""
+    If the fields of a batch differ in length, one trial pass shows which of them count the examples, and later batches
+    are read at the same paths. `evaluate` must run the model and the loss as a training step, and change no state."""
 
     def __init__(self) -> None:
         self._paths: list[Path] = []  # where the lengths are read: one for each source
         self._distinct = 0  # how many different lengths the batch had in which they were found
 
     def for_step(self, batch: Any, evaluate: Callable[[Batch], Objective]) -> Batch:
+        """Parses a batch for a training step."""
         lengths = lengths_in(batch)
         if not lengths:
             raise InputError(
@@ -41,6 +43,7 @@ class ExampleCounter:
         return _with_lengths(parsed, [lengths[path] for path in self._paths])
 
     def for_loss(self, batch: Any, evaluate: Callable[[Batch], Objective]) -> Batch:
+        """Parses a batch for a `loss`."""
         parsed = Batch.parse(batch)
         if len({len(tensor) for tensor in tensors_in(parsed.inputs) if tensor.ndim}) < 2:
             return parsed
@@ -52,7 +55,9 @@ class ExampleCounter:
         return _with_lengths(parsed, [lengths[path] for path in self._paths]) if self._paths else parsed
 
     def _must_count(self, lengths: dict[Path, int]) -> bool:
-        """Also when fields differ in length that were equal so far, as two sources' do in a loader's last batch."""
+        """Whether a batch needs a new trial: it lacks a known path, or has more different lengths than any before.
+
+        Two sources may differ in length only in a loader's last batch."""
         containers = {path[:-1] for path in lengths if path}
         distinct = len({length for path, length in lengths.items() if path not in containers})
         if distinct <= self._distinct and lengths.keys() >= set(self._paths):
@@ -62,7 +67,7 @@ class ExampleCounter:
 
 
 def may_hold_sources(data: Any) -> bool:
-    """Whether it is a short list of groups of different lengths. A DataLoader collates two sources so."""
+    """Whether `data` is a short list of groups of different lengths, as a DataLoader makes of two sources."""
     if not (isinstance(data, list) and 1 < len(data) <= _MOST_FIELDS + 1) or any(isinstance(x, Tensor) for x in data):
         return False
     lengths = [{tensor.shape[:1] for tensor in tensors_in(entry)} for entry in data]
@@ -70,7 +75,7 @@ def may_hold_sources(data: Any) -> bool:
 
 
 def _run(batch: Batch, evaluate: Callable[[Batch], Objective]) -> tuple[list[int], tuple[int, ...]]:
-    """The lengths of the tensors that the loss adds up, and of the batch's sources."""
+    """Runs a trial pass. Returns the lengths of the tensors that the loss adds up, and of the batch's sources."""
     with SourceFinder((batch.inputs, batch.targets)) as finder:
         try:
             objective = evaluate(batch)
@@ -86,7 +91,9 @@ def _run(batch: Batch, evaluate: Callable[[Batch], Objective]) -> tuple[list[int
 def _lengths_that_count(
     batch: Batch, lengths: dict[Path, int], evaluate: Callable[[Batch], Objective]
 ) -> tuple[int, ...]:
-    """The length that every field has; or else the sources' lengths, or the one that the loss's summands have."""
+    """Returns the number of examples of each source.
+
+    That is the length which all fields share, if there is one. Otherwise a trial pass decides."""
     likely = {path: length for path, length in lengths.items() if path and not _holds_fields(path, lengths)}
     fields = [{length for path, length in likely.items() if path[0] == key} for key in branches(batch.inputs)]
     common = set.intersection(*filter(None, fields))
@@ -104,21 +111,22 @@ def _lengths_that_count(
 
 
 def _inside(path: Path, lengths: dict[Path, int]) -> list[int]:
-    """The lengths within the list at `path`. A tensor has none."""
+    """Returns the lengths of the entries of the list at `path`; none if `path` is that of a tensor."""
     return [length for at, length in lengths.items() if at[: len(path)] == path != at]
 
 
 def _holds_fields(path: Path, lengths: dict[Path, int]) -> bool:
+    """Whether the container at `path` looks like `(x, y)`: a few entries of one length."""
     return lengths[path] <= _MOST_FIELDS and len(set(_inside(path, lengths))) == 1
 
 
 def _paths_of(wanted: tuple[int, ...], lengths: dict[Path, int]) -> list[Path]:
-    """A list of fields comes last, since its length may be the same by chance."""
+    """Returns a path for each `wanted` length. Lists of fields come last, since their length may match by chance."""
     paths = sorted(lengths, key=lambda path: _holds_fields(path, lengths))
     return [next(path for path in paths if lengths[path] == length) for length in wanted]
 
 
 def _with_lengths(batch: Batch, lengths: list[int]) -> Batch:
-    """Tensors of one length hold the same examples."""
+    """Returns the batch with one source for each distinct length. Tensors of one length hold the same examples."""
     distinct = tuple(dict.fromkeys(lengths))
     return replace(batch, size=sum(distinct), sources=distinct if len(distinct) > 1 else ())

@@ -1,4 +1,4 @@
-"""Gates on the outputs of a training step's modules: the places at which its loss can begin."""
+"""Finds where the loss of a training step begins, by putting an identity node, a gate, on each module's output."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,7 @@ class _Switch:
 
 
 class _Gate(torch.autograd.Function):
-    """The identity, as a node of its own, which can hold back the gradient."""
+    """An identity whose backward returns no gradient while its switch is closed."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, switch: _Switch) -> Tensor:
@@ -41,10 +41,10 @@ class _Gate(torch.autograd.Function):
 
 
 class Gates:
-    """`outputs` has each gate's input and result by its edge, in the order of the forward pass; `names` has its module.
+    """The gates of one forward pass. `outputs` maps each gate's edge to its input and result, `names` to its module.
 
-    Holding every module's output can double a pass's memory. So if it is known which modules `lead_to_loss`, the
-    others' entries are None."""
+    Keeping every module's output can double the memory of a pass. So once earlier passes have shown which modules
+    `lead_to_loss`, the entries of the others are None."""
 
     def __init__(self, lead_to_loss: Collection[str]) -> None:
         self.outputs: dict[graph.Edge, tuple[Tensor, Tensor] | None] = {}
@@ -56,7 +56,7 @@ class Gates:
 
     @contextmanager
     def on(self, model: nn.Module) -> Iterator[None]:
-        """Gate the outputs of the modules that have parameters."""
+        """Within the block, gates the outputs of the modules that have parameters."""
         with ExitStack() as hooks:
             for name, module in model.named_modules():
                 if next(module.parameters(), None) is not None and not isinstance(module, torch.jit.ScriptModule):
@@ -66,7 +66,7 @@ class Gates:
 
     @contextmanager
     def closed(self) -> Iterator[None]:
-        """To differentiate in one output with the others held fixed, although they may be computed from it."""
+        """Blocks gradients at all gates, so that a derivative in one output holds the others fixed."""
         before, self._switch.closed = self._switch.closed, True
         try:
             yield
@@ -74,6 +74,7 @@ class Gates:
             self._switch.closed = before
 
     def gate(self, name: str | None, tensor: Tensor) -> Tensor:
+        """Returns the tensor behind a new gate, or unchanged if it cannot be an input of the loss."""
         node = tensor.grad_fn
         if node is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
             return tensor
@@ -87,7 +88,9 @@ class Gates:
         return gated
 
     def around_loss(self, function: Callable[[Tensor], Tensor], prediction: Tensor, gated: bool) -> Tensor:
-        """A loss function's result. If `gated`, the loss begins here, or at the output that this only rearranges."""
+        """Calls a loss function on `prediction`.
+
+        If `gated`, the prediction gets a gate first, unless it is only a view or a multiple of a gated output."""
         nodes = graph.walk([graph.edge_of(prediction)], stop=self.outputs)
         if gated and not all(graph.kind_of(node) in _SELECTING or graph.is_scaling(node) for node in nodes):
             prediction = self.gate(None, prediction)
@@ -96,7 +99,7 @@ class Gates:
         return result
 
     def pop_last_before(self, loss: Tensor) -> dict[graph.Edge, tuple[Tensor, Tensor] | None]:
-        """The gates that the loss reaches without crossing another. All tensors are let go."""
+        """Returns the last gates before `loss`, and releases the tensors of all others."""
         outputs, self.outputs = self.outputs, {}
         met = graph.reaches(graph.edge_of(loss), outputs)
         return {edge: each for edge, each in outputs.items() if edge in met}

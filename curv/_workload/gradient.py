@@ -11,7 +11,7 @@ from curv._workload.objective import Objective
 
 
 def step_gradient(objectives: Iterable[Objective], parameters: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
-    """The gradient that an optimizer would be given if all ranks' `objectives` were one step's, by name."""
+    """Returns the gradient, by name, of one optimizer step over the `objectives` of all ranks."""
     sums = {name: torch.zeros_like(value, dtype=working_dtype(value.dtype)) for name, value in parameters.items()}
     weight, summed = 0.0, False
     with ranks.together():

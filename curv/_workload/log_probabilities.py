@@ -1,9 +1,8 @@
-"""The curvature that a loss lacks when the model ends in `log_softmax`.
+"""Restores the curvature that the Gauss-Newton matrix would miss when a model ends in `log_softmax`.
 
-A negative log-likelihood is linear in log-probabilities, however it is written. Their log-sum-exp is zero for all
-parameters and has the softmax's curvature. So adding it, times minus the sum of the loss's slopes over the classes,
-gives the Gauss-Newton matrix of the logits.
-"""
+A negative log-likelihood is linear in the log-probabilities, so its second derivative in them is zero. Their
+log-sum-exp is zero for all parameters, but has the second derivative of cross-entropy. Adding it to the loss, weighted
+by minus the sum of the loss's gradient over the classes, gives the Gauss-Newton matrix of the logits."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -23,19 +22,22 @@ _DISTANCES = graph.kinds("MseLoss", "Pow", "Abs", "HuberLoss", "SmoothL1Loss")
 
 
 class LogProbabilities(NamedTuple):
+    """A normalised tensor that the loss uses, with the weight of its log-sum-exp at each position."""
+
     values: Tensor  # a tensor inside the loss
     axis: int  # of the classes
     weights: Tensor  # of each position's log-sum-exp
 
     @property
     def curvature_term(self) -> Tensor:
+        """A scalar that is zero, and whose second derivative is the missing curvature."""
         return (self.weights * self.values.to(self.weights.dtype).logsumexp(self.axis)).sum()
 
 
 def log_probabilities_in(
     total: Tensor, outputs: Sequence[graph.Edge], candidates: Sequence[Tensor], precision: torch.dtype
 ) -> Iterator[LogProbabilities]:
-    """Those `candidates` that are normalised. They lie in the loss `total`, which begins at `outputs`."""
+    """Yields the `candidates` that are normalised. They are tensors between `outputs` and the loss `total`."""
     for values in {graph.edge_of(each): each for each in candidates if each.ndim > 1 and each.numel()}.values():
         axes = (axis for axis in dict.fromkeys((values.ndim - 1, 1)) if values.shape[axis] > 1)
         axis = next((axis for axis in axes if is_normalised(values, axis, precision)), None)
@@ -47,7 +49,9 @@ def log_probabilities_in(
 
 
 def _likelihood_slopes(total: Tensor, outputs: Sequence[graph.Edge], values: Tensor, axis: int) -> Tensor | None:
-    """Without the part from distances between whole vectors, which treat log-probabilities as any other numbers."""
+    """Returns the gradient of `total` in `values`, without terms such as `mse_loss` between whole vectors.
+
+    Those terms treat log-probabilities as plain outputs, and have their own curvature."""
     positions = values.numel() // values.shape[axis]
     with ExitStack() as hooks:
         for node in graph.walk([graph.edge_of(total)], stop=outputs):

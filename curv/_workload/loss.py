@@ -1,4 +1,4 @@
-"""Computing the user's loss, in whatever form it comes, as an objective."""
+"""Runs the user's loss function or training step, and describes the result as an `Objective`."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +15,7 @@ from curv._graph.grouping import GUESSES
 from curv._graph.lineage import Lineage, is_data
 from curv._state.random_state import draws_undone
 from curv._tree import map_tensors
-from curv._workload import reduction
+from curv._workload import mean_or_sum
 from curv._workload.batch import USE_STEP, Batch, accepts, select_examples
 from curv._workload.gates import Gates
 from curv._workload.inference_path import keeping_inference_paths
@@ -33,6 +33,7 @@ def _map_outputs(function: Callable[[Tensor], Tensor], output: Any) -> Any:
 
 
 def checked(value: Any, size: int) -> Tensor:
+    """Returns the loss as a scalar or as (size,), or raises if it is neither."""
     if not isinstance(value, Tensor):
         raise InputError(f"The loss must return a tensor, not a {type(value).__name__}.")
     if value.ndim and len(value) == value.numel() == size:
@@ -53,7 +54,7 @@ def _no_gradient() -> CurvError:
 
 
 class OutputLoss:
-    """`function(output, targets)`, computed in `dtype`."""
+    """A loss of the form `function(output, targets)`, computed in `dtype`."""
 
     def __init__(self, function: LossFunction, dtype: torch.dtype, trace: Trace | None = None) -> None:
         if isinstance(function, type) or not callable(function):
@@ -65,7 +66,7 @@ class OutputLoss:
             self._reduction = "sum" if function.reduction == "sum" else "mean"  # type: ignore[attr-defined]
 
     def plain(self, output: Any, batch: Batch) -> Tensor:
-        """The loss as the user's own loop computes it."""
+        """Computes the loss as the user's loop does, with no change of precision."""
         return self._on_output_or_logits(lambda given: checked(self._call(given, batch.targets), batch.size), output)
 
     def objective(self, output: Any, batch: Batch) -> Objective:
@@ -81,10 +82,11 @@ class OutputLoss:
             raise InputError(f"`loss` is called as `loss(output, targets)`. {USE_STEP}") from error
 
     def _on_output_or_logits(self, apply: Callable[[Any], Any], output: Any) -> Any:
+        """Calls `apply` on the model's output, or on its `.logits` if the loss does not accept the whole."""
         if isinstance(output, Tensor) or not isinstance(getattr(output, "logits", None), Tensor):
             return apply(output)
         if self._takes_whole_output:
-            # First the whole, because a loss that means the logits by `output[0]` would also run on them.
+            # Try the whole output first: on the logits, a loss that uses `output[0]` would silently take one example.
             with attempt():
                 return apply(output)
         result = apply(output.logits)
@@ -120,6 +122,8 @@ class OutputLoss:
         return Objective(batch.size, value, outputs, points, *inner, find, follows_outputs)
 
     def _find_reduction(self, output: Any, batch: Batch, objective: Objective) -> str:
+        """Tells a mean from a sum, by running the loss on a duplicated batch if need be."""
+
         def copied(copies: int, shrink: float = 0.0) -> tuple[Any, Batch]:
             def repeated(tensor: Tensor) -> Tensor:
                 tensor = tensor.detach().to(self._dtype).lerp(tensor.new_tensor(0.5, dtype=self._dtype), shrink)
@@ -135,20 +139,20 @@ class OutputLoss:
             with torch.no_grad(), LossWatcher(self._dtype, widen=True):
                 return float(self._function(outputs, twin.targets))
 
-        if named := reduction.named_by_call(objective):
+        if named := mean_or_sum.named_by_call(objective):
             return named
         if not self._reduction:
             with draws_undone(objective.value.device):
-                self._reduction = reduction.by_values(objective, value_of)
+                self._reduction = mean_or_sum.by_values(objective, value_of)
                 if self._reduction == "neither":
-                    self._reduction = reduction.by_graphs(lambda copies: self._applied(*copied(copies)))
+                    self._reduction = mean_or_sum.by_graphs(lambda copies: self._applied(*copied(copies)))
         return self._reduction or "mean"
 
 
 class StepLoss:
-    """A loss of which only the code is known: `step(batch)` runs the model too. `dtype` is for cross-entropy.
+    """A loss that `step(batch)` computes together with the model. Its cross-entropy is computed in `dtype`.
 
-    It adds to `lead_to_loss` the modules whose outputs the loss is seen to take."""
+    It adds the names of the modules whose outputs the loss uses to `lead_to_loss`."""
 
     def __init__(
         self, model: nn.Module, parameters: Mapping[str, Tensor], dtype: torch.dtype, lead_to_loss: set[str]
@@ -158,7 +162,9 @@ class StepLoss:
         self.guesses = GUESSES
 
     def objective(self, step: Forward, batch: Batch, again: Callable[[Batch], Objective]) -> StepObjective | None:
-        """`again` evaluates another batch from the same start. None if a further module's output was needed."""
+        """Runs the step. Returns None if it must be run again, because the loss uses an output that was not kept.
+
+        `again` evaluates another batch from the same model state."""
         lineage = Lineage(self._model, (batch.inputs, batch.targets))
         gates = Gates(self._lead_to_loss)
         watcher = LossWatcher(self._dtype, False, gates)
@@ -178,15 +184,15 @@ class StepLoss:
         return StepObjective(*common, gates, self._parameters, self.guesses, batch.sources)
 
     def _find_reduction(self, again: Callable[[Batch], Objective], batch: Batch, objective: Objective) -> str:
-        """Never `neither`: whether the examples have terms of their own is for the graph to say."""
-        if named := reduction.named_by_call(objective):
+        """Returns `mean` or `sum`. Whether each example has its own term is checked later, on the graph."""
+        if named := mean_or_sum.named_by_call(objective):
             return named
         if objective.softmax_terms and all(term.reduction == "mean" for term in objective.softmax_terms):
             return "mean"
         if not self._reduction:
             few = torch.arange(min(batch.size, 2), device="cpu")
             with draws_undone(objective.value.device):
-                found = reduction.by_graphs(lambda copies: again(batch.select(few.repeat(copies))))
-            found = reduction.by_slopes(objective) if found == "neither" else found
+                found = mean_or_sum.by_graphs(lambda copies: again(batch.select(few.repeat(copies))))
+            found = mean_or_sum.by_slopes(objective) if found == "neither" else found
             self._reduction = "sum" if found == "sum" else "mean"
         return self._reduction

@@ -1,4 +1,4 @@
-"""Watching a loss being computed: to spot its cross-entropy, and to keep it in full precision."""
+"""Intercepts the torch calls of a loss, to recognise cross-entropy and to compute it in full precision."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from curv._tree import map_tensors, tensors_in
 from curv._workload.gates import Gates
 
 _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type, Tensor.type_as}
-# Whether the outer loss begins at the first argument. The others take log-probabilities, in which they are flat.
+# Whether the loss begins at the first argument. False for those that take log-probabilities and are linear in them.
 _LOSSES: dict[Any, bool] = dict.fromkeys([F.cross_entropy, F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss], True)
 _LOSSES |= dict.fromkeys([F.binary_cross_entropy_with_logits, F.binary_cross_entropy, F.poisson_nll_loss], True)
 _LOSSES |= dict.fromkeys([F.nll_loss, F.kl_div, F.ctc_loss], False)
@@ -38,17 +38,17 @@ class SoftmaxTerm:
 
 
 def is_normalised(logits: Tensor, axis: int, precision: torch.dtype) -> bool:
+    """Whether the values along `axis` are log-probabilities, up to the rounding of `precision`."""
     totals = logits.detach().to(widest_float(logits.device)).logsumexp(axis)
     return bool(totals.abs().max() <= tolerance(precision))
 
 
 class LossWatcher(TorchFunctionMode):
-    """Computes cross-entropy in `dtype`, position by position, and records it in `terms`, and the first
-    argument of each `kl_div` from a fixed teacher in `students`.
+    """Within `with`, computes each cross-entropy in `dtype` and records it in `terms`.
 
-    With `widen`, all other arithmetic is brought to `dtype` too, since the loss's own constants
-    (class weights, targets) are still in the model's type. `gates` are told of each loss function.
-    """
+    `students` records the first argument of each `kl_div` whose target takes no gradient. With `widen`, all other
+    arithmetic is cast to `dtype` too, since class weights and targets still have the model's type. Calls of loss
+    functions go through `gates`, if given."""
 
     def __init__(self, dtype: torch.dtype, widen: bool, gates: Gates | None = None) -> None:
         super().__init__()
@@ -87,6 +87,7 @@ class LossWatcher(TorchFunctionMode):
         return value.to(self._dtype) if _is_float(value) else value
 
     def _softmax(self, func: Any, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+        """Computes `cross_entropy` or `nll_loss` for each position, reduces it, and records a `SoftmaxTerm`."""
         # The term must not refer to this watcher: the cycle would keep the graph alive.
         dtype, target = self._dtype, self._widened(target)
         reduction, weight = options.pop("reduction"), self._widened(options.pop("weight"))

@@ -24,15 +24,15 @@ USE_HESSIAN = 'For the true Hessian of any loss, use `curv.curvature(..., kind="
 
 @dataclass(eq=False)
 class Objective:
-    """A loss of the model's outputs alone, each of which has the examples first."""
+    """The loss of one batch and its graph. It depends only on model outputs that have the examples first."""
 
     size: int
     value: Tensor  # what the user's loss returned: a scalar, or (n,)
     outputs: list[Tensor]  # those of the model's outputs that the loss depends on
-    points: list[GradientEdge]  # where they enter the loss
-    entered: list[Tensor]  # the loss's own tensors at those points, which it may have overwritten since
+    points: list[GradientEdge]  # the edge at which each output enters the loss
+    entered: list[Tensor]  # the tensor at each of those edges; the loss may have overwritten it
     softmax_terms: list[SoftmaxTerm]
-    students: list[Tensor]  # what each `kl_div` from a fixed teacher was given
+    students: list[Tensor]  # the first argument of each `kl_div` whose target takes no gradient
     find_reduction: Callable[["Objective"], str]
     is_data: Callable[[graph.Node], bool]  # whether a node of the loss depends on the batch
 
@@ -48,12 +48,12 @@ class Objective:
 
     @cached_property
     def curved_total(self) -> Tensor:
-        """`total`, for second derivatives in the outputs."""
+        """`total`, plus terms of value zero that restore the curvature of a `log_softmax` in the model."""
         return sum((each.curvature_term for each in self.log_probabilities), self.total)
 
     @cached_property
     def log_probabilities(self) -> list[LogProbabilities]:
-        """Those that the model, and not the loss, has normalised."""
+        """The log-probabilities that the model returns and the loss uses."""
         each = zip(self.outputs, self.entered, self.edges, strict=True)
         curved = {edge: entered for output, entered, edge in each if ends_nonlinearly(output)}
         if not curved:
@@ -73,7 +73,7 @@ class Objective:
 
     @cached_property
     def is_linear(self) -> bool:
-        """Whether the loss's slopes do not depend on the outputs."""
+        """Whether the loss is linear in the outputs, so that its gradient does not depend on them."""
         return not any(graph.reaches(graph.edge_of(slope), self.edges) for slope in self.gradient(create_graph=True))
 
     @property
@@ -91,12 +91,12 @@ class Objective:
 
     @property
     def reductions(self) -> list[Reduction]:
-        """The scalars that the loss adds up, without penalties."""
+        """The terms of the loss that depend on the batch."""
         return [reduction for reduction in self._reductions if not reduction.is_penalty]
 
     @cached_property
     def weight(self) -> float:
-        """This batch's share when batches are averaged: what its mean divides by, such as its token count."""
+        """This batch's weight in an average of batches: the divisor of its mean, such as its token count."""
         if self.reduction != "mean":
             return self.size
         if self.empty:
@@ -110,12 +110,12 @@ class Objective:
 
     @property
     def splittable(self) -> bool:
-        """Whether pieces of the batch, with their weights, are sure to give the loss of the whole."""
+        """Whether the weighted losses of parts of the batch are sure to add up to the loss of the whole."""
         return self.reduction != "mean" or len(self.reductions) == 1 or all(r.kind == "mean" for r in self.reductions)
 
     @property
     def kinds(self) -> tuple[type, ...]:
-        """Tells this loss's graph from one of other code."""
+        """The node types between the outputs and the loss. They change when the loss's code does."""
         return tuple(map(type, graph.walk([graph.edge_of(self.value)], stop=self.edges)))
 
     @property
@@ -124,14 +124,14 @@ class Objective:
 
     @property
     def has_examples_first(self) -> bool:
-        """Judging by the outputs' shapes."""
+        """Whether the shapes of all outputs allow the examples on the first axis."""
         lengths = [(len(output) if output.ndim else 0, output.ndim) for output in self.outputs]
         fits = (length == self.size or (length and rank <= 2 and length % self.size == 0) for length, rank in lengths)
         return bool(lengths) and (self.size == 1 or all(fits))
 
     @cached_property
     def cut(self) -> Cut:
-        """From where each example's gradient is backpropagated. A loss with a root has it at the outputs."""
+        """The edges from which each example's gradient is backpropagated: here, the outputs."""
         edges = [get_gradient_edge(output)[:2] for output in self.outputs]
         return Cut(edges, [Owners(self.size)] * len(edges), self.size, self.value.device)
 
@@ -141,10 +141,11 @@ class Objective:
 
     @property
     def passes_outputs(self) -> bool:
-        """Whether the examples' terms reach the parameters through the outputs alone, so that the `cut` lies there."""
+        """Whether the examples' terms depend on the parameters only through the outputs."""
         return True
 
     def outputs_by_example(self) -> list[Tensor]:
+        """Returns each output, detached, as (examples, elements of one example)."""
         return [owners.flat(output.detach()) for owners, output in zip(self.output_owners, self.outputs, strict=True)]
 
     def outputs_apart(self) -> AbstractContextManager[None]:
@@ -152,24 +153,24 @@ class Objective:
         return nullcontext()
 
     def steps_to(self, inner: Tensor) -> set[str]:
-        """The kinds of operation between the outputs and a tensor inside the loss."""
+        """Returns the names of the nodes between the outputs and a tensor inside the loss."""
         return {graph.kind_of(node) for node in graph.walk([graph.edge_of(inner)], stop=self.edges)}
 
     def gradient(self, create_graph: bool = False) -> list[Tensor]:
-        """∂ℓᵢ/∂output."""
+        """Returns the gradient of Σ ℓᵢ with respect to each output."""
         with self.outputs_apart():
             return list(torch.autograd.grad(self.total, self.points, retain_graph=True, create_graph=create_graph))
 
     def cotangent(self) -> Cotangent:
-        """∂ℓᵢ at the `cut`."""
+        """Returns the gradient of Σ ℓᵢ at each edge of the `cut`."""
         return self.gradient()
 
     def penalty_gradients(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What each example's gradient gets from terms of the parameters alone, flat, where that is not zero."""
+        """Returns the flat gradient that penalties, such as an L2 term, add to each example's, by parameter name."""
         return {}
 
     def require_separable(self) -> None:
-        """Refuse, as far as that needs no further pass, a loss that is no sum of one term for each example."""
+        """Raises if the graph shows that the loss is no sum of one term for each example."""
         if self.reduction == "neither":
             raise InteractionError(
                 "The loss is neither a mean nor a sum over examples: on a duplicated batch it neither stays the same "
@@ -177,7 +178,7 @@ class Objective:
             )
 
     def require_outer_loss(self, parameters: Mapping[str, Tensor]) -> None:
-        """Refuse a loss that has no Gauss-Newton Hessian for these parameters."""
+        """Raises if the loss has no Gauss-Newton matrix for these parameters."""
         if reached := self.reached_directly(parameters):
             raise CurvError(
                 f"The loss reaches `{reached[0]}` other than through the model's output, as an L2 penalty does, and "
@@ -187,10 +188,11 @@ class Objective:
         self.require_separable()
 
     def reached_directly(self, parameters: Mapping[str, Tensor]) -> list[str]:
-        """The parameters that the loss depends on other than through the outputs, as in an L2 penalty."""
+        """Returns the parameters that the loss uses other than through the outputs, as an L2 penalty does."""
         return graph.names_in(graph.walk([graph.edge_of(self.value)], stop=self.edges), parameters)
 
 
 def require_targets(found: object) -> None:
+    """Raises unless `found`, a count or weight of the targets, is nonzero."""
     if not found:
         raise InputError("All targets are ignored (by `ignore_index` or a class weight of zero), so there is no loss.")

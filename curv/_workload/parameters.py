@@ -12,11 +12,12 @@ Patterns = str | Iterable[str] | None
 
 
 def describe(name: str, layer: nn.Module) -> str:
+    """Names a module for an error message."""
     return f"`{name}` ({type(layer).__name__})" if name else f"the model itself ({type(layer).__name__})"
 
 
 def reusable(patterns: Patterns) -> str | list[str] | None:
-    """`params` in a form that can be read twice."""
+    """Returns `params` in a form that can be iterated more than once."""
     if patterns is None or isinstance(patterns, str):
         return patterns
     if not isinstance(patterns, Iterable):

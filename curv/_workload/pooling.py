@@ -1,7 +1,6 @@
-"""Detects torch calls that combine the examples of a batch and feed the result back, as `x / x.max()` does.
+"""Detects torch calls that compute a statistic of the batch and apply it to the examples, as `x / x.max()` does.
 
-Whether such a call makes the examples interact depends on their values, so each batch needs its own check.
-"""
+Whether the examples then interact depends on their values, so each batch needs its own check."""
 
 from typing import Any
 
@@ -36,9 +35,10 @@ _WATCHED = {*_REDUCING, *_MIXING, *_TO_PYTHON, "__getitem__"}
 
 
 class Pooling:
-    """It is shown each torch call of one pass over that many `examples`. A false alarm costs only a forward pass.
+    """Sees each torch call of one pass, and sets `found` if a value pooled from several examples is applied to them.
 
-    The reductions of a loss raise no alarm, since their results never meet a tensor of examples again."""
+    A false alarm costs only a forward pass. The reductions of a loss raise none, since their results are never combined
+    with a tensor of examples again."""
 
     def __init__(self, examples: int) -> None:
         self._examples = examples
@@ -50,6 +50,7 @@ class Pooling:
         """For each mask that is tested as a whole: its `any` and `all` on each of the batch's `PIECES`."""
 
     def see(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Records one torch call."""
         if self.found or not (name in _WATCHED or self._pooled or self._reached_python):
             return
         inputs, outputs = tensors_in((args, kwargs)), tensors_in([result])
@@ -68,6 +69,7 @@ class Pooling:
             self._pool(name, inputs[0], outputs)
 
     def _pool(self, name: str, source: Tensor, outputs: list[Tensor]) -> None:
+        """Records that `outputs` are computed from several examples of `source`."""
         is_whole = len(source) == self._examples and not any(output.ndim for output in outputs)
         if is_whole and name in ("any", "all"):
             self._note_conditions(source)
@@ -85,13 +87,14 @@ class Pooling:
         return self._example_axis(tensor) is not None
 
     def _example_axis(self, tensor: Tensor) -> int | None:
-        """Judging by the shape: the first, also if it is flattened with the next, or the second after time."""
+        """Guesses the example axis from the shape: the first, which may be flattened with the next, or the second."""
         shape = () if tensor.is_nested else tensor.shape
         if self._examples in shape[:2]:
             return shape.index(self._examples)
         return 0 if shape and shape[0] % self._examples == 0 else None
 
     def _spans_examples(self, name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether the call reduces along the example axis of `tensor`, or picks one example from it."""
         if name == "__getitem__":  # one example, as in `x - x[0]`
             first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
             return type(first) is int and len(tensor) == self._examples

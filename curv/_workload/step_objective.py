@@ -1,4 +1,4 @@
-"""The loss of a training step, whose outputs and examples are found from its graph."""
+"""The loss of a training step. Its graph shows which tensors are the outputs, and where the examples lie."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ _ON_LABELS = graph.ORDER_PRESERVING | graph.kinds("LogSoftmax", "NllLoss", "NllL
 
 @dataclass(eq=False)
 class StepObjective(Objective):
-    """Its outputs are the last `gates` before the loss. `guesses` are the layouts of the examples to try."""
+    """An objective whose outputs are the last `gates` before the loss. `guesses` are the layouts to try."""
 
     gates: Gates
     parameters: Mapping[str, Tensor]
@@ -38,7 +38,7 @@ class StepObjective(Objective):
 
     @cached_property
     def _grouping(self) -> tuple[Cut, list[Owners]]:
-        """The cut at the summands, and the owners of the outputs."""
+        """Assigns the summands to examples. Returns the cut at the summands, and the owners of each output."""
         summands, size, device = list(self._summands), self.size, self.value.device
         if not summands:
             raise CurvError(f"The loss does not depend on the batch, so no example has a part in it. {USE_HESSIAN}")
@@ -62,7 +62,9 @@ class StepObjective(Objective):
         )
 
     def _is_plain_cross_entropy(self, sites: Collection[graph.Edge]) -> bool:
-        """Of one output with the examples first, only reshaped. That needs no test, which is slow on a vocabulary."""
+        """Whether the loss is one cross-entropy of one batch-first output.
+
+        Such a loss needs no test of its grouping, which would be slow with a large vocabulary."""
         if not (len(self.softmax_terms) == len(self.edges) == len(sites) == 1):
             return False
         (term,), (output,) = self.softmax_terms, self.outputs
@@ -118,7 +120,7 @@ class StepObjective(Objective):
         _ = self.cut
 
     def require_no_shared_output(self) -> None:
-        """Refuse a module's output that depends on one example's data and reaches another's loss."""
+        """Raises if a position of some module's output affects the losses of several examples."""
         cut, used = self._grouping[0], set(graph.walk(self._summands))
         sites = {edge: Site.of_vectors(edge, self.size) for edge in self.gates.names if edge[0] in used}
         found = find_owners(cut, cut.random(), sites, dict.fromkeys(sites, Owners(self.size))) if sites else {}

@@ -1,4 +1,6 @@
-"""The torch calls of the user's code, which show a switch wherever it is kept: in a global, a class, a config."""
+"""Records the torch calls of the user's forward pass.
+
+A change in them shows that a remembered self-check is out of date, wherever the setting that caused it is kept."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -16,13 +18,13 @@ _ORDERING = frozenset({"argsort", "sort", "msort", "topk", "randperm"})
 _SCALING = frozenset({"mul", "mul_", "__mul__", "__rmul__", "__imul__", "multiply", "lerp", "addcmul"})
 
 
-class Recording:
-    """The torch calls of one pass over that many `examples`."""
+class TracedCalls:
+    """The torch calls of one pass over a batch of `examples` examples."""
 
     def __init__(self, examples: int) -> None:
         self._examples = examples
         self.calls: list[tuple[Any, ...]] = []
-        """Each one's name and options."""
+        """The name and the non-tensor arguments of each call."""
         self.factors: list[Tensor] = []
         """The vectors and numbers that scale all examples alike. One that is zero switches a part of the code off."""
         self.pooling = Pooling(examples)
@@ -40,19 +42,21 @@ class Recording:
 
     @property
     def orders(self) -> bool:
-        """Whether the calls find an order, which may leave one batch's examples in place and not another's."""
+        """Whether the pass sorts or shuffles, so that the layout of the examples may change between batches."""
         return any(call[0] in _ORDERING for call in self.calls)
 
 
 class Trace(TorchFunctionMode):
+    """Records torch calls that run within both `recording` and `watched`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._recording: Recording | None = None
+        self._recording: TracedCalls | None = None
 
     @contextmanager
-    def recording(self, examples: int) -> Iterator[Recording]:
-        """Of all that runs `watched` within the block."""
-        self._recording = Recording(examples)
+    def recording(self, examples: int) -> Iterator[TracedCalls]:
+        """Starts a new record, which is complete when the block ends."""
+        self._recording = TracedCalls(examples)
         try:
             with _noticing_scripts:
                 yield self._recording
@@ -60,6 +64,7 @@ class Trace(TorchFunctionMode):
             self._recording = None
 
     def watched(self) -> AbstractContextManager[Any]:
+        """Returns the context in which to run the user's code."""
         return nullcontext() if self._recording is None else self
 
     def note_script(self) -> None:
@@ -96,6 +101,7 @@ def _noticing_scripts() -> Iterator[None]:
 
 
 def _option(value: Any) -> Hashable:
+    """Returns a hashable summary of one argument. Tensors are data, and are left out."""
     if isinstance(value, Tensor):
         return None
     if isinstance(value, int | str):

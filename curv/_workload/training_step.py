@@ -1,4 +1,4 @@
-"""The forms of a training step, and of what it returns."""
+"""Validates a `training_step`, adapts a LightningModule's, and extracts the loss from the result."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ _FORM = "as in `training_step=lambda batch: model(*batch)[1]`"
 
 
 def step_of(model: nn.Module, loss: object, step: Any) -> TrainingStep | None:
-    """The given step, or a LightningModule's own, as a function of the batch alone."""
+    """Returns the given step, or a LightningModule's own, as a function of the batch. None if there is neither."""
     if step is None:
         if loss is not None or not _has_own_step(model):
             return None
@@ -35,21 +35,21 @@ def step_of(model: nn.Module, loss: object, step: Any) -> TrainingStep | None:
 
 
 def _has_own_step(model: nn.Module) -> bool:
-    """One whose `forward` takes `labels` computes its loss there."""
+    """Whether the model is a LightningModule, and does not compute its loss in `forward` from `labels`."""
     if not (hasattr(model, "training_step") and hasattr(model, "configure_optimizers")):
         return False
     return "labels" not in inspect.signature(model.forward).parameters
 
 
 def _transferred(module: Any, batch: Any) -> Any:
-    """As Lightning's loop prepares a batch for the step."""
+    """Applies the batch transfer hooks, as Lightning's loop does."""
     for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
         batch = getattr(module, hook, lambda batch, loader: batch)(batch, 0)
     return batch
 
 
 def _without_logging(module: Any, step: Callable[..., Any], *arguments: Any) -> Any:
-    """`self.log` fails outside Lightning's loop, and inside it would record curv's passes."""
+    """Calls the step with `self.log` disabled. It fails outside Lightning's loop, and would log curv's passes."""
     with shadowed(module, "log", _ignore), shadowed(module, "log_dict", _ignore):
         return step(*arguments)
 
@@ -60,6 +60,7 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 @contextmanager
 def shadowed(module: nn.Module, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Replaces one method of this module within the block."""
     attributes = vars(module)
     own = {method: attributes[method]} if method in attributes else {}
     attributes[method] = stand_in
@@ -71,6 +72,7 @@ def shadowed(module: nn.Module, method: str, stand_in: Callable[..., Any]) -> It
 
 
 def loss_in_result(result: Any) -> Tensor:
+    """Returns the loss from the result of a training step."""
     value = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
     if not isinstance(value, Tensor):
         raise InputError(
@@ -81,7 +83,7 @@ def loss_in_result(result: Any) -> Tensor:
 
 
 def loss_in_output(output: Any, examples: int) -> Tensor:
-    """Of a model that takes `labels`."""
+    """Returns the loss from the output of a model that takes `labels`."""
     fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
     value = output[0] if isinstance(output, tuple) else fields.get("loss")  # a tuple, as with `return_dict=False`
     if not isinstance(value, Tensor) or value.numel() not in (1, examples):

@@ -1,4 +1,4 @@
-"""What stands behind an operator: a matrix that is the mean over the batches of all ranks."""
+"""The base class of the matrices behind an `Operator`. Each is a mean over the batches of all ranks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,8 +18,11 @@ from curv._torch import in_float64
 from curv._workload.objective import Objective, require_targets
 
 
-class Source(ABC):
-    """Below, `scale` is a preconditioner's D^-½, and a result of None means that it is not known exactly."""
+class Backend(ABC):
+    """A symmetric P × P matrix A.
+
+    Given `scale`, a preconditioner's D^-½ as (P,), a method describes D^-½ A D^-½. It returns None if the result is not
+    known exactly, and the `Operator` then estimates it."""
 
     def __init__(self, kind: str, passes: Passes, ranks: Ranks, samples: int | None, seed: int) -> None:
         self.kind, self.passes, self.ranks, self.samples, self.seed = kind, passes, ranks, samples, seed
@@ -43,7 +46,7 @@ class Source(ABC):
 
     @abstractmethod
     def multiply(self, vectors: Tensor) -> Tensor:
-        """(k, P) to (k, P)."""
+        """Multiplies each row of `vectors`, (k, P), by the matrix."""
 
     @abstractmethod
     def diagonal(self, scale: Tensor | None) -> Tensor | None: ...
@@ -58,28 +61,30 @@ class Source(ABC):
         return None
 
     def loss_scale(self, batch_size: int | None = None) -> float:
-        """The loss that the optimizer descends, over the mean that the matrix describes. A sum grows with the batch."""
+        """Returns the ratio of the training loss to the mean loss: the batch size for a summed loss, and else 1."""
         if not self._summed_examples:
             return 1
         return batch_size / self.ranks.count if batch_size else self._summed_examples
 
     @cached_property
     def terms_per_example(self) -> float:
-        """The loss's independent terms, such as the tokens that count."""
+        """The mean of `independent_terms` for one example."""
         with self.ranks.together(), self.passes.pinned():
             terms = sum(map(independent_terms, map(self.passes.evaluate, self.passes)))
         return sum(self.ranks.gather(terms)) / self.examples
 
     @cached_property
     def capacity(self) -> int:
-        """How many flat vectors fit beside the passes, on every rank."""
+        """The number of (P,) vectors that fit in memory beside a pass, on every rank."""
         free = min(self.budget.limit, 2.0**62) - self.held_bytes
         return min(self.ranks.gather(max(0, int(free / (self.size * self.dtype.itemsize)))))
 
     def agree(self, flag: bool) -> bool:
+        """Whether `flag` is true on all ranks."""
         return all(self.ranks.gather(flag))
 
     def require_common(self, *tensors: Tensor) -> None:
+        """Raises unless all ranks hold the same tensors, judging by checksums."""
         if self.ranks.count == 1:
             return
         marks = [
@@ -94,7 +99,10 @@ class Source(ABC):
                 )
 
     def mean(self, add: Callable[[Tensor], float], *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """`add` adds this rank's batches, each times its `share`, into zeros, and returns their weight."""
+        """Returns a weighted mean over the batches of all ranks.
+
+        `add(total)` must add each of this rank's batches to `total`, times its `share`, and return their total
+        weight."""
         with self.ranks.together(), self.passes.pinned():
             total = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
             weight = add(total)
@@ -107,11 +115,11 @@ class Source(ABC):
         return total
 
     def share(self, objective: Objective) -> float:
-        """What scales a batch's ℓᵢ to those of all batches joined, up to `divisor`. Gradients enter F twice."""
+        """Returns a batch's factor in the sum over batches. It is squared for the Fisher, which is quadratic in gᵢ."""
         return (objective.weight / objective.size) ** (2 if self.kind == "fisher" else 1)
 
     def divisor(self, weight: float) -> float:
-        """Given the weight of this rank's batches."""
+        """Returns the divisor of the sum over all ranks' batches, given the total `weight` of this rank's."""
         total = sum(self.ranks.gather(weight))
         require_targets(total)
         return total**2 / self.examples if self.kind == "fisher" else total

@@ -19,7 +19,7 @@ _CONCATENATING = torch.cat, torch.concat, torch.concatenate, torch.vstack
 
 
 class SourceFinder(TorchFunctionMode):
-    """Within `with`, tracks for each tensor the lengths of the batch's tensors that it is computed from."""
+    """Within `with`, tracks each tensor's origins: the lengths of the batch's tensors that it is computed from."""
 
     def __init__(self, batch: Any) -> None:
         super().__init__()
@@ -45,13 +45,13 @@ class SourceFinder(TorchFunctionMode):
         return result
 
     def _origins_of(self, tensor: Tensor) -> set[int]:
-        """What a custom Function returns is known only by its node."""
+        """Returns a tensor's origins. Those of a custom Function's result are found through the graph."""
         return self._origins[tensor] if tensor in self._origins else self._origins_behind([graph.edge_of(tensor)])
 
     def sources(self, objective: StepObjective) -> tuple[int, ...]:
-        """Each source's length, in the order of the examples. Empty if the batch has only one.
+        """Returns each source's length, in the order of the examples, or nothing if there is only one source.
 
-        Sources are either concatenated, or go through the model separately to a term of the loss each."""
+        Sources are either concatenated, or go through the model separately, each to its own term of the loss."""
         counts = [_first_length(reduction) for reduction in objective.reductions]
         joined = self.concatenated
         if len(joined) > 1 and (
@@ -72,7 +72,7 @@ class SourceFinder(TorchFunctionMode):
         return tuple(length for length in dict.fromkeys(self._lengths) if length in found) if len(found) > 1 else ()
 
     def _lengths_through_one_module(self, objective: StepObjective) -> set[int]:
-        """The lengths for which one module is called apart, for the module that has the most."""
+        """Returns the largest set of lengths on which a single module is called separately."""
         by_module: dict[str, set[int]] = defaultdict(set)
         used = set(graph.walk([graph.edge_of(objective.value)]))
         for edge, name in objective.gates.names.items():
@@ -85,7 +85,7 @@ class SourceFinder(TorchFunctionMode):
         return set().union(*(self._node_origins.get(node, ()) for node in nodes))
 
     def _model_origins(self, objective: StepObjective, reduction: Reduction) -> set[int]:
-        """The origins of the model's outputs in this term, which leaves out those of its targets."""
+        """Returns the origins of the model outputs that this term uses, without those of its targets."""
         return self._origins_behind(graph.reaches(reduction.edge, objective.edges) or [reduction.edge])
 
 

@@ -1,4 +1,4 @@
-"""Telling a loss that averages its examples from one that sums them."""
+"""Tells a loss that averages its examples from one that sums them."""
 
 from collections.abc import Callable
 from math import prod
@@ -12,7 +12,7 @@ _GROWTH = {1.0: "mean", 2.0: "sum"}
 
 
 def named_by_call(objective: Objective) -> str | None:
-    """The `reduction` of a cross-entropy that is the whole loss."""
+    """Returns the `reduction` argument if the whole loss is one cross-entropy, and else None."""
     for term in objective.softmax_terms:
         if term.result is objective.value and objective.steps_to(term.logits) <= graph.REARRANGING:
             return term.reduction
@@ -20,10 +20,10 @@ def named_by_call(objective: Objective) -> str | None:
 
 
 def by_values(objective: Objective, value_of: Callable[[int, float], float]) -> str | None:
-    """A duplicated batch leaves a mean as it is, and doubles a sum. `None` if the loss is zero either way.
+    """Compares the loss with that of a duplicated batch: a mean stays, and a sum doubles. None if both are zero.
 
-    `value_of(copies, shrink)` is the loss of so many copies of the batch, with the outputs moved `shrink` towards ½.
-    """
+    `value_of(copies, shrink)` is the loss of that many copies of the batch, with the outputs moved `shrink` towards
+    ½."""
     with attempt():
         shrink = 0.0 if objective.value else 0.5  # move away from a perfect fit
         once = value_of(1, shrink) if shrink else float(objective.value.detach())
@@ -32,7 +32,7 @@ def by_values(objective: Objective, value_of: Callable[[int, float], float]) -> 
 
 
 def by_graphs(objective_of: Callable[[int], Objective]) -> str:
-    """The same from the weights of the summands, which random draws and normalised targets do not change."""
+    """As `by_values`, but compares the summands' total weight, which random draws do not change."""
     with attempt():
         single, double = objective_of(1), objective_of(2)
         once, twice = single.reductions, double.reductions
@@ -47,12 +47,13 @@ def by_graphs(objective_of: Callable[[int], Objective]) -> str:
 
 
 def _widest(objective: Objective) -> int:
+    """Returns the number of elements of the largest tensor inside the loss."""
     nodes = graph.walk([graph.edge_of(objective.value)], stop=objective.edges)
     return max((prod(shape_of(node)) for node in nodes), default=0)
 
 
 def by_slopes(objective: Objective) -> str:
-    """What the loss's last steps say, for one that cannot be tried on a duplicated batch."""
+    """Judges by the loss's final reductions and divisors, where it cannot be run on a duplicated batch."""
     kinds = set()
     for part in objective.reductions:
         divisor = round(1 / part.factor, 3) if part.kind == "sum" and part.factor else None
