@@ -12,9 +12,12 @@ from curv._torch import saved_tensor_slots
 from curv._tree import map_tensors
 
 
-def make_repeatable(loss: Tensor) -> None:
-    """From now on, each custom backward behind `loss` gets copies of its saved tensors, attributes and gradients."""
-    for node in filter(graph.is_foreign, graph.walk([graph.edge_of(loss)])):
+def make_repeatable(loss: Tensor) -> bool:
+    """Gives each custom backward behind `loss` copies of its saved tensors, attributes and gradients, at every call.
+
+    Returns whether the graph has any custom Function."""
+    nodes = list(filter(graph.is_foreign, graph.walk([graph.edge_of(loss)])))
+    for node in nodes:
         if node.metadata.setdefault("curv.repeatable", marker := object()) is not marker:
             continue
         for slot in saved_tensor_slots(node):
@@ -22,6 +25,7 @@ def make_repeatable(loss: Tensor) -> None:
                 slot.register_hooks(_pack, _copied)
         # A weak reference, since Python's collector cannot see a cycle through a node.
         node.register_prehook(partial(_give_copies, weakref.ref(node), dict(vars(node))))
+    return bool(nodes)
 
 
 def _pack(tensor: Tensor) -> Tensor:

@@ -112,7 +112,6 @@ class OutputLoss:
             value = checked(self._call(entered, batch.targets), batch.size)
         if not value.requires_grad:
             raise _no_gradient()
-        make_repeatable(value)
         met = graph.reaches(graph.edge_of(value), [point[:2] for _, point in pairs])
         used = [pair for pair in pairs if pair[1][:2] in met]
         follows_outputs = graph.Ancestry({node for node, _ in met}.__contains__)

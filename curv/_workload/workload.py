@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from curv import _torch
 from curv._errors import InputError, attempt
+from curv._graph.custom_functions import make_repeatable
 from curv._graph.grouping import GUESSES
 from curv._rows import working_dtype
 from curv._state.model_state import ModelState, gradients_set_aside
@@ -43,6 +44,7 @@ class Evaluation:
     batch: Batch
     objective: Objective
     random_state: RandomState  # as it was before the pass
+    may_have_custom_functions: bool = True
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -235,7 +237,7 @@ class Workload:
         random_state.restore()
         return self.step_objective(batch)
 
-    def evaluate(self, batch: Batch) -> Evaluation:
+    def evaluate(self, batch: Batch, may_have_custom_functions: bool = True) -> Evaluation:
         """The model and the loss. The random state moves on, as in the user's own loop."""
         random_state = RandomState(self.device)
         if self._output_loss and self.by_outputs:
@@ -243,7 +245,8 @@ class Workload:
             with self._from_the_start():
                 objective = self._output_loss.objective(self._run(placed), placed)
             if objective.has_examples_first and not objective.reached_directly(self.parameters):
-                return Evaluation(batch, objective, random_state)
+                has_custom_functions = may_have_custom_functions and make_repeatable(objective.value)
+                return Evaluation(batch, objective, random_state, has_custom_functions)
             del objective
             self.by_outputs = False
             random_state.restore()
@@ -268,4 +271,5 @@ class Workload:
     def replay(self, evaluation: Evaluation, batch: Batch) -> Objective:
         """Another batch, with the dropout masks of `evaluation`."""
         with evaluation.random_state.replayed():
-            return self.evaluate(batch).objective
+            # Searching each graph for custom Functions would take a tenth of a recurrent model's time.
+            return self.evaluate(batch, evaluation.may_have_custom_functions).objective
