@@ -1,4 +1,4 @@
-"""The interface of Yaroslav Bulatov's autograd_lib, written afresh on top of curv. See docs/migrating.md."""
+"""The interface of Yaroslav Bulatov's autograd_lib, reimplemented on top of curv."""
 
 import sys
 

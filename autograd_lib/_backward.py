@@ -1,4 +1,7 @@
-"""Backward passes from the rows of a loss's root. None of them touches `.grad`."""
+"""`backprop_hess`, `backward_hessian` and `backward_jacobian`. None of them changes `.grad`.
+
+Each backpropagates the rows of a square root of the loss's Hessian with respect to the model's output.
+"""
 
 from collections.abc import Container
 from contextlib import ExitStack
@@ -33,6 +36,7 @@ def _device_of(output: Tensor) -> torch.device:
 
 
 def _root(output: Tensor, loss: str) -> Root:
+    """The square root of the named loss's Hessian at `output`."""
     if loss not in _LOSSES:
         raise InputError(f"The loss must be 'CrossEntropy' or 'LeastSquares', not {loss!r}.")
     if loss == "CrossEntropy" and output.ndim != 2:
@@ -50,6 +54,7 @@ def _root(output: Tensor, loss: str) -> Root:
 
 
 def _backward(output: Tensor, row: Cotangent, missing_call: str) -> None:
+    """Backpropagate `row` from `output` through the hooked layers. `missing_call` is for the error message."""
     nodes = list(graph.walk([graph.edge_of(output)]))
     if "CheckpointFunctionBackward" in map(graph.kind_of, nodes):
         raise CurvError("A reentrant checkpoint hides a part of the graph. Pass it `use_reentrant=False`.")
@@ -66,13 +71,16 @@ def _backward(output: Tensor, row: Cotangent, missing_call: str) -> None:
 
 
 def _require_separate_rows(output: Tensor, capture: CapturedPasses, calls: Container[Call]) -> None:
-    """No example may be reached both from one half of the rows and from the other."""
+    """Raise if a row of `output` depends on several examples.
+
+    It backpropagates from two complementary halves of the rows. No example may get a gradient from both.
+    """
 
     def reached(mask: Tensor) -> Tensor:
         with ExitStack() as stack:
-            arrivals = {each: stack.enter_context(each.root_pass()) for each in CapturedPasses.installed()}[capture]
+            records = {each: stack.enter_context(each.root_pass()) for each in CapturedPasses.installed()}[capture]
             _backward(output, [torch.randn_like(output) * mask], "add_hooks(model)")
-        parts = [part for call, _, part in arrivals if call in calls and len(part) == len(output)]
+        parts = [part for call, _, part in records if call in calls and len(part) == len(output)]
         return torch.stack([mask.flatten() & False, *(part.reshape(len(part), -1).any(1) for part in parts)]).any(0)
 
     with draws_undone(output.device):
@@ -95,19 +103,19 @@ def backprop_hess(output: Tensor, hess_type: str) -> None:
             with ExitStack() as stack:
                 passes.append([stack.enter_context(capture.root_pass()) for capture in captures])
                 _backward(output, row, "add_hooks(model)")
-    for capture, *arrivals in zip(captures, *passes, strict=True):
-        if arrivals[0]:
+    for capture, *records in zip(captures, *passes, strict=True):
+        if records[0]:
             if capture.latest and capture.latest.examples != len(output):
                 raise InputError(f"`output` must have the {capture.latest.examples} examples on its first axis.")
             if capture.latest and not capture.latest.is_output(graph.edge_of(output)):
                 _require_separate_rows(output, capture, capture.latest.calls)
-            capture.root_passes, capture.expand = arrivals, root.per_position
+            capture.root_passes, capture.expand = records, root.per_position
 
 
 def backward_hessian(
     output: Tensor, loss: str = "CrossEntropy", stochastic: bool = False, retain_graph: bool = True
 ) -> None:
-    """One backward pass for each row v of the loss's root, where Σ vvᵀ is an example's Hessian in its output.
+    """Run one backward pass for each vector v, where Σ vvᵀ is the loss's Hessian in an example's output.
 
     The backprops are not divided by the number of examples. With `stochastic`, there is one pass, whose vvᵀ
     is that Hessian in expectation; it draws from torch's global generator. The graph is always retained.
@@ -119,5 +127,5 @@ def backward_hessian(
 
 
 def backward_jacobian(output: Tensor, retain_graph: bool = True) -> None:
-    """One backward pass for each of an example's outputs, from that row of the identity."""
+    """Run one backward pass for each of an example's outputs, starting from that row of the identity matrix."""
     backward_hessian(output, "LeastSquares")

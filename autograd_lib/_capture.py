@@ -1,4 +1,4 @@
-"""What `add_hooks` keeps of the user's own passes, and the rows that follow from it."""
+"""`add_hooks` and its companions, which store activations and backprops from the user's own passes."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -22,7 +22,7 @@ from curv._workload.parameters import describe
 
 
 class LayerBackprop(NamedTuple):
-    """A backward pass at one call of a layer."""
+    """The input and the output gradient of one call of a layer, in one backward pass."""
 
     call: Call
     inputs: Tensor | None
@@ -30,6 +30,11 @@ class LayerBackprop(NamedTuple):
 
 
 class CapturedPasses(ClassicHooks):
+    """The hooks of `add_hooks`, with what they stored.
+
+    `gradient_pass` comes from `loss.backward()`, and `root_passes` from `backprop_hess`.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.latest: ModelCall | None = None
@@ -41,14 +46,14 @@ class CapturedPasses(ClassicHooks):
         self._inputs: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
         self._root_pass: list[LayerBackprop] | None = None
         self.hooks.enter_context(uncopied(model.register_forward_hook(self._after_model, with_kwargs=True)))
-        self.used_by_loss: set[str] = set()  # the parameters that the gradient pass reached around their layers
+        self.used_by_loss: set[str] = set()  # the parameters that the loss uses directly, outside their layers
         self.loss_couples = False
-        self._couples: dict[tuple[type, ...], bool] = {}  # by the kinds of the loss's nodes
-        self._listener = self._before_backward  # kept here, since it is referred to weakly
+        self._couples: dict[tuple[type, ...], bool] = {}  # cached by the types of the loss's graph nodes
+        self._listener = self._before_backward  # `before_backward` holds only a weak reference
         self.hooks.enter_context(before_backward(self._listener))
 
     def _before_backward(self, backward: Backward) -> None:
-        """Look at the loss, while its graph is whole."""
+        """Before the graph is freed, note whether the loss uses parameters directly or couples examples."""
         roots, gradients, _ = backward
         if not (self.listening and self.latest and all(isinstance(root, Tensor) and root.grad_fn for root in roots)):
             return
@@ -85,6 +90,7 @@ class CapturedPasses(ClassicHooks):
 
     @contextmanager
     def root_pass(self) -> Iterator[list[LayerBackprop]]:
+        """Within the block, backprops go to the yielded list instead of `gradient_pass`."""
         self._root_pass = []
         try:
             yield self._root_pass
@@ -92,8 +98,7 @@ class CapturedPasses(ClassicHooks):
             self._root_pass = None
 
     def parameters(self, module: nn.Module, with_expensive: bool) -> dict[str, nn.Parameter]:
-        """The module's trainable parameters. One that hooks cannot capture is refused, or left out if it is
-        marked expensive."""
+        """The module's trainable parameters. One that hooks cannot capture raises, unless it is marked expensive."""
         if self.latest is None:
             raise CurvError("No forward pass was captured. Run `model(inputs)` after `add_hooks(model)`.")
         own = set(module.parameters())
@@ -112,13 +117,13 @@ class CapturedPasses(ClassicHooks):
 
     @property
     def scale(self) -> int:
-        """From the backprops of the user's loss to those of each example's."""
+        """The factor that turns backprops of the user's loss into those of each example's loss."""
         return self.latest.examples if self.latest and self.loss_type == "mean" else 1
 
     def gradient_rows(self, parameters: Mapping[str, Tensor]) -> dict[str, Rows]:
         """The rows of the per-example gradients."""
         assert self.latest is not None
-        calls = [arrival.call for arrival in self.gradient_pass]
+        calls = [record.call for record in self.gradient_pass]
         if self.latest.calls.isdisjoint(calls):
             raise CurvError("The last forward pass has no backprops. Call `loss.backward()` after it.")
         if len(set(calls)) < len(calls) or not all(map(self.latest.owns, calls)):
@@ -145,15 +150,15 @@ class CapturedPasses(ClassicHooks):
         if not self.root_passes or self.latest.calls.isdisjoint(a.call for a in self.root_passes[0]):
             raise CurvError("The last forward pass has no curvature. Call `backprop_hess(output, hess_type)`.")
         stacks = Stacks()
-        for arrivals in self.root_passes:
-            for name, rows in self._rows(arrivals, parameters).items():
+        for records in self.root_passes:
+            for name, rows in self._rows(records, parameters).items():
                 stacks.add(name, rows, keep_factors=True)
         return stacks.joined()
 
-    def _rows(self, arrivals: Collection[LayerBackprop], parameters: Mapping[str, Tensor]) -> dict[str, Rows]:
+    def _rows(self, records: Collection[LayerBackprop], parameters: Mapping[str, Tensor]) -> dict[str, Rows]:
         assert self.latest is not None
         terms: dict[str, list[Term]] = defaultdict(list)
-        for call, inputs, backprops in arrivals:
+        for call, inputs, backprops in records:
             names = [name for name in call.names.values() if name in parameters]
             layer = describe(call.layer_name, call.layer)
             if names and inputs is None:
@@ -178,9 +183,9 @@ def capture_of(model: nn.Module) -> CapturedPasses:
 
 
 def add_hooks(model: nn.Module) -> None:
-    """Start capturing, and end a pause. Adding twice is harmless.
+    """Start capturing, and undo `disable_hooks`. Calling it twice is harmless.
 
-    On each layer that has a rule, a forward pass then sets `activations` and `output`, and a backward pass
+    On each supported layer, a forward pass then sets `activations` and `output`, and a backward pass
     appends the gradient at the output to `backprops_list`.
     """
     CapturedPasses.install(model)

@@ -1,4 +1,4 @@
-"""The calls that put results on the parameters."""
+"""The `compute_*` calls, which set gradients, Hessians and statistics as attributes of the parameters."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -30,7 +30,7 @@ class Stats(Block):
 
 
 def _require_memory(sizes: Iterable[tuple[Rows, int]], what: str, remedy: str) -> None:
-    """`sizes` pairs each parameter's rows with the count of numbers that its result takes."""
+    """Raise if the results would not fit. `sizes` pairs each parameter's rows with its result's element count."""
     if sizes := list(sizes):
         total = sum(count * rows.dtype.itemsize for rows, count in sizes)
         Budget(None, sizes[0][0].device).require(total, what, remedy)
@@ -81,7 +81,7 @@ def compute_hess(model: nn.Module, method: str = "exact", attr_name: str = "hess
 
 
 def compute_stats(model: nn.Module) -> None:
-    """Set `param.stats` to the exact statistics of docs/statistics.md, and `param.pre` to H⁺.
+    """Set `param.stats` to the exact statistics, as in `curv.analyze`, and `param.pre` to H⁺.
 
     It needs `loss.backward(retain_graph=True)` and `backprop_hess`.
     """
@@ -89,7 +89,10 @@ def compute_stats(model: nn.Module) -> None:
 
 
 def compute_stats_factored(model: nn.Module) -> None:
-    """As `compute_stats`, with a Kronecker product for the H of each weight, and without the newer names."""
+    """Like `compute_stats`, with a Kronecker approximation of each weight's H.
+
+    It leaves out `H_rank`, `iH_l2`, `iH_fro`, `fisher_l2` and `rho_rank`.
+    """
     _compute_stats(model, "kron", _NOT_IN_FACTORED)
 
 
@@ -104,8 +107,8 @@ def _compute_stats(model: nn.Module, method: str, left_out: tuple[str, ...]) -> 
     _require_memory(largest[-1:], "The exact statistics", "Use a smaller batch or `compute_stats_factored`")
 
     activity = Activity()
-    for arrival in capture.gradient_pass:
-        activity.watch(*arrival)
+    for record in capture.gradient_pass:
+        activity.watch(*record)
     dtypes = [p.dtype for p in parameters.values()] + [a.call.output_dtype for a in capture.gradient_pass]
     settings = StatisticsOptions(_RCOND, _LMB, coarsest(dtypes))
     size = sum(parameter.numel() for parameter in parameters.values())

@@ -1,4 +1,4 @@
-"""One forward pass of the user's, and which parameters the hooks would get wrong in it."""
+"""Records one forward pass, and finds the parameters whose gradients the hooks would get wrong in it."""
 
 from collections.abc import Collection
 from typing import Any
@@ -25,13 +25,15 @@ class _Arguments(Batch):
 
 
 class ModelCall:
+    """One call of the model: its inputs, the number of examples, and the hooked layer calls that led to its output."""
+
     def __init__(self, taps: Taps, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._model = model
         self._inputs = map_tensors(Tensor.detach, (args, kwargs))
         self.examples = next((len(tensor) for tensor in tensors_in(self._inputs) if tensor.ndim), 1)
         self._has_examples = bool(self._per_example(output))
         self._has_loss = any(tensor.requires_grad and not tensor.ndim for tensor in tensors_in(output))
-        self._mark = object()  # on the outputs' nodes, since holding those would keep the graph alive
+        self._mark = object()  # put on the outputs' graph nodes, since holding them would keep the graph alive
         for tensor in tensors_in(output):
             if tensor.grad_fn and tensor.shape[:1] == (self.examples,):
                 notes_on(tensor)[self._mark, tensor.output_nr] = True
@@ -44,12 +46,12 @@ class ModelCall:
         self._strays = survey.strays.union(*(call.names.values() for call in survey.unplaced))
 
     def is_output(self, edge: Edge) -> bool:
-        """Whether the model returned this, with a row for each example."""
+        """Whether this graph edge is one of the model's outputs that has a row for each example."""
         node, number = edge
         return node is not None and (self._mark, number) in node.metadata
 
     def owns(self, call: Call) -> bool:
-        """Whether the call can be from this pass."""
+        """Whether this layer call can belong to this forward pass."""
         return call in self.calls or not self._strays.isdisjoint(call.names.values())
 
     def _per_example(self, output: Any) -> list[Tensor]:
@@ -57,7 +59,7 @@ class ModelCall:
         return [t for t in tensors if t.requires_grad and t.ndim and len(t) % self.examples == 0]
 
     def faulty(self, names: Collection[str], checked: set[str]) -> set[str]:
-        """Those of `names` whose rows would be wrong. Parameters not yet `checked` get curv's self-check."""
+        """Those of `names` whose gradients would be wrong. Names not in `checked` are first tested against autograd."""
         if self._mixing:
             raise CurvError(f"The examples interact in {self._mixing[0]}.")
         used = {name for call in self.calls for name in call.names.values()}
@@ -83,6 +85,7 @@ class ModelCall:
         return self._strays.intersection(names)
 
     def refusal(self, name: str) -> CurvError:
+        """The error for a parameter that hooks cannot capture."""
         owner = name.rpartition(".")[0]
         layer = self._model.get_submodule(owner)
         cause = "has no rule"

@@ -1,4 +1,4 @@
-"""The taps that stay on a model, the switch for all of them, and `module_hook`."""
+"""The base class of the hooks that stay on a model, the calls that pause them, and `module_hook`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,12 +18,12 @@ from curv._tree import tensors_in
 Self = TypeVar("Self", bound="ClassicHooks")
 ModuleHook = Callable[[nn.Module, Any, Tensor], object]
 
-# A backward pass to this runs every tap, and leaves `.grad` alone.
+# Every hooked layer's output depends on this, so differentiating by it runs all hooks without changing `.grad`.
 TOKEN = torch.zeros((), requires_grad=True)
 
 
 class ClassicHooks(Taps):
-    """A model owns its hooks, and they are freed with it."""
+    """Calls `forward` and `backward` for each supported layer. The model owns the hooks, which are freed with it."""
 
     paused: ClassVar[bool] = False
     _installed: ClassVar["WeakSet[ClassicHooks]"] = WeakSet()
@@ -57,7 +57,7 @@ class ClassicHooks(Taps):
 
     def remove(self) -> None:
         super().remove()
-        self.enabled = False  # for the graphs that are still around
+        self.enabled = False  # silences the hooks in graphs that already exist
         self._installed.discard(self)
 
     @property
@@ -68,7 +68,7 @@ class ClassicHooks(Taps):
         if not self.listening:
             return None
         tapped = super()._tap(name, rule, names, layer, args, kwargs, output)
-        if not in_backward():  # or it is a checkpointed block that runs again
+        if not in_backward():  # skip the recomputation of a checkpointed block
             self.forward(layer, tensors_in((args, kwargs))[0].detach(), output if tapped is None else tapped)
         return tapped
 
@@ -84,6 +84,8 @@ class ClassicHooks(Taps):
 
 
 class RegisteredHooks(ClassicHooks):
+    """The hooks of `register`, which call the functions of the open `module_hook` blocks."""
+
     functions: ClassVar[list[ModuleHook]] = []
 
     def forward(self, layer: nn.Module, inputs: Tensor, output: Tensor) -> None:
@@ -106,7 +108,7 @@ def disable_hooks() -> None:
 
 
 def is_supported(layer: nn.Module) -> bool:
-    """Whether this kind of layer has a rule, so that the hooks capture it. A container has none.
+    """Whether the hooks can capture this kind of layer. False for a container.
 
     >>> is_supported(nn.Linear(3, 2)), is_supported(nn.ReLU()), is_supported(nn.LSTM(3, 2))
     (True, False, False)
@@ -115,7 +117,7 @@ def is_supported(layer: nn.Module) -> bool:
 
 
 def register(model: nn.Module) -> None:
-    """Let `module_hook` see the model's layers: all that have a rule. Registering twice is harmless."""
+    """Let `module_hook` see all the model's supported layers. Calling it twice is harmless."""
     RegisteredHooks.install(model)
 
 
@@ -142,7 +144,7 @@ def module_hook(hook: ModuleHook) -> Iterator[None]:
 
 
 def reset() -> None:
-    """Remove the hooks of `register` and `add_hooks` from all models, and end a pause."""
+    """Remove the hooks of `register` and `add_hooks` from all models, and undo `disable_hooks`."""
     for hooks in ClassicHooks.installed():
         hooks.remove()
     enable_hooks()

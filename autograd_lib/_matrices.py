@@ -1,4 +1,4 @@
-"""A parameter's H and H⁺, from the rows V of its root: H = VᵀV / n."""
+"""The matrices that `compute_hess` and `compute_stats` set: H = VᵀV / n, and its pseudo-inverse H⁺."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,7 +43,7 @@ class KroneckerHessian:
 class Preconditioner:
     """H⁺. `pre @ g` takes a flat gradient or columns of them, and `g @ pre` rows.
 
-    H is decomposed at the first product, so statistics do not pay for it.
+    H is decomposed only at the first product.
     """
 
     def __init__(self, roots: Rows, factored: bool, expand: bool, settings: StatisticsOptions) -> None:

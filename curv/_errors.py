@@ -1,4 +1,4 @@
-"""The errors that curv raises."""
+"""The errors that curv raises, and helpers for catching those of other code."""
 
 import inspect
 import signal
@@ -28,19 +28,19 @@ class InteractionError(CurvError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
+    """Whether an allocation failed. The CPU's allocator raises a plain RuntimeError, so its text is checked."""
     from torch import OutOfMemoryError  # `curv run` imports this module before the script imports torch
 
     return isinstance(error, MemoryError | OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def from_signal_handler(error: BaseException) -> bool:
-    """Whether a signal handler raised it. Python runs handlers between any two lines, curv's included.
+    """Whether a signal handler raised this error. Python can run a handler in the middle of curv's code.
 
     Code that catches `Exception` must raise such an error again, since it is meant for the user's program."""
     installed = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # A handler that has uninstalled itself is known by its argument, the frame that it interrupted.
+    # A handler that has uninstalled itself is recognised by its argument, the interrupted frame.
     return any(frame.f_code in installed or _receives(frame, caller) for caller, frame in pairwise(frames))
 
 
@@ -58,7 +58,7 @@ def _receives(frame: FrameType, value: object) -> bool:
 
 @contextmanager
 def file_errors(action: str) -> Iterator[None]:
-    """Turn the system's refusal into an `InputError` that reads "cannot {action}: {its reason}"."""
+    """Turn an `OSError` into an `InputError` that reads "cannot {action}: {its reason}"."""
     try:
         yield
     except OSError as error:
@@ -69,7 +69,7 @@ def file_errors(action: str) -> Iterator[None]:
 
 @contextmanager
 def attempt() -> Iterator[None]:
-    """Leave the block if the user's code fails on a batch that curv has altered. Running out of memory still raises."""
+    """Suppress errors in a block that runs the user's code on altered inputs. Out-of-memory errors still raise."""
     try:
         yield
     except Exception as error:

@@ -1,11 +1,11 @@
-"""The table in which a result shows itself in a notebook."""
+"""HTML tables, for showing results in a notebook."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], labelled: bool = False) -> str:
-    """A table of these texts. If it is `labelled`, each row begins with its name."""
+    """A table of these strings, escaped. With `labelled`, the first cell of each row is a header."""
 
     def line(cells: Sequence[str], tag: str) -> str:
         marked = [f"<{tag}>{escape(cell)}</{tag}>" for cell in cells]

@@ -39,9 +39,9 @@ flags = parser.parse_args()
 torch.manual_seed(0)
 (images, labels), _ = load_digits(width=28)
 model = Net(128)
-slipped = list(model.blocks[2].down.parameters())
-rest = [parameter for parameter in model.parameters() if parameter not in set(slipped)]
-optimizer = torch.optim.SGD([{"params": rest}, {"params": slipped}], lr=0.02, momentum=0.9)
+faulty = list(model.blocks[2].down.parameters())
+rest = [parameter for parameter in model.parameters() if parameter not in set(faulty)]
+optimizer = torch.optim.SGD([{"params": rest}, {"params": faulty}], lr=0.02, momentum=0.9)
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda step: 0.9999**step, lambda step: 1.001**step])
 
 for step in range(flags.steps):

@@ -1,4 +1,4 @@
-"""`--autograd_check`: a report's numbers once more, from plain autograd."""
+"""`--autograd_check`: recomputes a report's statistics with plain autograd, and compares."""
 
 import math
 from collections.abc import Callable

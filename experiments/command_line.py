@@ -1,4 +1,4 @@
-"""What the experiments' command lines share: checked flags, and errors of one line."""
+"""Shared by the experiments' command lines: argument types, an output lock, and one-line errors."""
 
 import argparse
 import math
@@ -51,7 +51,7 @@ def device(text: str) -> torch.device:
 
 @contextmanager
 def sole_writer(path: Path, flag: str) -> Iterator[None]:
-    """Keep other runs from writing to `path` during the block. The system lifts the lock of a run that is killed."""
+    """Lock `path` against other runs during the block. The lock is released if the process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curv import CurvError
+from curv._files import replacing
 
 SHIPPED = Path(__file__).with_name("data")
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist/"
@@ -40,7 +41,7 @@ def load_digits(
 ) -> tuple[Split, Split]:
     """Return `train_size` shuffled training digits and the held-out ones, shrunk to `width` pixels a side.
 
-    Pixels are standardised by one mean and one deviation, those of the training digits. `folder` holds
+    Pixels are standardised by one mean and one standard deviation, those of the training digits. `folder` holds
     MNIST's four IDX files, whose test set is then held out. Without it, there are 4,000 and 1,000 digits.
     """
     source = SHIPPED if folder is None else Path(os.path.expanduser(folder))
@@ -76,9 +77,8 @@ def download_digits(folder: str | Path) -> None:
             raise CurvError(f"could not download {MIRROR}{name}: {error}") from error
         if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
             raise CurvError(f"{MIRROR}{name} arrived with the wrong checksum and was not saved; try again")
-        partial = path.with_suffix(".part")
-        partial.write_bytes(content)
-        partial.replace(path)
+        with replacing(path) as file:
+            file.write(content)
 
 
 def _read_split(folder: Path, split: str) -> tuple[Tensor, Tensor]:

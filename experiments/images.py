@@ -1,7 +1,6 @@
 """One batch of ImageNet-style images: from a cache file, a folder of classes or a Hugging Face data set."""
 
 import hashlib
-import os
 import random
 import sys
 from collections import Counter
@@ -16,14 +15,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from curv import CurvError
-from curv._files import check_version
+from curv._files import check_version, replacing
 from curv_experiments.saved_tensors import load_tensors
 
 ImageBatch = tuple[Tensor, Tensor]
 Examples = Iterable[tuple[Image.Image, int]]
 
 CACHE_VERSION = 1
-PREPROCESSING = 2  # part of a cache's name: raise it when an image would give other pixels
+PREPROCESSING = 2  # part of a cache's name: increase it whenever `preprocess` changes
 RESIZE, CROP = 256, 224
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TGA", "TIFF", "WEBP"}  # as Pillow names them
@@ -40,7 +39,7 @@ def preprocess(image: Image.Image) -> Tensor:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """The image with deep grays scaled to 0..255. Pillow's own conversion clips them to white."""
+    """Scale a 16-bit or 32-bit grayscale image to 0..255. Pillow's own conversion would clip it."""
     if image.mode[0] not in "IF":
         return image
     levels = np.asarray(image, dtype=np.float64)
@@ -145,7 +144,7 @@ def _stamp(path: Path) -> tuple[str, int, int]:
 
 
 def _cached(folder: Path, key: object, size: int, examples: Callable[[], Examples]) -> ImageBatch:
-    """The file's name comes from `key`, so a changed source never finds a stale batch."""
+    """Preprocess the examples, or load them from the cache. The file is named after `key`, so it cannot be stale."""
     path = folder / f"batch-{hashlib.sha256(repr((key, PREPROCESSING)).encode()).hexdigest()[:12]}.pt"
     if not path.exists():
         progress = tqdm(islice(examples(), size), "images", size, leave=False, disable=None)
@@ -153,17 +152,14 @@ def _cached(folder: Path, key: object, size: int, examples: Callable[[], Example
         if not pairs:
             raise CurvError("the data set is empty")
         inputs, targets = zip(*pairs, strict=True)
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}.part")  # two sweeps may share the folder
-        torch.save(
-            {"version": CACHE_VERSION, "inputs": torch.stack(inputs), "targets": torch.tensor(targets)},
-            partial,
-        )
-        partial.replace(path)
+        with replacing(path) as file:
+            torch.save(
+                {"version": CACHE_VERSION, "inputs": torch.stack(inputs), "targets": torch.tensor(targets)}, file
+            )
     print(f"the batch is cached in {path}")
     return cached_batch(path, size)
 
 
 def renormalised(batch: ImageBatch, mean: Tensor, deviation: Tensor) -> ImageBatch:
-    """With this mean and deviation in place of ImageNet's. Where they are the same, so is every bit."""
+    """Normalise with this mean and standard deviation instead of ImageNet's. Equal ones leave it bit-identical."""
     return batch[0] * (DEVIATION / deviation) + (MEAN - mean) / deviation, batch[1]

@@ -16,7 +16,7 @@ _IN_OLD_FILES = ["argparse.Namespace", "numpy.dtype", "numpy.core.multiarray.sca
 
 
 class Unread:
-    """Stands for an object that was saved beside the tensors. Its own class is neither imported nor called."""
+    """A placeholder for an object that was saved beside the tensors. Its own class is neither imported nor called."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -30,7 +30,7 @@ class Unread:
 
 
 class _PlainDict:
-    """Stands for a subclass of dict, since torch puts items into plain ones only."""
+    """A placeholder for a subclass of dict, since torch's safe loader can fill only plain ones."""
 
     def __new__(cls, *arguments: object) -> Any:
         return OrderedDict()
@@ -70,7 +70,7 @@ def _with_stand_ins(path: Path) -> Any:
         try:
             with torch.serialization.safe_globals([(kind, name) for name, kind in kinds.items()]):
                 return torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:  # only this tells that a class holds items, as a config may
+        except pickle.UnpicklingError as error:  # only this error reveals that a class is a container, such as a config
             holder = next((name for name, kind in kinds.items() if f"but got {kind}" in str(error)), None)
             if holder is None or not issubclass(kinds[holder], Unread):
                 raise

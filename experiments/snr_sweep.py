@@ -100,7 +100,7 @@ def _digest(tensors: Iterable[Tensor]) -> str:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, batch: images.ImageBatch, args: Namespace) -> float:
-    """Shown before the sweep, since labels in another order than the model's give no other sign."""
+    """The batch's accuracy. It is printed as the only sign that the labels are not in the model's order."""
     try:
         outputs = [model(x.to(args.device)) for x in batch[0].split(min(args.mini_batch_size, 32))]
     except (RuntimeError, ValueError) as error:
@@ -127,7 +127,7 @@ def sweep(model: nn.Module, batch: images.ImageBatch, results: SweepFile, args: 
         point: Point = None
         try:
             point = (together or curv.rollout_snr(model, batch, name, n, **options))[name][n]
-        except Exception as error:  # one point must not cost the others
+        except Exception as error:  # keep going, so that one failure does not lose the other points
             tqdm.write(f"{LABELS[name]} at N = {n} failed: {type(error).__name__}: {error}", file=sys.stderr)
             failures += 1
         results.save(name, n, point)

@@ -14,9 +14,9 @@ import curv
 from curv_experiments.digits import Split
 
 MOMENTUM = 0.9
-# Guessing costs 2.3. A run can blow up and then sit at a finite loss for ever, with its ReLUs dead.
+# Random guessing gives a loss of 2.3. A diverged run can stay at a high but finite loss, once its ReLUs are dead.
 DIVERGED_LOSS = 1000
-# Newton's H is Kronecker-factored, from this many examples, anew after this many updates.
+# Newton's H is Kronecker-factored, from this many examples, and recomputed after this many updates.
 NEWTON_EXAMPLES, NEWTON_REFRESH = 512, 10
 # The largest dᵀ(H + lmb·I)d of a Newton step d, which momentum can make 100 times larger. At 1e-3 training fails.
 TRUST_REGION = 2e-5

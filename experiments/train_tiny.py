@@ -195,7 +195,7 @@ def train(flags: argparse.Namespace) -> None:
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """Its threads end with the block. One that is still at work when Python exits aborts the process."""
+    """A process group that is fully destroyed after the block. A thread left running at exit aborts the process."""
     import_module("torch.distributed.nn")  # imported later, it would hold the group in its default arguments
     dist.init_process_group(dist.get_default_backend_for_device(device))
     try:

@@ -1,1 +1,1 @@
-"""Solvers and matrix algebra. No model in sight."""
+"""Iterative solvers, randomised estimators and Kronecker algebra, independent of any model."""

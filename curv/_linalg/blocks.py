@@ -1,4 +1,7 @@
-"""A block-diagonal matrix whose blocks have known eigenpairs, so that nothing about it needs iterating."""
+"""Block-diagonal matrices with Kronecker or low-rank blocks, whose solves and eigenpairs have closed forms.
+
+Methods take and return vectors as rows, (k, P).
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +18,7 @@ from curv._torch import in_float64
 
 
 def form_of(roots: Rows, count: int, expand: bool, factored: bool = True) -> str:
-    """How VᵀV is kept. What has no Kronecker factors stays exact, on the smaller side of its `count` rows."""
+    """How to store VᵀV for `count` rows V: "kron" if allowed and possible, else the smaller of "rows" and "dense"."""
     return "kron" if factored and has_factors(roots, expand) else "rows" if count < roots.size else "dense"
 
 
@@ -24,7 +27,7 @@ def _kept_inverses(values: Tensor, rcond: float) -> Tensor:
 
 
 class KroneckerBlock:
-    """Decomposed on demand: products need the factors alone."""
+    """A Kronecker product, decomposed on first need. `corrected` gives a basis with EKFAC's eigenvalues."""
 
     def __init__(self, factors: KroneckerFactors, corrected: KroneckerBasis | None = None) -> None:
         self._factors, self._corrected = factors, corrected
@@ -65,13 +68,14 @@ class KroneckerBlock:
 
 
 class LowRankBlock:
-    """VᵀV for fewer rows than columns. Whatever subtracts the rows' span is done in float64."""
+    """VᵀV, for a V with fewer rows than columns. Solves run in float64, because they subtract similar vectors."""
 
     def __init__(self, rows: Rows) -> None:
         self._rows, self._wide = rows, rows.in_float64()
 
     @cached_property
     def _gram(self) -> tuple[Tensor, Tensor]:
+        """The nonzero eigenvalues of VVᵀ, and their eigenvectors Q."""
         values, vectors = torch.linalg.eigh(self._wide.gram())
         kept = values > len(values) * torch.finfo(values.dtype).eps * values[-1]
         return values[kept], vectors[:, kept]
@@ -85,11 +89,12 @@ class LowRankBlock:
         return self._rows.rmatvec(self._rows.matvec(vectors.T)).T
 
     def _through_rows(self, vectors: Tensor, weights: Tensor) -> Tensor:
-        """The products with VᵀQ diag(weights) QᵀV, where Q holds the eigenvectors of VVᵀ."""
+        """Multiply by VᵀQ diag(weights) QᵀV."""
         basis = self._gram[1]
         return self._wide.rmatvec(basis * weights @ (basis.T @ self._wide.matvec(vectors.T))).T
 
     def _remainder(self, vectors: Tensor, damping: float) -> Tensor:
+        """Multiply by I − Vᵀ(VVᵀ + damping·I)⁻¹V. Without damping, that projects on the null space."""
         return vectors - self._through_rows(vectors, 1 / (self._gram[0] + damping))
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
@@ -114,7 +119,7 @@ class LowRankBlock:
 
 
 def block_of(roots: Rows, expand: bool, factored: bool) -> KroneckerBlock | LowRankBlock:
-    """VᵀV from all its rows: a Kronecker product if it is `factored` and they allow it, and else exact."""
+    """The block VᵀV: a Kronecker approximation if `factored` is set and the rows allow it, else exact."""
     form = form_of(roots, len(roots), expand, factored)
     if form == "rows":
         return LowRankBlock(roots)
@@ -124,6 +129,8 @@ def block_of(roots: Rows, expand: bool, factored: bool) -> KroneckerBlock | LowR
 
 
 class BlockDiagonalMatrix:
+    """One block for each parameter, of the given `sizes`."""
+
     def __init__(self, blocks: Sequence[KroneckerBlock | LowRankBlock], sizes: list[int]) -> None:
         self.blocks, self._sizes = blocks, sizes
 
@@ -149,6 +156,7 @@ class BlockDiagonalMatrix:
         return torch.cat([block.diagonal() for block in self.blocks])
 
     def power_sum(self, power: int) -> float:
+        """The sum of the eigenvalues to this power: 1 gives the trace."""
         return float(torch.stack([in_float64(block.values).pow(power).sum() for block in self.blocks]).sum())
 
     def eigenpairs(self, k: int, largest: bool) -> Eigenpairs:

@@ -15,7 +15,7 @@ MAX_FACTOR = 8192  # the widest factor that is decomposed
 
 
 def has_factors(rows: Rows, expand: bool) -> bool:
-    """Whether the rows are one outer term, and its factors narrow enough to decompose. Only shapes count."""
+    """Whether the rows are a single `OuterTerm` whose factors are small enough for `eigh`. Reads only shapes."""
     term = rows.factored
     if term is None:
         return False
@@ -40,13 +40,13 @@ def backprop_columns(roots: Rows, expand: bool) -> Tensor:
 
 
 def reached_positions(roots: Rows) -> Tensor:
-    """Where any row has a backprop, (n, T). Padding has none, and must not dilute the inputs' factor."""
+    """A mask (n, T) of positions with a nonzero backprop. It keeps padding out of the inputs' factor."""
     return _outer_term(roots).backprops.matrices().abs().amax((0, 2, 3)) > 0
 
 
 @dataclass(frozen=True)
 class KroneckerFactors:
-    """VᵀV ≈ backprops ⊗ inputs / count, for each group. All three are sums, so they add over batches."""
+    """VᵀV ≈ backprops ⊗ inputs / count, for each group. The three are sums, so batches can be added with `+`."""
 
     backprops: Tensor  # (G, width, width)
     inputs: Tensor  # the same, or the diagonal (width,) for one-hot inputs
@@ -55,7 +55,7 @@ class KroneckerFactors:
 
     @classmethod
     def of(cls, roots: Rows, expand: bool) -> "KroneckerFactors":
-        """With `expand`, positions count as examples; without, each side is first pooled over them."""
+        """KFAC-expand (each position counts as an example) if `expand`, else KFAC-reduce (pool over positions)."""
         parts = (
             cls.completed(own_products(backprop_columns(chunk, expand)), chunk, reached_positions(chunk), expand)
             for chunk in roots.chunks()
@@ -64,7 +64,7 @@ class KroneckerFactors:
 
     @classmethod
     def completed(cls, backprops: Tensor, roots: Rows, reached: Tensor, expand: bool) -> "KroneckerFactors":
-        """The backprops' factor, with that of the inputs of `roots` at the `reached` positions."""
+        """Combine a given `backprops` factor with the inputs' factor of `roots`, over the `reached` positions."""
         term = _outer_term(roots)
         inputs, weights = term.inputs.matrices(roots.dtype), reached.to(roots.dtype)
         if not expand:
@@ -82,12 +82,12 @@ class KroneckerFactors:
 
     @classmethod
     def dense(cls, matrix: Tensor) -> "KroneckerFactors":
-        """matrix ⊗ 1. Sums of these are the factors of the sum."""
+        """An exact (P, P) matrix, as matrix ⊗ 1."""
         return cls(matrix[None], matrix.new_ones(1), matrix.new_ones(()), False)
 
     @classmethod
     def diagonal(cls, diagonal: Tensor) -> "KroneckerFactors":
-        """1 ⊗ diag(diagonal)."""
+        """An exact diagonal matrix, as 1 ⊗ diag(diagonal)."""
         return cls(diagonal.new_ones(1, 1, 1), diagonal, diagonal.new_ones(()), False)
 
     def __add__(self, other: "KroneckerFactors") -> "KroneckerFactors":
@@ -95,7 +95,7 @@ class KroneckerFactors:
         return KroneckerFactors(*sums, self.transposed)
 
     def eigenbasis(self) -> "KroneckerBasis":
-        """Found in float64, and given in the factors' type."""
+        """The eigendecomposition, computed in float64 and returned in the factors' type."""
         outputs, backprop_vectors = torch.linalg.eigh(in_float64(self.backprops))
         inputs, input_vectors = in_float64(self.inputs), None
         if self.inputs.ndim > 1:
@@ -117,7 +117,7 @@ class KroneckerBasis:
     transposed: bool
 
     def rotate(self, vectors: Tensor, back: bool = False) -> Tensor:
-        """(..., P) into the eigenbasis, or `back` from it."""
+        """Rotate vectors (..., P) into the eigenbasis, or out of it with `back`."""
         groups, width, _ = self.backprops.shape
         matrices = vectors.unflatten(-1, (groups, -1, width) if self.transposed else (groups, width, -1))
         matrices = matrices.mT if self.transposed else matrices
@@ -127,7 +127,7 @@ class KroneckerBasis:
         return (matrices.mT if self.transposed else matrices).flatten(-3)
 
     def rotate_rows(self, rows: Rows) -> Rows:
-        """Each side rotates apart, so the rows stay factored."""
+        """Rotate rows into the eigenbasis. Each factor is rotated separately, so the rows stay factored."""
         term = _outer_term(rows)
 
         def rotated(factor: Factor, vectors: Tensor) -> Factor:

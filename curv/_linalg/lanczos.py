@@ -41,7 +41,7 @@ def lanczos(
     max_products: int,
     generator: torch.Generator,
 ) -> Eigenpairs:
-    """Iterate until each residual is at most `tol`·|λ|, or is lost in rounding (Wu and Simon 2000).
+    """The k largest or smallest eigenpairs, with residuals under `tol`·|λ| or rounding (Wu and Simon 2000).
 
     The block has k vectors, since a narrower one cannot see an eigenvalue that is repeated k times.
     Convergence is tested after every block, where ARPACK first fills its basis.
@@ -57,7 +57,7 @@ def lanczos(
     basis[:k] = matrix.uniform(k, generator)
     for count in range(k):
         extend(matrix, basis, count, generator)
-    # A·basis[j] = Σᵢ projected[i, j]·basis[i] for j < done; basis[done:count] awaits its products.
+    # A·basis[j] = Σᵢ projected[i, j]·basis[i] for j < done; basis[done:count] is yet to be multiplied.
     projected = torch.zeros(room, room, dtype=torch.float64, device="cpu")
     done, count, products, scale = 0, k, 0, 0.0
     while True:

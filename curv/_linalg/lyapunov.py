@@ -1,4 +1,4 @@
-"""The leading eigenvalues of the X that solves HX + XH = 2Σ, for a diagonal H and a Σ known by its rows."""
+"""The top eigenvalues of the solution X of HX + XH = 2Σ, for a diagonal H and the covariance Σ of factored rows."""
 
 import torch
 from torch import Tensor
@@ -9,11 +9,11 @@ from curv._linalg.matrix import Matrix
 from curv._rows import Rows
 
 _CAUCHY_ERROR = 1e-7
-CAUCHY_TERMS = 26  # about how many that takes, for eigenvalues that span 1e6
+CAUCHY_TERMS = 26  # the typical rank of C at that error, for eigenvalues that span a factor of 1e6
 
 
 def _cauchy_factor(values: Tensor, kept: Tensor) -> Tensor:
-    """C with CCᵀ ≈ 2 / (λⱼ + λₖ), by pivoted Cholesky on that matrix's scaling to a unit diagonal."""
+    """A factor C, (P, rank), with (CCᵀ)ⱼₖ ≈ 2 / (λⱼ + λₖ), by pivoted Cholesky of that matrix's correlation form."""
     values = values.where(kept, 1)
     roots, residual = values.sqrt() * kept, kept.to(values.dtype)
     columns: list[Tensor] = []
@@ -27,7 +27,10 @@ def _cauchy_factor(values: Tensor, kept: Tensor) -> Tensor:
 
 
 def leading_lyapunov(values: Tensor, kept: Tensor, gradients: Rows) -> Tensor:
-    """X = Σ ∘ CCᵀ, so Xv = Σᵣ cᵣ ∘ Σ(cᵣ ∘ v): products with the rows alone."""
+    """The top eigenvalues of X, for H = diag(`values`) (P,) restricted to the mask `kept`.
+
+    X is the elementwise product Σ ∘ CCᵀ, so Xv is the sum of c ∘ Σ(c ∘ v) over C's columns, and Σ is never formed.
+    """
     factor = _cauchy_factor(values, kept)
 
     def multiply(vector: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A symmetric matrix known through its products, as the matrix-free solvers see it."""
+"""The matrix-free symmetric matrix that the solvers take, and the vector operations that they share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _CHUNK = 1 << 16
 
 @dataclass(frozen=True)
 class Matrix:
-    """`multiply` maps a (k, size) stack of vectors to a new tensor that holds their products."""
+    """A symmetric matrix, given by `multiply`, which maps vectors (k, size) to a new tensor of their products."""
 
     multiply: Callable[[Tensor], Tensor]
     size: int
@@ -20,7 +20,7 @@ class Matrix:
     capacity: int = 1 << 30
     """How many vectors a solver may hold at once."""
     agree: Callable[[bool], bool] = bool
-    """Makes a decision common to all ranks, whose rounding may differ."""
+    """Turns this rank's decision into one shared by all ranks, since their rounding may differ."""
 
     @property
     def eps(self) -> float:
@@ -30,13 +30,14 @@ class Matrix:
         return torch.empty(count, self.size, dtype=self.dtype, device=self.device)
 
     def uniform(self, count: int, generator: torch.Generator) -> Tensor:
-        """Vectors drawn on the CPU and one by one, so that neither device nor block size changes them."""
+        """Random vectors (count, size) in [-½, ½), drawn one by one on the CPU: the same for any device or count."""
         vectors = self.empty(count)
         for vector in vectors:
             vector.copy_(torch.rand(self.size, generator=generator, dtype=torch.float32, device="cpu"))
         return vectors.sub_(0.5)
 
     def signs(self, count: int, generator: torch.Generator) -> Tensor:
+        """Random vectors (count, size) of ±1."""
         return self.uniform(count, generator).ge_(0).mul_(2).sub_(1)
 
 
@@ -55,7 +56,7 @@ def norm(vector: Tensor) -> float:
 
 
 def orthogonalize(vector: Tensor, basis: Tensor) -> tuple[Tensor, float]:
-    """Take the span of the orthonormal `basis` out of `vector`, and normalise it, in place.
+    """Orthogonalise `vector` against the orthonormal rows of `basis`, and normalise it, in place.
 
     Returns the coefficients and the length that was left, which is 0 if the vector lay in the span. A pass
     is repeated when it shortens the vector much (Daniel, Gragg, Kaufman and Stewart 1976).
@@ -75,7 +76,7 @@ def orthogonalize(vector: Tensor, basis: Tensor) -> tuple[Tensor, float]:
 
 
 def extend(matrix: Matrix, basis: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, float]:
-    """Make `basis[count]` orthonormal to the vectors before it; if they span it, draw a new one."""
+    """Like `orthogonalize`, for `basis[count]` against the earlier rows. If they span it, it is redrawn at random."""
     coefficients, length = orthogonalize(basis[count], basis[:count])
     found = length
     while not found:

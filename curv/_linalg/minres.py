@@ -1,4 +1,4 @@
-"""Damped linear systems of a symmetric matrix, definite or not."""
+"""Solves damped linear systems with MINRES. The matrix must be symmetric, but may be indefinite."""
 
 import math
 
@@ -11,7 +11,7 @@ from curv._torch import in_float64
 
 
 def solve(matrix: Matrix, target: Tensor, damping: float, *, tol: float, max_products: int) -> Tensor:
-    """x with ‖(A + damping·I)x − target‖ ≤ `tol`·‖target‖, confirmed by a last product. It is `in_float64`."""
+    """A float64 x with ‖(A + damping·I)x − target‖ ≤ `tol`·‖target‖, verified by one more product."""
     if matrix.capacity < 20:
         raise CurvError(
             f"solve needs 10 float64 vectors of {matrix.size:,} numbers, which do not fit. "
@@ -42,7 +42,7 @@ def _damped(matrix: Matrix, vector: Tensor, damping: float) -> Tensor:
 
 
 def _minres(matrix: Matrix, target: Tensor, damping: float, goal: float, steps: int) -> tuple[Tensor, int]:
-    """MINRES (Paige and Saunders 1975): conjugate gradients' Krylov space, with no need of a definite matrix.
+    """MINRES (Paige and Saunders 1975). Returns the solution and the number of products used.
 
     SciPy's stops on ‖r‖/(‖A‖‖x‖), which says little about the residual of a lightly damped system.
     """

@@ -1,1 +1,1 @@
-"""From numbers to JSONL, TensorBoard, wandb and plots."""
+"""Writes logs to JSONL, TensorBoard and wandb, and reads JSONL logs back."""

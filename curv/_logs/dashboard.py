@@ -15,17 +15,17 @@ OVERVIEW = {
     "sharpness": ("hessian/sharpness", "total/H_l2"),
     "noise scale and batch size": ("total/noise_scale", "noise_scale", "train/batch_size"),
 }
-# A chart has one colour and a linear axis, on which the total would flatten the weights, and they the biases.
+# These get separate charts, because their scales differ too much to share a linear axis.
 BLOCKS = {"total": "total", "weights": ".*weight", "biases and others": "(?!total/).*(?<!weight)"}
 
 
 def cards(tag: str) -> list[str]:
-    """The tags under which TensorBoard shows `tag`: its own, and perhaps one in the summary group."""
+    """The TensorBoard tags for `tag`: its own, and a copy in the summary group if it is in `SUMMARY`."""
     return [stored_tag(tag), *([f"{SUMMARY_GROUP}/{SUMMARY[tag]}"] if tag in SUMMARY else [])]
 
 
 def custom_scalars(tags: Set[str]) -> Layout:
-    """Charts for what `tags` has. Only the overview starts open, since each open chart costs the browser dearly."""
+    """The Custom Scalars layout for these tags. Only the overview starts open, since open charts are slow."""
     names = {tag.rpartition("/")[2] for tag in tags}
     groups = {
         "Overview": {title: [f"{tag}$" for tag in shown if tag in tags] for title, shown in OVERVIEW.items()},

@@ -1,4 +1,4 @@
-"""Copying the growing logs of a `curv run` folder into TensorBoard's events."""
+"""Copies the JSONL logs of a `curv run` folder to TensorBoard event files while they grow."""
 
 import math
 from itertools import count, islice
@@ -14,7 +14,7 @@ _LINES = 2000  # at a time
 
 
 class EventCopy:
-    """It stops at the first error, which it leaves in `notes`."""
+    """Remembers how much of each log was copied. After a file error it stops, and puts a message in `notes`."""
 
     def __init__(self) -> None:
         self._is_chosen = tag_filter()
@@ -23,7 +23,7 @@ class EventCopy:
         self.notes: list[str] = []
 
     def update(self, root: Path) -> None:
-        """Copy the whole lines that the first rank's logs have gained."""
+        """Copy the complete lines that were added to rank 0's logs since the last call."""
         for number in count(1):
             if self.notes or not (folder := optimizer_folder(root, number)).is_dir():
                 return

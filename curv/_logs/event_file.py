@@ -1,4 +1,4 @@
-"""One of TensorBoard's event files, which only ever holds whole records."""
+"""Appends records to a TensorBoard event file."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 
 class EventFile:
-    """The writers of TensorBoard and tensorboardX leave half a record on a full disk, and reading ends there."""
+    """A failed write is undone. TensorBoard's own writer leaves half a record, which hides all later ones."""
 
     def __init__(self, folder: Path) -> None:
         # Without the nanoseconds, two writers that start within a second share one file name.

@@ -1,4 +1,4 @@
-"""What each tag means, in a line, and which tags a reader wants first."""
+"""A one-line description of each tag, and the tags of TensorBoard's summary group."""
 
 GLOSSARY = {
     "Curvature": {
@@ -17,7 +17,7 @@ GLOSSARY = {
         "fisher_l2": "top eigenvalue of the empirical Fisher",
         "diversity": "mean squared norm of an example's gradient, over that of g",
         "noise_variance_pinv": "noise in units of curvature, tr(H⁺Σ)",
-        "lyap_erank": "how many directions SGD wanders in near a minimum, the effective rank of X",
+        "lyap_erank": "in how many directions SGD fluctuates near a minimum, the effective rank of X",
         "rho": "mismatch of noise and curvature, parameters / lyap_erank: 1 if they match, at most the parameter count",
         "rho_rank": "mismatch of noise and curvature in H's rank, H_rank / lyap_erank: 1 if they match",
     },
@@ -77,7 +77,7 @@ SPECTRA = {
     "lyap": "log10 of the nonzero eigenvalues of X, noise over curvature: −4 means 0.0001",
     "spectra": "eigenvalues of H, Σ and X by rank, on log-log axes",
 }
-# Each with its name in TensorBoard's summary group, which is sorted by name.
+# Maps a tag to its name in TensorBoard's summary group, which is sorted by name.
 SUMMARY = {
     "train/loss": "1_loss",
     "train_loss": "1_train_loss",
@@ -91,7 +91,7 @@ SUMMARY = {
     "total/spectra": "3_spectra",
     "total/hess": "4_log10_eigenvalues_of_H",
 }
-# By a whole tag, or by what follows a block's prefix.
+# Keyed by the whole tag, or by the part after its last slash.
 MEANINGS = TRAINING | LAYERS | SPECTRA | {name: line for group in GLOSSARY.values() for name, line in group.items()}
 INTRODUCTION = """\
 **H** is the Gauss-Newton Hessian, **g** the mean gradient, **Σ** the covariance of the examples' gradients,
@@ -101,7 +101,7 @@ nonzero eigenvalues; the picture `spectra` plots them by rank. `total` is all pa
 
 
 def meaning(tag: str) -> str:
-    """A line on `tag`, or nothing for a tag of the user's own."""
+    """The description of `tag`, or "" for an unknown one."""
     return MEANINGS.get(tag) or MEANINGS.get(tag.rpartition("/")[2], "")
 
 

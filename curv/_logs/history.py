@@ -1,4 +1,4 @@
-"""A folder's JSONL log, read back as a series for each tag."""
+"""Reads a JSONL log into a time series for each tag."""
 
 import json
 import os
@@ -19,7 +19,7 @@ NUMBERS = frozenset({float, int, type(None)})
 
 
 class Series(NamedTuple):
-    """Strictly rising int64 steps, and a float64 value at each. NaN and infinity are kept."""
+    """Strictly increasing int64 steps, and a float64 value at each. NaN and infinity are kept."""
 
     steps: np.ndarray
     values: np.ndarray
@@ -58,10 +58,10 @@ class History(Mapping[str, Series]):
 
 
 def read_history(folder: str | os.PathLike[str]) -> History:
-    """The log of `folder`, which may still be growing, or may end in half a line. The file's own path also serves.
+    """Read a log, given its folder or its file. It may still be growing, or end in half a line.
 
-    Lines need not be in order, and the last value written for a step stands. Where the most frequent tag goes back
-    to an earlier step, the run was resumed there, and what it had logged beyond that step is left out.
+    Lines may be out of order, and the last value written for a step wins. If the most frequent tag returns to an
+    earlier step, the run counts as resumed from there, and the values that it had logged after that step are dropped.
     """
     path = Path(folder).expanduser()
     path = path / FILE_NAME if path.is_dir() else path
@@ -89,7 +89,7 @@ def read_history(folder: str | os.PathLike[str]) -> History:
 
 
 def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each readable line's number and object. The numbers of the others go into `damaged`."""
+    """Yield each valid line's number and object. The numbers of invalid lines are appended to `damaged`."""
     with file_errors(f"read the log {path}"):
         file = path.open(encoding="utf-8-sig", errors="replace")
     with file:
@@ -104,6 +104,7 @@ def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, An
 
 
 def parsed_line(line: str | bytes) -> Any:
+    """The line's JSON value, or None if it is not valid JSON."""
     try:
         return orjson.loads(line)
     except orjson.JSONDecodeError:
@@ -136,6 +137,7 @@ def _restarts(columns: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _series(column: np.ndarray, restart_lines: np.ndarray, restart_steps: np.ndarray) -> Series:
+    """A tag's last value at each step, without the values that a later restart discarded."""
     lines, steps, values = column
     lowest_restart_ahead = np.minimum.accumulate(np.append(restart_steps, np.inf)[::-1])[::-1]
     kept = steps <= lowest_restart_ahead[np.searchsorted(restart_lines, lines, side="right")]

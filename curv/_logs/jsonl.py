@@ -1,4 +1,4 @@
-"""The JSONL log: one JSON object a line."""
+"""Writes the JSONL log, which has one JSON object per line."""
 
 import math
 from collections.abc import Mapping

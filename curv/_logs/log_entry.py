@@ -1,4 +1,4 @@
-"""What is logged, in the form that every logger is handed."""
+"""`Entry`, the values of one logging call, and the conversion between parameter names and tags."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 
 from curv._report.block import Block
 from curv._report.report import Report
-from curv._report.spectra import nonzero, thinned
+from curv._report.spectra import downsample_spectrum, nonzero
 
 
 @dataclass
@@ -24,11 +24,12 @@ class Entry:
     pictures: dict[str, bytes] = field(default_factory=dict)
 
     def add_block(self, prefix: str, block: Block) -> None:
+        """Add a block's statistics and spectra, under the tags `{prefix}/{name}`."""
         self.scalars |= {f"{prefix}/{name}": value for name, value in block.items()}
         self.details[f"{prefix}/method"] = block.method
         self.details[f"{prefix}/reasons"] = block.reasons
         for kind, spectrum in block.spectra.items():
-            ranks, values = thinned(spectrum, 64)
+            ranks, values = downsample_spectrum(spectrum, 64)
             self.details[f"{prefix}/{kind}"] = {"rank": ranks.tolist(), "value": values.tolist()}
             if len(ranks):
                 logs = np.log10(nonzero(spectrum))
@@ -36,7 +37,7 @@ class Entry:
                 self.histograms[f"{prefix}/{kind}"] = np.histogram(logs, bins=30, range=span)
 
     def only(self, is_chosen: Callable[[str], bool] | None) -> "Entry":
-        """The part that a dashboard shows: the chosen tags, or all of them."""
+        """The entry with only the chosen tags, for TensorBoard and wandb. None chooses all."""
         if is_chosen is None:
             return self
         scalars, histograms, pictures = (
@@ -47,7 +48,7 @@ class Entry:
 
 
 def parameter_tag(name: str) -> str:
-    """`{layer}={parameter}`. Different names give different tags, and none gives `total`."""
+    """A parameter's tag prefix, `{layer}={parameter}`. It is unique to the name, and never `total`."""
     layer, _, parameter = name.replace("%", "%25").replace("=", "%3D").rpartition(".")
     return f"{layer}={parameter}"
 
@@ -59,7 +60,7 @@ def tag_name(prefix: str) -> str:
 
 
 def stored_tag(tag: str) -> str:
-    """`0=weight/rho` as `0_weight/rho`, the spelling in the classic experiment's event files."""
+    """A tag's spelling in TensorBoard: `0=weight/rho` becomes `0_weight/rho`, as in the original autograd_lib."""
     return re.sub("=(?=(weight|bias)/)", "_", tag)
 
 

@@ -1,4 +1,4 @@
-"""Pictures for the logs."""
+"""PNG images for the logs: spectra, and the user's matplotlib figures."""
 
 import io
 import math
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageColor
 
 from curv._report.block import Block, LabelledBlocks
-from curv._report.spectra import STYLES, thinned
+from curv._report.spectra import STYLES, downsample_spectrum
 
 HEADROOM = 4  # decades
 TITLE_LETTERS = 46
@@ -43,9 +43,9 @@ class SpectrumPictures:
     def __init__(self) -> None:
         self._limits = Limits(rank=1, low=-10, high=6)
         self._drawn: Limits | None = None
-        # Each ink fading into white. With a palette, a PNG takes under half the time and space.
-        inks = ["black", *(colour for _, colour in STYLES.values())]
-        shades = np.linspace([ImageColor.getrgb(ink) for ink in inks], 255, 16)
+        # 16 shades from each colour to white. With a palette, a PNG takes under half the time and space.
+        colours = ["black", *(colour for _, colour in STYLES.values())]
+        shades = np.linspace([ImageColor.getrgb(colour) for colour in colours], 255, 16)
         self._palette = Image.new("P", (1, 1))
         self._palette.putpalette(shades.round().astype(np.uint8).tobytes())
 
@@ -53,11 +53,11 @@ class SpectrumPictures:
         """One PNG for each block."""
         if not blocks:
             return []
-        curves = [{kind: thinned(block.spectra[kind]) for kind in STYLES} for _, block in blocks]
+        curves = [{kind: downsample_spectrum(block.spectra[kind]) for kind in STYLES} for _, block in blocks]
         if shown := [(ranks[-1], values[0]) for c in curves for ranks, values in c.values() if len(ranks)]:
             longest, largest = (math.ceil(math.log10(x)) for x in np.max(shown, axis=0))
             rank, low, high = self._limits
-            # X's top grows a thousandfold in an ordinary run, so leave room for that whenever the axis is set.
+            # X's top eigenvalue can grow a thousandfold during a run, so leave room above it.
             if self._drawn is None or largest > high:
                 high = max(high, largest + HEADROOM)
             self._limits = Limits(max(rank, longest), min(low, largest - 6), high)
@@ -74,7 +74,7 @@ class SpectrumPictures:
         axes.set_xlabel("rank", labelpad=1)
         axes.set_ylabel("eigenvalue", labelpad=1)
         axes.minorticks_off()
-        # Not as powers, whose small digits cannot be told apart once a browser has scaled the picture.
+        # Avoid superscripts, which are unreadable once a browser has scaled the picture.
         axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.0f}" if value < 1e5 else _decade(value))
         axes.yaxis.set_major_formatter(lambda value, _: _decade(value))
         axes.grid(color="0.9")

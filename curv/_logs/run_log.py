@@ -28,13 +28,13 @@ FLUSH_SECONDS = 2.0
 class RunLog:
     """Write numbers, reports and figures to TensorBoard and `log.jsonl` in `logdir`, and to wandb if asked.
 
-    An existing folder is appended to. Scalars wait in memory until a call comes two seconds after the last
-    write, or until `flush`, `close` or the program's end. A failure of wandb is a warning; one of the disk
-    is an `OSError`. In a distributed run, open it on one rank only.
+    An existing folder is appended to. Scalars are buffered, and written by the first call that comes two seconds
+    or more after the last write, by `flush` or `close`, or at exit. A wandb failure gives a warning, and a disk
+    failure raises `OSError`. In a distributed run, open it on one rank only.
 
     Args:
         wandb_project: also log to wandb: into the program's own run if it has one, or else a new run in this project.
-        tags: globs such as `"total/*"`. TensorBoard and wandb then get only these tags and the few of the summary.
+        tags: globs such as `"total/*"`. TensorBoard and wandb then get only these tags and the summary tags.
             `log.jsonl` always gets all. The default is the comma-separated `CURV_TAGS` of the environment, or all.
 
     >>> import curv, tempfile
@@ -96,7 +96,7 @@ class RunLog:
         self.flush()
 
     def flush(self) -> None:
-        """Write out all that was logged, so that it outlasts a kill."""
+        """Write everything logged so far to disk, so that it survives if the process is killed."""
         self._written_at = time.monotonic()
         self._loggers.flush()
 
@@ -123,7 +123,7 @@ class RunLog:
 
 
 class _Loggers:
-    """The three destinations, and what waits for the two on disk. It outlives its `RunLog`, to be closed."""
+    """The three backends, and the entries not yet written. It is separate so that a finaliser can close it."""
 
     def __init__(self, folder: Path, wandb_project: str | None) -> None:
         from curv._logs.to_tensorboard import TensorBoardLogger
@@ -138,7 +138,7 @@ class _Loggers:
 
     def add(self, whole: Entry, shown: Entry) -> None:
         self._pending.append((whole, shown))
-        if self._wandb:  # at once: it has a queue of its own, and the user's run may end at any time
+        if self._wandb:  # not buffered: wandb has its own queue, and the user may finish the run at any time
             self._wandb.write(shown)
 
     def flush(self) -> None:
@@ -159,9 +159,9 @@ class _Loggers:
 
 
 def tag_filter(tags: str | Iterable[str] | None = None) -> Callable[[str], bool] | None:
-    """Whether a tag is in the summary or matches one of the globs, in the spelling of either log. None for all tags."""
+    """A predicate for the tags that match a glob, in either spelling, or are in the summary. None means all tags."""
     if tags is None:
-        if not (listed := os.environ.get("CURV_TAGS")):  # it also reaches the logs that curv opens
+        if not (listed := os.environ.get("CURV_TAGS")):  # lets users filter the logs that curv opens itself
             return None
         tags = [pattern.strip() for pattern in listed.split(",")]
     patterns = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]

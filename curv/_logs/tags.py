@@ -1,4 +1,4 @@
-"""From values by parameter, and from estimates, to tags."""
+"""Tag names that writers and readers of logs share, and helpers that build tags for estimates and layers."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from curv._stats.estimate import Estimate
 # Tags of `curv run` whose values are not numbers.
 START, END, NOTES, ALTERNATES = "curv/start", "curv/end", "curv/notes", "curv/alternates"
 GROUP_RATE = "train/learning_rate/group_{}"
-SHARD = "shard_"  # starts the name of a layer's figure that is from one rank's part of its weights
+SHARD = "shard_"  # the prefix of a per-layer statistic that was computed on one rank's shard
 
 
 def estimate_tags(tag: str, estimate: Estimate) -> dict[str, float]:
@@ -16,12 +16,12 @@ def estimate_tags(tag: str, estimate: Estimate) -> dict[str, float]:
 
 
 def layer_of(parameter: str) -> str:
-    """The name of the parameter's module; for a parameter of the model itself, its own."""
+    """The name of the parameter's module, or the parameter's own name if it belongs to the root module."""
     return parameter.rpartition(".")[0] or parameter
 
 
 def by_layer(values: Mapping[str, float]) -> dict[str, float]:
-    """The sums of the parameters' values, in the order of their layers."""
+    """Sum per-parameter values for each layer, keeping their order."""
     sums: dict[str, float] = {}
     for parameter, value in values.items():
         layer = layer_of(parameter)
@@ -30,7 +30,7 @@ def by_layer(values: Mapping[str, float]) -> dict[str, float]:
 
 
 def layer_shares(figure: str, values: Mapping[str, float]) -> dict[str, float]:
-    """Each layer's share of the parameters' values, by tag. One that is not finite spoils only its own."""
+    """Each layer's share of the total, as `{layer}/{figure}`. Non-finite values are left out of the total."""
     sums = by_layer(values)
     total = math.fsum(filter(math.isfinite, sums.values())) or 1.0
     return {f"{layer}/{figure}": value / total for layer, value in sums.items()}

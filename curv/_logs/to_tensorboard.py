@@ -1,7 +1,7 @@
-"""Entries as TensorBoard's events.
+"""Writes log entries as TensorBoard events.
 
-They are built here and written synchronously. A `SummaryWriter` would merge tags that differ in punctuation,
-make an event of every scalar, and queue them for a thread.
+`SummaryWriter` is not used: it merges tags that differ in punctuation, makes one event per scalar, and writes
+from a background thread.
 """
 
 import struct
@@ -35,15 +35,15 @@ class TensorBoardLogger:
         known = len(self._described)
         events = [event.SerializeToString() for entry in entries for event in self._events(entry)]
         if len(self._described) > known:
-            events += [event.SerializeToString() for event in self._guides(entries[-1])]
+            events += [event.SerializeToString() for event in self._layout_events(entries[-1])]
         try:
             self._file.append(events)
         except OSError:
-            self._described, self._layout = set(), b""  # what was lost with these events is said again
+            self._described, self._layout = set(), b""  # the lost descriptions and layout must be written again
             raise
 
     def _events(self, entry: Entry) -> Iterator[Event]:
-        """The entry's events, each valid only until the next is asked for."""
+        """Yield the entry's events. Event objects are reused, so serialise each before taking the next."""
         if entry.scalars:
             is_new = not self._described.issuperset(entry.scalars)
             event, slots = (_blank_event if is_new else self._blank_event)(tuple(entry.scalars))
@@ -54,10 +54,10 @@ class TensorBoardLogger:
                     self._describe(slot, tag, "scalars")
             yield event
         if entry.histograms or entry.pictures:
-            yield self._drawings(entry)
+            yield self._histograms_and_images(entry)
         self._described.update(entry.scalars, entry.histograms, entry.pictures)
 
-    def _drawings(self, entry: Entry) -> Event:
+    def _histograms_and_images(self, entry: Entry) -> Event:
         event = Event(wall_time=entry.time, step=entry.step)
         add = event.summary.value.add
         for tag, (counts, edges) in entry.histograms.items():
@@ -74,15 +74,15 @@ class TensorBoardLogger:
         return event
 
     def _describe(self, value: Any, tag: str, plugin: str, title: str = "") -> None:
-        """TensorBoard takes a card's description from its first value."""
+        """Attach the tag's description to its first value, which is where TensorBoard looks for it."""
         if tag not in self._described and (description := meaning(tag)):
             value.metadata.plugin_data.plugin_name = plugin
             value.metadata.data_class = DATA_CLASSES[plugin]
             value.metadata.summary_description = description
             value.metadata.display_name = title or value.tag
 
-    def _guides(self, entry: Entry) -> Iterator[Event]:
-        """The Custom Scalars page whenever it changes, and the glossary along with the first."""
+    def _layout_events(self, entry: Entry) -> Iterator[Event]:
+        """Yield the Custom Scalars layout if it has changed, and the glossary the first time."""
         layout = custom_scalars(self._described).SerializeToString()
         if layout != self._layout:
             if not self._layout:
@@ -92,7 +92,7 @@ class TensorBoardLogger:
 
 
 def _blank_event(tags: tuple[str, ...]) -> tuple[Event, list[tuple[str, Any]]]:
-    """An event, and the places in it for each tag's value."""
+    """An event with an unset value for each of the tags' cards, and the pairs (tag, value) to fill in."""
     event = Event()
     return event, [(tag, event.summary.value.add(tag=card)) for tag in tags for card in cards(tag)]
 

@@ -1,6 +1,6 @@
-"""Weights & Biases: the user's own run if there is one, or else a run for this log.
+"""Writes log entries to Weights & Biases: to the user's active run if there is one, or else to a new run.
 
-It depends on a login and a network, so its failures are warnings.
+wandb depends on a login and a network, so its failures are only warnings.
 """
 
 import atexit
@@ -18,7 +18,7 @@ from PIL import Image
 from curv._errors import from_signal_handler
 from curv._logs.log_entry import Entry
 
-ASK_SECONDS = 2.0
+POLL_SECONDS = 2.0
 
 
 class WandbLogger:
@@ -50,7 +50,7 @@ class WandbLogger:
 
     def _enter(self, target: "_OwnRun | _UsersRun") -> None:
         self._target = target
-        atexit.register(self.close)  # after wandb's own hook, and so run before it
+        atexit.register(self.close)  # registered after wandb's own hook, so it runs before that
 
     def _leave(self) -> None:
         target, self._target = self._target, None
@@ -72,7 +72,7 @@ class WandbLogger:
 
 
 class _OwnRun:
-    """A run that leaves `wandb.run` alone, and gives way to one that the user starts later."""
+    """A run that curv starts. It does not set `wandb.run`, and is finished if the user later calls `wandb.init`."""
 
     _open: ClassVar[int] = 0
     _users_reinit: ClassVar[Any] = None
@@ -108,10 +108,10 @@ class _OwnRun:
 
 
 class _UsersRun:
-    """Adds `curv/...` to the rows that the user logs.
+    """Adds `curv/...` values to the rows that the user logs in their own run.
 
-    Rows of our own would advance wandb's step, and it would then drop the user's `log(..., step=)` calls.
-    So they are written only at the end, and only if the user has logged none.
+    Committing a row would advance wandb's step, and wandb would then drop the user's `log(..., step=)` calls.
+    So curv commits rows only at the end, and only if the user has logged none.
     """
 
     _prefixes: ClassVar[set[str]] = set()
@@ -122,24 +122,24 @@ class _UsersRun:
         run.define_metric(f"{self._prefix}*", step_metric=f"{self._prefix}step")
         self._shared = run.settings.mode == "shared"  # such a run has no step to disturb
         self._first_step: int = 0 if self._shared else run.step
-        self._unseen: list[Entry] | None = None if self._shared else []  # kept until the user logs a row
-        self._asked_at = time.monotonic()
+        self._uncommitted: list[Entry] | None = None if self._shared else []  # kept until the user logs a row
+        self._polled_at = time.monotonic()
         self._prefixes.add(self._prefix)
 
     def log(self, entry: Entry) -> None:
         if self._is_open():
             self.run.log(self._row(entry), commit=self._shared)
-            if self._unseen is not None:
-                self._unseen.append(entry)
-                if time.monotonic() - self._asked_at >= ASK_SECONDS:
+            if self._uncommitted is not None:
+                self._uncommitted.append(entry)
+                if time.monotonic() - self._polled_at >= POLL_SECONDS:
                     self._forget_if_user_logs()
 
     def leave(self) -> None:
         self._prefixes.discard(self._prefix)
-        if self._unseen and self._is_open():
+        if self._uncommitted and self._is_open():
             self._forget_if_user_logs()
-            for entry in sorted(self._unseen or (), key=lambda entry: entry.step):
-                # The first row is taken: it has gathered the latest value of every tag.
+            for entry in sorted(self._uncommitted or (), key=lambda entry: entry.step):
+                # Skip the first step, whose row holds the latest uncommitted value of every tag.
                 self.run.log(self._row(entry), step=self._first_step + 1 + max(entry.step, 0))
 
     def _is_open(self) -> bool:
@@ -148,9 +148,9 @@ class _UsersRun:
         return wandb.run is self.run
 
     def _forget_if_user_logs(self) -> None:
-        self._asked_at = time.monotonic()
+        self._polled_at = time.monotonic()
         if self.run.step != self._first_step:  # a call to wandb's service, too slow for every entry
-            self._unseen = None
+            self._uncommitted = None
 
     def _row(self, entry: Entry) -> dict[str, Any]:
         values = {"step": entry.step} | _values(entry)

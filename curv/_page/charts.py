@@ -1,4 +1,4 @@
-"""Plotly figures as plain data, cut down to what a screen can show."""
+"""Helpers that build Plotly traces and axes as plain dicts, and downsample long series."""
 
 import html
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ def colour(index: int) -> str:
 
 
 def plain_text(text: str) -> str:
-    """`text` as Plotly needs it to show it literally, since it reads a label as HTML."""
+    """Escape `text`, since Plotly reads labels as HTML."""
     return html.escape(text, quote=False)
 
 
-def thinned(series: Series, points: int, around: Sequence[int] = ()) -> Series:
-    """About `points` of the series, and those next to each step in `around`.
+def downsample_series(series: Series, points: int, around: Sequence[int] = ()) -> Series:
+    """Reduce the series to about `points` values, plus those near each step in `around`.
 
-    Each stretch keeps its lowest value, its highest and one that is not finite, so no spike and no gap is lost.
+    Each bucket keeps its minimum, its maximum and one non-finite value, so spikes and gaps stay visible.
     """
     steps, values = series
     if len(steps) <= points:
@@ -45,16 +45,16 @@ def thinned(series: Series, points: int, around: Sequence[int] = ()) -> Series:
     return Series(steps[kept], values[kept])
 
 
-def curve(x: np.ndarray, y: np.ndarray, name: str, ink: str, dash: str = "solid") -> Json:
-    """A line. Where there are few values it has dots too, without which a lone one would not show."""
+def curve(x: np.ndarray, y: np.ndarray, name: str, line_colour: str, dash: str = "solid") -> Json:
+    """A line trace. A short series also gets markers, without which a single value would be invisible."""
     return {
         "x": x,
         "y": y,
         "name": plain_text(name),
         "mode": "lines+markers" if np.isfinite(y).sum() <= 40 else "lines",
-        "line": {"color": ink, "dash": dash, "width": 1.5},
+        "line": {"color": line_colour, "dash": dash, "width": 1.5},
         "marker": {"size": 4},
-        "hovertemplate": "%{y:.4~g}%{_xother}",  # with its own step, if that is not the one pointed at
+        "hovertemplate": "%{y:.4~g}%{_xother}",  # also shows the step if it differs from the cursor's
     }
 
 

@@ -1,4 +1,4 @@
-"""`write_page`, which puts the page together."""
+"""`write_page`, which renders the HTML template."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -23,11 +23,11 @@ from curv._tune.result import Tuning
 def write_page(sources: Sequence[Path], output: Path, verdict: Verdict | None = None) -> Path:
     """Write the page for log folders and saved results to `output`, and return that path.
 
-    A folder stands for every log in or under it. Several runs share their charts. If the `verdict` on the one
-    source is at hand, its logs are not read again.
+    A folder includes every log in or under it, and several runs are drawn in the same charts. Passing the `verdict`
+    of a single source avoids reading its logs again.
     """
     output = output.expanduser()
-    if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a log
+    if output.suffix.lower() not in (".html", ".htm"):  # so that a typo cannot overwrite a log
         raise InputError(f"the page's name must end in .html, and {output} does not")
     page = _render(runs_in(verdict, sources[0]), {}) if verdict else _render(*read_sources(sources))
     with file_errors(f"write the page {output}"), replacing(output) as file:
@@ -41,18 +41,18 @@ def _render(runs: list[PageRun], tunings: dict[str, Tuning]) -> str:
 
     runs = sorted(runs, key=lambda run: run.report is not None)  # a log's place here gives its colour in the charts
     logs = [run for run in runs if run.report is None]
-    described = [_described(run, index) for index, run in enumerate(runs)]
+    contexts = [_run_context(run, index) for index, run in enumerate(runs)]
     assets = files("curv._page") / "data"
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["script_json"] = _script_json
     return environment.from_string((assets / "page.html").read_text(encoding="utf-8")).render(
         names=[*(run.name for run in runs), *tunings],
-        runs=described,
+        runs=contexts,
         tunings=[
             {"name": name, "verdict": tuning._repr_html_(), "charts": tuning_charts(tuning)}
             for name, tuning in tunings.items()
         ],
-        columns=[column for column in COLUMNS if any(column in run["figures"] for run in described)],
+        columns=[column for column in COLUMNS if any(column in run["figures"] for run in contexts)],
         training=timeline(logs, TRAINING),
         noise=timeline(logs, NOISE),
         other_tags=other_tags_menu(logs),
@@ -63,7 +63,8 @@ def _render(runs: list[PageRun], tunings: dict[str, Tuning]) -> str:
     )
 
 
-def _described(run: PageRun, index: int) -> Json:
+def _run_context(run: PageRun, index: int) -> Json:
+    """The template's variables for one run."""
     return {
         "name": run.name,
         "colour": colour(index),
@@ -79,5 +80,5 @@ def _described(run: PageRun, index: int) -> Json:
 
 
 def _script_json(value: Any) -> str:
-    """JSON that no name in it can end a script element with. NaN and infinity become null, a gap in a line."""
+    """JSON that is safe inside a <script> element. NaN and infinity become null, which Plotly draws as a gap."""
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode().replace("<", "\\u003c")

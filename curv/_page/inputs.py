@@ -1,4 +1,4 @@
-"""What the paths given to the page hold."""
+"""Finds and reads the logs, saved reports and saved tunings that the page shows."""
 
 import math
 import os
@@ -22,7 +22,7 @@ from curv._tune.result import Tuning, load_tuning
 
 @dataclass
 class PageRun:
-    """A log, or a saved `report` in the form of a log with one step."""
+    """One run on the page: a log, or a saved `report` converted to a log with one step."""
 
     name: str
     history: History
@@ -43,7 +43,7 @@ class PageRun:
 
 
 def read_sources(sources: Sequence[Path]) -> tuple[list[PageRun], dict[str, Tuning]]:
-    """The runs, and the results of `tune` by name: one for each file, and for each log in or under each folder."""
+    """Read each file, and each log in or under each folder. Returns the runs, and the tunings by name."""
     files = list(dict.fromkeys(file for source in sources for file in _files(source)))
     if not files:
         raise InputError("name at least one log folder or saved result")
@@ -53,14 +53,14 @@ def read_sources(sources: Sequence[Path]) -> tuple[list[PageRun], dict[str, Tuni
 
 
 def runs_in(verdict: Verdict, folder: Path) -> list[PageRun]:
-    """The runs of a verdict on this folder, each with the script's failure."""
+    """The runs in this folder's verdict. Each is marked with the script's failure, if there was one."""
     names = _names([folder / run.folder / FILE_NAME for run in verdict.runs])
     failed = (replace(run, failure=verdict.failure) for run in verdict.runs)
     return [PageRun(name, run.history, run) for name, run in zip(names, failed, strict=True)]
 
 
 def latest(series: Series, step: int | None = None) -> tuple[int, float]:
-    """The last finite value up to `step`, or failing that the first after it, or else NaN; with its step."""
+    """(step, value) of the last finite value up to `step`, else of the first one after it. NaN if none is finite."""
     finite = np.flatnonzero(np.isfinite(series.values))
     if not len(finite):
         return int(series.steps[-1]), math.nan
@@ -81,7 +81,7 @@ def _files(source: Path) -> list[Path]:
 
 
 def _names(files: list[Path]) -> list[str]:
-    """Each path from the deepest folder that lies above them all. A log goes by its folder."""
+    """Display names: each path relative to their common parent. A log is named after its folder."""
     paths = [file.parent if file.name == FILE_NAME else file for file in files]
     above = os.path.commonpath([path.parent for path in paths])
     return [os.path.relpath(path, above).encode(errors="replace").decode() for path in paths]

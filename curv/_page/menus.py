@@ -1,17 +1,17 @@
-"""Charts that show one choice of a menu at a time: the spectra, and the remaining tags."""
+"""Charts with a drop-down menu: the spectra of each block, and the tags that no other chart shows."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from curv._logs.log_entry import tag_name
-from curv._page.charts import Json, axis, colour, curve, scale_for, thinned
+from curv._page.charts import Json, axis, colour, curve, downsample_series, scale_for
 from curv._page.inputs import PageRun
 from curv._page.layer_table import layer_prefixes
 from curv._page.timeline import NOISE, TRAINING
 from curv._report.spectra import STYLES
 
-POINTS_IN_ALL = 50_000
+TOTAL_POINTS = 50_000
 
 
 def spectra_menu(run: PageRun) -> list[Json]:
@@ -22,8 +22,8 @@ def spectra_menu(run: PageRun) -> list[Json]:
     choices = []
     for prefix in sorted(prefixes, key=lambda prefix: prefix != "total"):
         traces = [
-            curve(np.array(spectrum["rank"]), np.array(spectrum["value"], np.float32), name, ink)
-            for kind, (name, ink) in STYLES.items()
+            curve(np.array(spectrum["rank"]), np.array(spectrum["value"], np.float32), name, line_colour)
+            for kind, (name, line_colour) in STYLES.items()
             if (spectrum := details.get(f"{prefix}/{kind}"))
         ]
         name = f"{tag_name(prefix)} ({details[f'{prefix}/method']})"
@@ -37,11 +37,11 @@ def other_tags_menu(runs: Sequence[PageRun]) -> list[Json]:
     layers = {prefix for run in runs for prefix in layer_prefixes(run)}
     tags = dict.fromkeys(tag for run in runs for tag in run.history)
     others = [tag for tag in tags if tag not in charted and tag.rpartition("/")[0] not in layers]
-    points = int(np.clip(POINTS_IN_ALL // max(len(others) * len(runs), 1), 20, 1000))
+    points = int(np.clip(TOTAL_POINTS // max(len(others) * len(runs), 1), 20, 1000))
     choices = []
     for tag in others:
         traces = [
-            curve(*thinned(run.history[tag], points), run.name, colour(index))
+            curve(*downsample_series(run.history[tag], points), run.name, colour(index))
             for index, run in enumerate(runs)
             if tag in run.history
         ]

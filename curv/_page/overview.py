@@ -1,4 +1,4 @@
-"""A run's latest figures, and what a reader should know about its log."""
+"""The top of the page: each run's latest values, and notes on the state of its log."""
 
 import math
 
@@ -19,19 +19,19 @@ FIGURES = (
     ("noise scale", ("total/noise_scale", "subset/noise_scale", "noise_scale"), ".4g"),
     ("curv's cost", ("curv/overhead",), ".1%"),
 )
-RECENT = 0.9  # of the run
+RECENT = 0.9  # a value from before this fraction of the run is shown with its step
 COLUMNS = ("last step", *(label for label, _, _ in FIGURES))
 
 
 def latest_figures(run: PageRun) -> dict[str, tuple[str, str]]:
-    """The last value of each figure that the log has, as text, with its step if that is long past."""
+    """Maps a column's label to its last value as text, and to "at step N" if that value is old."""
     figures = {}
     if run.history and run.report is None:
         figures["last step"] = f"{run.last_step:,}", ""
     for label, tags, form in FIGURES:
         if tag := next((tag for tag in tags if tag in run.history), None):
             series = _resolved(run, tag)
-            # A loss that ended as NaN is news. Of a measurement, the last that succeeded says more.
+            # Show a final NaN loss. For other tags NaN is a failed measurement, so show the last finite value.
             step, value = (series.steps[-1], series.values[-1]) if label == "loss" else latest(series)
             age = f"at step {step:,}" if step < RECENT * run.last_step else ""
             missing = "not resolved" if f"{tag}_high" in run.history else "NaN"
@@ -48,7 +48,7 @@ def _resolved(run: PageRun, tag: str) -> Series:
 
 
 def remarks(run: PageRun) -> list[str]:
-    """Sentences on what the charts cannot show."""
+    """Notes such as that the script failed, a rank has no log, or lines are unreadable."""
     history, sentences = run.history, []
     if not history:
         sentences.append("The log holds no values yet.")

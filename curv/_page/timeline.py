@@ -1,4 +1,4 @@
-"""The charts of whole runs against the step."""
+"""The page's charts of loss, learning rate, sharpness and noise scale against the step."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from curv._logs.history import Series
-from curv._page.charts import ALARM, Json, axis, colour, curve, scale_for, thinned
+from curv._page.charts import ALARM, Json, axis, colour, curve, downsample_series, scale_for
 from curv._page.inputs import PageRun, latest
 
 POINTS = 2000
@@ -20,10 +20,10 @@ class Line(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """One y axis.
+    """One subplot, with its own y axis.
 
-    With `may_collapse`, it leaves far too low values out of view, as it does far too high ones.
-    It is logarithmic for values that span more than a factor of `log_from`.
+    The axis is logarithmic if the values span more than a factor of `log_from`. It cuts off values far above those
+    of the run's start, and with `may_collapse` also those far below.
     """
 
     title: str
@@ -31,7 +31,7 @@ class Panel(NamedTuple):
     lines: tuple[Line, ...]
     may_collapse: bool = False
     log_from: float = 10
-    in_view: str = ""  # a tag that the user sets, and that never runs off the top
+    in_view: str = ""  # a tag whose high values are never cut off
 
 
 TRAINING = (
@@ -90,7 +90,7 @@ def timeline(runs: Sequence[PageRun], panels: Sequence[Panel]) -> Json | None:
         layout["xaxis"] = axis("step") | {"anchor": f"y{suffix}"}
         traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(runs, panel)]
         top -= panel.height
-    layout["grid"] = {"rows": len(shown), "columns": 1, "pattern": "coupled"}  # what a shared hover goes by
+    layout["grid"] = {"rows": len(shown), "columns": 1, "pattern": "coupled"}  # needed for hovering across subplots
     layout["shapes"] = [mark for index, run in enumerate(runs) for mark in _marks(run, index, len(runs) == 1)]
     return {"data": traces, "layout": layout}
 
@@ -110,34 +110,34 @@ def _series(runs: Sequence[PageRun], panel: Panel) -> list[Series]:
 
 
 def _last_intervals(runs: Sequence[PageRun], panel: Panel) -> list[Series]:
-    """The latest ends of the intervals, which should be in view. Early ones can be very wide."""
+    """The ends of the latest intervals, for the axis range. Earlier intervals can be too wide to show."""
     tags = [f"{line.tag}_{end}" for line in panel.lines for end in ("low", "high")]
     ends = [latest(run.history[tag]) for run in runs for tag in tags if tag in run.history]
     return [Series(np.array([step]), np.array([value])) for step, value in ends if value > 0]
 
 
 def _traces(runs: Sequence[PageRun], panel: Panel) -> list[Json]:
-    """Colour tells runs apart, or the lines of a lone run."""
+    """The panel's traces. They are coloured by run, or by tag if there is only one run."""
     traces: list[Json] = []
     for index, run in enumerate(runs):
         lines = [line for line in panel.lines if line.tag in run.history]
         for position, line in enumerate(lines):
             if len(runs) == 1:
-                ink, name, legend = (
+                line_colour, name, legend = (
                     colour(position),
                     line.label,
                     {"showlegend": len(lines) > 1 or line.label != panel.title},
                 )
             else:
-                ink, name = colour(index), f"{run.name}: {line.label}"
+                line_colour, name = colour(index), f"{run.name}: {line.label}"
                 legend = {"showlegend": False}
-            steps, values = thinned(run.history[line.tag], POINTS, run.marked_steps)
-            traces += _band(run, line.tag, ink)
-            traces.append(curve(steps, values, name, ink, line.dash) | legend)
+            steps, values = downsample_series(run.history[line.tag], POINTS, run.marked_steps)
+            traces += _band(run, line.tag, line_colour)
+            traces.append(curve(steps, values, name, line_colour, line.dash) | legend)
     return traces
 
 
-def _band(run: PageRun, tag: str, ink: str) -> list[Json]:
+def _band(run: PageRun, tag: str, line_colour: str) -> list[Json]:
     """The interval of an estimate as a shaded area, where it is bounded."""
     if f"{tag}_low" not in run.history or f"{tag}_high" not in run.history:
         return []
@@ -153,12 +153,18 @@ def _band(run: PageRun, tag: str, ink: str) -> list[Json]:
         if bounded[stretch].any():
             x += [*steps[stretch], *steps[stretch[::-1]], None]
             y += [*ends[0, stretch], *ends[1, stretch[::-1]], None]
-    shade = {"fill": "toself", "fillcolor": ink, "opacity": 0.15, "mode": "lines", "line": {"color": ink, "width": 1}}
+    shade = {
+        "fill": "toself",
+        "fillcolor": line_colour,
+        "opacity": 0.15,
+        "mode": "lines",
+        "line": {"color": line_colour, "width": 1},
+    }
     return [{"x": x, "y": y, "hoverinfo": "skip", "showlegend": False} | shade]
 
 
 def _value_axis(panel: Panel, runs: Sequence[PageRun]) -> Json:
-    """An axis on which a blow-up leaves the chart, instead of flattening all that came before."""
+    """The panel's y axis. Diverging values are cut off, so that they do not flatten the earlier ones."""
     series = _series(runs, panel) + _last_intervals(runs, panel)
     values = np.concatenate([values for _, values in series])
     scale = scale_for(values, panel.log_from)
@@ -183,14 +189,14 @@ def _marks(run: PageRun, index: int, alone: bool) -> list[Json]:
     for number, finding in enumerate(run.findings, 1):
         if finding.step is not None:
             numbers.setdefault(finding.step, []).append(str(number))
-    ink = ALARM if alone else colour(index)
+    line_colour = ALARM if alone else colour(index)
     return [
         {"type": "line", "x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
-        | {"line": {"color": ink, "width": 1, "dash": "dash"}}
+        | {"line": {"color": line_colour, "width": 1, "dash": "dash"}}
         | {
             "label": {
                 "text": f" finding {', '.join(listed)} ",
-                "font": {"color": ink, "size": 12},
+                "font": {"color": line_colour, "size": 12},
                 "textposition": "end",
                 "textangle": 0,
                 "xanchor": "right" if step > run.last_step / 2 else "left",

@@ -1,1 +1,1 @@
-"""What `analyze` returns, with its tables, figures and file."""
+"""`Report`, the result of `analyze`: printing, plotting, saving and loading."""

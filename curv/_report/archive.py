@@ -16,8 +16,8 @@ FORMAT = "curv-report"
 VERSION = 1
 
 
-def write_archive(path: Path, blocks: LabelledBlocks, facts: dict[str, Any]) -> None:
-    """Write the whole file beside `path` and then rename it, so that a failure leaves the old one."""
+def write_archive(path: Path, blocks: LabelledBlocks, metadata: dict[str, Any]) -> None:
+    """Write the blocks atomically, with `metadata` in the header."""
     arrays: dict[str, Any] = {}
     described = []
     for index, (name, block) in enumerate(blocks):
@@ -27,15 +27,15 @@ def write_archive(path: Path, blocks: LabelledBlocks, facts: dict[str, Any]) -> 
             {"name": name, "statistics": list(block), "spectra": list(block.spectra)}
             | {field: getattr(block, field) for field in ("method", "reasons", "size", "route", "rough")}
         )
-    header = json.dumps({"format": FORMAT, "version": VERSION, **facts, "blocks": described})
+    header = json.dumps({"format": FORMAT, "version": VERSION, **metadata, "blocks": described})
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the report a file name, such as {path / 'report.npz'}")
     with replacing(path) as file:
         np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
 
 
-def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, dict[str, Any]]:
-    """The blocks that `write_archive` was given, and the named facts."""
+def read_archive(path: Path, metadata: tuple[str, ...]) -> tuple[LabelledBlocks, dict[str, Any]]:
+    """Read the blocks, and the header's entries that `metadata` names."""
     with file_errors(f"open the report {path}"):
         file = path.open("rb")
     try:
@@ -45,7 +45,7 @@ def read_archive(path: Path, facts: tuple[str, ...]) -> tuple[LabelledBlocks, di
                 raise ValueError(f"it holds {header['format']!r}")
             check_version(header["version"], VERSION, path)
             blocks = [(b["name"], _read_block(archive, i, b)) for i, b in enumerate(header["blocks"])]
-            return blocks, {name: header[name] for name in facts}
+            return blocks, {name: header[name] for name in metadata}
     # A changed byte can also look like an encrypted entry or an unknown compression, hence RuntimeError.
     except (
         zipfile.BadZipFile,
@@ -67,6 +67,8 @@ def _read_block(archive: Any, index: int, described: dict[str, Any]) -> Block:
 
     values = dict(zip(described["statistics"], archive[f"{index}/values"], strict=True))
     spectra = {kind: from_numpy(archive[f"{index}/{kind}"]) for kind in described["spectra"]}
-    measured = values.keys() - described.get("rough", values)  # early files leave it to the method
+    measured = values.keys() - described.get(
+        "rough", values
+    )  # older files have no `rough`, which then follows from the method
     fields = {field: described[field] for field in ("method", "reasons", "size", "route")}
     return Block(values, spectra, measured=measured, **fields)

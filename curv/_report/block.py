@@ -22,7 +22,8 @@ class Block(Mapping[str, float]):
         rough: the statistics that this method only approximates. They print with a `~`.
         reasons: for each statistic that is NaN, why.
         size: the number of scalar parameters, P.
-        route: `"fast"` if a layer's rule gave the rows, `"general"` if they came one example at a time.
+        route: `"fast"` if the gradients came from the layer's inputs and backprops, `"general"` if from one
+            backward pass for each example.
     """
 
     def __init__(
@@ -59,12 +60,12 @@ class Block(Mapping[str, float]):
         if self.rough:
             lines[0] += "; values marked ~ are rough"
         for name in self:
-            lines.append(f"  {name:<20} {shown(self, name, 5):<12} {self.reasons.get(name, '')}".rstrip())
+            lines.append(f"  {name:<20} {format_value(self, name, 5):<12} {self.reasons.get(name, '')}".rstrip())
         return "\n".join(lines)
 
 
-def shown(block: Block, statistic: str, digits: int) -> str:
-    """The value as text, marked if it is rough."""
+def format_value(block: Block, statistic: str, digits: int) -> str:
+    """The value as text, with a `~` if it is only approximate."""
     mark = "~" if statistic in block.rough and statistic not in block.reasons else ""
     return f"{mark}{block[statistic]:.{digits}g}"
 

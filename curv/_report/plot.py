@@ -10,7 +10,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from curv._report.block import LabelledBlocks
-from curv._report.spectra import STYLES, thinned
+from curv._report.spectra import STYLES, downsample_spectrum
 
 MOST_PANELS = 16
 MOST_NAMED = 12
@@ -24,6 +24,7 @@ def report_figure(title: str, blocks: LabelledBlocks) -> Figure:
 
 
 def _panels(blocks: LabelledBlocks) -> Figure:
+    """One panel for each block."""
     columns = math.ceil(math.sqrt(len(blocks)))
     rows = math.ceil(len(blocks) / columns)
     figure = plt.figure(figsize=(3.6 * columns, 2.6 * rows + 1), layout="constrained")
@@ -32,7 +33,7 @@ def _panels(blocks: LabelledBlocks) -> Figure:
         axes = figure.add_subplot(rows, columns, index + 1, sharex=first, sharey=first)
         first = first or axes
         for kind, (name, colour) in STYLES.items():
-            axes.plot(*thinned(block.spectra[kind]), ".-", color=colour, label=name, markersize=3)
+            axes.plot(*downsample_spectrum(block.spectra[kind]), ".-", color=colour, label=name, markersize=3)
         axes.set_title(f"{label}\n{block.method}", fontsize=9, parse_math=False)
     _log_log(figure.axes)
     figure.legend(handles=figure.axes[0].lines, loc="outside lower center", ncols=len(STYLES), frameon=False)
@@ -40,6 +41,7 @@ def _panels(blocks: LabelledBlocks) -> Figure:
 
 
 def _overlay(blocks: LabelledBlocks) -> Figure:
+    """One panel for each kind of spectrum, with all blocks in it, above charts of the top eigenvalues."""
     *parameters, (_, total) = blocks
     figure = plt.figure(figsize=(13, 8), layout="constrained")
     top, bottom = figure.subfigures(2, squeeze=False)[:, 0]
@@ -48,8 +50,8 @@ def _overlay(blocks: LabelledBlocks) -> Figure:
     panels = top.subplots(1, len(STYLES), sharex=True, sharey=True)
     for axes, (kind, (name, _)) in zip(panels, STYLES.items(), strict=True):
         for colour, (_, block) in zip(colours, parameters, strict=True):
-            axes.plot(*thinned(block.spectra[kind]), color=colour, linewidth=0.6)
-        axes.plot(*thinned(total.spectra[kind]), color="black", label=f"total, {total.method}")
+            axes.plot(*downsample_spectrum(block.spectra[kind]), color=colour, linewidth=0.6)
+        axes.plot(*downsample_spectrum(total.spectra[kind]), color="black", label=f"total, {total.method}")
         axes.set_title(name)
     _log_log(list(panels))
     panels[0].legend(loc="lower left")

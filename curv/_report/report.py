@@ -1,4 +1,4 @@
-"""What `analyze` returns."""
+"""`Report`, the result of `analyze`, and `load_report`."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -62,15 +62,15 @@ class Report(Mapping[str, Block]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything to exactly `path`, atomically, for `load_report`. The usual suffix is `.npz`."""
-        facts = {"examples": self.examples, "samples": self.samples}
-        write_archive(Path(path).expanduser(), [*self.items(), ("total", self.total)], facts)
+        metadata = {"examples": self.examples, "samples": self.samples}
+        write_archive(Path(path).expanduser(), [*self.items(), ("total", self.total)], metadata)
 
     def _title(self) -> str:
         sampled = "" if self.samples is None else f"; labels drawn for each: {self.samples}"
         return f"Curvature and gradient noise (examples: {self.examples:,}{sampled})"
 
     def _labelled(self) -> LabelledBlocks:
-        # Quotes keep a name apart from the total's row, and from the same name with other blanks.
+        # Quote a name that could be mistaken for the total, or that has invisible characters.
         def label(name: str) -> str:
             return name if name.isprintable() and name == name.strip() and name != "total" else repr(name)
 
@@ -82,5 +82,5 @@ def load_report(path: str | os.PathLike[str]) -> Report:
 
     Raises `CurvError` for a file that is missing, damaged, or written by a newer curv.
     """
-    (*blocks, (_, total)), facts = read_archive(Path(path).expanduser(), ("examples", "samples"))
-    return Report(dict(blocks), total, **facts)
+    (*blocks, (_, total)), metadata = read_archive(Path(path).expanduser(), ("examples", "samples"))
+    return Report(dict(blocks), total, **metadata)

@@ -1,4 +1,4 @@
-"""A spectrum cut down to what a picture or a log needs."""
+"""Downsamples eigenvalue spectra for plots and logs."""
 
 from typing import TYPE_CHECKING
 
@@ -23,8 +23,8 @@ def nonzero(spectrum: "Tensor") -> np.ndarray:
     return values[values > FLOOR * values.max(initial=0)]
 
 
-def thinned(spectrum: "Tensor", points: int = 200) -> tuple[np.ndarray, np.ndarray]:
-    """Ranks, from 1, and their nonzero eigenvalues: all of them, or at most `points` even in log rank."""
+def downsample_spectrum(spectrum: "Tensor", points: int = 200) -> tuple[np.ndarray, np.ndarray]:
+    """The ranks (from 1) and values of at most `points` nonzero eigenvalues, evenly spaced in log rank."""
     values = nonzero(spectrum)
     if len(values) <= points:
         return np.arange(1, len(values) + 1), values

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from curv._html import html_table
-from curv._report.block import Block, LabelledBlocks, shown
+from curv._report.block import Block, LabelledBlocks, format_value
 
 HEADLINE = (
     "H_l2",
@@ -30,7 +30,7 @@ MOST_NAMED = 6
 
 
 def as_text(title: str, blocks: LabelledBlocks) -> str:
-    """The headline statistics with a row for each block, the last under a rule, and then the notes."""
+    """A table of the main statistics with a row for each block, the total last, followed by notes."""
     rows = _cells(blocks, HEADLINE)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
@@ -44,7 +44,7 @@ def as_text(title: str, blocks: LabelledBlocks) -> str:
 
 
 def as_html(title: str, blocks: LabelledBlocks) -> str:
-    """The same as `as_text`, with every statistic in a second table that unfolds."""
+    """The same as `as_text`, with every statistic in a second, collapsed table."""
     everything = list(dict.fromkeys(name for _, block in blocks for name in block))
     notes = "".join(f"<li>{escape(note)}</li>" for note in _notes(blocks))
     # The classes stop a notebook from reading the text between two dollar signs as a formula.
@@ -62,7 +62,7 @@ def _html_table(blocks: LabelledBlocks, statistics: Sequence[str]) -> str:
 
 def _cells(blocks: LabelledBlocks, statistics: Sequence[str]) -> list[list[str]]:
     def numbers(block: Block) -> list[str]:
-        return [shown(block, name, 4) if name in block else "-" for name in statistics]
+        return [format_value(block, name, 4) if name in block else "-" for name in statistics]
 
     body = [[label, block.method, f"{block.size:,}", *numbers(block)] for label, block in blocks]
     return [["parameter", "method", "size", *statistics], *body]

@@ -1,7 +1,11 @@
-"""Stacks of rows in parameter space, kept in factored form. Tensors only.
+"""Per-example gradients and Hessian square roots, stored as factors instead of dense matrices.
 
-Shapes use these letters throughout: k stacks (one for each cotangent), n examples, G groups,
-T positions, and a parameter of P = G·L·R numbers, seen as G matrices of L × R.
+A "row" is one vector in parameter space, such as one example's gradient. One backward pass gives a "stack" of rows,
+one for each example. For a Linear layer a row is Σₜ backpropₜ ⊗ inputₜ, so its norms and inner products can be
+computed from the layer's inputs and backprops (the gradients at its output). This package only handles tensors.
+
+Shapes use these letters throughout: k stacks, n examples, G convolution groups, T positions (tokens or pixels),
+and a parameter of P = G·L·R numbers, viewed as G matrices of L × R.
 """
 
 from curv._rows.conv_patches import ConvGeometry, Patches

@@ -1,4 +1,4 @@
-"""A convolution's patches, which know the images that they are cut from."""
+"""A convolution's input as a `Factor`: its patches (im2col), unfolded only when needed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +20,8 @@ _FEWEST_CHANNELS, _FEWEST_POSITIONS = 16, 512
 
 @dataclass(frozen=True)
 class ConvGeometry:
+    """A convolution's hyperparameters. `positions` is the spatial shape of its output."""
+
     groups: int
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
@@ -29,12 +31,15 @@ class ConvGeometry:
 
     @property
     def reach(self) -> list[int]:
-        """From the kernel's first entry to its last, along each axis."""
+        """The distance from the dilated kernel's first entry to its last, along each axis."""
         return [(kernel - 1) * dilation for kernel, dilation in zip(self.kernel, self.dilation, strict=True)]
 
 
 class Patches(Factor):
-    """What the kernel meets at each position. Torch's convolutions pad for themselves, so only `values` does."""
+    """The patch of `images`, (n, channels, *spatial), under the kernel at each output position.
+
+    `images` is stored unpadded, since torch's convolutions pad for themselves.
+    """
 
     def __init__(self, images: Tensor, geometry: ConvGeometry) -> None:
         self.images, self.geometry = images, geometry
@@ -70,7 +75,7 @@ class Patches(Factor):
 
     @property
     def _channels(self) -> int:
-        """Of one group."""
+        """Input channels per group."""
         return self.images.shape[1] // self.geometry.groups
 
     def take(self, stacks: slice = EVERYTHING, examples: slice = EVERYTHING) -> "Patches":
@@ -92,7 +97,7 @@ class Patches(Factor):
         return Patches(squares, self.geometry).matrices().sum(3)
 
     def can_convolve(self, other: Factor, dtype: torch.dtype) -> bool:
-        """Whether torch's kernel for a weight's gradient takes the products with `other`. It is slow in float64."""
+        """Whether torch's weight-gradient kernel can multiply these by `other`. It is slow in float64."""
         geometry = self.geometry
         axes = zip(self.images.shape[2:], geometry.padding, geometry.reach, geometry.stride, strict=True)
         whole = tuple((size + 2 * padding - reach - 1) // stride + 1 for size, padding, reach, stride in axes)
@@ -100,24 +105,24 @@ class Patches(Factor):
         return dtype == torch.float32 and matches and whole == geometry.positions
 
     def is_quicker_convolved(self, other: Factor) -> bool:
-        """For one product for each example, which takes a grouped convolution."""
+        """Whether a grouped convolution gives per-example gradients faster than unfolding does."""
         if prod(self.geometry.kernel) == 1:  # the patches are the images themselves
             return False
         is_wide = min(self._channels, other.width) >= _FEWEST_CHANNELS
         return self.positions >= _FEWEST_POSITIONS and (is_wide or self._narrows_to(other.width))
 
     def _narrows_to(self, channels: int) -> bool:
-        """As the last layer of a model that makes images does."""
+        """Whether the output has so few `channels` that unfolding it is cheaper than unfolding the input."""
         is_smaller = channels * prod(self.images.shape[2:]) < self._channels * self.positions
         return channels < min(_FEWEST_CHANNELS, self._channels / 2) and is_smaller and set(self.geometry.stride) == {1}
 
     def scratch(self, other: Factor) -> int:
-        """The numbers that `convolved` copies for each example, if it keeps them apart."""
+        """The workspace of `convolved(apart=True)`, in elements per example."""
         geometry, count = self.geometry, other.width * prod(self.images.shape[2:])
         return geometry.groups * count * prod(geometry.kernel) if self._narrows_to(other.width) else 0
 
     def convolved(self, other: Tensor, apart: bool) -> Tensor:
-        """Σ_t other_t ⊗ patches_t, flat, for `other` of (n, G, L, T): of each example if `apart`, else their sum."""
+        """The flat weight gradient for backprops `other`, (n, G, L, T): per example if `apart`, else summed."""
         geometry, images = self.geometry, self.images.to(other.dtype)
         if apart and self._narrows_to(other.shape[2]):
             return self._from_patches_of(other, images).flatten()
@@ -128,7 +133,7 @@ class Patches(Factor):
         return gradient(images, shape, other, geometry.stride, geometry.padding, geometry.dilation, groups).flatten()
 
     def _from_patches_of(self, other: Tensor, images: Tensor) -> Tensor:
-        """(n, G, L, channels, kernel), by sliding the narrow side backwards over the images."""
+        """Per-example gradients (n, G, L, channels, kernel), by unfolding `other` instead of `images`."""
         geometry, (count, groups, width, _) = self.geometry, other.shape
         margins = tuple(reach - padding for reach, padding in zip(geometry.reach, geometry.padding, strict=True))
         backwards = replace(geometry, padding=margins, positions=images.shape[2:])

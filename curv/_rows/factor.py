@@ -1,4 +1,4 @@
-"""One side of an outer product: a vector for each stack, example, group and position."""
+"""A layer's inputs or backprops, as one side of the outer products that make up its gradient."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ EVERYTHING = slice(None)
 
 
 def join(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    """Concatenate along `axis`, padding the other axes with zeros: padding adds nothing to a row."""
+    """Concatenate along `axis`, padding the other axes with zeros, which leave the rows unchanged."""
     if len(tensors) == 1:
         return tensors[0]
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
     shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
     widest = max(tensors, key=Tensor.element_size)
     new = widest.new_zeros if prod(shape) > sum(map(Tensor.numel, tensors)) else widest.new_empty
-    is_transposed = widest.stride(-2) < widest.stride(-1)  # as a Linear layer's are; a copy that reorders is slow
+    is_transposed = widest.stride(-2) < widest.stride(-1)  # keep the memory order: transposing copies are slow
     joined = new(*shape[:-2], shape[-1], shape[-2]).mT if is_transposed else new(shape)
     for part, tensor in zip(joined.split([t.shape[axis] for t in tensors], axis), tensors, strict=True):
         part[tuple(map(slice, tensor.shape))] = tensor
@@ -27,10 +27,10 @@ def join(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """`values` is (k or 1, n, G, *features, *positions).
+    """One vector for each stack, example, group and position: `values` is (k or 1, n, G, *features, *positions).
 
-    The axes stay apart so that a convolution's patches remain a view of its input until a chunk of
-    them is needed. With `vocabulary` set, `values` is (1, n, 1, 1, T): indices of one-hot vectors.
+    The axes are not flattened, so that a convolution's patches can stay a view of its input. A first axis of 1 is
+    shared by all stacks. With `vocabulary` set, `values` is (1, n, 1, 1, T) and holds the indices of one-hot vectors.
     """
 
     values: Tensor
@@ -39,7 +39,7 @@ class Factor:
 
     @classmethod
     def from_last_axis(cls, values: Tensor) -> "Factor":
-        """From (n, *positions, features)."""
+        """Wrap a tensor of shape (n, *positions, features)."""
         return cls(values.reshape(1, len(values), 1, -1, values.shape[-1]).mT)
 
     @property
@@ -56,10 +56,12 @@ class Factor:
 
     @property
     def stored_width(self) -> int:
+        """The numbers stored for each vector: 1 for indices."""
         return prod(self.shape[3 : -self.position_axes])
 
     @property
     def width(self) -> int:
+        """The length of each vector: the vocabulary's size for indices."""
         return self.vocabulary or self.stored_width
 
     def take(self, stacks: slice = EVERYTHING, examples: slice = EVERYTHING) -> "Factor":
@@ -70,26 +72,26 @@ class Factor:
         return Factor(self.values.to(device), self.position_axes, self.vocabulary)
 
     def matrices(self, dtype: torch.dtype | None = None) -> Tensor:
-        """(k or 1, n, G, features, T). Indices stay indices."""
+        """The values as (k or 1, n, G, features, T). Indices are not cast to `dtype`."""
         values = self.values.reshape(*self.shape[:3], self.stored_width, self.positions)
         return values if self.vocabulary or dtype is None else values.to(dtype)
 
     def along(self, directions: Tensor) -> Tensor:
-        """(n, T, j): the products of the first stack's and group's vectors with `directions`, (features, j)."""
+        """Project the vectors of the first stack and group on `directions` (features, j), giving (n, T, j)."""
         return self.matrices(directions.dtype)[0, :, 0].mT @ directions
 
     def weighted_sums(self, weights: Tensor) -> Tensor:
-        """(features, j): the same vectors added up with `weights`, (n, T, j)."""
+        """Sum the vectors of the first stack and group with `weights` (n, T, j), giving (features, j)."""
         vectors = self.matrices(weights.dtype)[0, :, 0]
         if self.vocabulary:
             sums = weights.new_zeros(self.vocabulary, weights.shape[-1])
             return sums.index_add_(0, vectors.flatten(), weights.flatten(0, 1))
-        if vectors.is_contiguous() and self.positions > 1:  # channels first, which flattening would copy
+        if vectors.is_contiguous() and self.positions > 1:  # flattening channels-first data would copy it
             return (vectors @ weights).sum(0)
         return (weights.flatten(0, 1).T @ vectors.mT.flatten(0, 1)).T
 
     def sq_norms(self, dtype: torch.dtype) -> Tensor:
-        """(k or 1, n, G, T)."""
+        """Each vector's squared norm, (k or 1, n, G, T)."""
         if self.vocabulary:
             return torch.ones_like(self.values[:, :, :, 0], dtype=dtype)
         if (values := self.matrices()).stride(3) == 1:
@@ -103,7 +105,7 @@ class Factor:
 
 
 def inner_products(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
-    """(..., features, T) and (..., features, S), either of which may be indices, to (..., T, S)."""
+    """The products (..., T, S) of (..., features, T) with (..., features, S). Either may be one-hot indices."""
     if first.is_floating_point() and second.is_floating_point():
         return first.mT @ second
     if first.is_floating_point():

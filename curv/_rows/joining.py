@@ -1,4 +1,4 @@
-"""Joining rows: the stacks of one forward pass, and the examples of several."""
+"""Concatenates `Rows`, across backward passes or across batches."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from curv._rows.terms import EXAMPLES, STACKS, Term
 
 
 def _joined(parts: Sequence[Rows], axis: int) -> tuple[Term, ...]:
+    """Concatenate the terms of each kind along `axis`, with zeros for a part that lacks that kind."""
     terms = []
-    for kind, (model, *_) in by_kind(term for rows in parts for term in rows.terms).items():
+    for kind, (template, *_) in by_kind(term for rows in parts for term in rows.terms).items():
         first, *rest = (
-            next((term for term in rows.terms if term.kind == kind), None) or model.zeros(rows.stacks, rows.examples)
+            next((term for term in rows.terms if term.kind == kind), None) or template.zeros(rows.stacks, rows.examples)
             for rows in parts
         )
         terms.append(first.joined(rest, axis))  # type: ignore[arg-type]
@@ -20,12 +21,12 @@ def _joined(parts: Sequence[Rows], axis: int) -> tuple[Term, ...]:
 
 
 def stack(parts: Sequence[Rows]) -> Rows:
-    """The rows of several cotangents, all from one forward pass."""
+    """Concatenate along the stack axis. All parts must come from the same forward pass."""
     return replace(parts[0], terms=_joined(parts, STACKS), stacks=sum(rows.stacks for rows in parts))
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
-    """The rows of several batches. Those with fewer stacks or positions are padded with zeros."""
+    """Concatenate along the example axis. Parts with fewer stacks or positions are padded with zeros."""
     stacks = max(rows.stacks for rows in parts)
     parts = [rows if rows.terms else replace(rows, stacks=stacks) for rows in parts]
     parts = [
@@ -36,7 +37,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
 
 
 class Stacks:
-    """Gathers each parameter's stacks from one forward pass, in their smallest form and with one copy of its inputs."""
+    """Collects each parameter's rows over several backward passes through one graph, storing the inputs once."""
 
     def __init__(self) -> None:
         self._parts: dict[str, list[Rows]] = defaultdict(list)
@@ -46,5 +47,5 @@ class Stacks:
         earlier.append(rows.sharing_inputs(earlier[0]) if earlier else rows)
 
     def joined(self) -> dict[str, Rows]:
-        """Each parameter's rows. The parts are let go one parameter at a time."""
+        """Each parameter's stacked rows. It empties the collection as it goes, to limit peak memory."""
         return {name: stack(self._parts.pop(name)) for name in list(self._parts)}

@@ -1,4 +1,4 @@
-"""The squared norm of a large gradient, accurately and without a copy, or from a sketch."""
+"""Accurate squared norms of large tensors, and random projections that estimate them."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from curv._rows.precision import working_dtype
 from curv._torch import as_real
 
 _CHUNK = 512
-MAX_SINGLE_SUM = 8 * _CHUNK  # numbers, up to which one float32 sum of squares does not drift
+MAX_SINGLE_SUM = 8 * _CHUNK  # the longest float32 sum of squares that is still accurate
 SKETCH_SIZE = 4
 
 
@@ -21,7 +21,7 @@ def sq_norm(tensor: Tensor) -> Tensor:
 
 
 def chunk_norms(tensor: Tensor) -> Tensor:
-    """A new, much shorter vector with the same norm. One sum over millions of float32 values would drift."""
+    """A new vector, about 512 times shorter, with the same norm. One long float32 sum would lose digits."""
     spare, dtype = tensor.numel() % _CHUNK, working_dtype(tensor.dtype)
     if not spare:
         return torch.linalg.vector_norm(tensor.reshape(-1, _CHUNK), dim=1, dtype=dtype)
@@ -30,14 +30,15 @@ def chunk_norms(tensor: Tensor) -> Tensor:
 
 
 def squares_of(tensor: Tensor) -> Tensor:
-    """Of each real number in it, in at least float32."""
+    """Elementwise squares in at least float32. A complex number counts as two real ones."""
     values = as_real(tensor)
     return values.to(working_dtype(values.dtype)).square()
 
 
 def sketching_directions(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """(width, a few): fixed random directions, along which a vector keeps its squared norm on average.
+    """A fixed Gaussian matrix S, (width, SKETCH_SIZE), for which ‖xS‖² estimates ‖x‖².
 
-    Each is contiguous, which makes a product with them four times quicker."""
+    Its columns are contiguous, which makes the product four times faster.
+    """
     directions = torch.randn(SKETCH_SIZE, width, generator=torch.Generator().manual_seed(0), device="cpu")
     return directions.to(device, dtype).div_(SKETCH_SIZE**0.5).T

@@ -1,6 +1,6 @@
-"""Gram matrices from pairs of positions, a few examples at a time.
+"""Gram matrices of factored rows, computed from inner products between positions without forming the rows.
 
-Each is added into `gram`, (k, n, k', n'). `numbers` bounds the workspace.
+Each function adds its result to `gram`, (k, n, k', n'), and uses a workspace of about `numbers` elements.
 """
 
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from curv._rows.factor import inner_products
 from curv._rows.spans import spans
 from curv._rows.terms import OuterTerm
 
-_FEWEST_POSITIONS = 16  # with fewer, sharing the inputs makes products that are too thin to be quick
-_CACHED = 2**14  # numbers of one row's backprops in a step, which then stays in the CPU's cache
-_PARTS = 64  # of a sum over those, which in one piece would lose its small terms
+_FEWEST_POSITIONS = 16  # with fewer, the matrix products of `add_shared_pairs` are too thin to be fast
+_CACHE_CHUNK = 2**14  # elements of one row's backprops that are processed at once, to fit the CPU's cache
+_PARTIAL_SUMS = 64  # a low-precision sum is split into this many, so that it keeps its small terms
 
 
 def add_pairs(terms: Sequence[tuple[OuterTerm, OuterTerm]], gram: Tensor, symmetric: bool, numbers: int) -> None:
-    """The products of these pairs of terms. If their sum is `symmetric`, `gram` must be so too."""
+    """Add the inner products of each pair of terms. With `symmetric`, one triangle is computed and mirrored."""
     side = int((numbers / 4 / terms[0][0].layout[0]) ** 0.5)
     positions = (sum(term.positions for term in set(each)) for each in zip(*terms, strict=True))
     sides = zip(gram.shape[::2], gram.shape[1::2], positions, strict=True)
@@ -34,7 +34,7 @@ def add_pairs(terms: Sequence[tuple[OuterTerm, OuterTerm]], gram: Tensor, symmet
 
 
 def shared_cost(terms: Sequence[OuterTerm], stacks: int, examples: int) -> float:
-    """Of `add_shared_pairs`, in multiplications at the speed of a large matrix product."""
+    """The estimated cost of `add_shared_pairs`, in multiplications of a large matrix product."""
     cost = (stacks * examples) ** 2 * sum(pairs.cost(a, b) for a, b in permutations(terms, 2)) / 2
     for term in terms:
         if term.positions < _FEWEST_POSITIONS or term.layout[0] > 1:
@@ -47,7 +47,7 @@ def shared_cost(terms: Sequence[OuterTerm], stacks: int, examples: int) -> float
 
 
 def add_shared_pairs(terms: Sequence[OuterTerm], gram: Tensor, dtype: torch.dtype, numbers: int) -> None:
-    """The rows of these terms with themselves, at a k-th of the cost, since all stacks share their inputs."""
+    """Add the terms' own Gram matrix. All k stacks share their inputs, so it costs 1/k of `add_pairs`."""
     for term in terms:
         each = spans(gram.shape[1], int((numbers / 4) ** 0.5) // term.positions)
         for (first, a), (second, b) in combinations_with_replacement([(s, term.take(examples=s)) for s in each], 2):
@@ -59,18 +59,18 @@ def add_shared_pairs(terms: Sequence[OuterTerm], gram: Tensor, dtype: torch.dtyp
 
 
 def _add_shared(first: OuterTerm, second: OuterTerm, gram: Tensor, dtype: torch.dtype, numbers: int) -> None:
-    """For inputs A and backprops B, ⟨BᵢAᵢᵀ, BⱼAⱼᵀ⟩ = ⟨Bᵢ, BⱼAⱼᵀAᵢ⟩, and that product serves all of i's stacks."""
+    """For inputs A and backprops B, ⟨BᵢAᵢᵀ, BⱼAⱼᵀ⟩ = ⟨Bᵢ, BⱼAⱼᵀAᵢ⟩, and BⱼAⱼᵀAᵢ is reused for all of i's stacks."""
     stacks, examples, _, others = gram.shape
     positions, is_own = first.positions, first is second
     one, other = (term.inputs.matrices(dtype)[0, :, 0].transpose(0, 1).flatten(1) for term in (first, second))
     overlaps = inner_products(one, other, dtype).split(positions, 1)
     products = gram.new_zeros(others, examples, stacks, stacks)
-    width = max(16, min(_CACHED, numbers // (4 * stacks * examples)) // positions)
+    width = max(16, min(_CACHE_CHUNK, numbers // (4 * stacks * examples)) // positions)
     chunks = (term.backprops.matrices()[:, :, 0].mT.split(width, 3) for term in (first, second))
     for mine, theirs in zip(*chunks, strict=True):
         mine = mine.to(dtype).contiguous()
         theirs = mine if is_own else theirs.to(dtype).contiguous()
-        parts = gcd(mine[0, 0].numel(), _PARTS) if dtype != gram.dtype else 1
+        parts = gcd(mine[0, 0].numel(), _PARTIAL_SUMS) if dtype != gram.dtype else 1
         for index, overlap in enumerate(overlaps):
             count = index + 1 if is_own else examples
             mixed = overlap[: count * positions].expand(stacks, -1, -1).bmm(theirs[:, index])

@@ -8,17 +8,17 @@ from torch import Tensor
 from curv._rows.factor import Factor, inner_products
 from curv._rows.terms import OuterTerm
 
-_STRIPS, _THINNEST = 4, 32  # more strips would spare more of the products, but thin ones are slow
+_STRIPS, _THINNEST = 4, 32  # more strips skip more of the lower triangle, but thin ones are slow
 
 
 def cost(first: OuterTerm, second: OuterTerm) -> int:
-    """Multiplications for one pair of rows."""
+    """The multiplications that the inner product of two rows takes."""
     widths = (min(a.stored_width, b.stored_width) for a, b in zip(first.sides, second.sides, strict=True))
     return first.layout[0] * first.positions * second.positions * (sum(widths) + 1)
 
 
 def matching_pairs(first: OuterTerm, second: OuterTerm, dtype: torch.dtype) -> Tensor:
-    """Each row with the same row of `second`, (k, n)."""
+    """The inner product of each row of `first` with the same row of `second`, (k, n)."""
     mine = [side.matrices(dtype) for side in first.sides]
     if first is second:
         strips = own_pairs(mine[0].mT, mine[1].mT, lambda a, b: inner_products(a.mT, b.mT, dtype))
@@ -31,10 +31,11 @@ def matching_pairs(first: OuterTerm, second: OuterTerm, dtype: torch.dtype) -> T
 def own_pairs(
     left: Tensor, right: Tensor, products: Callable[[Tensor, Tensor], Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The inner products of each side's positions, (..., T, features), in strips that cover one triangle.
+    """Yield strips (a, b) of the position Gram matrices of `left` and `right`, both (..., T, features).
 
-    `products` takes S and S' positions to (..., S, S'). The left's are doubled where they also stand for their
-    mirror image."""
+    The sum of a * b over all strips is the row's squared norm. Only the upper triangle is computed, so a is doubled
+    outside the diagonal blocks. `products` maps (..., S, features) and (..., S', features) to (..., S, S').
+    """
     length = left.shape[-2]
     width = -(-length // max(1, min(_STRIPS, length // _THINNEST)))
     while left.shape[-2] > width:
@@ -47,16 +48,16 @@ def own_pairs(
 
 
 def all_pairs(first: OuterTerm, second: OuterTerm, dtype: torch.dtype) -> Tensor:
-    """Each row with every row of `second`, (k, n, k', n')."""
+    """The inner product of each row of `first` with every row of `second`, (k, n, k', n')."""
     left, right = (_all_products(a, b, dtype) for a, b in zip(first.sides, second.sides, strict=True))
     return (left * right).sum((0, 3, 6))
 
 
 def _all_products(first: Factor, second: Factor, dtype: torch.dtype) -> Tensor:
-    """(G, k, n, T, k', n', T'), where k or k' is 1 for a side that the stacks share."""
+    """Inner products of all vectors, (G, k, n, T, k', n', T'). k or k' is 1 for a factor that the stacks share."""
     if first.vocabulary and not second.vocabulary:
         return _all_products(second, first, dtype).permute(0, 4, 5, 6, 1, 2, 3)
-    if second.vocabulary and not first.vocabulary:  # picked before any copy, since a vocabulary is wide
+    if second.vocabulary and not first.vocabulary:  # index before copying: `first` is as wide as the vocabulary
         indices = second.values[:, :, 0, 0]
         return first.matrices().mT[..., indices].movedim(2, 0).to(dtype)
     one, other = (factor.matrices(dtype).permute(2, 3, 0, 1, 4) for factor in (first, second))

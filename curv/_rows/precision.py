@@ -1,4 +1,4 @@
-"""What rounding can explain, for each floating-point type."""
+"""Rounding tolerances and working precision for floating-point types."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +11,7 @@ def is_half(dtype: torch.dtype) -> bool:
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type to compute in: `dtype`, but at least float32."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -20,6 +21,7 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The least precise of these types."""
     return max(set(dtypes), key=lambda dtype: torch.finfo(dtype).eps)
 
 

@@ -1,4 +1,4 @@
-"""One parameter's rows, and the products that every statistic is made of."""
+"""`Rows`: one parameter's factored rows, with their norms, Gram matrices and matrix-vector products."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -19,16 +19,16 @@ from curv._rows.symmetric import own_products
 from curv._rows.terms import POSITIONS, DenseTerm, Layout, LookupTerm, OuterTerm, Term
 from curv._torch import float64_device
 
-_CACHED = 2**20  # numbers in a chunk that should stay in the CPU's cache
-_PAIRED_BYTES = 2**24  # of a chunk that is read once, so that only its copies count
+_CACHE_CHUNK = 2**20  # elements in a chunk that should stay in the CPU's cache
+_PAIRED_BYTES = 2**24  # bytes in a chunk for norms from the factors; it is read once, so need not fit the cache
 _ROUND_TRIP = 16  # multiplications that take as long as writing a number and reading it back
-_MOST_CANCELLED = 8  # a row's mass over its squared norm, up to which its positions are paired in float32
-_SHORT = 2**13  # numbers in a row whose norm does not drift in float32
-_BOUNDED = 2**23  # numbers in a chunk that feeds a large matrix product
+_MAX_CANCELLATION = 8  # the largest ratio of a row's `mass` to its squared norm at which float32 is accurate enough
+_SHORT_ROW = 2**13  # the longest row whose norm is accurate as one float32 sum
+_MATMUL_CHUNK = 2**23  # elements in a chunk that feeds a large matrix product
 
 
 def _sq_sums(chunks: Iterator[Tensor]) -> Tensor:
-    """Over the rows of all chunks, of which the first is the longest. Each later one is read only once."""
+    """The sum of the squared rows of all chunks, each (m, P). The first chunk must be the longest."""
     sums = next(chunks).square()
     for chunk in chunks:
         sums[: len(chunk)].addcmul_(chunk, chunk)
@@ -44,10 +44,10 @@ def by_kind(terms: Iterable[Term]) -> dict[Hashable, list[Any]]:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """k·n rows of `size` numbers, stack by stack: the sum of `terms`, at most one of each kind.
+    """A (k·n, P) matrix, stored as the sum of `terms`. Row s·n + i belongs to stack s and example i; P is `size`.
 
-    An unused parameter has no terms. Products are computed in `dtype`, chunk by chunk, while the
-    terms stay in the type that they were captured in.
+    There is at most one term of each kind, and none for an unused parameter. Products are computed in `dtype`,
+    chunk by chunk, while the terms keep their own type.
     """
 
     terms: tuple[Term, ...]
@@ -68,7 +68,7 @@ class Rows:
         return self.stacks * self.examples
 
     def plus(self, terms: Iterable[Term]) -> "Rows":
-        """With more uses of the parameter. Uses of one kind become further positions of one term."""
+        """Add the terms of further uses of the parameter. Terms of one kind are concatenated along positions."""
         groups = by_kind((*self.terms, *terms)).values()
         rows = replace(self, terms=tuple(first.joined(rest, POSITIONS) for first, *rest in groups))
         if len({term.layout for term in rows.terms if isinstance(term, OuterTerm)}) > 1:
@@ -88,14 +88,14 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        """The size once patches are copied out, as they are when batches are joined."""
+        """The size with convolution patches unfolded, as they are after `concatenate`."""
         return sum(prod(part.shape) * part.dtype.itemsize for term in self.terms for part in term.parts)
 
     def to(self, dtype: torch.dtype) -> "Rows":
         return replace(self, dtype=dtype)
 
     def in_float64(self) -> "Rows":
-        """With products in float64, and so on the CPU if this device has none."""
+        """The same rows with products in float64, moved to the CPU if their device lacks that type."""
         return self.moved(float64_device(self.device)).to(torch.float64)
 
     def take(self, stacks: slice = EVERYTHING, examples: slice = EVERYTHING) -> "Rows":
@@ -104,12 +104,12 @@ class Rows:
         return Rows(terms, k, n, self.size, self.dtype, self.device)
 
     def scaled(self, factors: Tensor | float) -> "Rows":
-        """Rows times a number, or times one for each example (n,) or row (k, n)."""
+        """Multiply by a number, or by one factor for each example (n,) or row (k, n)."""
         factors = torch.as_tensor(factors, dtype=self.dtype, device=self.device).expand(self.stacks, self.examples)
         return replace(self, terms=tuple(term.scaled(factors) for term in self.terms))
 
     def sharing_inputs(self, other: "Rows") -> "Rows":
-        """These rows, holding on to the inputs of `other`, from the same forward pass, instead of a copy."""
+        """The same rows, using the input tensors of `other` to save memory. Both must be from one forward pass."""
         inputs = {term.kind: term.inputs for term in other._outer}
         terms = (
             replace(term, inputs=inputs[term.kind]) if isinstance(term, OuterTerm) and term.kind in inputs else term
@@ -124,7 +124,7 @@ class Rows:
         return self._of_dense(self.dense())
 
     def compact(self, keep_factors: bool = False) -> "Rows":
-        """The same rows in whichever form is smaller to keep."""
+        """The same rows, factored or dense, whichever takes less memory."""
         stored = sum(prod(term.backprops.shape) for term in self._outer)
         if not keep_factors and stored >= len(self) * self.size > 0:
             return self.densified()
@@ -136,7 +136,7 @@ class Rows:
         return next((term.layout for term in self.terms if isinstance(term, OuterTerm)), (1, self.size, 1))
 
     def _write(self, out: Tensor, layout: Layout, span: slice = EVERYTHING) -> Tensor:
-        """Fill `out`, (k, n, G, span of L, R), with those columns of the rows."""
+        """Write a slice of the rows' columns into `out`, (k, n, G, span of L, R)."""
         if not self.terms:
             return out.zero_()
         first, *others = sorted(self.terms, key=lambda term: isinstance(term, LookupTerm))
@@ -153,21 +153,24 @@ class Rows:
 
     @property
     def _by_example(self) -> bool:
-        """Whether the rows are formed fastest with an example's stacks side by side: as the left side of a product."""
+        """Whether to form the rows in example-major order, so that one matmul covers an example's stacks."""
         is_product = any(term.positions > 1 and not term.transposed for term in self._outer)
         return self.stacks > 1 and self._layout[0] == 1 and is_product
 
     @property
-    def _captured(self) -> torch.dtype:
-        """Forming the rows in the type that they were captured in adds no more error than they have."""
+    def _term_dtype(self) -> torch.dtype:
+        """The type in which to form the rows. More precision than the terms have would gain nothing."""
         return coarsest([self.dtype, *(working_dtype(term.parts[0].dtype) for term in self.terms)])
 
     def _column_chunks(self, layout: Layout, count: int) -> Iterator[Tensor]:
-        """Chunks (k·n, G, span of L, R), each valid until the next. `_by_example` decides the order of the rows."""
-        captured = self._captured
-        prepared = replace(self, terms=tuple(term.prepared(captured) for term in self.terms), dtype=captured)
+        """Yield the dense rows by column chunks, (k·n, G, span of L, R). Each overwrites the one before.
+
+        The chunks are sized for `count` rows. `_by_example` gives the order of the rows.
+        """
+        term_dtype = self._term_dtype
+        prepared = replace(self, terms=tuple(term.prepared(term_dtype) for term in self.terms), dtype=term_dtype)
         groups, length, width = layout
-        most = _BOUNDED // max(1, count * groups * width)
+        most = _MATMUL_CHUNK // max(1, count * groups * width)
         step = max(1, most // 4, min(most, 128))  # smaller chunks stay in the cache, but thin ones make slow products
         buffer = prepared._empty(len(self) * groups * min(step, length) * width)
         for span in spans(length, step):
@@ -177,7 +180,7 @@ class Rows:
             yield chunk.to(self.dtype)
 
     def _by_stack(self, chunk: Tensor) -> Tensor:
-        """A view (k, n, ...) of what has the rows in the order of `_column_chunks`."""
+        """View a chunk from `_column_chunks` as (k, n, ...)."""
         if self._by_example:
             return chunk.unflatten(0, (self.examples, self.stacks)).transpose(0, 1)
         return chunk.unflatten(0, (self.stacks, self.examples))
@@ -186,20 +189,20 @@ class Rows:
         stored = sum(prod(part.shape) for term in self.terms for part in term.parts) // self.examples
         return batched_spans(self.examples, numbers // (stored + extra + 1))
 
-    def chunks(self, numbers: int = _BOUNDED, extra: int = 0) -> Iterator["Rows"]:
-        """A few examples at a time, given `extra` numbers of workspace for each."""
+    def chunks(self, numbers: int = _MATMUL_CHUNK, extra: int = 0) -> Iterator["Rows"]:
+        """Split by examples into parts of about `numbers` elements, counting `extra` of workspace per example."""
         each = self._example_spans(numbers, extra)
         return iter([self]) if len(each) == 1 else (self.take(examples=span) for span in each)
 
     def _writing_spans(self) -> list[slice]:
-        """The examples whose whole rows are written at a time. A convolution is slow on few, and copies little."""
+        """The slices of examples to form densely at once. A convolution needs larger ones to be fast."""
         if (term := self.factored) and (patches := term.convolution(self.dtype)):
             read = (prod(term.sides[0].shape) + patches.images.numel()) // self.examples
-            return batched_spans(self.examples, 2 * _CACHED // (read + patches.scratch(term.sides[0]) + self.size))
-        return self._example_spans(_CACHED, self.stacks * self.size)
+            return batched_spans(self.examples, 2 * _CACHE_CHUNK // (read + patches.scratch(term.sides[0]) + self.size))
+        return self._example_spans(_CACHE_CHUNK, self.stacks * self.size)
 
-    def _written(self) -> Iterator[Tensor]:
-        """The rows, (k, some examples, G, L, R) at a time, each valid until the next."""
+    def _dense_chunks(self) -> Iterator[Tensor]:
+        """Yield the dense rows by chunks of examples, (k, examples, G, L, R). Each overwrites the one before."""
         buffer = None
         for span in self._writing_spans():
             chunk = self.take(examples=span)
@@ -207,23 +210,27 @@ class Rows:
             yield chunk._write(buffer.view(self.stacks, chunk.examples, *self._layout), self._layout)
 
     def dense(self) -> Tensor:
-        """(k·n, P), as a new tensor."""
+        """The rows as a new (k·n, P) tensor."""
         values = self._empty(self.stacks, self.examples, *self._layout)
-        for span in self._example_spans(_CACHED) if self._positions < 2 else self._writing_spans():
+        for span in self._example_spans(_CACHE_CHUNK) if self._positions < 2 else self._writing_spans():
             self.take(examples=span)._write(values[:, span], self._layout)
         return values.view(len(self), self.size)
 
     @cached_property
     def mass(self) -> Tensor:
-        """Σ_t ‖backprop‖²‖input‖² for each row: its squared norm without cancellation, and so the
-        scale of its rounding error."""
+        """Σₜ ‖backpropₜ‖²‖inputₜ‖² for each row, (k·n,).
+
+        This is its squared norm if positions do not cancel, and so the scale against which rounding error is judged.
+        """
         zeros = self._zeros
         parts = (
-            sum((t.mass(self.dtype) for t in c.terms), zeros(c.stacks, c.examples)) for c in self.chunks(2 * _CACHED)
+            sum((t.mass(self.dtype) for t in c.terms), zeros(c.stacks, c.examples))
+            for c in self.chunks(2 * _CACHE_CHUNK)
         )
-        return self._side_by_side(parts)
+        return self._concatenated(parts)
 
     def _pair_cost(self, other: "Rows") -> float:
+        """The multiplications for one inner product in factored form, or infinity if a term is dense."""
         if not all(isinstance(term, OuterTerm) for term in (*self.terms, *other.terms)):
             return float("inf")
         return sum(pairs.cost(a, b) for a, b in product(self._outer, other._outer))
@@ -238,39 +245,41 @@ class Rows:
 
     @property
     def _row_cost(self) -> int:
+        """The multiplications to form one row densely."""
         return self.size * (1 + sum(term.positions for term in self._outer if not term.inputs.vocabulary))
 
     def _short_vectors(self) -> Tensor | None:
-        """(k·n, P) for a bias or a norm layer, where planning chunks would cost more than the work."""
-        if len(self.terms) == 1 and isinstance(only := self.terms[0], DenseTerm) and self.size <= _SHORT:
+        """The rows as (k·n, P) if they are dense and short, as for a bias. Chunking those would not pay."""
+        if len(self.terms) == 1 and isinstance(only := self.terms[0], DenseTerm) and self.size <= _SHORT_ROW:
             return only.prepared(self.dtype).values.reshape(len(self), self.size).to(self.dtype)
         return None
 
-    def sq_norms(self, see: Callable[[Tensor], None] = lambda rows: None) -> Tensor:
-        """(k·n,), from inner products of positions or from the rows, whichever is less work.
+    def sq_norms(self, on_dense: Callable[[Tensor], None] = lambda rows: None) -> Tensor:
+        """Each row's squared norm, (k·n,), from the factors or from the dense rows, whichever is cheaper.
 
-        If the rows are written out, `see` gets them on the way, (k, some examples, P) at a time."""
+        If dense rows are formed, `on_dense` is called on each chunk of them, (k, examples, P).
+        """
         if not self.terms:
             return self._zeros(len(self))
         if (term := self.factored) and term.positions == 1:
             return term.mass(self.dtype).flatten()
         if (vectors := self._short_vectors()) is not None:
-            see(vectors.view(self.stacks, self.examples, self.size))
+            on_dense(vectors.view(self.stacks, self.examples, self.size))
             return torch.linalg.vector_norm(vectors, dim=1).square_()
         if self._pair_cost(self) < self._row_cost + _ROUND_TRIP * self.size:
             # Three arrays, and room for the freed ones of earlier chunks, which glibc is slow to reuse.
             workspace = self.stacks * 12 * self._layout[0] * self._positions**2
             chunks = self.chunks(_PAIRED_BYTES // self.dtype.itemsize, workspace)
-            return self._side_by_side(chunk._paired_sq_norms() for chunk in chunks)
+            return self._concatenated(chunk._paired_sq_norms() for chunk in chunks)
 
         def of_written(values: Tensor) -> Tensor:
-            see(values.flatten(2))
-            return values.square_().sum((2, 3, 4))  # `norm` drifts over millions of float32 values
+            on_dense(values.flatten(2))
+            return values.square_().sum((2, 3, 4))  # `norm` loses digits over millions of float32 values
 
-        return self._side_by_side(map(of_written, self._written()))
+        return self._concatenated(map(of_written, self._dense_chunks()))
 
-    def _side_by_side(self, parts: Iterable[Tensor]) -> Tensor:
-        """(k·n,), from (k, some examples) at a time. Kept in a list, they would pin freed chunks in the heap."""
+    def _concatenated(self, parts: Iterable[Tensor]) -> Tensor:
+        """Concatenate parts (k, examples) into (k·n,). Collecting them in a list first would fragment the heap."""
         whole, start = self._empty(self.stacks, self.examples), 0
         for part in parts:
             if part.shape == whole.shape:
@@ -284,20 +293,22 @@ class Rows:
         return sum(parts[1:], parts[0]).clamp_min_(0)  # terms that cancel can leave a rounding error below zero
 
     def gram(self, other: "Rows | None" = None, chunk_dtype: torch.dtype | None = None) -> Tensor:
-        """(k·n, k'·n'): the inner products with the rows of `other`, by default these.
+        """The inner products (k·n, k'·n') with the rows of `other`, by default with these rows.
 
-        Chunks of their columns or backprops can be multiplied in a cheaper `chunk_dtype`."""
+        It takes the cheapest of three ways: dense rows, pairs of positions, or pairs with inputs shared by all stacks.
+        Chunks may be multiplied in a lower precision, `chunk_dtype`, and are then summed in `dtype`.
+        """
         other = self if other is None else other
         gram = self._zeros(len(self), len(other))
         if not (self.terms and other.terms):
             return gram
         forming = len(self) * self._row_cost + (other is not self) * len(other) * other._row_cost
         written, paired = forming + gram.numel() * self.size, gram.numel() * self._pair_cost(other)
-        if other is self and self._shared_cost < min(written, paired) * 0.7:  # those two use the symmetry in part
+        if other is self and self._shared_cost < min(written, paired) * 0.7:  # the others partly exploit symmetry
             return self._gram_by_shared_inputs(chunk_dtype or self.dtype)
         if paired < written:
             by_example = gram.view(self.stacks, self.examples, other.stacks, other.examples)
-            paired_gram.add_pairs(list(product(self._outer, other._outer)), by_example, other is self, _BOUNDED)
+            paired_gram.add_pairs(list(product(self._outer, other._outer)), by_example, other is self, _MATMUL_CHUNK)
             return gram
         layout = (self if self._outer else other)._layout
         count = max(len(self), len(other))
@@ -314,15 +325,15 @@ class Rows:
 
     def _gram_by_shared_inputs(self, dtype: torch.dtype) -> Tensor:
         gram = self._zeros(self.stacks, self.examples, self.stacks, self.examples)
-        paired_gram.add_shared_pairs(self._outer, gram, dtype, _BOUNDED)
+        paired_gram.add_shared_pairs(self._outer, gram, dtype, _MATMUL_CHUNK)
         gram = gram.view(len(self), -1)
-        # The errors grow with the mass, and so with what cancels within a row.
-        if dtype != self.dtype and not (self.to(dtype).mass <= _MOST_CANCELLED * gram.diagonal()).all():
+        # Low precision is inaccurate where a row's positions cancel, so recompute in that case.
+        if dtype != self.dtype and not (self.to(dtype).mass <= _MAX_CANCELLATION * gram.diagonal()).all():
             return self._gram_by_shared_inputs(self.dtype)
         return gram
 
     def column_sq_sums(self) -> Tensor:
-        """(P,): the sum of the rows' squares."""
+        """The sum of the squared rows, (P,)."""
         layout, term = self._layout, self.factored
         if term and term.positions == 1 and not term.inputs.vocabulary:
             backprops = term.backprops.matrices(self.dtype).square().sum(0)[..., 0]
@@ -332,8 +343,8 @@ class Rows:
             return term.column_sq_sums(self.dtype)
         if (vectors := self._short_vectors()) is not None:
             return vectors.square().sum(0)
-        if self.stacks * self.size <= _CACHED // 2 and self._captured == self.dtype:
-            return _sq_sums(values.view(-1, self.size) for values in self._written())
+        if self.stacks * self.size <= _CACHE_CHUNK // 2 and self._term_dtype == self.dtype:
+            return _sq_sums(values.view(-1, self.size) for values in self._dense_chunks())
         sums, start = self._zeros(*layout), 0
         for columns in self._column_chunks(layout, len(self)):
             sums[:, start : (start := start + columns.shape[2])] = columns.square_().sum(0)
@@ -352,28 +363,28 @@ class Rows:
         return self.rmatvec(self._zeros(len(self)) + 1 / len(self))
 
     def matvec(self, vectors: Tensor) -> Tensor:
-        """(P,) to (k·n,), or (P, j) to (k·n, j)."""
+        """Multiply the rows by `vectors`: (P,) gives (k·n,), and (P, j) gives (k·n, j)."""
         block = vectors.to(self.dtype).reshape(self.size, -1)
         products = self._zeros(self.stacks, self.examples, block.shape[1])
-        for span, term in product(self._example_spans(_BOUNDED // block.shape[1]), self.terms):
+        for span, term in product(self._example_spans(_MATMUL_CHUNK // block.shape[1]), self.terms):
             products[:, span] += term.take(examples=span).matvec(block)
         return products.view(len(self), *vectors.shape[1:])
 
     def rmatvec(self, weights: Tensor) -> Tensor:
-        """(k·n,) to (P,), or (k·n, j) to (P, j): weighted sums of the rows."""
+        """Sum the rows with `weights`: (k·n,) gives (P,), and (k·n, j) gives (P, j)."""
         count = weights.shape[1:].numel()
         block = weights.to(self.dtype).reshape(self.stacks, self.examples, count)
         sums = None
-        for span, term in product(self._example_spans(max(_BOUNDED // count, self.size)), self.terms):
+        for span, term in product(self._example_spans(max(_MATMUL_CHUNK // count, self.size)), self.terms):
             part = term.take(examples=span).rmatvec(block[:, span])
             sums = part if sums is None else sums.add_(part)
         return (self._zeros(self.size, count) if sums is None else sums).reshape(self.size, *weights.shape[1:])
 
 
 def second_moment(blocks: Sequence[Rows]) -> Tensor:
-    """VᵀV, (P, P), where V is the blocks' rows side by side."""
+    """VᵀV, (P, P), where V is the blocks' rows concatenated along their columns."""
     first, size = blocks[0], sum(rows.size for rows in blocks)
     moment = first._zeros(size, size)
-    for span in spans(first.examples, _BOUNDED // (first.stacks * size)):
+    for span in spans(first.examples, _MATMUL_CHUNK // (first.stacks * size)):
         moment += own_products(torch.cat([rows.take(examples=span).dense() for rows in blocks], 1).T)
     return moment

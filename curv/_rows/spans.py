@@ -1,4 +1,4 @@
-"""Cutting an axis into the chunks that are worked on at once."""
+"""Splits an axis into slices, for chunked computation."""
 
 
 def spans(length: int, step: int) -> list[slice]:
@@ -7,5 +7,5 @@ def spans(length: int, step: int) -> list[slice]:
 
 
 def batched_spans(examples: int, most: int) -> list[slice]:
-    """Of a power of two, since threads share out a batched product: three examples would keep one of two waiting."""
+    """Slices of at most `most` examples. Their length is a power of two, which divides evenly among threads."""
     return spans(examples, most if most >= examples else 2 ** max(most, 1).bit_length() // 2)

@@ -1,4 +1,4 @@
-"""`rows @ rows.mT` at little over half its cost. torch has no symmetric product, so we take it band by band."""
+"""`rows @ rows.mT` at about half the cost, by computing one triangle. torch has no such kernel (BLAS's syrk)."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -10,14 +10,14 @@ _PARTS, _LONG = 8, 64  # rows this many times longer than their number are multi
 
 
 def upper_bands(rows: Tensor) -> Iterator[Tensor]:
-    """The horizontal bands of `rows @ rows.mT`, each from the diagonal on."""
+    """Horizontal bands of `rows @ rows.mT`, each from the diagonal to the last column."""
     count = rows.shape[-2]
     step = min(256, max(32, 16 * -(-count // 32)))
     return (rows[..., start : start + step, :] @ rows[..., start:, :].mT for start in range(0, count, step))
 
 
 def mirrored(bands: Iterable[Tensor]) -> Tensor:
-    """The symmetric matrix that has these upper bands."""
+    """Assemble the symmetric matrix from its `upper_bands`."""
     first = next(bands := iter(bands))
     step, count = first.shape[-2:]
     matrix = first.new_empty(*first.shape[:-2], count, count)
@@ -28,10 +28,10 @@ def mirrored(bands: Iterable[Tensor]) -> Tensor:
 
 
 def own_products(rows: Tensor) -> Tensor:
-    """`rows @ rows.mT`."""
+    """`rows @ rows.mT`, from (..., m, length) to (..., m, m)."""
     count, length = rows.shape[-2:]
     if length < _LONG * count or length < 2**12:
         return mirrored(upper_bands(rows))
-    # One small result keeps few threads busy, and a batch of them all.
+    # A product with a small result uses few threads. Splitting the long axis into a batch uses them all.
     parts = rows.unflatten(-1, (gcd(length, _PARTS), -1)).movedim(-2, 0)
     return mirrored(band.sum(0) for band in upper_bands(parts))

@@ -1,4 +1,7 @@
-"""The forms in which one use of a parameter contributes to its rows."""
+"""The ways to store what one use of a parameter adds to its rows: dense, as outer products, or as lookups.
+
+The three classes have the same methods, which `Rows` calls and documents.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +18,13 @@ STACKS, EXAMPLES, POSITIONS = 0, 1, -1
 
 @dataclass(frozen=True, eq=False)
 class DenseTerm:
-    """Rows that are sums over positions of `values`, (k, n, P, T): biases, norm layers, the general route."""
+    """Rows that are the sum of `values`, (k, n, P, T), over T. For biases, norm layers and layers without a rule."""
 
     values: Tensor
 
     @property
     def kind(self) -> Hashable:
+        """Terms of the same kind can be concatenated."""
         return "dense"
 
     @property
@@ -34,10 +38,11 @@ class DenseTerm:
         return DenseTerm(self.values.to(device))
 
     def prepared(self, dtype: torch.dtype) -> "DenseTerm":
+        """The same term, summed over its positions."""
         return self if self.values.shape[-1] == 1 else DenseTerm(self.values.sum(-1, True, dtype=dtype))
 
     def write(self, out: Tensor, layout: Layout, span: slice) -> Tensor:
-        """Write the rows' columns (k, n, G, span of L, R) into `out`."""
+        """Write a slice of the rows' columns into `out`, (k, n, G, span of L, R)."""
         values = self.prepared(out.dtype).values
         return out.copy_(values.reshape(*values.shape[:2], *layout)[:, :, :, span])
 
@@ -90,12 +95,12 @@ class OuterTerm:
         return [self.backprops, self.inputs]
 
     def patches(self, dtype: torch.dtype) -> Patches | None:
-        """The right side, if a convolution can take its products with the left in this type."""
+        """The right factor, if it holds patches that torch's convolution kernels can multiply in `dtype`."""
         left, right = self.sides
         return right if isinstance(right, Patches) and right.can_convolve(left, dtype) else None
 
     def convolution(self, dtype: torch.dtype) -> Patches | None:
-        """The right side, if whole rows are written without a copy of its patches."""
+        """Like `patches`, but only if those kernels are also the fastest way to form the rows."""
         patches = self.patches(dtype)
         return patches if patches and patches.is_quicker_convolved(self.sides[0]) else None
 
@@ -109,7 +114,7 @@ class OuterTerm:
         return self._with(self.backprops.moved(device), self.inputs.moved(device))
 
     def prepared(self, dtype: torch.dtype) -> "OuterTerm":
-        """The same term, with the work done that all spans of `write` share."""
+        """The same term with its patches unfolded, so that repeated calls of `write` do not redo that."""
         left, right = self.sides
         left = Factor(left.matrices(), vocabulary=left.vocabulary)
         right = Factor(right.matrices(dtype))
@@ -133,14 +138,14 @@ class OuterTerm:
         return (self.backprops.sq_norms(dtype) * self.inputs.sq_norms(dtype)).sum((2, 3))
 
     def matvec(self, vectors: Tensor) -> Tensor:
-        """(P, j) to (k, n, j)."""
+        """Multiply the rows by `vectors` (P, j), giving (k, n, j)."""
         inputs, backprops = self.inputs.matrices(vectors.dtype)[0], self.backprops.matrices(vectors.dtype)
         matrices = vectors.reshape(*self.layout, -1)
         outputs = torch.einsum(f"g{'ab' if self.transposed else 'ba'}j,ngat->ngbtj", matrices, inputs)
         return torch.einsum("kngbt,ngbtj->knj", backprops, outputs)
 
     def rmatvec(self, weights: Tensor) -> Tensor:
-        """(k, n, j) to (P, j)."""
+        """Sum the rows with `weights` (k, n, j), giving (P, j)."""
         if weights.shape[-1] == 1 and (patches := self.patches(weights.dtype)):
             weighted = self.sides[0].matrices(weights.dtype)[0] * weights.view(-1, 1, 1, 1)
             return patches.convolved(weighted, apart=False)[:, None]
@@ -172,10 +177,10 @@ class LookupTerm(OuterTerm):
         return self.add_to(out.zero_(), span)
 
     def add_to(self, out: Tensor, span: slice) -> Tensor:
-        """As `write`, but touching only the entries that are looked up."""
+        """Like `write`, but adds to `out`, and only at the embeddings that were looked up."""
         start, stop, _ = span.indices(self.layout[1])
         indices = self.inputs.values[0, :, 0, 0]
-        if span == EVERYTHING and len(out) == 1 and out.is_contiguous():  # several times quicker, and with no wait
+        if span == EVERYTHING and len(out) == 1 and out.is_contiguous():  # faster, and needs no device sync
             places = indices + stop * torch.arange(len(indices), device=indices.device)[:, None]
             vectors = self.backprops.matrices(out.dtype)[0, :, 0].mT.flatten(0, 1)
             return out.view(-1, out.shape[-1]).index_add_(0, places.flatten(), vectors).view(out.shape)
@@ -195,10 +200,10 @@ class LookupTerm(OuterTerm):
         return sums.index_add_(0, self.inputs.values.flatten(), mixed.flatten(0, 1)).flatten(0, 1)
 
     def column_sq_sums(self, dtype: torch.dtype) -> Tensor:
-        """(P,): the sum of the rows' squares, at a cost that grows with the positions and not with the table."""
+        """The sum of the squared rows, (P,). Its cost grows with the tokens, not with the vocabulary."""
         indices, backprops = self.inputs.values[0, :, 0, 0], self.backprops.matrices(dtype)[:, :, 0].mT
         ordered, order = indices.sort()
-        # An example's lookups of one entry are first added up, at the place of one of them.
+        # Before squaring, add up each example's repeats of a token at one of their positions.
         places = order.gather(1, torch.searchsorted(ordered, indices.contiguous()))
         places += self.positions * torch.arange(len(places), device=places.device)[:, None]
         sums = backprops.new_zeros(self.layout[1:])
@@ -208,7 +213,7 @@ class LookupTerm(OuterTerm):
         return sums.flatten()
 
     def used_part(self) -> "LookupTerm":
-        """The term without the table's entries that no example looks up, where all rows are zero."""
+        """The term restricted to the embeddings that some example looks up. All rows are zero elsewhere."""
         used, indices = self.inputs.values.unique(return_inverse=True)
         return replace(self, inputs=Factor(indices, vocabulary=len(used)))
 

@@ -1,1 +1,1 @@
-"""From rows and operators to numbers. No model in sight."""
+"""Statistics of gradients and curvature, and their confidence intervals, independent of any model."""

@@ -1,4 +1,4 @@
-"""A number with its 95% interval, and the two ways in which we get one."""
+"""`Estimate`, a number with its 95% interval, and the intervals for a mean and for a ratio."""
 
 import math
 from collections.abc import Iterable
@@ -18,8 +18,8 @@ NO_INTERVAL = "an interval needs at least two independent samples"
 class Estimate:
     """An estimated `value`, with the ends `low` and `high` of its 95% interval.
 
-    It is `resolved` when the interval is bounded. A ratio whose denominator may be zero is not: `high` is
-    infinite, and `low` is what the data can tell. Where a number is NaN, `reason` says why.
+    It is `resolved` when the interval is bounded. For a ratio whose denominator may be zero, `high` is infinite and
+    only the lower bound `low` is informative. Where a number is NaN, `reason` says why.
 
     >>> print(Estimate(120.0, 95.2, 161.0, True))
     120 (95%: 95.2 to 161)
@@ -84,9 +84,9 @@ def ratio_estimate(
 
     Replicate k is the quantity computed with group k left out; only differences between replicates matter.
     The interval holds each r for which `numerator − r · denominator` is within t jackknife errors of zero.
-    `covariance_scale` multiplies the jackknife's covariance, as a finite population asks. `quantile` replaces t.
+    `covariance_scale` multiplies the jackknife's covariance, as a finite-population correction. `quantile` replaces t.
     """
-    # In builtins: the Monitor asks at each step, when NumPy's code has left the caches.
+    # Plain Python is faster than NumPy here: the Monitor calls this once a step, with cold CPU caches.
     tops, bottoms = list(map(float, numerator_replicates)), list(map(float, denominator_replicates))
     groups = len(tops)
     if not (math.isfinite(numerator) and math.isfinite(denominator)):
@@ -116,7 +116,7 @@ def ratio_estimate(
 
 
 def rounded(number: float) -> str:
-    """Three digits, without an exponent for the sizes that batches have."""
+    """Format with three significant digits, or as a whole number between a thousand and ten million."""
     return f"{number:,.0f}" if 999.5 <= abs(number) < 1e7 else f"{number:.3g}"
 
 
@@ -127,6 +127,7 @@ def _centred(values: list[float], unit: float) -> list[float]:
 
 @cache
 def _student(samples: int) -> float:
+    """The 97.5% quantile of Student's t for a mean of this many samples."""
     from scipy.special import stdtrit
 
     return float(stdtrit(samples - 1, 0.975))

@@ -1,4 +1,7 @@
-"""What the statistics need to know of a block: its gradient noise, and its curvature in H's eigenbasis."""
+"""The inputs of the statistics for one block of parameters: its gradient noise and its curvature.
+
+G (n, P) holds the per-example gradients, g is their mean and Σ their covariance. H = VᵀV is the Gauss-Newton Hessian.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ from curv._rows import Rows, second_moment
 
 
 def descending_eigenvalues(matrix: Tensor) -> Tensor:
-    """Of a positive semi-definite matrix, where anything below zero is rounding."""
+    """The eigenvalues of a positive semi-definite matrix, with negative rounding errors set to zero."""
     return torch.linalg.eigvalsh(matrix).flip(0).clamp_min(0)
 
 
@@ -18,11 +21,11 @@ def descending_eigenvalues(matrix: Tensor) -> Tensor:
 class GradientNoise:
     mean_sq_norm: float  # ‖g‖²
     spectrum: Tensor  # of Σ, descending
-    fisher_l2: float
+    fisher_l2: float  # the top eigenvalue of GᵀG / n
 
     @classmethod
     def from_gram(cls, gram: Tensor, mean_sq_norm: float) -> "GradientNoise":
-        """From GGᵀ. ‖g‖² comes apart, because the mean of GGᵀ cancels when g is small."""
+        """From GGᵀ, (n, n). ‖g‖² is passed separately, because the mean of GGᵀ is inaccurate when g is small."""
         centred = gram - gram.mean(0)
         centred = centred - centred.mean(1, keepdim=True)
         fisher_l2 = float(descending_eigenvalues(gram)[0]) / len(gram)
@@ -30,7 +33,7 @@ class GradientNoise:
 
     @classmethod
     def from_columns(cls, gradients: Tensor) -> "GradientNoise":
-        """From G itself, for fewer parameters than examples."""
+        """From G itself, which is cheaper when there are fewer parameters than examples."""
         mean = gradients.mean(0)
         centred = gradients - mean
         sigma = centred.T @ centred / len(gradients)
@@ -38,7 +41,7 @@ class GradientNoise:
         return cls(float(mean @ mean), descending_eigenvalues(sigma), fisher_l2)
 
     def scaled(self, factor: float) -> "GradientNoise":
-        """For gradients that are `factor` times as large."""
+        """The result if the gradients were multiplied by `factor`."""
         return GradientNoise(self.mean_sq_norm * factor**2, self.spectrum * factor**2, self.fisher_l2 * factor**2)
 
 
@@ -49,7 +52,7 @@ def lyapunov_spectrum(values: Tensor, sigma: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class CurvatureScalars:
-    """The four numbers of H that step and batch sizes rest on. None of them needs its whole spectrum."""
+    """The four scalars that the step-size and batch-size statistics need. Products with H suffice for them."""
 
     top: float  # ‖H‖₂
     trace: float
@@ -57,7 +60,7 @@ class CurvatureScalars:
     along_noise: float  # tr(HΣ)
 
     def scaled(self, hessian: float, gradient: float) -> "CurvatureScalars":
-        """For an H and gradients that are so many times as large."""
+        """The result if H were multiplied by `hessian`, and the gradients by `gradient`."""
         both = hessian * gradient**2
         return CurvatureScalars(
             self.top * hessian, self.trace * hessian, self.along_gradient * both, self.along_noise * both
@@ -66,16 +69,19 @@ class CurvatureScalars:
 
 @dataclass(frozen=True)
 class CurvatureSpectrum:
-    """K eigenvalues of H in any order (the other P − K are zero), and the gradients along their eigenvectors."""
+    """K eigenvalues of H in any order, and the gradients' mean and variance along their eigenvectors.
+
+    Each is (K,). The other P − K eigenvalues are zero.
+    """
 
     values: Tensor
     mean: Tensor
     variance: Tensor
-    lyapunov: Callable[[Tensor], Tensor] | None  # from a mask of the kept eigenvalues to X's, descending
+    lyapunov: Callable[[Tensor], Tensor] | None  # maps a mask of `values` to the `lyapunov_spectrum` on them
 
     @classmethod
     def from_coordinates(cls, values: Tensor, gradients: Tensor) -> "CurvatureSpectrum":
-        """`gradients` is (n, K), in the eigenbasis."""
+        """From H's eigenvalues (K,) and the gradients in its eigenbasis, (n, K)."""
         mean = gradients.mean(0)
         centred = gradients - mean
 
@@ -87,7 +93,7 @@ class CurvatureSpectrum:
 
     @classmethod
     def from_gram(cls, gram: Tensor, examples: int) -> "CurvatureSpectrum":
-        """H = VᵀV, from the Gram matrix of G stacked on V. With VVᵀ = QλQᵀ, the eigenbasis is VᵀQλ^-½."""
+        """From the Gram matrix of G's rows followed by V's. With VVᵀ = QλQᵀ, H's eigenvectors are VᵀQλ^-½."""
         values, vectors = torch.linalg.eigh(gram[examples:, examples:])
         values = values.clamp_min(0)
         resolved = values > values[-1] * torch.finfo(values.dtype).eps
@@ -95,7 +101,7 @@ class CurvatureSpectrum:
 
     @classmethod
     def from_columns(cls, roots: Sequence[Rows], gradients: Tensor) -> "CurvatureSpectrum":
-        """H = VᵀV itself, for fewer parameters than rows. V is `roots` side by side."""
+        """By forming H, which is cheaper with fewer parameters than rows. V is `roots`, concatenated."""
         values, vectors = torch.linalg.eigh(second_moment(roots))
         return cls.from_coordinates(values.clamp_min(0), gradients @ vectors)
 
@@ -110,7 +116,7 @@ class CurvatureSpectrum:
         return CurvatureScalars(*torch.stack(numbers).tolist())
 
     def scaled(self, hessian: float, gradient: float) -> "CurvatureSpectrum":
-        """For an H and gradients that are so many times as large."""
+        """The result if H were multiplied by `hessian`, and the gradients by `gradient`."""
         solve = self.lyapunov
         lyapunov = None if solve is None else lambda kept: solve(kept) * (gradient**2 / hessian)
         return CurvatureSpectrum(self.values * hessian, self.mean * gradient, self.variance * gradient**2, lyapunov)

@@ -57,7 +57,7 @@ class GradientNoiseScale:
         n_small_batch: float,
         n_large_batch: float,
     ) -> float:
-        """Add one measurement, and return the noise scale. Norms that are not finite are passed over."""
+        """Add one measurement, and return the noise scale. Norms that are not finite are skipped."""
         if not 0 < n_small_batch < n_large_batch < math.inf:
             raise InputError(
                 f"The batch sizes must satisfy 0 < small < large, but are {n_small_batch} and "
@@ -66,7 +66,7 @@ class GradientNoiseScale:
         small, large = float(sq_norm_small_batch), float(sq_norm_large_batch)
         if small < 0 or large < 0:
             raise InputError(f"Squared norms cannot be negative, but are {small} and {large}.")
-        if math.isfinite(small + large):  # one overflow would otherwise spoil the averages for good
+        if math.isfinite(small + large):  # one overflow would otherwise make the averages NaN forever
             sq_norm, variance = two_batch(small, large, float(n_small_batch), float(n_large_batch))
             self.ema_sq_norm = self.beta * self.ema_sq_norm + (1 - self.beta) * sq_norm
             self.ema_var = self.beta * self.ema_var + (1 - self.beta) * variance

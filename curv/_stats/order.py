@@ -1,4 +1,4 @@
-"""Tells sorted data from shuffled."""
+"""Detects data that is sorted, for example by class, instead of shuffled."""
 
 import math
 
@@ -7,14 +7,15 @@ from torch import Tensor
 
 
 class OrderTest:
-    """Tells sorted data by the correlation of successive vectors: shuffled, it is within about 1 / √n of 0."""
+    """Tests whether successive vectors are correlated. For n shuffled ones, the correlation is about ±1/√n."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.previous = torch.zeros(0, width, dtype=torch.float64, device=device)
-        self.sums = self.previous.new_zeros(width + 3)
+        self.sums = self.previous.new_zeros(width + 3)  # unit vectors, neighbours' cosines, pairs, vectors
 
     def add(self, vectors: Tensor) -> None:
-        # Directions only: else two large gradients that meet by chance would pass for order.
+        """Add the next vectors, (m, width), in the order of the data."""
+        # Normalise, so that two large gradients that are adjacent by chance cannot decide the test.
         norms = vectors.double().norm(dim=1, keepdim=True)
         units = (vectors / norms)[norms[:, 0] > 0]
         chain = torch.cat([self.previous, units])
@@ -24,6 +25,7 @@ class OrderTest:
         self.previous = chain[-1:].clone()
 
     def looks_sorted(self) -> bool:
+        """Whether neighbours are more alike than random pairs, by over six standard errors."""
         neighbours, pairs, count = self.sums[-3:].tolist()
         if not pairs:
             return False

@@ -1,4 +1,4 @@
-"""Every statistic of a block, once. docs/statistics.md says what each means."""
+"""The formula of each statistic of a block, in the table `STATISTICS`. `_logs/glossary.py` describes them."""
 
 import math
 from collections.abc import Callable
@@ -30,14 +30,14 @@ def _largest(values: Tensor) -> float:
 
 @dataclass(frozen=True)
 class StatisticsOptions:
-    rcond: float
-    lmb: float
+    rcond: float  # eigenvalues of H under this fraction of the largest count as zero
+    lmb: float  # the damping of H's inverse
     precision: torch.dtype  # the coarsest type that the model computed in
 
 
 @dataclass(frozen=True)
 class Quantities:
-    """The shared parts of the statistics. Those that serve as divisors raise if they are only rounding."""
+    """The intermediate values that statistics share. A divisor raises `_Undefined` if it is zero up to rounding."""
 
     noise: GradientNoise
     curvature: CurvatureSpectrum
@@ -46,8 +46,8 @@ class Quantities:
     examples: int
     size: int
     param_sq_norm: float
-    gradient_mass: float  # what tr F and tr H would be without cancellation: the scale of their rounding error
-    root_mass: float
+    gradient_mass: float  # the mean `Rows.mass` of the gradients: the scale of their rounding error
+    root_mass: float  # the same for tr H
 
     @property
     def _rounding(self) -> float:
@@ -84,18 +84,20 @@ class Quantities:
 
     @property
     def h_fro(self) -> float:
-        """An approximate spectrum's norm is kept within the bounds that the measures set."""
+        """H's Frobenius norm, clamped to [‖H‖₂, √(‖H‖₂ tr H)], which an approximate spectrum may violate."""
         top, norm = self.measures.top, float(self.curvature.values.norm())
         return max(top, min(norm, math.sqrt(top * self.measures.trace)))
 
     @property
     def nonzero_ghg(self) -> float:
+        """gᵀHg."""
         floor = _FLOAT64 * self.nonzero_gradient * self.h_trace / self.h_erank
         ghg = self.measures.along_gradient
         return _defined(ghg, ghg > floor, "there is no curvature along the gradient")
 
     @cached_property
     def kept(self) -> Tensor:
+        """A mask of the eigenvalues of H that count as nonzero."""
         values = self.curvature.values
         return (values > self.settings.rcond * values.max()) & self._is_curved
 
@@ -111,7 +113,7 @@ class Quantities:
 
     @cached_property
     def newton_gain(self) -> float:
-        """gᵀH⁺g, which is also dᵀHd."""
+        """gᵀH⁺g, which equals dᵀHd for the Newton direction d = H⁺g."""
         return float(self._inverses @ self.curvature.mean.square())
 
     @cached_property
@@ -180,7 +182,7 @@ STATISTICS: dict[str, Callable[[Quantities], float]] = {
     "batch_jain_simple": lambda q: 1 + q.h_erank,
     "batch_jain_full": lambda q: 1 + STATISTICS["rho"](q) * q.h_erank,
 }
-ALONG_GRADIENT = ("grad_curv", "step_openai", "regret_gradient")  # of H, these need gᵀHg alone
+ALONG_GRADIENT = ("grad_curv", "step_openai", "regret_gradient")  # all that these need of H is gᵀHg
 FROM_MEASURES = (*ALONG_GRADIENT, "H_l2", "H_erank", "step_div_inf", "step_div_1", "batch_openai", "batch_jain_simple")
 
 
@@ -192,6 +194,7 @@ class Summary:
 
 
 def summarise(quantities: Quantities) -> Summary:
+    """Evaluate every statistic. An undefined one becomes NaN, with a reason."""
     values, reasons = {}, {}
     for name, statistic in STATISTICS.items():
         try:

@@ -19,7 +19,7 @@ import curv
 from curv._checks import Finding
 from curv._logs.history import Series
 from curv._page import write_page
-from curv._page.charts import thinned
+from curv._page.charts import downsample_series
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -164,7 +164,7 @@ def test_the_page_does_not_grow_with_the_run(tmp_path):
 @given(st.lists(st.floats(), min_size=1, max_size=200), st.integers(2, 40), st.integers(0, 600))
 def test_thinning_keeps_the_extremes_the_gaps_and_the_steps_near_a_finding(values, points, marked):
     steps, values = 3 * np.arange(len(values)), np.array(values)
-    kept = thinned(Series(steps, values), points, [marked])
+    kept = downsample_series(Series(steps, values), points, [marked])
     np.testing.assert_array_equal(kept.values, values[kept.steps // 3])
     assert (np.diff(kept.steps) > 0).all() and len(kept.steps) <= 1.5 * points + 30
     assert set(steps[abs(steps - marked) <= 30]) <= set(kept.steps)

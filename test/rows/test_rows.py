@@ -41,7 +41,7 @@ def make(kinds, k, n, groups, left, right, positions):
 
 @pytest.fixture(params=[2**23, 16], ids=["whole", "chunked"])
 def _chunk_size(request, monkeypatch):
-    for name in ("_BOUNDED", "_CACHED", "_PAIRED_BYTES"):
+    for name in ("_MATMUL_CHUNK", "_CACHE_CHUNK", "_PAIRED_BYTES"):
         monkeypatch.setattr(rows_module, name, request.param)
 
 
@@ -103,8 +103,8 @@ def test_wide_kronecker_factors():
 @pytest.mark.parametrize("numbers", [2**23, 2**13], ids=["whole", "in spans"])
 @pytest.mark.parametrize("kinds", [["outer"], ["transposed"], ["lookup"], ["outer", "lookup"], ["outer", "transposed"]])
 def test_stacks_that_share_their_inputs(kinds, numbers, monkeypatch):
-    monkeypatch.setattr(rows_module, "_BOUNDED", numbers)
-    monkeypatch.setattr(paired_gram, "_CACHED", 1)
+    monkeypatch.setattr(rows_module, "_MATMUL_CHUNK", numbers)
+    monkeypatch.setattr(paired_gram, "_CACHE_CHUNK", 1)
     monkeypatch.setattr(Rows, "_shared_cost", 0)
     rows, dense = make(kinds, 3, 5, 1, 70, 67, 17)
     dense = dense.flatten(0, 1)
