@@ -23,8 +23,8 @@ from torch import nn
 
 from curv._checks import run_checks
 from curv._logs.history import read_history
-from curv._record.hooks import Hooks
-from curv._record.settings import Settings
+from curv._record.hooks import RecorderHooks
+from curv._record.settings import RunSettings
 
 STEPS, LATE, WARM_UP = 120, 70, 40
 
@@ -143,7 +143,7 @@ def record(name, task, seed, folder):
     gc.freeze()  # so that the search for the model passes over the libraries' objects
     for index, (kind, recipe) in enumerate((faults | healthy).items()):
         logdir = folder / f"{name}-{seed}-{index:02}"
-        hooks = Hooks(Settings(str(logdir), "benchmark"))
+        hooks = RecorderHooks(RunSettings(str(logdir), "benchmark"))
         loss = train(task, recipe, seed)
         hooks.end("", [])
         hooks.remove()

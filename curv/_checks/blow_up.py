@@ -6,90 +6,48 @@ What the run had learnt is lost, and the steps after it are wasted.
     scheduler = ExponentialLR(optimizer, gamma=0.9)   # good
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.layers import layer_table
-from curv._checks.level_shift import level_shift
+from curv._checks.level_shift import level_shift, slow_rise
 from curv._checks.moves import STANDS_OUT, Move, describe, large_moves
+from curv._checks.surges import EARLY_STEPS, Surge, find_surges, last_recovery
 from curv._logs.history import History, Series
 from curv._logs.tags import ALTERNATES, GROUP_RATE
 from curv._stats.estimate import rounded
 
-EARLY_STEPS = 20
-_EARLY_RISE, _RISE, _LASTING_RISE = 3, 10, 100  # times the size of the first loss
+_LASTING_RISE = 100  # times the size of the first loss
 _RATE_JUMP, _RATE_LEAD_STEPS = 3, 20
-_BAND_RECORDS = 20
+_UNBOUNDED = 1e6  # times the size of the first losses, below zero
+_SKIPPED_STEPS = 24  # in a row; a healthy GradScaler skips fewer on its way down from 2¹⁶
 _LEAD_STEPS = 5  # by which a cause may come before the loss shows it
 _ANOMALY = "`torch.autograd.detect_anomaly()` names the operation."
-
-
-class Surge(NamedTuple):
-    last_usual: int  # the last step whose loss lay in its band
-    surfaced: int
-    description: str
 
 
 def check(history: History) -> Answer:
     if "train/loss" not in history:
         return NotChecked("the log has no loss")
     loss, moves = history["train/loss"], large_moves(history)
-    surges = _surges(loss)
-    for surge in surges:
+    surges = find_surges(loss)
+    recovered = last_recovery(loss)
+    for surge in [surge for surge in surges if surge.seen_at > recovered] or surges:
         if found := _from_move(history, surge, moves):
             return found
     if np.isfinite(loss.values[-1]):  # a high loss that no update explains is a hard batch, unless it lasts
         early, late = loss.values[:EARLY_STEPS], loss.values[-_LEAD_STEPS:]
         if surges and late.min() / _LASTING_RISE > np.abs(early).max():
             return _from_rate(history, surges[-1]) or _from_growth(surges[-1])
-        return _from_shift(history, loss, moves)
+        return _from_end(history) or _from_shift(history, loss, moves) or _from_growing_rate(history, loss)
     if surges and (found := _from_rate(history, surges[-1])):
         return found
-    if surges and np.isfinite(loss.values[loss.steps > surges[-1].surfaced]).sum() >= _LEAD_STEPS:
+    if surges and np.isfinite(loss.values[loss.steps > surges[-1].seen_at]).sum() >= _LEAD_STEPS:
         return _from_growth(surges[-1])
-    return _from_nowhere(history, loss)
-
-
-def _surges(loss: Series) -> list[Surge]:
-    """Each time that the loss rose far above its first value, or became NaN or infinite to the end."""
-    steps, values = loss
-    finite = np.isfinite(values)
-    lost = ~np.logical_or.accumulate(finite[::-1])[::-1]
-    # A loss that can be negative is measured from below its lowest value so far.
-    known = np.where(finite, values, 0).clip(-1e300, 1e300)
-    floor = 2 * np.minimum.accumulate(known.clip(max=0))
-    if floor[-1] < 0:  # its first value may be near zero by chance
-        floor = np.minimum(floor, -np.median(np.abs(known[:EARLY_STEPS])))
-    factors = np.where(steps - steps[0] < EARLY_STEPS, _EARLY_RISE, _RISE)
-    limits = floor + (known[0] - floor) * factors if finite[0] else np.inf
-    high = lost | (finite & (values > limits))
-    starts = np.flatnonzero(high[1:] & ~high[:-1])[:100] + 1
-    return [Surge(int(steps[_last_usual(values, at)]), int(steps[at]), _description(loss, at, lost)) for at in starts]
-
-
-def _last_usual(values: np.ndarray, surfaced: int) -> int:
-    for index in range(surfaced - 1, 0, -1):
-        earlier = values[max(index - _BAND_RECORDS, 0) : index]
-        earlier = earlier[np.isfinite(earlier)]
-        if len(earlier) and values[index] <= (level := np.median(earlier)) + abs(level) / 2:
-            return index
-    return 0
-
-
-def _description(loss: Series, at: int, lost: np.ndarray) -> str:
-    steps, values = loss
-    usual = values[_last_usual(values, at)]
-    if lost[-1]:
-        return f"The loss went from {rounded(usual)} to {values[lost][0]} by step {steps[lost][0]:,}."
-    peak = at + int(np.argmax(np.nan_to_num(values[at:], nan=0, posinf=0)))
-    rise = f"The loss rose from {rounded(usual)} to {rounded(values[peak])} by step {steps[peak]:,}"
-    return f"{rise}, and ended at {rounded(values[-1])}."
+    return _from_sudden_nan(history, loss)
 
 
 def _from_move(history: History, surge: Surge, moves: list[Move]) -> Finding | None:
-    move = next((move for move in moves if surge.last_usual - _LEAD_STEPS <= move.step <= surge.surfaced), None)
+    move = next((move for move in moves if surge.last_usual - _LEAD_STEPS <= move.step <= surge.seen_at), None)
     if move is None:
         return None
     step, stands_out = min(move.step, surge.last_usual), move.size >= STANDS_OUT * move.others
@@ -112,7 +70,7 @@ def _from_rate(history: History, surge: Surge) -> Finding | None:
     jumps = []
     for group, (steps, rates) in ((group, history[tag]) for group, tag in tags.items() if tag in history):
         highest = np.maximum.accumulate(rates)[:-1]
-        is_near = (steps[1:] >= max(surge.last_usual - _RATE_LEAD_STEPS, EARLY_STEPS)) & (steps[1:] <= surge.surfaced)
+        is_near = (steps[1:] >= max(surge.last_usual - _RATE_LEAD_STEPS, EARLY_STEPS)) & (steps[1:] <= surge.seen_at)
         for at in np.flatnonzero(is_near & (rates[1:] / _RATE_JUMP >= highest) & (rates[1:] > 0))[:1] + 1:
             jumps.append((int(steps[at]), group, rates[at - 1], rates[at]))
     if not jumps:
@@ -136,11 +94,52 @@ def _from_shift(history: History, loss: Series, moves: list[Move]) -> Answer:
     if history.details.get(ALTERNATES):  # as in a GAN, where one player's gain is the other's loss
         return NotChecked("the loss rose and stayed up, but that can be healthy where two optimizers take turns")
     return Finding(
-        f"The run blew up at step {surge.last_usual:,}",
+        f"The loss jumped after step {surge.last_usual:,}, and stayed up",
         f"{surge.description} No one layer was seen to move first.",
         "If the data and the loss did not change there, resume from before it with a lower rate, or clip gradients.",
         surge.last_usual,
     )
+
+
+def _from_growing_rate(history: History, loss: Series) -> Finding | None:
+    """A slow rise is healthy in a GAN and in reinforcement learning, unless the rate rose with it."""
+    if "train/learning_rate" not in history or (rise := slow_rise(loss)) is None:
+        return None
+    before, after = np.interp([rise.last_usual, rise.risen], *history["train/learning_rate"])
+    if not after > 2 * before:
+        return None
+    return Finding(
+        f"The loss rose after step {rise.last_usual:,}, and stayed up",
+        f"It went from {rounded(rise.before)} to {rounded(rise.after)} while the rate grew from {rounded(before)} to "
+        f"{rounded(after)}.",
+        f"Check the schedule, and keep the rate under about {rounded(before)}.",
+        rise.last_usual,
+    )
+
+
+def _from_end(history: History) -> Finding | None:
+    """A run whose last loss is finite, but whose gradients or weights are not, or whose loss falls without bound."""
+    steps, scales = history.get("train/loss_scale", (np.zeros(1), np.ones(1)))
+    skipped = np.logical_and.accumulate(((scales[1:] < scales[:-1]) | (scales[1:] == 0))[::-1]).sum()
+    if skipped >= _SKIPPED_STEPS:
+        return Finding(
+            f"The run blew up at step {(step := int(steps[-1 - skipped])):,}",
+            f"No gradient is finite from there on, so the GradScaler has skipped each of the last {skipped:,} steps.",
+            f"Look for a root, a norm or a division at zero. {_ANOMALY}",
+            step,
+        )
+    (steps, losses), weights = history["train/loss"], layer_table(history, "weight_scale")
+    if len(weights.steps) and weights.steps[-1] > steps[-1] and np.isnan(weights.values[-1]).any():
+        return _from_sudden_nan(history, Series(np.append(steps, steps[-1] + 1), np.append(losses, np.nan)))
+    early = np.abs(losses[:EARLY_STEPS][np.isfinite(losses[:EARLY_STEPS])]).max(initial=1)
+    if losses[-_LEAD_STEPS:].max() / _UNBOUNDED < -early:
+        return Finding(
+            f"The run blew up at step {(step := int(steps[np.argmax(losses / _LASTING_RISE < -early)])):,}",
+            f"The loss falls without bound, to {rounded(losses[-1])}.",
+            "Check the loss's sign, and that log-probabilities go where they are expected.",
+            step,
+        )
+    return None
 
 
 def _from_growth(surge: Surge) -> Finding:
@@ -152,28 +151,28 @@ def _from_growth(surge: Surge) -> Finding:
     )
 
 
-def _from_nowhere(history: History, loss: Series) -> Finding:
+def _from_sudden_nan(history: History, loss: Series) -> Finding:
     """NaN with no large update before it comes from an operation or from the data."""
     finite = np.flatnonzero(np.isfinite(loss.values))
     step = int(loss.steps[finite[-1] + 1 if len(finite) else 0])
     shares = layer_table(history, "grad_share").between(step - 1, step - 1)
-    spoilt = [shares.layers[index] for index in np.flatnonzero(~np.isfinite(shares.values).all(0))]
+    affected = [shares.layers[index] for index in np.flatnonzero(~np.isfinite(shares.values).all(0))]
     if not len(shares.steps) and len(finite) and loss.steps[finite[-1]] == step - 1:
-        # A finite loss raises no alarm, so the gradient went unrecorded. The weights that it spoilt show it too.
+        # A finite loss raises no alarm, so the gradient went unrecorded. NaN in the weights shows it too.
         scales = layer_table(history, "weight_scale").between(step, step)
-        spoilt = [scales.layers[index] for index in np.flatnonzero(np.isnan(scales.values).any(0))]
-        if spoilt and spoilt == scales.layers:
+        affected = [scales.layers[index] for index in np.flatnonzero(np.isnan(scales.values).any(0))]
+        if affected and affected == scales.layers:
             return Finding(
                 f"The run blew up at step {step - 1:,}",
                 "The loss was still finite, but its update left NaN in every layer, as clipping a NaN gradient does.",
                 f"Look for a root, a norm or a division at zero. {_ANOMALY}",
                 step - 1,
             )
-    if spoilt:
-        layer = spoilt[-1]  # the backward pass carries it to the layers before
+    if affected:
+        layer = affected[-1]  # the backward pass carries it to the layers before
         return Finding(
             f"The run blew up at step {step - 1:,}, in `{layer}`",
-            f"The loss was still finite, but not the gradient of `{layer}`, the last layer that it spoilt.",
+            f"The loss was still finite, but the gradient of `{layer}` was not. No later layer's was affected.",
             f"Look just after that layer for a root, a norm or a division at zero. {_ANOMALY}",
             step - 1,
             layer,

@@ -10,7 +10,7 @@ from curv._logs.tags import SHARD
 
 FEWEST_RECORDS = 5
 NO_LAYERS = NotChecked("the log has no figures of the layers")
-TOO_SHORT = NotChecked(f"the layers were recorded on fewer than {FEWEST_RECORDS} steps")
+TOO_SHORT = NotChecked(f"it needs the layers' figures from {FEWEST_RECORDS} steps")
 
 
 class LayerTable(NamedTuple):

@@ -1,4 +1,4 @@
-"""Finding where a loss rose suddenly, and then stayed up to the end."""
+"""Finding where a loss rose, and then stayed up to the end."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from curv._logs.history import Series
 _WINDOW = 10  # steps, over which a median is taken
 _FEWEST = 3  # windows before the rise, and for which the loss must have stayed up
 _BEFORE, _RISING = 5, 6  # windows: that give the level before, and within which the loss must rise
+_PARTS = 20  # of a run, for a slow rise
 _WANDER = 30  # windows on either side, that show how far the level moves by itself
 _NOISE = 5  # standard deviations of a window's median
 
@@ -20,8 +21,27 @@ class Shift(NamedTuple):
     after: float
 
 
+def slow_rise(loss: Series) -> Shift | None:
+    """A rise from the lowest level to the last one that undid half of the run's progress, or doubled the loss."""
+    finite = np.isfinite(loss.values)
+    steps, values = loss.steps[finite], loss.values[finite].clip(-1e150, 1e150)
+    if len(values) < _PARTS * _WINDOW // 2:
+        return None
+    levels = np.array([np.median(part) for part in np.array_split(values, _PARTS)])
+    lowest, noise = int(levels.argmin()), np.median(np.abs(np.diff(levels, 2)))
+    before, after = float(levels[lowest]), float(levels[-2:].min())
+    if not (after - before > _NOISE * noise and _is_large(after - before, before, np.median(values[:3]), noise)):
+        return None
+    return Shift(int(steps[(2 * lowest + 1) * len(steps) // (2 * _PARTS)]), int(steps[-1]), before, after)
+
+
+def _is_large(rise: float, level: float, start: float, noise: float) -> bool:
+    progress = start - level
+    return bool((progress > _NOISE * noise and rise >= progress / 2) or (rise >= abs(level) and rise >= progress / 100))
+
+
 def level_shift(loss: Series) -> Shift | None:
-    """A rise that undid half of the run's progress or doubled the loss, with no sign of recovery."""
+    """A sudden rise that undid half of the run's progress or doubled the loss, with no sign of recovery."""
     finite = np.isfinite(loss.values)
     steps, values = loss.steps[finite], loss.values[finite].clip(-1e150, 1e150)
     width = max(_WINDOW, len(values) // 1000)
@@ -38,12 +58,12 @@ def level_shift(loss: Series) -> Shift | None:
     onset = max(risen - _RISING, 0) + int(np.argmin(levels[max(risen - _RISING, 0) : risen]))
     earlier, later = levels[max(onset + 1 - _BEFORE, 0) : onset + 1], levels[risen:]
     before, after = float(np.median(earlier[-3:])), float(np.median(later[len(later) // 2 :]))
-    rise, progress = after - before, start - before
+    rise = after - before
     scatter = values[skipped + max(onset + 1 - _BEFORE, 0) * width : skipped + (onset + 1) * width]
     # From the windows too, since neighbouring losses may be correlated. Second differences ignore a trend.
     wander = np.median(np.abs(np.diff(levels[max(risen - _WANDER, 0) :][: 2 * _WANDER], 2)))
     noise = max(1.3 * np.median(np.abs(np.diff(scatter))) / np.sqrt(width), 0.8 * wander)
-    is_large = (progress > _NOISE * noise and rise >= progress / 2) or (rise >= abs(before) and rise >= progress / 100)
+    is_large = _is_large(rise, before, start, noise)
     is_sudden = np.median(later[:_RISING]) - before >= 0.7 * rise
     half = later[len(later) // 2 :]
     is_recovering = np.median(half[: len(half) // 2 or 1]) - np.median(half[len(half) // 2 :]) > rise / 5

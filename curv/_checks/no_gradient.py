@@ -20,9 +20,17 @@ def check(history: History) -> Answer:
     shares = layer_table(history, "grad_share")
     if len(shares.steps) < FEWEST_RECORDS:
         return TOO_SHORT
+    if "train/loss" in history:  # a loss of zero, as a satisfied margin gives, has no gradient
+        steps, losses = history["train/loss"]
+        kept = ~np.isin(shares.steps, steps[losses == 0])
+        shares = shares._replace(steps=shares.steps[kept], values=shares.values[kept])
     silent_since = np.logical_and.accumulate(shares.values[::-1] == 0)[::-1]
-    silent = np.flatnonzero(silent_since.sum(0) >= FEWEST_RECORDS)
-    if not len(silent) or ("train/loss" in history and history["train/loss"].values[-1] == 0):
+    silent = [
+        column
+        for column in np.flatnonzero(silent_since.sum(0) >= FEWEST_RECORDS)
+        if _is_idle(history, shares.layers[column], shares.steps[-FEWEST_RECORDS])
+    ]
+    if not silent:
         return None
     column = silent[-1]  # what blocks the backward pass silences the layers before it too
     layer, step = shares.layers[column], int(shares.steps[np.argmax(silent_since[:, column])])
@@ -38,3 +46,14 @@ def check(history: History) -> Answer:
         step,
         layer,
     )
+
+
+def _is_idle(history: History, layer: str, since: int) -> bool:
+    """False if it trains between the records, as a head or an expert does that has only some steps."""
+    if (scales := history.get(f"{layer}/weight_scale")) is None:
+        # Beside layers inside it, a lone bias is a spare one, as some of Transformers' heads have.
+        return not any(tag.startswith(f"{layer}.") for tag in history)
+    changes = np.diff(scales.values[scales.steps >= since])
+    updates = history.get(f"{layer}/update_ratio")
+    has_decay = updates is not None and updates.values[updates.steps >= since].any()
+    return not (changes > 1e-4 * scales.values[-1] if has_decay else np.abs(changes) > 0).any()

@@ -41,4 +41,6 @@ def _is_explained(finding: Finding, found: dict[str, Finding]) -> bool:
     """Whether another finding says the same, or names its cause."""
     if finding.check == "racing-layer" and (blown := found.get("blow-up")):
         return finding.layer == blown.layer or (finding.step or 0) > (blown.step or 0)
+    if finding.check in ("no-gradient", "weights-never-change") and (blown := found.get("blow-up")):
+        return (finding.step or 0) >= (blown.step or 0)
     return finding.check == "weights-never-change" and "no-gradient" in found

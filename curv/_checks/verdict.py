@@ -31,7 +31,7 @@ class RunVerdict:
     loss: tuple[float, float] | None  # the first, and the median of the last few
     ranks: list[int]
     expected_ranks: int
-    is_complete: bool  # False if a log of `curv run` lacks its last line
+    is_complete: bool  # False if a log of `curv run` lacks its last line, or steps that were not followed
     failure: str
     notes: list[str]
     findings: list[Finding]
@@ -61,7 +61,8 @@ class RunVerdict:
             _first_and_last_loss(first),
             list(logs),
             start.get("ranks", 1),
-            all(end or START not in each for end, each in zip(ends, details, strict=True)) and bool(first),
+            all(end["complete"] if end else START not in each for end, each in zip(ends, details, strict=True))
+            and bool(first),
             next((f"{failure} on rank {rank}" if len(logs) > 1 else failure for rank, failure in failures), ""),
             [note for each in details for note in each.get(NOTES, [])],
             in_order([_earliest(by_rank, len(logs)) for by_rank in findings.values()]),

@@ -11,7 +11,7 @@ from pathlib import Path
 from curv._cli.reporter_link import ReporterLink
 from curv._cli.script import Script
 from curv._errors import CurvError
-from curv._record.settings import Settings
+from curv._record.settings import RunSettings
 from curv._record.start import Recording
 
 
@@ -28,7 +28,7 @@ def _run(options: argparse.Namespace) -> None:
     if not script.is_module and not os.path.exists(script.name):
         options.refuse(f"there is no file {script.name!r}. Leave out `python`, and use -m for a module")
     stem = script.name if script.is_module else Path(script.name).stem
-    settings = Settings.of(stem, options.logdir, options.wandb, options.time_share)
+    settings = RunSettings.of(stem, options.logdir, options.wandb, options.time_share)
     if settings.ranks > 1:
         with suppress(OSError):  # the recorder will meet the same error, and note it
             settings = settings._replace(folder=str(settings.claim(as_rank=True)))
@@ -38,7 +38,7 @@ def _run(options: argparse.Namespace) -> None:
     script.run()
 
 
-def _end(script: Script, recording: Recording, reporter: ReporterLink, settings: Settings) -> None:
+def _end(script: Script, recording: Recording, reporter: ReporterLink, settings: RunSettings) -> None:
     with suppress(KeyboardInterrupt):  # the reporter goes on alone
         recording.failure = script.failure or recording.failure
         notes = recording.end(script.variables())

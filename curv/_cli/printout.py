@@ -17,7 +17,7 @@ def printout(verdict: Verdict, problems: list[str]) -> str:
     """`problems` are further notes."""
     notes = [_shortened(note) for note in dict.fromkeys([*problems, *verdict.notes])]
     if not verdict.runs:
-        cause = f"curv {notes[0]}" if notes else "curv: the script trained nothing"
+        cause = f"curv {notes[0]}" if notes else "curv saw no backward() and no optimizer's step"
         return f"{cause}, so there is nothing to report."
     shown = [run for place, run in enumerate(verdict.runs) if place < _RUNS_WITHOUT_FINDINGS or run.findings]
     lines = [line for run in shown for line in _run_lines(run, len(verdict.runs))]
@@ -56,9 +56,10 @@ def _conclusion(verdict: Verdict) -> Iterator[str]:
     if missing := verdict.missing_ranks:
         listed = ", ".join(map(str, missing[:_RANKS])) + (f" and {len(missing) - _RANKS} more" * bool(missing[_RANKS:]))
         yield (f"The logs of ranks {listed} are missing." if missing[1:] else f"The log of rank {listed} is missing.")
+        yield "If the script starts its ranks itself, as Lightning does, start it with torchrun to record them all."
     is_cut_short = not all(run.is_complete for run in verdict.runs)
     if is_cut_short and not verdict.failure:
-        yield "The log was cut short."
+        yield "The log was cut short, and lacks the end of the training."
     if any(run.findings for run in verdict.runs):
         return
     skipped = {check: reason for run in verdict.runs for check, reason in run.not_checked.items()}

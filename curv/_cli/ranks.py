@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from curv._files import replacing
-from curv._record.settings import RUNNING, Settings
+from curv._record.settings import RUNNING, RunSettings
 
 _START_SECONDS = 3.0  # within which the ranks of one machine have all started
 
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 class LaunchedRanks:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RunSettings) -> None:
         self._settings, self._started = settings, time.monotonic()
         self._own: dict[str, Any] = {"rank": settings.rank, "host": socket.gethostname(), "process": os.getpid()}
         self._is_last = True

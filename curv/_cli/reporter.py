@@ -11,7 +11,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from curv._record.settings import Settings
+from curv._record.settings import RunSettings
 
 Endings = SimpleQueue[dict[str, Any]]  # the first one counts
 
@@ -33,7 +33,7 @@ def main(fields: list[Any], keeps_folder: bool, descriptors: list[int]) -> None:
     holders = [threading.Thread(target=_await_sigterm, args=(link, endings, is_done)) for link in links]
     for holder in holders:
         holder.start()
-    settings = Settings(*fields)
+    settings = RunSettings(*fields)
     try:
         _follow(settings, keeps_folder, endings)
     except Exception as error:
@@ -46,7 +46,7 @@ def main(fields: list[Any], keeps_folder: bool, descriptors: list[int]) -> None:
     os._exit(0)
 
 
-def _follow(settings: Settings, keeps_folder: bool, endings: Endings) -> None:
+def _follow(settings: RunSettings, keeps_folder: bool, endings: Endings) -> None:
     """The imports come late, because the script waits for the fork, and the other ranks for this one's file."""
     from curv._cli.ranks import LaunchedRanks
 

@@ -11,16 +11,18 @@ import socket
 import subprocess
 import sys
 import threading
+from functools import wraps
+from typing import Any
 
 from curv._record.children import PACKAGE_ROOT
-from curv._record.settings import Settings
+from curv._record.settings import RunSettings
 
 _START = "import json, sys; sys.path[:], *rest = json.loads(sys.argv[1]); import curv._cli.reporter as r; r.main(*rest)"
 _IS_POSIX = os.name == "posix"
 
 
 class ReporterLink:
-    def __init__(self, settings: Settings, keeps_folder: bool) -> None:
+    def __init__(self, settings: RunSettings, keeps_folder: bool) -> None:
         """With `keeps_folder`, there is a verdict file even if nothing was recorded."""
         self._sigterm, far_end = socket.socketpair()
         descriptors = [far_end.fileno()] if _IS_POSIX else []
@@ -39,6 +41,7 @@ class ReporterLink:
         if _IS_POSIX:
             self._process.wait()  # it has forked, so that the script has no child to find or to wait for
             self._hold_sigterm()
+            self._hold_again_after_handlers()
             self._leave_out_of_forks()
 
     def report(self, failure: str, notes: list[str]) -> bool:
@@ -62,7 +65,21 @@ class ReporterLink:
         `signal.getsignal` does not show it, and a handler of the script's replaces it."""
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self._sigterm.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+            faulthandler.unregister(signal.SIGTERM)
             faulthandler.register(signal.SIGTERM, self._sigterm.fileno(), all_threads=False, chain=True)
+
+    def _hold_again_after_handlers(self) -> None:
+        """A handler that has saved a checkpoint often restores the default, and raises the signal again."""
+        install = signal.signal
+
+        @wraps(install)
+        def install_and_hold(signalnum: int, handler: Any) -> Any:
+            before = install(signalnum, handler)
+            if self._is_open and signalnum == signal.SIGTERM:
+                self._hold_sigterm()
+            return before
+
+        signal.signal = install_and_hold
 
     def _leave_out_of_forks(self) -> None:
         """SIGTERM waits while a child still has the link, or else its death would pass for the script's."""

@@ -16,7 +16,7 @@ _COMBINING = ("AddBackward", "SubBackward", "StackBackward")
 _SCALING = ("MulBackward", "DivBackward", "NegBackward", "SumBackward", "MeanBackward", "ToCopyBackward")
 
 
-class Graph(NamedTuple):
+class WalkedGraph(NamedTuple):
     """`parts` has the ids of the leaves of each part of the loss that shares nothing with the other parts."""
 
     nodes: list[Any]
@@ -24,12 +24,13 @@ class Graph(NamedTuple):
     parts: list[set[int]]
 
 
-class Backward:
+class BackwardCall:
     """It holds the graph only until `release`, which comes when `backward()` returns.
 
     Attributes:
         terms: the values of the roots, times their gradients; None if one is not a real scalar.
         factor: the constant by which the loss was last multiplied, if that was asked for.
+        keeps_graph: whether it was called with `retain_graph`.
         runs: how many runs it gave gradients to.
         is_used: whether an optimizer has stepped on its gradients.
     """
@@ -37,6 +38,7 @@ class Backward:
     def __init__(self, roots: Sequence[Any], gradients: Sequence[Any], transfers: Transfers, with_factor: bool) -> None:
         self._roots = roots
         self.thread, self.runs, self.is_used = threading.get_ident(), 0, False
+        self.keeps_graph = False
         self.leaf_ids: set[int] = set()  # filled once the graph is walked
         terms: list[Any] = [_term(root, gradient, transfers) for root, gradient in zip(roots, gradients, strict=True)]
         self.terms: list[Number] | None = None if None in terms else terms
@@ -44,25 +46,25 @@ class Backward:
         self.factor = 1.0 if factor is None else transfers.number(factor)
 
     @cached_property
-    def graph(self) -> Graph:
+    def graph(self) -> WalkedGraph:
         nodes, parts = _walk([root.grad_fn if isinstance(root, Tensor) else root[0] for root in self._roots])
         leaves = {id(node.variable): node.variable for node in nodes if _is_leaf(node)}
         self.leaf_ids.update(leaves)
-        return Graph(nodes, leaves, parts)
+        return WalkedGraph(nodes, leaves, parts)
 
     def release(self) -> None:
         self._roots = ()
         vars(self).pop("graph", None)
 
 
-def call_site() -> list[tuple[Any, int]]:
+def call_site() -> tuple[tuple[int, int], ...]:
     """The code and the line of each frame outside curv. Micro-batches come from the same one."""
     frame, site = inspect.currentframe(), []
     while frame:
         if not frame.f_globals.get("__name__", "").startswith("curv."):
-            site.append((frame.f_code, frame.f_lineno))
+            site.append((id(frame.f_code), frame.f_lineno))
         frame = frame.f_back
-    return site
+    return tuple(site)
 
 
 def _term(root: Any, gradient: Tensor, transfers: Transfers) -> Number | None:

@@ -6,15 +6,15 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from curv._record.settings import Settings
+from curv._record.settings import RunSettings
 
 # The child runs this before it has the parent's `sys.path`. If it fails, the child goes on unrecorded.
 _START = """
 import sys
 sys.path.insert(0, root)
 try:
-    from curv._record.start import Recording, Settings
-    Recording(Settings(*settings))
+    from curv._record.start import Recording, RunSettings
+    Recording(RunSettings(*settings))
 except ImportError:
     pass
 finally:
@@ -26,14 +26,14 @@ PACKAGE_ROOT = str(Path(__file__).parents[2])
 class _StartsRecording:
     """Unpickling it starts a recording."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
 
     def __reduce__(self) -> tuple[Any, ...]:
         return exec, (_START, {"root": PACKAGE_ROOT, "settings": tuple(self._settings)})
 
 
-def record_in_spawned(settings: Settings) -> None:
+def record_in_spawned(settings: RunSettings) -> None:
     """Add to what a spawned process is sent before it imports the script. It ignores keys that it does not know."""
     spawn: Any = sys.modules["multiprocessing.spawn"]
     prepare = spawn.get_preparation_data

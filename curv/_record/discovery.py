@@ -21,7 +21,7 @@ class Place(NamedTuple):
     key: str  # in the owner
 
 
-class Model(NamedTuple):
+class FoundModel(NamedTuple):
     module: nn.Module  # the outermost one that holds the parameters, unwrapped, or a container made for them
     name: str
     is_container: bool
@@ -31,13 +31,13 @@ class Model(NamedTuple):
     is_copied: bool  # by DataParallel, for each forward pass
 
 
-def find_model(parameters: Sequence[Tensor]) -> Model:
+def find_model(parameters: Sequence[Tensor]) -> FoundModel:
     held = {id(parameter): parameter for parameter in parameters}
     owned = _owners(held)
     complete = sorted((module for module, ids in owned.items() if len(ids) == len(held)), key=_size)
     module = _torch.unwrap(complete[-1]) if complete else _container(owned, held)
     smallest = complete[0] if complete else module
-    return Model(
+    return FoundModel(
         module,
         type(module).__name__ if complete else " and ".join(_children(module)) or "plain tensors",
         not complete,
@@ -58,7 +58,8 @@ def _all_modules() -> list[nn.Module]:
     objects: list[Any] = []
     fill, clear = map(objects.extend, starmap(gc.get_objects, [()])), starmap(objects.clear, [()])
     found = list(chain(fill, compress(objects, map(kinds.__contains__, map(type, objects))), clear))
-    return [module for module in found if module is not None and _torch.is_initialised(module)]
+    modules = (module for module in found if module is not None and _torch.is_initialised(module))
+    return [module for module in modules if not _torch.is_compilers_own(module)]
 
 
 def _owners(held: dict[int, Tensor]) -> dict[nn.Module, set[int]]:

@@ -16,17 +16,17 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from curv._errors import from_signal_handler
 from curv._record.recorder import Recorder
-from curv._record.settings import Settings
+from curv._record.settings import RunSettings
 from curv._torch import (
     ENGINE,
     OPTIMIZER_SETUP,
     count_dispatch_modes,
-    in_backward,
     in_functorch,
     in_jit_trace,
-    outside_dispatch_modes,
+    is_profiling,
     set_frame_compiler,
     skipped_by_compiler,
+    unobserved,
     without_function_modes,
 )
 
@@ -34,10 +34,10 @@ _LOCK_SECONDS = 30  # a signal handler that interrupts the recorder may wait for
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
-class Hooks:
+class RecorderHooks:
     """Installed until `remove`. Nothing that fails in the recorder reaches the script."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RunSettings) -> None:
         self._recorder, self._inherited = Recorder(settings), list[Recorder]()
         self._lock, self._busy, self._is_on = threading.RLock(), False, True
         self._in_step = self._may_nest = False  # the stack is searched only once two steps have overlapped
@@ -63,7 +63,7 @@ class Hooks:
 
     @skipped_by_compiler
     def _read(self, event: Callable[..., Any], *args: Any) -> Any:
-        """Call a method of the recorder, unseen by the compiler and by the script's modes."""
+        """Call a method of the recorder, unseen by the compiler and by the script's modes and profiler."""
         if not self._is_on or in_functorch() or in_jit_trace():
             return None
         compiler, lock, recorder = set_frame_compiler(None), self._lock, self._recorder
@@ -78,11 +78,8 @@ class Hooks:
                 if was_busy:
                     return None
                 with without_function_modes():
-                    return (
-                        outside_dispatch_modes(event, recorder, *args)
-                        if count_dispatch_modes()
-                        else event(recorder, *args)
-                    )
+                    is_observed = count_dispatch_modes() or is_profiling()
+                    return unobserved(event, recorder, *args) if is_observed else event(recorder, *args)
             finally:
                 self._busy = was_busy
                 lock.release()
@@ -105,8 +102,8 @@ class Hooks:
         run, read = getattr(*ENGINE), self._read
 
         def run_backward(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
-            is_read = options.get("accumulate_grad") and not is_dynamo_compiling() and not in_backward()
-            backward = read(Recorder.before_backward, roots, gradients) if is_read else None
+            is_read = options.get("accumulate_grad") and not is_dynamo_compiling()
+            backward = read(Recorder.before_backward, roots, gradients, args) if is_read else None
             try:
                 result = run(roots, gradients, *args, **options)
             except BaseException as error:
@@ -123,8 +120,8 @@ class Hooks:
     def _wrap_optimizers(self) -> None:
         patch, read = getattr(*OPTIMIZER_SETUP), self._read
 
-        def forget(reference: Any) -> None:
-            read(Recorder.drop_optimizer, reference)
+        def forget(reference: Any, drop: Any = Recorder.drop_optimizer) -> None:  # globals are None at shutdown
+            read(drop, reference)
 
         def set_up(optimizer: Optimizer) -> None:
             patch(optimizer)

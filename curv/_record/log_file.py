@@ -11,10 +11,10 @@ import torch.distributed as dist
 from curv._logs.folders import optimizer_folder, rank_log
 from curv._logs.jsonl import encode
 from curv._logs.tags import START
-from curv._record.settings import Settings
+from curv._record.settings import RunSettings
 
 
-def rank_and_count(settings: Settings) -> tuple[int, int]:
+def rank_and_count(settings: RunSettings) -> tuple[int, int]:
     """Of the default process group, or else as the launcher said."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
@@ -24,7 +24,7 @@ def rank_and_count(settings: Settings) -> tuple[int, int]:
 class LogFile:
     """Takes the first optimizer's folder in which this rank has no log yet."""
 
-    def __init__(self, settings: Settings, name: str, note: Callable[[str], None]) -> None:
+    def __init__(self, settings: RunSettings, name: str, note: Callable[[str], None]) -> None:
         rank, ranks = rank_and_count(settings)
         root = settings.claim()
         for number in count(1):

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 from curv import _torch
 
+_SMALL = 1 << 20
+
 Slot = Callable[[], Tensor | None]  # gives the parameter that is there now, or None once it is gone
 
 
@@ -25,6 +27,11 @@ def optimizer_slots(optimizer: Optimizer) -> list[Slot]:
 
 def module_slot(module: nn.Module, name: str) -> Slot:
     return partial(_in_module, weakref.ref(module), name)
+
+
+def loose_slot(tensor: Tensor) -> Slot:
+    """For a tensor that no optimizer or module holds. A small parameter is kept alive, since that does less harm."""
+    return (lambda: tensor) if isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL else weakref.ref(tensor)
 
 
 def group_sizes(optimizer: Optimizer) -> list[int]:

@@ -13,36 +13,37 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from curv import _torch
-from curv._record.backward import Backward
+from curv._record.backward import BackwardCall
 from curv._record.parameters import Slot
-from curv._record.run import Run, describe
-from curv._record.settings import Settings
-from curv._record.step import Step
+from curv._record.run import RecordedRun
+from curv._record.sample_parameters import Stamp, gradient_stamp
+from curv._record.settings import RunSettings
+from curv._record.step import RecordedStep
 from curv._record.trained import Trained
 from curv._record.transfers import Transfers
-from curv._record.witnesses import Stamp, gradient_stamp
 
 MAX_RUNS = 64
 _CAPTURED = "cannot see the steps that a CUDA graph replays, so the log lacks them"
-_NO_UPDATE = "saw backward passes, but no optimizer's step and no change of the weights"
+_TOO_MANY = f"follows only the first {MAX_RUNS} optimizers, so the later ones are not checked"
+_NO_UPDATE = "saw backward passes, but no optimizer's step and no change of the weights that it could detect"
 
 
 class Recorder:
     """There is a run for each optimizer, and for each model that gets gradients without one."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RunSettings) -> None:
         self._settings, self.transfers = settings, Transfers()
         self.notes: list[str] = []
-        self._runs: list[Run] = []  # that may still take steps
-        self._logged: dict[Run, None] = {}
-        self._optimizers: dict[int, tuple[weakref.ref[Optimizer], Run | None]] = {}  # by id
-        self._running: list[Backward] = []
-        self._unclaimed: deque[Backward] = deque(maxlen=1024)
+        self._runs: list[RecordedRun] = []  # that may still take steps
+        self._logged: dict[RecordedRun, None] = {}
+        self._optimizers: dict[int, tuple[weakref.ref[Optimizer], RecordedRun | None]] = {}  # by id
+        self._running: list[BackwardCall] = []
+        self._unclaimed: deque[BackwardCall] = deque(maxlen=1024)
         self._separate: dict[tuple[int, ...], set[int]] = {}  # for runs that share a pass, those whose loss is a part
         self._thread: int | None = None
-        self._is_threaded = self._has_direct_step = False
+        self._is_threaded = self._has_unscaled_step = False
         self._last_node = -1  # the number that autograd would have given the next node, at the last pass
-        self._last_stepped: Run | None = None
+        self._last_stepped: RecordedRun | None = None
         self._has_new_optimizers, self._searches = True, 0
 
     def for_child(self) -> "Recorder":
@@ -81,7 +82,7 @@ class Recorder:
             if self._is_threaded:  # threads that share a model each have their own passes
                 passes = run.step.passes
                 run.step.passes = [each for each in passes if each.backward.thread == run.thread] or passes
-            self._has_direct_step |= run.trained.is_direct and bool(run.step.passes)
+            self._has_unscaled_step |= bool(run.step.passes) and not run.step.least_loss_scale
             last, self._last_stepped = self._last_stepped, run
             if last and last is not run and last.thread == run.thread and run.alternates_with(last):
                 run.rows.note_alternation()
@@ -91,7 +92,7 @@ class Recorder:
                     other.after_other_step()
             self._keep_if_logged(run)
 
-    def note_scale(self, scaler: Any, optimizer: Any) -> Step | None:
+    def note_scale(self, scaler: Any, optimizer: Any) -> RecordedStep | None:
         """Give the step of this optimizer, or of the one that it wraps, the GradScaler's factor."""
         if (scale := _torch.current_scale(scaler)) is None or not (run := self._run_behind(optimizer)):
             return None
@@ -99,20 +100,20 @@ class Recorder:
             run.step.scaler, run.step.scaler_scale = weakref.ref(scaler), self.transfers.number(scale)
         return run.step
 
-    def after_scaled_step(self, optimizer: Any, step: Step) -> None:
+    def after_scaled_step(self, optimizer: Any, step: RecordedStep) -> None:
         """A step that the GradScaler skips still counts, as it does for the script and for a fused optimizer."""
         run = self._run_behind(optimizer)
         if run and run.step is step and step.passes and (inner := run.trained.optimizers()):
             self.before_step(inner[0])
             self.after_step(inner[0])
 
-    def _run_behind(self, optimizer: Any) -> Run | None:
+    def _run_behind(self, optimizer: Any) -> RecordedRun | None:
         if id(optimizer) in self._optimizers:
             return self._run_for_step(optimizer, False, is_over=False)
         first = next((value for group in optimizer.param_groups for value in group["params"]), None)
         return next((run for run in self._runs if run.trained.slots and run.trained.slots[0]() is first), None)
 
-    def _run_for_step(self, optimizer: Optimizer, in_backward: bool, is_over: bool) -> Run | None:
+    def _run_for_step(self, optimizer: Optimizer, in_backward: bool, is_over: bool) -> RecordedRun | None:
         reference, run = self._optimizers.get(id(optimizer), (None, None))
         if run is None or reference is None or reference() is not optimizer:
             self.add_optimizer(optimizer)
@@ -129,7 +130,7 @@ class Recorder:
             return source
         return run
 
-    def _join_optimizers(self, run: Run, backward: Backward) -> None:
+    def _join_optimizers(self, run: RecordedRun, backward: BackwardCall) -> None:
         """Optimizers that step inside the backward pass, one for each parameter, make one run."""
         leaves = backward.graph.leaves
         for key, (reference, other) in self._optimizers.items():
@@ -140,7 +141,7 @@ class Recorder:
                 self._optimizers[key] = reference, run
         run.trained.is_direct = False
 
-    def _source_of_gradients(self, run: Run, is_over: bool) -> Run | None:
+    def _source_of_gradients(self, run: RecordedRun, is_over: bool) -> RecordedRun | None:
         """The model whose gradients the script copies to an optimizer that no backward pass reaches."""
         own = run.trained.parameters()
         if not (is_over or any(value.grad is not None for value in own)):  # its closure may still reach it
@@ -155,17 +156,22 @@ class Recorder:
         for key, (reference, run) in self._optimizers.items():
             if run is None and (optimizer := reference()) is not None and hasattr(optimizer, "param_groups"):
                 self._optimizers[key] = reference, self._new_run(Trained.of_optimizer, optimizer)
+        owners: dict[int, RecordedRun] = {}
+        for run in self._runs:
+            for other in {owners.setdefault(id(value), run) for value in run.trained.parameters()} - {run}:
+                run.shares_parameters = other.shares_parameters = True
 
-    def _new_run(self, trained: Callable[[Any], Trained], source: object) -> Run | None:
+    def _new_run(self, trained: Callable[[Any], Trained], source: object) -> RecordedRun | None:
         if len(self._logged) >= MAX_RUNS:
-            self._note(f"follows only the first {MAX_RUNS} optimizers")
+            self._note(_TOO_MANY)
             return None
-        self._runs.append(run := Run(trained(source), self._settings, self.transfers))
+        run = RecordedRun(trained(source), self._settings, self.transfers)
+        self._runs.append(run)
         for device in {value.device for value in run.trained.parameters() if not (value.is_cpu or value.is_meta)}:
             self.transfers.use(device)
         return run
 
-    def _keep_if_logged(self, run: Run) -> None:
+    def _keep_if_logged(self, run: RecordedRun) -> None:
         if run.rows.is_open:
             self._logged[run] = None
 
@@ -175,15 +181,22 @@ class Recorder:
         for run in dead:
             self._end(run)
 
-    def _end(self, run: Run, failure: str = "", refused: Backward | None = None) -> None:
+    def _end(self, run: RecordedRun, failure: str = "", refused: BackwardCall | None = None) -> None:
         for note in self.notes:
             run.rows.note(note)
-        run.end(failure, refused, is_complete=_CAPTURED not in self.notes)
+        run.end(failure, refused, is_complete={_CAPTURED, _TOO_MANY}.isdisjoint(self.notes))
         self._keep_if_logged(run)
+        if run.trained.optimizer_name and run.was_reached and not (run.steps or run.shares_parameters or failure):
+            self._note(f"saw an optimizer ({run.trained.optimizer_name}) get gradients, but never take a step")
 
     # Backward passes
 
-    def before_backward(self, roots: Sequence[Any], gradients: Sequence[Any]) -> Backward | None:
+    def before_backward(
+        self, roots: Sequence[Any], gradients: Sequence[Any], flags: Sequence[Any]
+    ) -> BackwardCall | None:
+        """`flags` are the engine's further arguments, which start with `retain_graph`."""
+        if _torch.in_backward():  # as in a reentrant checkpoint; it is a part of the outer pass
+            return None
         if isinstance(roots[0], Tensor) and not roots[0].is_cpu:
             if roots[0].is_meta:
                 return None
@@ -192,7 +205,8 @@ class Recorder:
                 return None
         if self._has_new_optimizers:
             self._start_runs()
-        backward = Backward(roots, gradients, self.transfers, with_factor=not self._has_direct_step)
+        backward = BackwardCall(roots, gradients, self.transfers, with_factor=not self._has_unscaled_step)
+        backward.keeps_graph = bool(flags and flags[0])
         self._is_threaded |= self._thread not in (None, backward.thread)
         self._thread, self._last_node = backward.thread, _torch.sequence_number()
         for run in self._runs_of(backward):
@@ -200,28 +214,30 @@ class Recorder:
         self._running.append(backward)
         return backward
 
-    def after_failed_backward(self, backward: Backward) -> None:
+    def after_failed_backward(self, backward: BackwardCall) -> None:
         self._running.remove(backward)
         backward.release()
 
-    def after_backward(self, backward: Backward) -> None:
+    def after_backward(self, backward: BackwardCall) -> None:
         try:
             self._give_out(backward)
         finally:
             self.after_failed_backward(backward)
 
-    def _runs_of(self, backward: Backward) -> list[Run]:
+    def _runs_of(self, backward: BackwardCall) -> list[RecordedRun]:
         """Those whose gradients only this pass can change. Other threads change theirs at any time."""
         return [run for run in self._runs if run.thread == backward.thread] if self._is_threaded else self._runs
 
-    def _give_out(self, backward: Backward) -> None:
+    def _give_out(self, backward: BackwardCall) -> None:
         runs = self._runs_of(backward)
         reached = {run: slots for run in runs if (slots := run.reached()) or run.step.is_in_backward}
         if not reached or (self._is_threaded and any(run.thread is None for run in self._runs)):
             others = [run for run in self._runs if run not in reached and (not reached or run.thread is None)]
             reached |= {run: slots for run in others if (slots := _slots_in(backward, run))}
-        if not reached and (run := self._run_without_optimizer(backward)):
-            reached[run] = _slots_in(backward, run)
+        if not reached:  # a hook may have moved the gradients away, as DeepSpeed's do
+            holders = [run for run in self._runs if backward.graph.leaves.keys() & map(id, run.trained.parameters())]
+            holders = holders or [run for run in [self._run_without_optimizer(backward)] if run]
+            reached = {run: _slots_in(backward, run) for run in holders if not run.trained.is_direct}
         backward.runs = len(reached)
         separate = self._separate_losses(backward, list(reached)) if len(reached) > 1 else ()
         earlier = self._passes_before(backward) if self._unclaimed and reached else []
@@ -232,27 +248,27 @@ class Recorder:
             if not run.was_called:
                 self._keep_if_logged(run)
 
-    def _run_without_optimizer(self, backward: Backward) -> Run | None:
+    def _run_without_optimizer(self, backward: BackwardCall) -> RecordedRun | None:
         leaves: list[Tensor] = [leaf for leaf in backward.graph.leaves.values() if isinstance(leaf, nn.Parameter)]
         if any(run.trained.is_sharded for run in self._runs):  # FSDP2 keeps these gradients until the step's last pass
             self._unclaimed.append(backward)
             return None
         if not (leaves or self._optimizers):  # else they are inputs, as in an adversarial attack
             leaves = list(backward.graph.leaves.values())
-        if not any(leaf.grad is not None for leaf in leaves) or self._searches >= MAX_RUNS:
+        if not leaves or self._searches >= MAX_RUNS:
             return None
         self._end_dead_runs()
         self._searches += 1
         return self._new_run(Trained.of_leaves, leaves)
 
-    def _passes_before(self, backward: Backward) -> list[Backward]:
+    def _passes_before(self, backward: BackwardCall) -> list[BackwardCall]:
         """The unclaimed passes through the same parameters."""
         earlier = [each for each in self._unclaimed if not each.leaf_ids.isdisjoint(backward.graph.leaves)]
         for each in earlier:
             self._unclaimed.remove(each)
         return earlier
 
-    def _separate_losses(self, backward: Backward, runs: list[Run]) -> set[int]:
+    def _separate_losses(self, backward: BackwardCall, runs: list[RecordedRun]) -> set[int]:
         """The ids of the runs for which this loss includes a part that is only another run's."""
         key = tuple(map(id, runs))
         if key not in self._separate or any(run.wants_detail for run in runs):
@@ -266,7 +282,7 @@ class Recorder:
     def end(self, failure: str, variables: Iterable[object]) -> None:
         """`variables` are searched for a loss that is not finite: many scripts stop at one before `backward()`."""
         losses = self._not_finite(variables)
-        refused = [Backward([loss], [torch.ones_like(loss)], self.transfers, with_factor=False) for loss in losses]
+        refused = [BackwardCall([loss], [torch.ones_like(loss)], self.transfers, with_factor=False) for loss in losses]
         for run in list(dict.fromkeys([*self._logged, *self._runs])):
             own = (each for each in refused if each.graph.leaves.keys() & map(id, run.trained.parameters()))
             self._end(run, failure, next(own, None))
@@ -276,11 +292,11 @@ class Recorder:
 
     def give_up(self, error: Exception) -> None:
         """Says so at once too, since the run may have days to go."""
-        self._note(note := f"stopped recording: {describe(error)}")
+        self._note(note := f"stopped recording: {type(error).__name__}: {error}")
         with suppress(OSError):
             os.write(2, os.fsencode(f"curv {note.splitlines()[0]}. The script goes on.\n"))
         for run in dict.fromkeys([*self._logged, *self._runs]):
-            run.close_readers()
+            run.readers.close()
             run.rows.give_up(note)
 
     def _not_finite(self, variables: Iterable[object]) -> list[Tensor]:
@@ -299,7 +315,7 @@ def _is_alive(trained: Trained) -> bool:
     return bool(trained.optimizers() if trained.optimizer_name else trained.parameters())
 
 
-def _slots_in(backward: Backward, run: Run) -> dict[Slot, Stamp]:
+def _slots_in(backward: BackwardCall, run: RecordedRun) -> dict[Slot, Stamp]:
     """The run's parameters that are in the graph and have a gradient."""
     leaves = backward.graph.leaves
     return {slot: stamp for slot in run.trained.slots if id(slot()) in leaves and (stamp := gradient_stamp(slot))}

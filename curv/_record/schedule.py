@@ -10,7 +10,7 @@ _SPARE_ALARMS = 3  # as many again are kept for losses of over twice the highest
 _STEPS_PER_ALARM = 2000
 
 
-class Schedule:
+class DetailSchedule:
     def __init__(self, tensors: int) -> None:
         is_small = tensors <= _MANY_TENSORS
         self._in_a_row, self._spacing = (_DETAILED_STEPS, _SPACING) if is_small else (_FEWER_STEPS, _WIDER_SPACING)

@@ -18,7 +18,7 @@ _LAUNCH_VARIABLES = (
 )
 
 
-class Settings(NamedTuple):
+class RunSettings(NamedTuple):
     """`folder` is the first choice: if another launch has it, this one takes `folder/run-2`, and so on.
 
     `launch` identifies the launch. `rank` and `ranks` are what the launcher told this process."""
@@ -31,7 +31,7 @@ class Settings(NamedTuple):
     share: float = 0.0
 
     @classmethod
-    def of(cls, name: str, logdir: Path | None, wandb_project: str | None, share: float) -> "Settings":
+    def of(cls, name: str, logdir: Path | None, wandb_project: str | None, share: float) -> "RunSettings":
         """For the script `name`. The ranks find the same folder from their environment, without a collective."""
         rank, ranks = _launched_rank()
         launch = _launch_of_ranks() if ranks > 1 else secrets.token_hex(4)

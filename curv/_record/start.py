@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 from curv._errors import from_signal_handler
 from curv._record.children import record_in_spawned, when_child_ends
 from curv._record.imports import after_import
-from curv._record.settings import Settings
+from curv._record.settings import RunSettings
 
 if TYPE_CHECKING:
-    from curv._record.hooks import Hooks
+    from curv._record.hooks import RecorderHooks
 
 
 class Recording:
     """Starts to read the training loop once torch is imported, in this process and in those that it starts."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
-        self._hooks: Hooks | None = None
+        self._hooks: RecorderHooks | None = None
         self._notes: list[str] = []
         self.failure = ""  # how the script failed, as in "raised ValueError"
         after_import("multiprocessing.process", partial(when_child_ends, self._end_child))
@@ -36,9 +36,9 @@ class Recording:
 
     def _install(self) -> None:
         try:
-            from curv._record.hooks import Hooks
+            from curv._record.hooks import RecorderHooks
 
-            self._hooks = Hooks(self._settings)
+            self._hooks = RecorderHooks(self._settings)
         except Exception as error:  # it would pass for a failure of the script's `import torch`
             if from_signal_handler(error):
                 raise

@@ -4,24 +4,28 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from curv._record.backward import Backward
+from curv._record.backward import BackwardCall
 from curv._record.transfers import Number
 
+_SMALLEST_SCALE = 1e-30  # under this, the scaled loss loses digits in float32
 
-class Pass(NamedTuple):
+
+class StepPass(NamedTuple):
     """A backward pass that gave gradients to a run's parameters."""
 
-    backward: Backward
+    backward: BackwardCall
     carried: Number  # zero if it started from cleared gradients
     is_own: bool  # False if its loss is a sum with that of an unrelated model
 
 
-class Step:
+class RecordedStep:
     """Values from an accelerator arrive late, so `loss` and `scale` would wait for it before the step is written."""
 
     scaler: Callable[[], Any] | None = None  # a weak reference to the GradScaler
     scaler_scale: Number | None = None
-    is_scaled_by_hand = False  # whether a power of two that multiplies the loss is a loss scale
+    least_loss_scale = 0  # if not 0, a power of two from this size on that multiplies the loss is a loss scale
+    site: object = None  # the lines that called `backward()`, where no optimizer announces the steps
+    is_recombined = False  # whether it cleared the gradients of a graph that it kept, as gradient surgery does
     is_detailed = False
     is_called = False  # whether an optimizer's step() has announced it
     is_in_backward = False  # whether that call came during the backward pass
@@ -30,24 +34,26 @@ class Step:
     is_plain_sum = True  # whether the script has left the gradients alone between the passes
     hides_groups = False  # whether that call was for some of the optimizer's groups only
     is_taken = True  # False for a last loss that no update followed
-    written_passes = heeded_passes = 0  # how many it had when its loss was logged, and shown to the schedule
+    written_passes = examined_passes = 0  # how many it had when its loss was logged, and shown to the schedule
     optimizers = 1  # in the process, at the time
 
     def __init__(self) -> None:
-        self.passes: list[Pass] = []
+        self.passes: list[StepPass] = []
         self.rates: list[Number | None] = []  # of each parameter group
 
     @property
     def scale(self) -> float:
-        """By how much the losses and gradients are too large."""
+        """By how much the losses and gradients are too large. NaN once overflows have halved it to nearly nothing."""
         if self.scaler_scale is not None:
-            return float(self.scaler_scale) or math.nan  # overflows without end halve it to zero
-        factor = float(self.passes[-1].backward.factor) if self.is_scaled_by_hand and self.passes else 1.0
-        return factor if factor > 1 and math.frexp(factor)[0] == 0.5 else 1.0
+            return scale if (scale := float(self.scaler_scale)) > _SMALLEST_SCALE else math.nan
+        factor = float(self.passes[-1].backward.factor) if self.least_loss_scale and self.passes else 0.0
+        return factor if factor >= self.least_loss_scale and math.frexp(factor)[0] == 0.5 else 1.0
 
     @property
     def loss(self) -> float | None:
         """The sum of the losses whose gradients the step used; None if it cannot be told."""
+        if not self.passes or self.is_recombined:
+            return None
         total = 0.0
         for backward, carried, is_own in reversed(self.passes):
             if backward.terms is None or not is_own:
@@ -56,13 +62,17 @@ class Step:
                 total += float(term)
             if float(carried) == 0:
                 break
-        if not self.passes:
-            return None
-        return total / self.scale if self.scaler or self.is_scaled_by_hand else total
+        if not (self.scaler or self.least_loss_scale) or not math.isfinite(total):
+            return total
+        return None if math.isnan(scale := self.scale) else total / scale
 
     def why_no_loss(self) -> str:
         if not self.passes:
             return "logs no loss for steps whose gradients it did not see come from a backward() call"
-        if all(each.is_own for each in self.passes):
-            return "logs no loss where backward() is called on something other than one real number"
-        return "cannot tell which loss is whose, since one backward() took the sum of separate models' losses"
+        if self.is_recombined:
+            return "cannot tell the loss of a step that runs one graph backward again after clearing its gradients"
+        if not all(each.is_own for each in self.passes):
+            return "cannot tell which loss is whose, since one backward() took the sum of separate models' losses"
+        if math.isnan(self.scale):
+            return "logs no loss once the GradScaler's scale has fallen to nearly zero"
+        return "logs no loss where backward() is called on something other than one real number"

@@ -32,6 +32,11 @@ def sample(tensor: Tensor, most: int) -> Tensor:
     return ordered.reshape(-1)[::stride]
 
 
+def have_nan(tensors: Sequence[Tensor]) -> bool:
+    """It waits for the device."""
+    return bool(tensors) and bool(norms([real_values(tensor) for tensor in tensors]).isnan().any())
+
+
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Their norms as one vector. Half-precision tensors are summed in float32, where their norms do not overflow."""
     found: list[Any] = [None] * len(tensors)

@@ -10,15 +10,13 @@ from torch.optim import Optimizer
 
 from curv import _torch
 from curv._record.discovery import find_model
-from curv._record.parameters import Slot, group_sizes, module_slot, optimizer_slots
-
-_ELEMENTWISE = nn.Embedding | nn.EmbeddingBag | nn.LayerNorm
+from curv._record.parameters import Slot, group_sizes, loose_slot, module_slot, optimizer_slots
 
 
 class Named(NamedTuple):
     slot: Slot
     name: str
-    is_elementwise: bool  # whether its layer uses each weight by itself, and adds up no fan-in
+    owner: type[nn.Module]
 
 
 class Description(NamedTuple):
@@ -55,7 +53,7 @@ class Trained:
         for key, (parameter, _, owner, name) in model.places.items():
             if key in model.trainable:
                 is_loose = model.is_container and owner is model.module
-                slots.append(weakref.ref(parameter) if is_loose else module_slot(owner, name))
+                slots.append(loose_slot(parameter) if is_loose else module_slot(owner, name))
         return cls(slots)
 
     def add(self, optimizer: Optimizer) -> None:
@@ -94,5 +92,5 @@ class Trained:
         slots = {id(value): slot for slot in self.slots if (value := slot()) is not None}
         model = find_model(self.parameters())
         places = ((slots[key], place) for key, place in model.places.items() if key in slots)
-        named = [Named(slot, place.name, isinstance(place.owner, _ELEMENTWISE)) for slot, place in places]
+        named = [Named(slot, place.name, type(place.owner)) for slot, place in places]
         return Description(model.name, named, [weakref.ref(each) for each in model.replicas])

@@ -86,7 +86,9 @@ from curv._torch.reading import (
     differences,
     in_functorch,
     in_jit_trace,
-    outside_dispatch_modes,
+    is_compilers_own,
+    is_profiling,
     set_frame_compiler,
     shard,
+    unobserved,
 )

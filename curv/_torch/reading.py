@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -15,17 +15,30 @@ OPTIMIZER_SETUP = Optimizer, "_patch_step_function"  # called by `__init__`, and
 in_functorch = torch._C._are_functorch_transforms_active
 in_jit_trace = torch._C._is_tracing
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_profiling = torch.autograd._profiler_enabled
 set_frame_compiler = torch._C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
 _TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
-def outside_dispatch_modes(function: Callable[..., Any], *args: Any) -> Any:
-    """Call it unseen by the modes; or not at all, if they make tensors stand for others, as `make_fx`'s do."""
+def unobserved(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it unseen by dispatch modes and the profiler; or not at all while `make_fx` or its kin trace."""
     if any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
         return None
-    with _disable_current_modes():
-        return function(*args)
+    was_profiling = is_profiling()
+    try:
+        if was_profiling:
+            torch.autograd._enable_record_function(False)
+        with _disable_current_modes():
+            return function(*args)
+    finally:
+        if was_profiling:
+            torch.autograd._enable_record_function(True)
+
+
+def is_compilers_own(module: nn.Module) -> bool:
+    """Whether `torch.compile` has made the module, to hold the tensors that a graph uses."""
+    return "compile_subgraph_reason" in vars(module) or type(module).__name__ == "FakeRootModule"
 
 
 def constant_factor(node: Any) -> Tensor | None:

@@ -8,7 +8,7 @@ import pytest
 import scipy.signal
 import torch
 import torch.nn.functional as F
-from followed import followed, printed
+from followed import followed, following, printed
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -223,3 +223,67 @@ def test_a_player_of_a_gan_may_lose_ground():
     history = curve((100, 1.4, 0.3), (200, 0.3, 0.3), (300, 1.4, 1.4))
     history.details["curv/alternates"] = True
     assert findings(history) == [] and "take turns" in run_checks(history).not_checked["blow-up"]
+
+
+def test_a_slow_rise_with_a_growing_rate():
+    history = curve((100, 2.3, 0.6), (400, 0.6, 0.6), (1000, 0.6, 2.3))
+    (found,) = findings(History({**history, "train/learning_rate": Series(np.arange(1500), 1.01 ** np.arange(1500))}))
+    assert "while the rate grew" in found.evidence and findings(history) == []
+
+
+def test_a_loss_that_falls_without_bound():
+    (found,) = findings(History({"train/loss": Series(np.arange(100), -(1.5 ** np.arange(100)))}))
+    assert "without bound" in found.evidence
+
+
+@pytest.mark.parametrize("steps", [60, 220])  # by the second, the scale is zero
+def test_a_scaler_that_skips_every_step(tmp_path, steps):
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.02)
+        for step in range(steps):
+            loss = model(torch.randn(8, 8)).square().mean() + (model[0].bias * (step < 30)).abs().sum().sqrt()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+    (found,) = findings(history := followed(tmp_path, train))
+    assert found.step == 30 and "GradScaler" in found.evidence and np.isfinite(history["train/loss"].values).all()
+
+
+def test_a_last_update_that_leaves_nan(tmp_path):
+    model = network()
+    with following(tmp_path):
+        optimizer = torch.optim.SGD(model.parameters(), 0.02)
+        for step in range(58):
+            (model(torch.randn(8, 8)).square().mean() + (model[2].bias * (step < 57)).abs().sum().sqrt()).backward()
+            model[2].weight.grad += model[2].bias.grad[0] * 0
+            optimizer.step()
+            optimizer.zero_grad()
+    (found,) = findings(read_history(tmp_path))
+    assert (found.step, found.layer) == (57, "2")
+
+
+class Experts(nn.Module):
+    """Its weights have the inputs first, and each head has one step in five."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2, 512, 2) / 512**0.5)
+        self.stem, self.heads = nn.Linear(8, 512), nn.ModuleList(nn.Linear(2, 2) for _ in range(5))
+
+
+def test_other_layouts_heads_that_take_turns_and_a_loss_of_zero_are_healthy(tmp_path):
+    model = Experts()
+
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(1000):
+            output = model.heads[step % 5]((model.stem(torch.randn(8, 8)) @ model.weight).sum(0))
+            (output.square().mean() * (step < 500 or step == 999)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert findings(followed(tmp_path, train)) == []

@@ -15,9 +15,10 @@ from read_logs import events
 import curv
 from curv._cli.main import main
 from curv._logs.history import read_history
-from curv._record.settings import Settings
+from curv._record.settings import RunSettings
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(curv.__file__).parents[1]), "PYTHONUNBUFFERED": ""}
+NOTHING = "curv saw no backward() and no optimizer's step, so there is nothing to report.\n"
 ECHO = """
 import atexit, os, signal, sys, threading, helper
 print(sorted(globals()), __name__, __file__, __package__, type(__loader__), sys.argv, sys.path[0], input())
@@ -76,7 +77,7 @@ def test_arguments_streams_and_status_pass_through(tmp_path, target, ending):
         (folder / name).write_text(ECHO + ending)
     words = [*target, "--logdir", "x", "-m", "--", "--help", "a b"]
     (status, output, errors), wrapped = python(tmp_path, *words), python(tmp_path, "-m", "curv", "run", *words)
-    assert wrapped == (status, output, errors + "curv: the script trained nothing, so there is nothing to report.\n")
+    assert wrapped == (status, output, errors + NOTHING)
     assert "typed" in output and not (tmp_path / "runs").exists()
 
 
@@ -159,6 +160,13 @@ def test_the_scripts_own_handler_of_sigterm_wins(tmp_path):
     assert (status, output) == (0, "saved\nwent on\n") and "No fault found" in errors
 
 
+def test_a_handler_that_raises_sigterm_again_still_waits_for_the_verdict(tmp_path):
+    handler = "lambda *_: signal.signal(15, signal.SIG_DFL) and os.kill(os.getpid(), 15)"
+    (tmp_path / "train.py").write_text(TRAIN + f"signal.signal(15, {handler}); train(20); signal.raise_signal(15)")
+    with start(tmp_path, "-m", "curv", "run", "--logdir", "log", "train.py") as process:
+        assert process.wait(60) == -signal.SIGTERM and "SIGTERM" in verdict_in(tmp_path)["failure"]
+
+
 def test_a_killed_script_gets_a_verdict_that_claims_no_health(tmp_path):
     status, _, errors = curv_run(tmp_path, TRAIN + "model = train(20); os.kill(os.getpid(), 9)")
     assert status == -9 and "20 steps" in errors and "was killed" in errors and "No fault" not in errors
@@ -211,9 +219,9 @@ def test_torchrun_gives_one_verdict(tmp_path, idle):
 
 def test_a_folder_that_another_launch_has_is_not_written_to(tmp_path):
     curv.RunLog(tmp_path).close()
-    first, second = (Settings.of("train", tmp_path, None, 0) for _ in range(2))
+    first, second = (RunSettings.of("train", tmp_path, None, 0) for _ in range(2))
     assert [each.claim().name for each in (first, second, first)] == ["run-2", "run-3", "run-2"]
-    ranks = [Settings(str(tmp_path), "same", rank, 2) for rank in (0, 1, 1, 0)]
+    ranks = [RunSettings(str(tmp_path), "same", rank, 2) for rank in (0, 1, 1, 0)]
     assert [each.claim(as_rank=True).name for each in ranks] == ["run-4", "run-4", "run-5", "run-5"]
 
 

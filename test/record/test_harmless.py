@@ -184,6 +184,17 @@ def test_the_compiler_gets_the_same_graphs(tmp_path):
     assert read_history(tmp_path)["train/loss"].values.max() < 5
 
 
+def test_the_profiler_sees_the_same_operations(tmp_path):
+    def operations():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            sgd(mlp(), 2)
+        return sorted(event.name for event in profile.events() if event.name.startswith("aten::"))
+
+    plain = operations()
+    with following(tmp_path):
+        assert operations() == plain
+
+
 def test_tracing_and_saving_between_steps(tmp_path):
     model, (x, y) = mlp(), examples()
 
@@ -232,7 +243,7 @@ def test_a_signal_handlers_exception_reaches_the_script(tmp_path, monkeypatch):
         "curv._record.trained.find_model",
         "curv._record.readers.layers.norms",
         "curv._record.log_file.encode",
-        "curv._record.run.Run.before_backward",
+        "curv._record.run.RecordedRun.before_backward",
     ],
 )
 def test_no_failure_stops_or_changes_the_training(tmp_path, monkeypatch, place):

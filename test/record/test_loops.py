@@ -153,6 +153,40 @@ def sam(model, through_data=False, closure=False):
         outer.zero_grad()
 
 
+def moved_by_hooks(model):
+    """As under DeepSpeed's ZeRO stage 2, the gradients are gone when `backward()` returns."""
+    master, parts = parameters_to_vector(model.parameters()).detach().clone().requires_grad_(), {}
+
+    def take(value):
+        parts[value], value.grad = value.grad, None
+
+    optimizer = torch.optim.SGD([master], 0.1)
+    for value in model.parameters():
+        value.register_post_accumulate_grad_hook(take)
+    for step in range(STEPS):
+        loss_of(model, step).backward()
+        master.grad = parameters_to_vector(parts[value] for value in model.parameters())
+        optimizer.step()
+        vector_to_parameters(master.detach().clone(), model.parameters())
+
+
+def scaled_by_hand(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(STEPS):
+        (loss_of(model, step) * (scale := 2.0 ** (7 + step // 10))).backward()
+        for value in model.parameters():
+            value.grad /= scale
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def by_hand_then_saliency(model):
+    by_hand(model)
+    for step in range(5):
+        model.zero_grad()
+        (-loss_of(model, step)).backward()
+
+
 def with_closure(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(STEPS):
@@ -202,6 +236,9 @@ SPELLINGS = {
     "by hand, accumulated": by_hand_in_two_halves,
     "master weights": master_weights,
     "master weights with an optimizer each": partial(master_weights, optimizers=2),
+    "master weights, with hooks": moved_by_hooks,
+    "a loss scale by hand": scaled_by_hand,
+    "by hand, then other passes": by_hand_then_saliency,
     "in the backward pass": in_backward,
     "SAM": sam,
     "SAM through .data": partial(sam, through_data=True),
@@ -215,7 +252,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_of_sgd_gives_the_same_log(tmp_path, spelling):
-    if "master" in spelling and torch.__version__ < "2.7":
+    if ("master" in spelling or "scale" in spelling) and torch.__version__ < "2.7":
         pytest.skip("torch 2.6 does not show that a loss scale can be read without running a hook")
     losses, model = [], mlp()
     expected = followed(tmp_path / "plain", lambda: sgd(mlp(), losses=losses))
@@ -223,8 +260,8 @@ def test_every_spelling_of_sgd_gives_the_same_log(tmp_path, spelling):
     (run,) = verdict_on(tmp_path).runs
     assert (run.steps, run.findings, run.notes, run.is_complete) == (STEPS, [], [], True)
     assert by_step(found, "train/loss") == approx(dict(enumerate(losses)), rel=1e-4)
-    tags = ["train/grad_norm", "0/grad_share", "1/update_ratio", "3/weight_scale"]
-    for tag in tags + ["train/learning_rate"] * ("hand" not in spelling):
+    tags = ["1/update_ratio", "3/weight_scale", *["train/grad_norm", "0/grad_share"] * ("hooks" not in spelling)]
+    for tag in tags + ["train/learning_rate"] * (not spelling.startswith("by hand")):
         assert by_step(found, tag) == approx(by_step(expected, tag), rel=1e-3), tag
 
 
@@ -419,7 +456,50 @@ def test_backward_passes_without_an_update_leave_no_log(tmp_path):
         for step in range(3):
             model.zero_grad()
             loss_of(model, step).backward()
+        del model
+        loss_of(mlp(), 0).backward()
     assert not list(tmp_path.iterdir()) and "no change of the weights" in printed(tmp_path)
+
+
+def test_a_step_that_runs_its_graph_again_has_no_loss(tmp_path):
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(3):
+            (loss := loss_of(model, step)).backward(retain_graph=True)
+            optimizer.zero_grad()
+            (loss * 9).backward()  # as in ghost clipping
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert "train/loss" not in followed(tmp_path, lambda: train(mlp())) and "cannot tell" in printed(tmp_path)
+
+
+def test_a_forward_pass_that_renormalises_weights_is_no_step(tmp_path):
+    table, losses = nn.Embedding(500, 3, max_norm=0.1), []
+    with following(tmp_path):
+        optimizer = torch.optim.SGD(table.parameters(), 0.1)
+        for _ in range(3):
+            parts = []
+            for _ in range(12):
+                parts.append(table(torch.randint(500, (8,))).square().mean())
+                parts[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(sum(parts).item())
+    assert logged_losses(tmp_path) == [approx(losses)]
+
+
+def test_what_is_not_followed_is_said(tmp_path, monkeypatch):
+    monkeypatch.setattr("curv._record.recorder.MAX_RUNS", 2)
+    with following(tmp_path):
+        forgotten = nn.Linear(3, 3)
+        optimizer = torch.optim.Adam(forgotten.parameters())
+        first = mlp()
+        first.register_forward_hook(lambda module, inputs, output: forgotten(output))
+        sgd(first, 6), sgd(mlp(), 6), sgd(mlp(), 6)
+        del optimizer
+    assert "never take a step" in printed(tmp_path) and "only the first" in printed(tmp_path)
+    assert "No fault" not in printed(tmp_path)
 
 
 def test_tied_weights_are_one_layer(tmp_path):

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from curv._checks.verdict import Verdict
 from curv._cli.printout import printout
 from curv._logs.history import read_history
-from curv._record.hooks import Hooks
-from curv._record.settings import Settings
+from curv._record.hooks import RecorderHooks
+from curv._record.settings import RunSettings
 
 
 @contextmanager
 def following(folder, share=0.0, **settings):
     """It yields a list, into which the block puts the variables that a script would hold at its end."""
-    hooks, variables = Hooks(Settings(str(folder), "test", share=share, **settings)), []
+    hooks, variables = RecorderHooks(RunSettings(str(folder), "test", share=share, **settings)), []
     try:
         yield variables
     finally:

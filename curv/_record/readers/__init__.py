@@ -1,15 +1,42 @@
-"""The readers: each adds one kind of figure to a run's log. To add one, write its file and list it here."""
+"""The readers: each adds one kind of figure to a run's log. To add one, write its file and list it in `Readers`."""
 
-from curv._record.readers.base import Context, Reader, Tags
+from typing import Any
+
+from curv._errors import from_signal_handler
+from curv._record.readers.base import Reader, ReaderContext, Tags
 from curv._record.readers.layers import LayerReader
 from curv._record.readers.micro_batches import MicroBatchReader
 
-__all__ = ["Context", "Reader", "Tags", "readers_for"]
+__all__ = ["ReaderContext", "Readers", "Tags"]
 
 
-def readers_for(context: Context) -> list[Reader]:
-    if not context.settings.share:
-        return [LayerReader(context), MicroBatchReader(context)]
-    from curv._record.readers.monitor import MonitorReader  # it imports most of curv
+class Readers:
+    """Those of one run. One that raises is dropped, with a note."""
 
-    return [LayerReader(context), MonitorReader(context)]
+    def __init__(self, context: ReaderContext) -> None:
+        self._note, self._readers = context.note, list[Reader]([LayerReader(context)])
+        if context.settings.share:
+            from curv._record.readers.monitor import MonitorReader  # it imports most of curv
+
+            self._readers.append(MonitorReader(context))
+        else:
+            self._readers.append(MicroBatchReader(context))
+
+    def tell(self, event: str, *args: Any) -> list[Any]:
+        """Call each reader's method of that name, and return what they return."""
+        answers = []
+        for reader in self._readers:
+            try:
+                answers.append(getattr(reader, event)(*args))
+            except Exception as error:
+                if from_signal_handler(error):
+                    raise
+                self._readers = [other for other in self._readers if other is not reader]
+                self._note(f"stopped measuring {reader.subject}: {type(error).__name__}: {error}")
+                reader.close()
+        return answers
+
+    def close(self) -> None:
+        readers, self._readers = self._readers, []
+        for reader in readers:
+            reader.close()

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from curv._logs.tags import SHARD, by_layer, layer_of, layer_shares
 from curv._record.parameters import Slot
 from curv._record.readers.base import Reader, Tags
-from curv._record.step import Step
+from curv._record.step import RecordedStep
 from curv._record.tensors import norms, real_values, sample
 from curv._record.trained import Named
 from curv._record.transfers import Numbers
@@ -20,15 +20,17 @@ from curv._torch import differences, shard
 
 _FEW = 64
 _SAMPLE = 1 << 14  # weights of one tensor; a copy of them all could exhaust the memory of the optimizer's step
+_OUTPUTS_FIRST = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
 
 
 @dataclass
 class _Reading:
     """What has been read of one step."""
 
-    step: Step
+    step: RecordedStep
     gradients: list[tuple[list[Slot], Numbers]] = field(default_factory=list)  # norms
     is_unclipped: bool = False
+    has_own_gradients: bool = True  # False where the script may have moved them to master weights
     weights: dict[Slot, Tensor] = field(default_factory=dict)  # samples from before the update
     is_from_step_call: bool = False  # whether the samples were taken at an optimizer's step()
     slots: dict[int, Slot] = field(default_factory=dict)  # by the parameters' ids
@@ -45,11 +47,11 @@ class LayerReader(Reader):
     subject = "the layers"
     _reading: _Reading | None = None
 
-    def after_backward(self, step: Step) -> None:
+    def after_backward(self, step: RecordedStep) -> None:
         reading = self._of(step)
         reading.gradients, reading.is_unclipped = [self._gradient_norms(self.context.trained.slots)], True
 
-    def before_update(self, step: Step, optimizer: Optimizer | None) -> None:
+    def before_update(self, step: RecordedStep, optimizer: Optimizer | None) -> None:
         reading, slots = self._of(step), self.context.trained.slots
         if not reading.weights or (optimizer and not reading.is_from_step_call):  # SAM moves them after its pass
             trained = ((slot, value) for slot in slots if (value := slot()) is not None and value.requires_grad)
@@ -62,7 +64,7 @@ class LayerReader(Reader):
         elif not reading.gradients:
             reading.gradients = [self._gradient_norms(slots)]
 
-    def after_update(self, step: Step) -> Tags | None:
+    def after_update(self, step: RecordedStep) -> Tags | None:
         reading, self._reading = self._of(step), None
         samples, reading.weights = reading.weights, {}
         sampled, before, after = [], [], []
@@ -80,9 +82,9 @@ class LayerReader(Reader):
         updates = self.context.transfers.numbers(norms(differences(after, before)))
         return partial(_tags, reading, sampled, weights, updates, self.context.trained.is_sharded)
 
-    def _of(self, step: Step) -> _Reading:
+    def _of(self, step: RecordedStep) -> _Reading:
         if self._reading is None or self._reading.step is not step:
-            self._reading = _Reading(step)
+            self._reading = _Reading(step, has_own_gradients=self.context.trained.is_direct)
         return self._reading
 
     def _gradient_norms(self, slots: Iterable[Slot]) -> tuple[list[Slot], Numbers]:
@@ -101,9 +103,10 @@ def _tags(
     if reading.step.is_taken:
         seen = {slot: norm for slots, each in reading.gradients for slot, norm in zip(slots, each, strict=True)}
         gradients = {each.name: (norm := seen.get(each.slot, 0.0)) * norm for each in sampled}
-        if reading.is_unclipped and not is_sharded:
+        if reading.is_unclipped and not (is_sharded or math.isnan(reading.step.scale)):
             tags["train/grad_norm"] = math.sqrt(sum(gradients.values())) / reading.step.scale
-        tags |= layer_shares(f"{prefix}grad_share", gradients)
+        if seen or reading.has_own_gradients:
+            tags |= layer_shares(f"{prefix}grad_share", gradients)
         updates = by_layer(squares(update_norms))
         for layer, size in by_layer(weights).items():
             tags[f"{layer}/{prefix}update_ratio"] = math.sqrt(updates[layer] / size) if size else math.nan
@@ -126,4 +129,8 @@ def _usual_sq_norm(named: Named, parameter: Tensor) -> int:
         return 0 if "bias" in key or parameter.numel() < _FEW else parameter.numel()
     if key == "weight_g":
         return 0
-    return parameter.numel() if named.is_elementwise or parameter.ndim < 2 else parameter.shape[0]
+    if parameter.ndim < 2 or issubclass(named.owner, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm):
+        return parameter.numel()
+    if issubclass(named.owner, _OUTPUTS_FIRST):
+        return parameter.shape[0]
+    return parameter.numel() // min(parameter.shape[-2:])  # either may be the fan-in; the smaller raises no false alarm

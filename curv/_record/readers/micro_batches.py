@@ -9,8 +9,8 @@ from curv import _torch
 from curv._logs.tags import estimate_tags
 from curv._record.backward import call_site
 from curv._record.log_file import rank_and_count
-from curv._record.readers.base import Context, Reader, Tags
-from curv._record.step import Step
+from curv._record.readers.base import Reader, ReaderContext, Tags
+from curv._record.step import RecordedStep
 from curv._record.tensors import norms, real_values
 from curv._record.transfers import Number
 from curv._stats.estimate import ratio_estimate
@@ -34,15 +34,15 @@ class MicroBatchReader(Reader):
 
     subject = "the noise scale"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ReaderContext) -> None:
         super().__init__(context)
-        self._step: Step | None = None
+        self._step: RecordedStep | None = None
         self._batches: list[_MicroBatch] = []
         self._wanted = True  # until a detailed step has had only one pass
         self._window: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
         self._size: Hashable = None
 
-    def after_backward(self, step: Step) -> None:
+    def after_backward(self, step: RecordedStep) -> None:
         if self._step is not step or len(step.passes) == 1:
             self._step, self._batches = step, []
         trained = self.context.trained
@@ -58,7 +58,7 @@ class MicroBatchReader(Reader):
             norm = self.context.transfers.number(norms(gradients).norm())
             self._batches.append(_MicroBatch(kind, call_site(), examples, ranks, norm))  # type: ignore[arg-type]
 
-    def after_update(self, step: Step) -> Tags | None:
+    def after_update(self, step: RecordedStep) -> Tags | None:
         batches, is_read = self._batches, self._step is step
         self._step, self._batches, self._wanted = None, [], len(step.passes) > 1
         if not (is_read and step.is_taken and step.is_plain_sum and len(batches) == len(step.passes) > 1):
@@ -78,7 +78,7 @@ class MicroBatchReader(Reader):
             return 0
         return replicas[0].process_group.size() if replicas[0].require_forward_param_sync else 1
 
-    def _tags(self, step: Step, first: _MicroBatch, norm: Number, units: int) -> dict[str, float]:
+    def _tags(self, step: RecordedStep, first: _MicroBatch, norm: Number, units: int) -> dict[str, float]:
         """`units` is the number of micro-batches on all ranks."""
         if float(step.passes[0].carried) or not all(float(each.carried) for each in step.passes[1:]):
             return {}

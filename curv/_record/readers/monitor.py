@@ -6,8 +6,8 @@ from curv import _torch
 from curv._monitor.script_monitor import ScriptMonitor
 from curv._record.discovery import find_model
 from curv._record.log_file import rank_and_count
-from curv._record.readers.base import Context, Reader
-from curv._record.step import Step
+from curv._record.readers.base import Reader, ReaderContext
+from curv._record.step import RecordedStep
 
 _IDLE_STEPS = 50  # of other optimizers, after which a measurement is called off
 
@@ -15,13 +15,13 @@ _IDLE_STEPS = 50  # of other optimizers, after which a measurement is called off
 class MonitorReader(Reader):
     subject = "the noise scale and the sharpness"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ReaderContext) -> None:
         super().__init__(context)
         self._monitor: ScriptMonitor | None = None
         self._slots: object = None  # those for which a monitor was last tried
         self._idle = 0
 
-    def after_step(self, step: Step, number: int) -> None:
+    def after_step(self, step: RecordedStep, number: int) -> None:
         self._idle = 0
         if self._slots is not self.context.trained.slots:
             self.close()
@@ -41,7 +41,7 @@ class MonitorReader(Reader):
         if monitor:
             monitor.close()
 
-    def _start(self, step: Step, first_step: int) -> ScriptMonitor | None:
+    def _start(self, step: RecordedStep, first_step: int) -> ScriptMonitor | None:
         trained, settings, note = self.context.trained, self.context.settings, self.context.note
         if not (trained.is_direct and step.is_called and not step.is_in_backward):
             note("measures noise and sharpness only where an optimizer's step() updates the model's own weights")

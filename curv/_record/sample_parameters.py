@@ -13,7 +13,7 @@ from curv._record.transfers import Number, Transfers
 from curv._torch import shard, version_of
 
 _MOST = 12
-_COMPARED_WEIGHTS = 8  # of each witness
+_COMPARED_WEIGHTS = 8  # of each sample parameter
 
 Stamp = tuple[int, int] | None  # a gradient's identity and version
 
@@ -25,7 +25,7 @@ def gradient_stamp(slot: Slot) -> Stamp:
     return id(gradient), version_of(gradient if type(gradient) is Tensor else shard(gradient))
 
 
-class Witnesses:
+class SampleParameters:
     """A few parameters for each part of a model that a backward pass has been seen to reach."""
 
     def __init__(self, transfers: Transfers) -> None:
@@ -33,7 +33,7 @@ class Witnesses:
         self.slots: list[Slot] = []
 
     def among(self, reached: dict[Slot, Stamp]) -> dict[Slot, Stamp]:
-        """The witnesses among these parameters. If there is none, the last and the smallest other one become some."""
+        """The sample parameters among these. If there is none, the last one and the smallest other one are added."""
         if known := {slot: reached[slot] for slot in self.slots if slot in reached}:
             return known
         sizes = {slot: size for slot in reached if (value := slot()) is not None and (size := shard(value).numel())}
@@ -47,6 +47,10 @@ class Witnesses:
         if all(gradient.is_cpu for gradient in gradients):
             return float(any(real_values(gradient).any() for gradient in gradients))
         return self._transfers.number(norms([real_values(gradient) for gradient in gradients]).sum())
+
+    def weights_norm(self) -> Number:
+        values = [real_values(value) for value in _present(self.slots)]
+        return self._transfers.number(norms(values).sum()) if values else 0.0
 
     def weights(self, by_value: bool) -> list[object]:
         """Something that changes with the weights. A change through `.data` shows only `by_value`, on the CPU."""

@@ -8,19 +8,19 @@ from typing import Any
 from curv._logs.tags import ALTERNATES, END, GROUP_RATE, NOTES
 from curv._record.log_file import LogFile
 from curv._record.readers import Tags
-from curv._record.settings import Settings
-from curv._record.step import Step
+from curv._record.settings import RunSettings
+from curv._record.step import RecordedStep
 from curv._record.trained import Trained
 from curv._record.transfers import Transfers
 
 
-class Rows:
+class RowWriter:
     """The file is made with the first row."""
 
-    def __init__(self, settings: Settings, trained: Trained, transfers: Transfers) -> None:
+    def __init__(self, settings: RunSettings, trained: Trained, transfers: Transfers) -> None:
         self._settings, self._trained, self._transfers = settings, trained, transfers
         self._file: LogFile | None = None
-        self._waiting: deque[tuple[int, int, Step | None, list[Tags]]] = deque()
+        self._waiting: deque[tuple[int, int, RecordedStep | None, list[Tags]]] = deque()
         self._notes: list[str] = []
         self._details: dict[str, Any] = {}  # for the next line
         self._last_step, self._alternates = 0, False
@@ -29,7 +29,7 @@ class Rows:
     def is_open(self) -> bool:
         return self._file is not None
 
-    def add(self, number: int, step: Step | None, figures: list[Tags]) -> None:
+    def add(self, number: int, step: RecordedStep | None, figures: list[Tags]) -> None:
         """A row with the step's loss and rates, if it is given, and with the readers' figures."""
         if self._file is None:
             optimizer, model = self._trained.optimizer_name or "updates by hand", self._trained.description.model_name
@@ -57,7 +57,7 @@ class Rows:
         """It may be called again, if the script fails later."""
         if self._file:
             self._write_until(steps)
-            end = {END: {"steps": steps, "failure": failure}} if is_complete else {}
+            end = {END: {"steps": steps, "failure": failure, "complete": is_complete}}
             self._file.write(self._last_step, {}, self._details | end)
 
     def give_up(self, note: str) -> None:
@@ -77,7 +77,7 @@ class Rows:
             number, _, step, figures = waiting.popleft()
             self._write(number, step, figures)
 
-    def _write(self, number: int, step: Step | None, figures: list[Tags]) -> None:
+    def _write(self, number: int, step: RecordedStep | None, figures: list[Tags]) -> None:
         assert self._file
         tags = self._loss_and_rates(step) if step else {}
         for figure in figures:
@@ -86,10 +86,12 @@ class Rows:
             self._file.write(number, tags, self._details)
             self._last_step, self._details = number, {}
 
-    def _loss_and_rates(self, step: Step) -> dict[str, float]:
+    def _loss_and_rates(self, step: RecordedStep) -> dict[str, float]:
         if (loss := step.loss) is None:
             self.note(step.why_no_loss())
         tags = {} if loss is None else {"train/loss": loss}
+        if step.scaler_scale is not None:
+            tags["train/loss_scale"] = float(step.scaler_scale)
         if len(step.rates) == 1:
             if step.rates[0] is not None:
                 tags["train/learning_rate"] = float(step.rates[0])
