@@ -9,6 +9,7 @@ from torch import Tensor
 
 _DELAY = 4  # steps; by then the device has long finished, or else it has three more steps to work on
 _DELAY_WITHOUT_EVENTS = 32  # such a device cannot say that a copy is done, so many steps share one wait
+_MOST_UNREAD = 1 << 13
 
 
 class Late:
@@ -89,6 +90,8 @@ class Transfers:
             late = Late(self, flat.to(torch.promote_types(flat.dtype, torch.float32), copy=True), None)
         self._under_way.append(late)
         self.started += 1
+        if len(self._under_way) > _MOST_UNREAD:  # passes that lead to no step are never read
+            self.wait_for_oldest()
         return late
 
     def _receive_oldest(self) -> None:
