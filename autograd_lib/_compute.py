@@ -112,7 +112,7 @@ def _compute_stats(model: nn.Module, method: str, left_out: tuple[str, ...]) -> 
     dtypes = [p.dtype for p in parameters.values()] + [a.call.output_dtype for a in capture.gradient_pass]
     settings = StatisticsOptions(_RCOND, _LMB, coarsest(dtypes))
     size = sum(parameter.numel() for parameter in parameters.values())
-    summariser = Summariser(settings, size, 1, capture.expand, exact_total=False, measuring=False)
+    summariser = Summariser(settings, size, 1, capture.expand, exact_total=False, iterative=False)
     for name, parameter in parameters.items():
         parts = gradients[name], roots[name]
         gradient_mass, root_mass = (float(rows.mass.sum()) for rows in parts)

@@ -1,1 +1,1 @@
-"""`analyze`: plan, collect the rows, report."""
+"""`curv.analyze`: chooses each parameter's method, collects its rows, and turns them into a `Report`."""

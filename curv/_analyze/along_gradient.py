@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curv._analyze.collect import Collection
+from curv._analyze.collect import CollectedRows
 from curv._analyze.forward_mode import pushed_forward
 from curv._capture.roots.softmax import softmax_root
 from curv._curvature.products import GaussNewtonProduct, OutputProduct
@@ -27,7 +27,7 @@ class AlongGradient:
     `pieces` are this rank's, each with the random state that gave its rows."""
 
     def __init__(
-        self, workload: Workload, collection: Collection, pieces: Sequence[tuple[Batch, RandomState]], ranks: Ranks
+        self, workload: Workload, collection: CollectedRows, pieces: Sequence[tuple[Batch, RandomState]], ranks: Ranks
     ) -> None:
         self._workload, self._pieces, self._ranks = workload, pieces, ranks
         self._weight, self._precision = collection.weight, collection.precision

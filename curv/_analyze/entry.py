@@ -10,8 +10,8 @@ from torch import nn
 from tqdm import tqdm
 
 from curv._analyze.along_gradient import AlongGradient
-from curv._analyze.collect import Collection
-from curv._analyze.plan import MAX_EXACT_SIDE, Plan
+from curv._analyze.analysis_plan import MAX_EXACT_SIDE, AnalysisPlan
+from curv._analyze.collect import CollectedRows
 from curv._analyze.summaries import Summariser
 from curv._budget import Budget
 from curv._capture import Capture
@@ -75,7 +75,7 @@ def analyze(
         workload = Workload(model, loss, params, training_step)
         capture = Capture(workload, Budget(memory_limit, workload.device), check, count_not_positive)
     ranks.require_same((list(capture.parameters), method, samples, seed), "`params`, `method`, `samples` and `seed`")
-    make_plan = partial(Plan, method=method, samples=samples)
+    make_plan = partial(AnalysisPlan, method=method, samples=samples)
     with capture:
         with ranks.together():
             batches = Data(workload, data, capture.budget)
@@ -88,18 +88,21 @@ def analyze(
             demand = plan.require_memory(capture.budget, batches.nbytes)
             collection, passes = _collected(capture, batches, plan, demand, seed, sum(sizes[: ranks.index]))
         if ranks.count > 1:
-            collection = Collection.joined(ranks.gather(collection), capture.device)
+            collection = CollectedRows.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
         along_gradient = AlongGradient(workload, collection, passes, ranks) if plan.exact_product else None
         return _report(capture, collection, plan, StatisticsOptions(rcond, lmb, collection.precision), along_gradient)
 
 
-def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan]) -> Trial | None:
-    """A trial on the longest examples, once all are held. What cannot fit is refused as early as that shows."""
+def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], AnalysisPlan]) -> Trial | None:
+    """Reads all batches into memory, and returns a `Trial` on the longest examples. None if there is no batch.
+
+    After 1, 2, 4, … batches it extrapolates the memory needed, so that a loader that is too large fails early.
+    """
     trial = None
     for batch in data.read_ahead():
         trial = trial or Trial.run(capture, batch)
-        if data.count.bit_count() == 1 and (ahead := data.foreseen) * data.count > 1:
+        if data.count.bit_count() == 1 and (ahead := data.total_over_read) * data.count > 1:
             capture.budget.require(data.nbytes * ahead, "The data", "Pass fewer examples")
             if data.examples * ahead > MAX_EXACT_SIDE:  # below that, more examples can lead to a cheaper method
                 make_plan(trial, int(data.examples * ahead)).require_memory(capture.budget, data.nbytes * ahead)
@@ -107,13 +110,13 @@ def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], Plan])
 
 
 def _collected(
-    capture: Capture, data: Data, plan: Plan, demand: Demand, seed: int, first_example: int
-) -> tuple[Collection, list[tuple[Batch, RandomState]]]:
-    """The rows, and each pass's examples with the random state that repeats it."""
+    capture: Capture, data: Data, plan: AnalysisPlan, demand: Demand, seed: int, first_example: int
+) -> tuple[CollectedRows, list[tuple[Batch, RandomState]]]:
+    """Returns the rows, and each pass's batch with the random state that reproduces its dropout."""
     splitter, start = Splitter(capture.workload, capture.budget, plan.trial.width), RandomState(capture.device)
 
-    def collect() -> tuple[Collection, list[tuple[Batch, RandomState]]]:
-        collection, passes, done = Collection(), [], 0
+    def collect() -> tuple[CollectedRows, list[tuple[Batch, RandomState]]]:
+        collection, passes, done = CollectedRows(), [], 0
         with _progress(desc="Capturing", total=data.examples, unit="example") as progress:
             for batch in data:
                 for piece in splitter.quick_pieces(batch, demand, plan.quickest_piece(batch.size, capture.device)):
@@ -135,8 +138,8 @@ def _collected(
 
 def _report(
     capture: Capture,
-    collection: Collection,
-    plan: Plan,
+    collection: CollectedRows,
+    plan: AnalysisPlan,
     settings: StatisticsOptions,
     along_gradient: AlongGradient | None,
 ) -> Report:
@@ -145,8 +148,8 @@ def _report(
         return Block(summary.values, summary.spectra, label, summary.reasons, size, route, measured)
 
     scale, blocks = plan.examples / collection.weight, {}
-    from_rows = FROM_MEASURES if plan.measuring else ()
-    summariser = Summariser(settings, plan.size, scale, plan.trial.expand, plan.exact_total, plan.measuring)
+    from_rows = FROM_MEASURES if plan.iterative else ()
+    summariser = Summariser(settings, plan.size, scale, plan.trial.expand, plan.exact_total, plan.iterative)
     for name, parameter in _progress(capture.parameters.items(), "Statistics", unit="block"):
         summary, method = summariser.add(collection.pop(name, parameter, plan.methods[name]))
         averages, reasons = collection.activity.of(name, scale)
@@ -154,7 +157,7 @@ def _report(
         sampled, general = name in plan.sampled, name in collection.general
         blocks[name] = block(summary, method, parameter.numel(), sampled, general, () if sampled else from_rows)
     method, sampled = "exact" if plan.exact_total else "block-diagonal", bool(plan.sampled)
-    grad_curv = along_gradient.curvature() if along_gradient else None  # last, when the rows have made room
+    grad_curv = along_gradient.curvature() if along_gradient else None  # last, once the rows are freed
     measured = ALONG_GRADIENT if grad_curv is not None else () if sampled else from_rows
     total = block(summariser.total(grad_curv), method, plan.size, sampled, bool(collection.general), measured)
     return Report(blocks, total, plan.examples, plan.samples if sampled else None)

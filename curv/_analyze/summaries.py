@@ -1,13 +1,13 @@
-"""From each parameter's rows to its statistics, and to those of all parameters as one block."""
+"""Computes the statistics of each parameter from its rows, and those of all parameters together."""
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from curv._analyze.factored import factored_curvature, without_unused_entries
 from curv._analyze.gram import gram_of, mean_sq_norm
-from curv._analyze.measuring import measure
+from curv._analyze.iterative_measures import iterative_measures
+from curv._analyze.kronecker_curvature import kronecker_curvature, without_unused_entries
 from curv._linalg.kronecker import has_factors
 from curv._rows import Rows
 from curv._rows.norms import sq_norm
@@ -20,19 +20,19 @@ _GRADIENTS, _ROOTS = slice(1), slice(1, None)
 
 @dataclass(frozen=True)
 class BlockRows:
-    """A parameter's gradients as the first stack of `rows`, and its root as the others."""
+    """One parameter's rows. The first stack (n, P) is the per-example gradients, and the rest (k·n, P) the root."""
 
     parameter: Tensor
     rows: Rows
     gradient_mass: float  # summed over the rows
     root_mass: float
     method: str  # "exact", or "kron" or "ekfac" if the rows allow it
-    drawn: Rows | None = None  # the root that the total takes instead, to match other blocks that are sampled
+    sampled_roots: Rows | None = None  # used for the total, when the other blocks' roots are sampled
 
 
 @dataclass(frozen=True)
-class _Sums:
-    """What adds up over blocks."""
+class _AdditiveTerms:
+    """The quantities whose value for the whole model is the sum over its parameters."""
 
     size: int = 0
     param_sq_norm: float = 0
@@ -41,33 +41,35 @@ class _Sums:
     mean_sq_norm: float = 0
     trace: float = 0
 
-    def __add__(self, other: "_Sums") -> "_Sums":
-        return _Sums(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+    def __add__(self, other: "_AdditiveTerms") -> "_AdditiveTerms":
+        return _AdditiveTerms(
+            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
 
 class Summariser:
-    """`add` each block, and then ask for the `total`, which has `size` parameters.
+    """Call `add` for each parameter, then `total` for the whole model, which has `size` numbers in its parameters.
 
-    Gradients are `scale` times the rows, and H is `scale` times the mean of the root's outer products. Each matrix
-    is taken on its smaller side: P × P, or the Gram matrix of the rows, which adds over blocks. With `measuring`,
-    the measures of an H that is approximated come from its rows.
+    The gradients are `scale` times the first stack, and H is `scale` / n times VᵀV for the root V. Each spectrum comes
+    from the smaller of two matrices: the P × P one, or the Gram matrix of the rows, which sums over parameters. With
+    `iterative`, a Kronecker block's `CurvatureScalars` come from its exact rows instead of the approximation.
     """
 
     def __init__(
-        self, settings: StatisticsOptions, size: int, scale: float, expand: bool, exact_total: bool, measuring: bool
+        self, settings: StatisticsOptions, size: int, scale: float, expand: bool, exact_total: bool, iterative: bool
     ) -> None:
         self._settings, self._size, self._scale, self._expand = settings, size, scale, expand
-        self._exact_total, self._measuring = exact_total, measuring
-        self._examples, self._sums = 0, _Sums()
-        # What the total needs of the blocks, which depends on its shape and method:
+        self._exact_total, self._iterative = exact_total, iterative
+        self._examples, self._sums = 0, _AdditiveTerms()
+        # Kept for the total:
         self._gram: Tensor | None = None
-        self._rows: list[Rows] = []  # if it has fewer parameters than rows
-        self._roots: list[Rows] = []  # with the gradients, if it is measured
+        self._rows: list[Rows] = []  # if the model has fewer parameters than rows
+        self._roots: list[Rows] = []  # for `iterative_measures`, as are the gradients
         self._gradients: list[Rows] = []
-        self._curvatures: list[CurvatureSpectrum] = []  # if it is block-diagonal
+        self._curvatures: list[CurvatureSpectrum] = []  # if the total is block-diagonal
 
     def add(self, block: BlockRows) -> tuple[Summary, str]:
-        """The block's summary, and the method that it took."""
+        """Returns the block's statistics, and the method that was used."""
         rows = block.rows.in_float64()
         self._examples, count = rows.examples, len(rows) - rows.examples
         method = block.method if has_factors(rows, self._expand) else "exact"
@@ -80,18 +82,18 @@ class Summariser:
 
         param_sq_norm = float(sq_norm(in_float64(block.parameter.detach())))
         masses = block.gradient_mass, block.root_mass
-        sums = _Sums(rows.size, param_sq_norm, *masses, noise.mean_sq_norm, measures.trace)
+        sums = _AdditiveTerms(rows.size, param_sq_norm, *masses, noise.mean_sq_norm, measures.trace)
         self._sums += sums
-        self._keep_for_total(rows, block.drawn, gram, curvature)
+        self._keep_for_total(rows, block.sampled_roots, gram, curvature)
         return summarise(self._quantities(noise, curvature, measures, sums)), method
 
     def _curvature(self, rows: Rows, gram: Tensor | None, method: str) -> tuple[CurvatureSpectrum, CurvatureScalars]:
         if method != "exact":
             used = without_unused_entries(rows)
             gradients, roots = used.take(_GRADIENTS), used.take(_ROOTS)
-            curvature = factored_curvature(gradients, roots, self._expand, method == "ekfac")
-            if self._measuring:
-                return curvature, measure([gradients], [roots], float(roots.sq_norms().sum()))
+            curvature = kronecker_curvature(gradients, roots, self._expand, method == "ekfac")
+            if self._iterative:
+                return curvature, iterative_measures([gradients], [roots], float(roots.sq_norms().sum()))
         elif gram is None or rows.size <= len(rows) - rows.examples:
             curvature = CurvatureSpectrum.from_columns([rows.take(_ROOTS)], _gradient_columns([rows]))
         else:
@@ -99,7 +101,7 @@ class Summariser:
         return curvature, curvature.measures()
 
     def _keep_for_total(
-        self, rows: Rows, drawn: Rows | None, gram: Tensor | None, curvature: CurvatureSpectrum
+        self, rows: Rows, sampled_roots: Rows | None, gram: Tensor | None, curvature: CurvatureSpectrum
     ) -> None:
         examples, count = rows.examples, len(rows) - rows.examples
         if gram is not None:
@@ -109,12 +111,12 @@ class Summariser:
             self._rows.append(rows)
         if not self._exact_total:
             self._curvatures.append(replace(curvature, lyapunov=None))
-            if self._measuring:
+            if self._iterative:
                 self._gradients.append(rows.take(_GRADIENTS))
-                self._roots.append(rows.take(_ROOTS) if drawn is None else drawn.in_float64())
+                self._roots.append(rows.take(_ROOTS) if sampled_roots is None else sampled_roots.in_float64())
 
     def total(self, grad_curv: float | None = None) -> Summary:
-        """`grad_curv` is its value, if that is known better than the rows know it."""
+        """The statistics of all added blocks. A `grad_curv` that is given replaces the one from the sampled rows."""
         examples, sums = self._examples, self._sums
         if self._size <= examples:
             noise = GradientNoise.from_columns(_gradient_columns(self._rows))
@@ -130,16 +132,16 @@ class Summariser:
         else:
             assert self._gram is not None
             curvature = CurvatureSpectrum.from_gram(self._gram, examples)
-        measures = measure(self._gradients, self._roots, sums.trace) if self._roots else curvature.measures()
+        measures = iterative_measures(self._gradients, self._roots, sums.trace) if self._roots else curvature.measures()
         if grad_curv is not None:
             known = grad_curv * examples / self._scale
-            # A few labels from a confident model can miss all curvature, and no direction is sharper than the top.
+            # A confident model's sampled labels can miss all curvature. ‖H‖₂ and tr H are at least gᵀHg / ‖g‖².
             top, trace = max(measures.top, known), max(measures.trace, known)
             measures = CurvatureScalars(top, trace, known * noise.mean_sq_norm, measures.along_noise)
         return summarise(self._quantities(noise, curvature, measures, sums))
 
     def _quantities(
-        self, noise: GradientNoise, curvature: CurvatureSpectrum, measures: CurvatureScalars, sums: _Sums
+        self, noise: Noise, curvature: CurvatureSpectrum, measures: CurvatureScalars, sums: _AdditiveTerms
     ) -> Quantities:
         gradient, hessian = self._scale, self._scale / self._examples
         return Quantities(

@@ -94,7 +94,7 @@ def _add_batches(
     """Returns the size of each batch that was added, and their total weight."""
     sizes: list[int] = []
     examples, weight, trial = 0, 0.0, None
-    with job.progress.bar("whole batches", job.data.foreseen_examples) as bar:
+    with job.progress.bar("whole batches", job.data.estimated_examples) as bar:
         for batch in batches:
             if len(sizes) >= _FEWEST_BATCHES and job.progress.has_used():
                 job.cut_short = True

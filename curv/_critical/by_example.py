@@ -144,7 +144,7 @@ class ByExample:
             for start in range(0, examples, most):
                 stream.add({name: rows.take(examples=slice(start, start + most)) for name, rows in joined.items()})
 
-        with job.progress.bar("gradients", job.data.foreseen_examples) as bar:
+        with job.progress.bar("gradients", job.data.estimated_examples) as bar:
             for piece in self._pieces(fewest=2 * max(stream.root_examples, GROUPS)):
                 tapped = capture.run(piece)
                 # Times its weight, a batch's mean loss is its part of the whole data's, up to one constant.

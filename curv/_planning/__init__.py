@@ -1,4 +1,4 @@
-"""Before the real work: read the data, try the model on two examples, and cut batches to fit the budget."""
+"""Reads the data, measures one example's memory cost, and splits batches so that each pass fits the budget."""
 
 from curv._planning.data import Data, RepeatedData
 from curv._planning.quick_cut import CutShows

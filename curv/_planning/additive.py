@@ -1,4 +1,4 @@
-"""Whether pieces of a batch, each times its weight, give the loss and the gradient of the whole."""
+"""Tests whether a batch may be split: whether the weighted losses and gradients of its pieces sum to the whole's."""
 
 import math
 from collections.abc import Iterable
@@ -16,12 +16,12 @@ from curv._state.random_state import RandomState
 from curv._tree import tensors_in
 from curv._workload import Batch, Objective, Workload
 
-_MOST_FIELDS = 6
-_FINEST = torch.float16  # batches of different sizes take different kernels, which may round as coarsely (TF32)
+_MAX_FIELDS = 6
+_FINEST_DTYPE = torch.float16  # the tightest tolerance: other batch sizes may use other kernels, such as TF32 ones
 
 
 def is_additive(workload: Workload, budget: Budget, batch: Batch) -> bool:
-    """Tried on a few sets of four examples. A batch on which anything but memory fails is not."""
+    """Splits a few sets of four examples in half and compares. False if the model or the loss raises on them."""
     if batch.is_packed:
         return False
     with attempt():
@@ -32,11 +32,13 @@ def is_additive(workload: Workload, budget: Budget, batch: Batch) -> bool:
 
 
 def _extremes(batch: Batch) -> list[torch.Tensor]:
-    """For each field, the three examples with the least sum and the one with the greatest.
+    """For each tensor in the batch, the indices of the three examples with the lowest sum and the one with the highest.
 
-    The first four may be alike, as where rewards are rare, and then hide what the loss takes from the whole batch."""
+    The first four examples can be alike, as when rewards are rare, and then a loss that uses batch statistics would
+    pass.
+    """
     found: dict[tuple[int, ...], None] = {}
-    for field in tensors_in((batch.targets, batch.inputs))[:_MOST_FIELDS]:
+    for field in tensors_in((batch.targets, batch.inputs))[:_MAX_FIELDS]:
         if field.shape[:1] == (batch.size,) and field.layout == torch.strided and not field.is_complex():
             order = field.detach().reshape(batch.size, -1).sum(1).argsort(stable=True).tolist()
             found[tuple(sorted({*order[:3], order[-1]}))] = None
@@ -44,15 +46,15 @@ def _extremes(batch: Batch) -> list[torch.Tensor]:
 
 
 def _is_additive_on(workload: Workload, budget: Budget, few: Batch, may_be_empty: bool) -> bool:
-    """With `may_be_empty`, a mean over nothing in a piece says nothing against it."""
+    """Tests one set of four examples. With `may_be_empty`, a piece with no targets, whose mean is NaN, passes."""
     verdict = _pieces_add_up(workload, few, may_be_empty)
     if verdict is not None:
         return verdict
-    if not may_be_empty:  # pieces draw other random numbers, and the self-check repeats the draws
+    if not may_be_empty:  # the self-check detects interaction under dropout, since it replays the masks
         with Capture(workload.fresh(), budget) as checked:
             checked.run(few)
     with ExitStack() as undo:
-        for module in workload.modules:  # without dropout
+        for module in workload.modules:  # compare again in eval mode, without dropout
             undo.callback(setattr, module, "training", module.training)
             module.training = False
         return _pieces_add_up(workload, few, may_be_empty) is not False
@@ -64,10 +66,10 @@ def may_add_up(objective: Objective, workload: Workload) -> bool:
 
 
 def _pieces_add_up(workload: Workload, few: Batch, may_be_empty: bool) -> bool | None:
-    """None if the weights add up, but the losses cannot be compared because random numbers are drawn."""
+    """Compares `few` with its two halves. None if the weights add up but dropout makes the losses incomparable."""
     parameters, random = list(workload.parameters.values()), RandomState(workload.device)
     whole_weight, shares, losses, gradient_norms = 0.0, [], [], []
-    excess = [torch.zeros_like(parameter) for parameter in parameters]  # of the pieces' gradients over the whole's
+    excess = [torch.zeros_like(parameter) for parameter in parameters]  # the pieces' gradients minus the whole's
     with workload.fresh() as spare:
         for sign, batch in ((-1, few), (1, few.select(slice(2))), (1, few.select(slice(2, None)))):
             with saved_tensors(workload.model) as saved:
@@ -85,17 +87,21 @@ def _pieces_add_up(workload: Workload, few: Batch, may_be_empty: bool) -> bool |
             for total, gradient in zip(excess, gradients, strict=True):
                 total.add_(gradient, alpha=share)
             del objective, gradients
-        drew = not random.is_current()
-    dtypes = [_FINEST, *(p.dtype for p in parameters), *(kind for _, kind in saved.values() if kind.is_floating_point)]
+        is_random = not random.is_current()
+    dtypes = [
+        _FINEST_DTYPE,
+        *(p.dtype for p in parameters),
+        *(kind for _, kind in saved.values() if kind.is_floating_point),
+    ]
     slack = tolerance(coarsest(dtypes))
 
-    def cancel(terms: list[float]) -> bool:
+    def sum_to_zero(terms: list[float]) -> bool:
         return abs(sum(terms)) <= slack * sum(map(abs, terms))
 
-    if not cancel(shares):
+    if not sum_to_zero(shares):
         return False
-    # The gradients too, since a loss can be zero on every piece, as PPO's is before its first step.
-    return None if drew else cancel(losses) and _norm(excess) <= slack * sum(gradient_norms)
+    # Compare gradients too: a loss can be zero on every piece, as PPO's is before its first update.
+    return None if is_random else sum_to_zero(losses) and _norm(excess) <= slack * sum(gradient_norms)
 
 
 def _norm(tensors: Iterable[torch.Tensor]) -> float:

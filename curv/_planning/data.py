@@ -1,4 +1,4 @@
-"""Reading the user's data, and holding what is needed again."""
+"""Reads the user's batches, and keeps in memory those that are needed again."""
 
 import math
 import zlib
@@ -17,34 +17,35 @@ from curv._tree import strided_parts, tensors_in
 from curv._workload import Batch, Workload
 
 _CPU = torch.device("cpu")
-_SMALL_DATA = 2**26  # bytes that are always held, since reading them again would cost more than it saves
+_SMALL_DATA = 2**26  # data up to this many bytes is held in memory instead of being read again
 
 
 class Data:
-    """One pass over one batch or an iterable of them: those that were read ahead and `held`, then the rest.
+    """One pass over a batch or an iterable of batches. Iterating yields the `held` batches, then the unread ones.
 
-    The workload must be open while it reads."""
+    Read it only inside the workload's `with` block.
+    """
 
     def __init__(self, workload: Workload, data: Any, budget: Budget) -> None:
         self._workload, self._budget = workload, budget
         self._data: Any = [workload.batch(data)] if workload.is_batch(data) else data
         self._unread = self._read()
         self.held: list[Batch] = []
-        self._last_is_lent = False  # whether the last of them is still the loader's own
+        self._last_is_uncopied = False  # whether `held[-1]` still uses the loader's tensors
         self.nbytes = 0  # of the copies in `held`
-        self.count = self.examples = self.largest_batch = 0  # of all that was read ahead
+        self.count = self.examples = self.largest_batch = 0  # batches and examples read so far
         self.widest: Batch | None = None  # the batch with the longest examples, to run the trial on
 
     def _read(self) -> Iterator[Batch]:
         return self._workload.batches(self._data)
 
     def read_ahead(self, examples: float = math.inf) -> Iterator[Batch]:
-        """Holds and yields each batch, until there are that many examples or no more."""
+        """Reads batches into `held` and yields each, until `examples` examples have been read or the data ends."""
         while self.examples < examples:
-            if self._last_is_lent and self._may_change():
+            if self._last_is_uncopied and self._may_change():
                 self._copy_last()
             batch = next(self._unread, None)
-            self._last_is_lent = batch is not None
+            self._last_is_uncopied = batch is not None
             if batch is None:
                 return
             self.count, self.examples = self.count + 1, self.examples + batch.size
@@ -55,11 +56,12 @@ class Data:
             yield batch
 
     def hold(self, examples: float = math.inf) -> None:
+        """Runs `read_ahead` to its end."""
         for _ in self.read_ahead(examples):
             pass
 
     def _may_change(self) -> bool:
-        """Whether a held batch needs a copy: a loader may refill its tensors when it is asked for more."""
+        """Whether held batches must be copied: a loader may reuse its tensors for the next batch."""
         return not isinstance(self._data, list)
 
     def _copy_last(self) -> None:
@@ -76,26 +78,26 @@ class Data:
         self._budget.require(self.nbytes, "Holding the data", "Pass fewer examples")
 
     @property
-    def foreseen_examples(self) -> int | None:
-        """About how many there are in all, if the data has a length."""
+    def estimated_examples(self) -> int | None:
+        """An estimate of the total number of examples, or None if the data has no `len`."""
         with attempt():  # a stream has no length, nor has a DataLoader over one
             return len(self._data) * self.examples // max(1, self.count)
         return None
 
     @property
-    def foreseen(self) -> float:
-        """At least how many times more there is than was read. The last batch may be short."""
-        return max(1, ((self.foreseen_examples or 0) - self.largest_batch) / self.examples)
+    def total_over_read(self) -> float:
+        """A lower estimate of the total number of examples over the number read so far. At least 1."""
+        return max(1, ((self.estimated_examples or 0) - self.largest_batch) / self.examples)
 
     def __iter__(self) -> Iterator[Batch]:
         return chain(self.held, self._unread)
 
 
 class RepeatedData(Data):
-    """The same batches at every pass.
+    """Data that yields the same batches each time it is iterated.
 
-    One batch, a one-shot iterator and small data are held. A larger loader is read anew, from the same
-    random state, which repeats PyTorch's own shuffling and augmentation; checksums confirm that it did.
+    A single batch, an iterator and small data are held in memory. A larger loader is read again from the same random
+    state, which repeats PyTorch's shuffling and augmentation. Checksums confirm that the batches are the same.
     """
 
     def __init__(self, workload: Workload, data: Any, budget: Budget) -> None:
@@ -109,7 +111,7 @@ class RepeatedData(Data):
             self._data = None
 
     def _may_change(self) -> bool:
-        return True  # the user may overwrite it while the passes go on
+        return True  # the user may overwrite it between passes
 
     def _make_room(self) -> None:
         if self.count == 1 or isinstance(self._data, Iterator):
@@ -119,7 +121,7 @@ class RepeatedData(Data):
             self.held.clear()
 
     def _read(self) -> Iterator[Batch]:
-        """The loader draws from a stream of its own, however much the model draws between batches."""
+        """Gives the loader its own random state, so that the model's draws between batches do not change the data."""
         batches, random = super()._read(), self._random
         while True:
             with random.replayed():

@@ -1,4 +1,4 @@
-"""How much memory batches, graphs and rows take."""
+"""Measures the memory that batches, autograd graphs and rows take."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from curv._workload import Batch
 
 
 def width_of(batch: Batch) -> float:
-    """The numbers for each example in the largest input: what memory grows with where sequences get longer."""
+    """Elements per example in the batch's largest input. Memory is assumed to grow in proportion to it."""
     inputs = tensors_in(batch.inputs)
     by_example = [tensor for tensor in inputs if tensor.shape[:1] == (batch.size,)]
     return max([batch.size, *map(Tensor.numel, by_example or inputs)]) / batch.size
@@ -22,7 +22,7 @@ def width_of(batch: Batch) -> float:
 
 @contextmanager
 def saved_tensors(model: nn.Module) -> Iterator[dict[int, tuple[int, torch.dtype]]]:
-    """Collects the bytes and type of each storage that is saved for a backward pass, beyond the model's own."""
+    """Records each storage that autograd saves, as `{data_ptr: (bytes, dtype)}`, except parameters and buffers."""
     own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers()) if t.layout == torch.strided}
     saved: dict[int, tuple[int, torch.dtype]] = {}
 
@@ -33,22 +33,22 @@ def saved_tensors(model: nn.Module) -> Iterator[dict[int, tuple[int, torch.dtype
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         yield saved
-    for buffer in model.buffers():  # a pass runs on copies of them
+    for buffer in model.buffers():  # the pass ran on copies of the buffers, which `own` lacks
         if buffer.layout == torch.strided:
             saved.pop(buffer.untyped_storage().data_ptr(), None)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """One example's bytes in a parameter's rows."""
+    """The size of one example's row for one parameter. `dense`, `per_stack` and `shared` are in bytes."""
 
-    size: int  # the parameter's numbers
-    dense: float  # a row that is written out
+    size: int  # the parameter's `numel`
+    dense: float  # a row as a plain vector
     per_stack: float  # a row as it is captured, without the layer's inputs
     shared: float  # those inputs, which all stacks share
-    positions: int  # of the outer products that a row is the sum of; 0 if it has no such form
-    touched: int  # how many of the parameter's numbers; of an embedding, only the entries looked up
-    factor_numbers: int | None  # in the Kronecker factors, if there are any
+    positions: int  # how many outer products a row is the sum of; 0 if it has no such form
+    touched: int  # elements of a row that can be nonzero; fewer than `size` for an embedding
+    factor_numbers: int | None  # elements of the Kronecker factors; None if there are none
 
     @classmethod
     def of(cls, rows: Rows, expand: bool) -> "Footprint":
@@ -69,7 +69,7 @@ class Footprint:
         )
 
     def kept(self, stacks: int, factored: bool) -> float:
-        """The bytes of that many stacks: as captured if `factored`, else as `Rows.compact` leaves them."""
+        """Bytes per example to store `stacks` rows: as factors if `factored`, else in the form of `Rows.compact`."""
         if not factored and self.per_stack >= self.dense:
             return stacks * self.dense
         return stacks * self.per_stack + self.shared

@@ -1,4 +1,4 @@
-"""How many examples one pass may hold, and cutting a batch into such pieces."""
+"""Splits a batch into pieces that each fit in the memory budget."""
 
 import math
 from bisect import bisect_left
@@ -14,20 +14,20 @@ from curv._workload import Batch, Workload
 
 @dataclass(frozen=True)
 class Demand:
-    """The bytes that a job needs while it passes over some examples."""
+    """The memory that a computation needs during one pass, in bytes."""
 
-    held: float  # however many they are
-    each: float  # for each example of the trial's width
-    scratch_each: float = 0  # for each example whose rows are written out, which is done in chunks
-    scratch_most: float = math.inf  # of such a chunk
+    held: float  # independent of the number of examples
+    each: float  # per example of the trial's width
+    scratch_each: float = 0  # per example, to form its rows densely, which is done in chunks
+    scratch_most: float = math.inf  # the limit for one such chunk
 
     def of(self, examples: int, stretch: float = 1) -> float:
-        """`stretch` is the examples' width over the trial's."""
+        """Total bytes for a pass over `examples` that are `stretch` times as wide as the trial's."""
         return self.held + examples * stretch * self.each + min(examples * self.scratch_each, self.scratch_most)
 
 
 class Splitter:
-    """Cuts batches to fit the budget, once it has seen that the pieces add up. `width` is the trial's."""
+    """Splits batches to fit the budget, if `is_additive` allows it. `width` is the trial's `width_of`."""
 
     def __init__(self, workload: Workload, budget: Budget, width: float) -> None:
         self._workload, self._budget, self._width = workload, budget, width
@@ -35,7 +35,7 @@ class Splitter:
         self._cuts_for_speed = True
 
     def may_split(self, batch: Batch) -> bool:
-        """The first batch that is large enough to be cut decides for all."""
+        """Whether splitting leaves the result unchanged. Tested once, on the first batch of four or more examples."""
         if batch.size < 4:
             return False
         if self._additive is None:
@@ -43,7 +43,10 @@ class Splitter:
         return self._additive
 
     def pieces(self, batch: Batch, demand: Demand, preferred: float = math.inf) -> list[Batch]:
-        """As few even pieces as fit, of at most `preferred` examples if the batch may be split; or a refusal."""
+        """The fewest equal pieces that fit, each of at most `preferred` examples if the batch may be split.
+
+        Raises `MemoryLimitError` if no split fits.
+        """
         size, stretch = batch.size, width_of(batch) / self._width
 
         def too_many(examples: int) -> bool:
@@ -82,11 +85,11 @@ class Splitter:
 
 
 def even_pieces(batch: Batch, count: int) -> list[Batch]:
-    """That many, or fewer: no piece has one example, since a `squeeze()` in the model would drop its batch axis."""
+    """Splits into at most `count` pieces. None has a single example, whose batch axis `squeeze()` would drop."""
     return list(map(batch.select, _piece_spans(batch.size, count)))
 
 
 def _piece_spans(size: int, count: int) -> list[slice]:
-    """The first is the longest, since the self-check sees it."""
+    """The first piece is the longest, because it is the one that gets the self-check."""
     count = max(1, min(count, size // 2))
     return [slice(*ends) for ends in pairwise(math.ceil(k * size / count) for k in range(count + 1))]

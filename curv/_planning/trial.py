@@ -1,4 +1,4 @@
-"""A trial on two examples: what each costs in memory, measured before the real work."""
+"""Runs the model on two examples to measure how much memory each example will need."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +13,11 @@ from curv._rows import working_dtype
 from curv._state.random_state import draws_undone
 from curv._workload import Batch, Objective, Workload
 
-FEW = 6  # examples, on which a failure on two is looked into
+FEW = 6  # examples to run the self-check on, when the trial on two fails
 
 
 def finite_objective(workload: Workload, batch: Batch) -> Objective:
-    """The loss of a pass without taps. NaN and infinity are refused."""
+    """Evaluates the loss without capturing rows. Raises if it is NaN or infinite."""
     evaluation = workload.evaluate(batch)
     if not (evaluation.objective.empty or evaluation.objective.value.isfinite().all()):
         raise not_finite(workload, evaluation)
@@ -25,43 +25,43 @@ def finite_objective(workload: Workload, batch: Batch) -> Objective:
 
 
 def interaction_in(capture: Capture, batch: Batch) -> InteractionError | None:
-    """The refusal that a few of the examples already earn, which spares a pass over all."""
+    """Runs the self-check on the first few examples, and returns the `InteractionError` if it raises one."""
     with Capture(capture.workload.fresh(), capture.budget, capture.check) as spare, attempt():
         try:
             spare.run(batch.select(slice(FEW)))
         except InteractionError as error:
-            return error.with_traceback(None)  # which holds the graph
+            return error.with_traceback(None)  # the traceback would keep the graph alive
     return None
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Sizes are for one example of `width`. It holds no tensor and no model, so it can be sent and kept."""
+    """Sizes for one example whose `width_of` is `width`. It holds no tensors, so it can be pickled or cached."""
 
     width: float
     graph_bytes: float  # saved for the backward pass
-    outputs: float  # how many numbers the loss takes from the model
-    output_bytes: float  # of those, in the type that the loss is computed in
+    outputs: float  # elements of the model's outputs that the loss uses
+    output_bytes: float  # of those outputs, in the loss's dtype
     output_dtypes: frozenset[torch.dtype]
     summed: bool  # whether the loss is a sum over the examples
     footprints: dict[str, Footprint]  # empty without `rows`
-    root_rows: int  # of the exact root; 0 without `roots`
-    no_root: str  # why there is none, under `may_lack_root`
+    root_rows: int  # rows per example in the exact root; 0 without `roots`
+    no_root: str  # with `may_lack_root`: why the loss has no root, or ""
     expand: bool  # whether the loss has a term for each position
 
     @classmethod
     def run(
         cls, capture: Capture, batch: Batch, rows: bool = True, roots: bool = True, may_lack_root: bool = False
     ) -> "Trial":
-        """`capture` must be open. `rows` measures per-example rows too, and `roots` the loss's root."""
+        """Call it inside `with capture`. `rows` also measures per-example gradients, and `roots` the Hessian's root."""
         measure = partial(cls._measure, width=width_of(batch), rows=rows, roots=roots, may_lack_root=may_lack_root)
         if not batch.is_packed:
-            # On a copy without the self-check, since so few examples may teach wrong things.
+            # Use a separate Capture: the routes and layouts found on two examples may be wrong for the real batch.
             with Capture(capture.workload.fresh(), capture.budget, False) as spare, attempt():
                 return measure(spare, batch.select(slice(2)))
             if batch.size > FEW and rows and (error := interaction_in(capture, batch)):
                 raise error
-        # The batch cannot be cut, or the model or loss is tied to its size or has a fault, which the self-check names.
+        # Two examples did not work, so use the whole batch. If the model is at fault, the self-check says how.
         with draws_undone(capture.device):
             if rows:
                 capture.run(batch)
@@ -100,18 +100,22 @@ class Trial:
         )
 
     def pass_bytes(self, graphs: float = 3) -> float:
-        """For each example, at the peak of a pass. Three graphs are its own, the self-check's and the backprops."""
+        """Peak bytes per example during a pass.
+
+        The default of three `graphs` counts the pass's own, the self-check's, and the backprops.
+        """
         footprints = self.footprints.values()
-        # Outer products are worked on one parameter at a time; dense rows can all be there at once.
+        # Factored rows are processed one parameter at a time, while all dense rows may be alive at once.
         largest = max((footprint.kept(1, True) for footprint in footprints), default=0)
         dense = sum(footprint.per_stack for footprint in footprints if not footprint.positions)
-        # Each graph has the outputs themselves and the loss's copy of them, and there is one gradient.
+        # Each graph holds the outputs and the loss's copy of them. One more is their gradient.
         return graphs * self.graph_bytes + (2 * graphs + 1) * self.output_bytes + largest + dense
 
     @property
     def gradient_bytes(self) -> float:
+        """Bytes of one dense gradient of all parameters."""
         return sum(footprint.dense for footprint in self.footprints.values())
 
     def row_bytes(self, stacks: int = 1, factored: bool = False) -> float:
-        """Of one example's rows, for all parameters."""
+        """Bytes to store `stacks` rows of one example, for all parameters."""
         return sum(footprint.kept(stacks, factored) for footprint in self.footprints.values())

@@ -11,7 +11,7 @@ from problems import ClassesFirst, cut, mlp, normal, with_loss
 from torch import nn
 
 import curv
-from curv._analyze import plan
+from curv._analyze import analysis_plan
 from curv_experiments.digits import load_digits
 
 ALONG_GRADIENT = ["grad_curv", "step_openai", "regret_gradient"]
@@ -20,7 +20,7 @@ MEASURED = [*ALONG_GRADIENT, "H_l2", "H_erank", "step_div_inf", "step_div_1", "b
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    monkeypatch.setattr(plan, "MAX_EXACT_SIDE", 8)
+    monkeypatch.setattr(analysis_plan, "MAX_EXACT_SIDE", 8)
 
 
 def convolutional():

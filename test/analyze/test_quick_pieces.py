@@ -9,7 +9,7 @@ from loop import Net, normal
 from torch import nn
 
 import curv
-from curv._analyze import plan
+from curv._analyze import analysis_plan
 
 N, LATE = 24, 0.125
 
@@ -47,7 +47,7 @@ def analyzed(function, loss=padded_loss):
 )
 def test_the_result_is_that_of_the_whole_batch(function, last_size, monkeypatch):
     whole, _ = analyzed(function)
-    monkeypatch.setattr(plan, "_GRAPH_BYTES", 1)
+    monkeypatch.setattr(analysis_plan, "_GRAPH_BYTES", 1)
     found, sizes = analyzed(function)
     assert found == pytest.approx(whole, nan_ok=True)
     assert sizes[-1] == last_size
@@ -64,7 +64,7 @@ def hardest_eight(output, y):
     ids=["model", "loss"],
 )
 def test_an_interaction_that_no_piece_shows_is_still_refused(function, loss, monkeypatch):
-    monkeypatch.setattr(plan, "_GRAPH_BYTES", 1)
+    monkeypatch.setattr(analysis_plan, "_GRAPH_BYTES", 1)
     with pytest.raises(curv.CurvError, match=r"interact|couples"):
         analyzed(function, loss)
 
@@ -82,6 +82,6 @@ def test_a_later_batch_with_missing_targets(step, monkeypatch):
     data = [(normal(N, 4), labels), (normal(N, 4), labels.masked_fill(torch.arange(N) < 7, -100))]
     totals = []
     for size in math.inf, 1:
-        monkeypatch.setattr(plan, "_GRAPH_BYTES", size)
+        monkeypatch.setattr(analysis_plan, "_GRAPH_BYTES", size)
         totals.append(dict(curv.analyze(model, data, training_step=lambda b: step(model(b[0]), b[1])).total))
     assert totals[1] == pytest.approx(totals[0], nan_ok=True)

@@ -1,4 +1,4 @@
-"""Planning `analyze`: each block's method, and the memory that it all takes."""
+"""Chooses each parameter's method for `analyze`, and estimates the memory that the call needs."""
 
 import math
 
@@ -11,11 +11,14 @@ from curv._planning import Demand, Trial
 
 MAX_EXACT_SIDE = 2048  # `auto` is exact up to an eigenproblem of this size
 _GRAPH_BYTES, _FEWEST = 2**28, 6  # of a quick pass on the CPU: for each thread, and its examples
-_MEASURING_VECTORS = 24  # a solver's block of one parameter's vectors, and its copies
+_SOLVER_VECTORS = 24  # parameter-sized vectors that the iterative solvers hold at once
 
 
-class Plan:
-    """Depends on shapes only, so that a curve does not change its method in the middle of a run."""
+class AnalysisPlan:
+    """Which parameters are exact or Kronecker-factored, and which use sampled labels.
+
+    The choice depends only on shapes, so repeated calls during a training run use the same method.
+    """
 
     def __init__(self, trial: Trial, examples: int, method: str, samples: int | None) -> None:
         self.trial, self.examples = trial, examples
@@ -34,12 +37,12 @@ class Plan:
             if samples or too_large:
                 self.sampled.add(name)
         self.exact_total = method == "exact" or (method == "auto" and min(count, self.size) <= MAX_EXACT_SIDE)
-        self.measuring = method == "auto"
-        """Whether H is measured on its rows where it is not decomposed."""
+        self.iterative = method == "auto"
+        """Whether Kronecker blocks take sharpness and step sizes from the exact H, by iterative solvers."""
         self.exact_product = bool(self.sampled) and method in ("auto", "exact")
-        """Whether a further pass gives the total's `grad_curv`."""
-        self.also_drawn = self.methods.keys() - self.sampled if self.sampled and self.measuring else set()
-        """Blocks with an exact root that need a sampled one too, since the total's rows must match across blocks."""
+        """Whether an extra pass computes the total's `grad_curv` without sampling."""
+        self.also_sampled = self.methods.keys() - self.sampled if self.sampled and self.iterative else set()
+        """Parameters with an exact root that need a sampled one too: the total needs the same rows in all blocks."""
 
     def quickest_piece(self, examples: int, device: torch.device) -> float:
         """How many of a batch's examples a pass should hold. On the CPU, a graph that outgrows the caches and the
@@ -48,26 +51,30 @@ class Plan:
         return fitting if device.type == "cpu" and examples >= 2 * fitting else math.inf
 
     def _stacks(self, name: str) -> int:
+        """Rows per example: one gradient, and those of the root."""
         return 1 + (self.samples if name in self.sampled else self.trial.root_rows)
 
     def _eigenproblem(self, stacks: int, size: int) -> float:
-        """Bytes for a float64 matrix on the smaller side, its eigenvectors, LAPACK's workspace, and X."""
+        """Bytes for the smaller of the Gram and P × P matrices in float64, with eigenvectors and LAPACK's workspace."""
         side = min(stacks * self.examples, size)
         return 8 * (6 * side**2 + 3 * side * self.examples)
 
     def require_memory(self, budget: Budget, data_bytes: float) -> Demand:
-        """Refuse what cannot fit. Returns what the passes need. All examples are padded to the trial's length."""
+        """Raises if the stored rows and the eigenproblems exceed the budget, else returns what the passes need.
+
+        The estimate assumes that all examples are as long as the trial's.
+        """
         kept, workspace = data_bytes, 0.0
         for name, footprint in self.trial.footprints.items():
             stacks, factored = self._stacks(name), self.methods[name] != "exact"
-            rows = self.examples * footprint.kept(stacks + self.samples * (name in self.also_drawn), factored)
+            rows = self.examples * footprint.kept(stacks + self.samples * (name in self.also_sampled), factored)
             needed = 2 * rows + 16 * footprint.size + self._eigenproblem(1 if factored else stacks, footprint.size)
             if factored:
                 size = min(footprint.size, self.examples * footprint.touched)
                 needed += 8 * (4 * (footprint.factor_numbers or 0) + (3 * CAUCHY_TERMS + 64) * size)
                 kept += 8 * 8 * size
-            if self.measuring and not self.exact_total:
-                needed = max(needed, 8 * _MEASURING_VECTORS * footprint.size)
+            if self.iterative and not self.exact_total:
+                needed = max(needed, 8 * _SOLVER_VECTORS * footprint.size)
             kept, workspace = kept + rows, max(workspace, needed)
         stacks = max(map(self._stacks, self.methods)) if self.exact_total else 1
         workspace = max(workspace, self._eigenproblem(stacks, self.size))
@@ -76,6 +83,6 @@ class Plan:
             f"Analysing {self.examples:,} examples over {self.size:,} parameters",
             'Pass fewer examples or `params`, set `samples=`, use method="auto"',
         )
-        if self.exact_product:  # the direction and the graph of a derivative come on top
+        if self.exact_product:  # it also holds the mean gradient, and a graph for double backward
             return Demand(kept + 3 * self.trial.gradient_bytes, self.trial.pass_bytes(graphs=5))
         return Demand(kept + self.trial.gradient_bytes, self.trial.pass_bytes())

@@ -1,4 +1,7 @@
-"""A block's curvature in Kronecker mode: H is approximate, and the gradients in its eigenbasis are exact."""
+"""One parameter's curvature under the Kronecker approximation (KFAC or EKFAC).
+
+Only H is approximate. The per-example gradients are rotated into its eigenbasis exactly.
+"""
 
 from dataclasses import replace
 
@@ -10,20 +13,23 @@ from curv._linalg.lyapunov import leading_lyapunov
 from curv._rows import LookupTerm, Rows
 from curv._stats.moments import CurvatureSpectrum
 
-_DENSE_LYAPUNOV = 1024  # kept eigenvalues up to which X is formed
-_DENSE_ROWS = 2**26  # numbers
+_DENSE_LYAPUNOV = 1024  # up to this many eigenvalues, the Lyapunov equation is solved with dense matrices
+_DENSE_ROWS = 2**26  # up to this many elements, the rotated gradients are stored densely
 
 
 def without_unused_entries(rows: Rows) -> Rows:
-    """An embedding's rows over the entries that are looked up. In the others, H and the gradients are zero."""
+    """Restricts an embedding's rows to the indices that occur in the data. Elsewhere H and the gradients are zero."""
     if not isinstance(rows.factored, LookupTerm):
         return rows
     term = rows.factored.used_part()
     return replace(rows, terms=(term,), size=term.inputs.width * term.backprops.width)
 
 
-def factored_curvature(gradients: Rows, roots: Rows, expand: bool, corrected: bool) -> CurvatureSpectrum:
-    """VᵀV as a Kronecker product; if `corrected`, with EKFAC's eigenvalues."""
+def kronecker_curvature(gradients: Rows, roots: Rows, expand: bool, corrected: bool) -> CurvatureSpectrum:
+    """Approximates VᵀV by a Kronecker product, for `gradients` (n, P) and `roots` V (k·n, P).
+
+    `expand` chooses KFAC-expand over KFAC-reduce, and `corrected` replaces the eigenvalues by EKFAC's.
+    """
     basis = KroneckerFactors.of(roots, expand).eigenbasis()
     values = basis.diagonal(roots) if corrected else basis.values
     rotated = basis.rotate_rows(gradients)

@@ -1,4 +1,4 @@
-"""The measures of H = VᵀV from products with its rows, where V is too large to decompose."""
+"""‖H‖₂, gᵀHg and tr(HΣ) from matrix-vector products with the root V, for an H = VᵀV too large to decompose."""
 
 from collections.abc import Sequence
 
@@ -11,16 +11,22 @@ from curv._linalg.matrix import Matrix
 from curv._rows import Rows
 from curv._stats.moments import CurvatureScalars
 
-_NOISE_PRODUCTS = 24  # for tr(HΣ), which they give to a few percent
+_NOISE_PRODUCTS = 24  # enough to estimate tr(HΣ) within a few percent
 
 
 def _inner_products(first: Sequence[Rows], second: Sequence[Rows], weights: Tensor) -> Tensor:
-    """A Bᵀ weights, where A and B are those blocks side by side. One block's vectors are held at a time."""
+    """A Bᵀ weights, where A and B are the blocks of `first` and `second` concatenated along the parameter axis.
+
+    `weights` is (rows of B,) or (rows of B, j). Only one block's parameter-sized vectors exist at a time.
+    """
     return torch.stack([a.matvec(b.rmatvec(weights)) for a, b in zip(first, second, strict=True)]).sum(0)
 
 
-def measure(gradients: Sequence[Rows], roots: Sequence[Rows], trace: float) -> CurvatureScalars:
-    """Of the blocks side by side, with the terms between them. The solvers work on the rows' side, as P is large."""
+def iterative_measures(gradients: Sequence[Rows], roots: Sequence[Rows], trace: float) -> CurvatureScalars:
+    """The `CurvatureScalars` of all blocks together, cross terms included. `trace` is tr(VᵀV).
+
+    Lanczos and Hutchinson's estimator work on VVᵀ and an n × n matrix, which are much smaller than P × P.
+    """
     examples, count, dtype, device = len(gradients[0]), len(roots[0]), roots[0].dtype, roots[0].device
     generator = torch.Generator().manual_seed(0)
 
