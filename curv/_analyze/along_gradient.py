@@ -10,7 +10,7 @@ from torch import Tensor
 
 from curv._analyze.collect import CollectedRows
 from curv._analyze.forward_mode import pushed_forward
-from curv._capture.roots.softmax import softmax_root
+from curv._capture.roots.cross_entropy import softmax_root
 from curv._curvature.products import GaussNewtonProduct, OutputProduct
 from curv._distributed import Ranks
 from curv._errors import attempt

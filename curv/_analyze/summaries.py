@@ -141,7 +141,7 @@ class Summariser:
         return summarise(self._quantities(noise, curvature, measures, sums))
 
     def _quantities(
-        self, noise: Noise, curvature: CurvatureSpectrum, measures: CurvatureScalars, sums: _AdditiveTerms
+        self, noise: GradientNoise, curvature: CurvatureSpectrum, measures: CurvatureScalars, sums: _AdditiveTerms
     ) -> Quantities:
         gradient, hessian = self._scale, self._scale / self._examples
         return Quantities(

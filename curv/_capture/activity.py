@@ -1,4 +1,4 @@
-"""Plain averages of what flows through a layer."""
+"""The layer statistics `sparsity`, `mean_activation` and `mean_backprop`."""
 
 import math
 
@@ -15,18 +15,19 @@ def count_not_positive(output: Tensor) -> Tensor:
 
 
 def _total(values: Tensor) -> Tensor:
-    """Only the outer sum is in float64, which spares a wide copy of the values."""
+    """The sum of all elements. Only the outer sum is in float64, which avoids a float64 copy of `values`."""
     inner = working_dtype(values.dtype) if values.is_floating_point() else None  # an embedding's input is indices
     return values.sum(-1, dtype=inner).sum(dtype=widest_float(values.device))
 
 
 class Activity:
-    """Watches a gradient pass whose recorder observes with `count_not_positive`. The sums stay on the device."""
+    """Accumulates the statistics on the device. The taps must have been given `observe=count_not_positive`."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}  # three totals, over the numbers of their summands
+        self._sums: dict[str, Tensor] = {}  # (2, 3) for each parameter: the three sums, and their counts
 
     def watch(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
+        """Adds one call of a layer. Pass it as the `watch` of a backward pass."""
         total, outputs = _total(backprops), backprops.numel()
         not_positive = call.note.to(total.dtype) * (outputs / max(1, call.output_shape.numel()))  # if broadcast
         activations, count = (total * math.nan, 1) if inputs is None else (_total(inputs), inputs.numel())
@@ -42,7 +43,7 @@ class Activity:
         self._sums[name] = self._sums.get(name, 0) + sums
 
     def of(self, name: str, scale: float) -> tuple[dict[str, float], dict[str, str]]:
-        """The averages for a parameter's layer, if it has one, and the reasons for those that are NaN."""
+        """The statistics of the parameter's layer, and the reason for each NaN. Both are empty if it had no tap."""
         if name not in self._sums:
             return {}, {}
         sparsity, activation, backprop = (self._sums[name][0] / self._sums[name][1]).tolist()

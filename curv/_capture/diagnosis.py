@@ -1,4 +1,4 @@
-"""Finding the module to name when something is wrong. Only failures pay for these reruns."""
+"""Reruns the model with forward hooks, so that an error message can name the module at fault."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ from curv._workload.workload import Evaluation, Workload
 def watch_modules(
     workload: Workload, evaluation: Evaluation, batch: Batch, see: Callable[[str, nn.Module, list[Tensor]], None]
 ) -> None:
-    """Rerun with the same dropout, and show `see` each module's name and outputs, innermost first."""
+    """Reruns `batch` with the same dropout, and calls `see(name, module, outputs)` after each module's forward."""
 
     def hook(name: str, module: nn.Module, args: Any, output: Any) -> None:
         see(name, module, [tensor.detach() for tensor in tensors_in(output) if tensor.is_floating_point()])
@@ -31,7 +31,7 @@ def watch_modules(
 
 
 def not_finite(workload: Workload, evaluation: Evaluation, parameter: str | None = None) -> CurvError:
-    """An error that says where NaN or infinity first appears. `parameter` is the first whose rows have it."""
+    """An error that names where NaN or infinity first appears. `parameter` is the first one with such a gradient."""
     found: list[tuple[bool, str]] = []
 
     def see(name: str, module: nn.Module, outputs: list[Tensor]) -> None:

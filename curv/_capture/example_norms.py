@@ -1,4 +1,8 @@
-"""The squared norm of each example's gradient, for all parameters of one backward pass."""
+"""Computes each example's squared gradient norm during one backward pass, for all parameters.
+
+Linear and LayerNorm layers that run once skip their rules and `Rows`, whose many small operations are slow between
+large kernels.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -13,13 +17,13 @@ from curv._rows import Rows, pairs, working_dtype
 from curv._rows.precision import without_autocast
 
 _OWN_PARAMETERS = {"weight", "bias"}
-_MOST_PAIRS = 2**20  # of positions, which then stay in the CPU's cache
-_MOST_COPIED = 2**22  # numbers
+_MAX_PAIRS = 2**20  # n·T², up to which the inner products stay in the CPU's cache
+_MAX_COPIED = 2**22  # elements that may be copied to change their dtype or layout
 
 
 @dataclass
-class _Waiting:
-    """Vectors (n,) of one type and device."""
+class _PartialNorms:
+    """Partial results of shape (n,), all of one dtype and device."""
 
     layers: list[tuple[Call, Tensor, Tensor]] = field(default_factory=list)  # the norms of inputs and backprops
     norms: dict[str, Tensor] = field(default_factory=dict)
@@ -27,66 +31,72 @@ class _Waiting:
 
 
 class ExampleNorms:
-    """Amid a pass the caches are cold, and each small operation is dear. So what all layers have in common waits
-    for `finish`, and is done for all at once.
+    """Call `add` or `add_only_use` during the pass, then `finish`, which batches the last steps over all layers.
 
-    With `rough`, a bias on sequences is taken for a weight whose input is 1. That spares a pass over its backprops,
-    but loses twice the digits where they cancel."""
+    With `rough`, the bias of a Linear layer on sequences reuses the weight's inner products. That saves a pass over the
+    backprops, but loses twice as many digits when they cancel.
+    """
 
     def __init__(self, rough: bool = False) -> None:
-        self.arrived: list[str] = []  # the parameters, in the order of the pass
+        self.arrived: list[str] = []  # parameter names, in the order of the backward pass
         self._rough = rough
-        self._waiting: dict[Hashable, _Waiting] = defaultdict(_Waiting)
+        self._partial: dict[Hashable, _PartialNorms] = defaultdict(_PartialNorms)
 
     def add(self, name: str, rows: Rows) -> None:
-        self._waiting[rows.device, rows.dtype].squares[name] = rows.sq_norms()
+        self._partial[rows.device, rows.dtype].squares[name] = rows.sq_norms()
         self.arrived.append(name)
 
     def add_only_use(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> bool:
-        """For a call that is the only use of its parameters. Returns whether it is of a kind that needs no rows."""
+        """Takes the norms directly from a call that is its parameters' only use. False if the caller must use `add`.
+
+        `inputs` and `backprops` are (n, features) or (n, T, features).
+        """
         if inputs is None or call.owners or inputs.layout != torch.strided or inputs.shape[:-1] != backprops.shape[:-1]:
             return False
         if not call.names.keys() <= _OWN_PARAMETERS:  # as after pruning or `weight_norm`
             return False
         dtype, linear = working_dtype(backprops.dtype), is_linear(call.rule)
-        waiting = self._waiting[inputs.device, dtype]
+        partial = self._partial[inputs.device, dtype]
         if linear and inputs.ndim == 2:
             of_inputs = torch.linalg.vector_norm(inputs, dim=1, dtype=dtype)
-            waiting.layers.append((call, of_inputs, torch.linalg.vector_norm(backprops, dim=1, dtype=dtype)))
+            partial.layers.append((call, of_inputs, torch.linalg.vector_norm(backprops, dim=1, dtype=dtype)))
         elif inputs.ndim == 3 and linear and "weight" in call.names and _are_short(inputs, backprops, dtype):
             with without_autocast(inputs.device):
-                self._add_sequences(waiting, call.names, inputs.to(dtype), backprops.to(dtype))
+                self._add_sequences(partial, call.names, inputs.to(dtype), backprops.to(dtype))
         elif inputs.ndim == 3 and is_layer_norm(call.rule) and call.axes == 2:
             with without_autocast(inputs.device):
                 for local, name in call.names.items():
                     parts = backprops if local == "bias" else layer_normalised(call.layer, inputs).mul_(backprops)
-                    waiting.norms[name] = _norms_of_sums(parts, dtype)
+                    partial.norms[name] = _norms_of_sums(parts, dtype)
         else:
             return False
         self.arrived += call.names.values()
         return True
 
-    def _add_sequences(self, waiting: _Waiting, names: Mapping[str, str], inputs: Tensor, backprops: Tensor) -> None:
-        paired, squares = dict(names), waiting.squares
+    def _add_sequences(
+        self, partial: _PartialNorms, names: Mapping[str, str], inputs: Tensor, backprops: Tensor
+    ) -> None:
+        """‖Σ_t b_t ⊗ a_t‖² = Σ_ts ⟨b_t, b_s⟩⟨a_t, a_s⟩, for inputs a and backprops b of shape (n, T, features)."""
+        paired, squares = dict(names), partial.squares
         if "bias" in paired and not self._rough:
-            waiting.norms[paired.pop("bias")] = _norms_of_sums(backprops, backprops.dtype)
+            partial.norms[paired.pop("bias")] = _norms_of_sums(backprops, backprops.dtype)
         for of_backprops, of_inputs in pairs.own_pairs(backprops, inputs, lambda a, b: torch.bmm(a, b.mT)):
             for local, name in paired.items():
                 part = (of_backprops if local == "bias" else of_inputs.mul_(of_backprops)).sum((1, 2))
                 squares[name] = squares[name].add_(part) if name in squares else part
 
     def finish(self) -> Iterator[tuple[list[str | None], Tensor]]:
-        """Names, with a row (n,) for each. A row whose name is None belongs to no parameter."""
-        for waiting in self._waiting.values():
-            calls, inputs, backprops = zip(*waiting.layers, strict=True) if waiting.layers else ((), (), ())
-            if norms := (*inputs, *backprops, *waiting.norms.values()):
+        """Yields k parameter names and their squared norms, (k, n). Ignore the rows whose name is None."""
+        for partial in self._partial.values():
+            calls, inputs, backprops = zip(*partial.layers, strict=True) if partial.layers else ((), (), ())
+            if norms := (*inputs, *backprops, *partial.norms.values()):
                 squares = torch.stack(norms).square_()
                 if count := len(calls):
                     squares[:count].mul_(squares[count : 2 * count])
                 names = [call.names.get(local) for local in ("weight", "bias") for call in calls]
-                yield [*names, *waiting.norms], squares
-            if waiting.squares:  # pairs that cancel can leave a rounding error below zero
-                yield [*waiting.squares], torch.stack([*waiting.squares.values()]).clamp_min_(0)
+                yield [*names, *partial.norms], squares
+            if partial.squares:  # pairs that cancel can leave a rounding error below zero
+                yield [*partial.squares], torch.stack([*partial.squares.values()]).clamp_min_(0)
 
 
 def _norms_of_sums(sequences: Tensor, dtype: torch.dtype) -> Tensor:
@@ -94,7 +104,7 @@ def _norms_of_sums(sequences: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _are_short(inputs: Tensor, backprops: Tensor, dtype: torch.dtype) -> bool:
-    """Whether the pairs of positions are less work than the rows, and need little memory."""
+    """Whether the T × T inner products of positions cost less than forming the gradients, and need little memory."""
     (examples, length, before), after = inputs.shape, backprops.shape[2]
     copied = sum(side.numel() for side in (inputs, backprops) if side.dtype != dtype or 1 not in side.stride()[1:])
-    return length * (before + after) < before * after and examples * length**2 <= _MOST_PAIRS and copied <= _MOST_COPIED
+    return length * (before + after) < before * after and examples * length**2 <= _MAX_PAIRS and copied <= _MAX_COPIED

@@ -1,7 +1,7 @@
-"""One rule for each layer kind: from a call's input and backprops to its parameters' rows.
+"""The layer rules: each computes per-example gradients from a layer's input and backprops.
 
-Both arguments have the examples on their first axis. A rule returns nothing for a call that it
-cannot handle, such as one without a batch axis; those parameters then take the general route.
+Both tensors have the examples on their first axis. A rule returns `{}` for a call that it cannot handle, such as one
+without a batch axis. Those parameters then take the general route.
 """
 
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def _hugging_face_rule(kind: type) -> Rule | None:
 
 
 def position_axes(rule: Rule, layer: nn.Module, rank: int) -> int:
-    """How many leading axes of an output of this rank the layer treats apart."""
+    """How many leading axes of an output with `rank` axes the layer processes independently: 2 for (n, T, features)."""
     if rule is _layer_norm:
         return rank - len(layer.normalized_shape)  # type: ignore[arg-type]
     return rank - 1 if rule in (_linear, _transposed_linear, _embedding, _scaled_norm) else min(rank, 1)
@@ -87,7 +87,7 @@ def is_layer_norm(rule: Rule) -> bool:
 
 
 def may_mix_examples(layer: nn.Module) -> bool:
-    """In some mode."""
+    """Whether `mixes_examples` can be true of this layer type, in some mode or with some option."""
     return isinstance(layer, _torch.BatchNorm | nn.Embedding | nn.EmbeddingBag)
 
 
@@ -103,7 +103,7 @@ def mixes_examples(layer: nn.Module) -> str | None:
 
 
 def as_term(value: Any, examples: int, size: int) -> DenseTerm | OuterTerm:
-    """What a rule returned for one parameter, as a term."""
+    """Converts what a rule returned for a parameter of `size` elements into a term of `Rows`."""
     if isinstance(value, DenseTerm | OuterTerm):
         return value
     if isinstance(value, Tensor) and value.shape[:1] == (examples,) and value.numel() == examples * size:
@@ -116,10 +116,12 @@ def as_term(value: Any, examples: int, size: int) -> DenseTerm | OuterTerm:
 
 
 def _over_last_axes(values: Tensor, size: int) -> DenseTerm:
+    """The gradient of a parameter on the last axes: `values` (n, ..., size), summed over the middle axes."""
     return DenseTerm(values.reshape(1, len(values), -1, size).mT)
 
 
 def _over_channels(values: Tensor) -> DenseTerm:
+    """The gradient of a per-channel parameter: `values` (n, channels, ...), summed over the last axes."""
     return DenseTerm(values.reshape(1, *values.shape[:2], -1))
 
 
@@ -137,6 +139,7 @@ def _linear(layer: nn.Module, inputs: Tensor, backprops: Tensor) -> dict[str, An
 
 
 def _transposed_linear(layer: nn.Module, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:
+    """Hugging Face's `Conv1D`: a Linear layer whose weight is (in_features, out_features)."""
     terms = _linear(layer, inputs, backprops)
     return terms and terms | {"weight": replace(terms["weight"], transposed=True)}
 
@@ -152,10 +155,12 @@ def _embedding(layer: nn.Embedding, inputs: Tensor, backprops: Tensor) -> dict[s
 
 
 def _grouped(layer: Any, images: Tensor) -> Factor:
+    """`images` (n, channels, ...) as a factor, with the channels split into the convolution's groups."""
     return Factor(images.unflatten(1, (layer.groups, -1))[None], position_axes=images.ndim - 2)
 
 
 def _patches(layer: Any, images: Tensor, positions: torch.Size) -> Factor:
+    """The patches of `images` that the kernel covers at each of the output's `positions`, as `unfold` gives them."""
     ends = _torch.convolution_padding(layer)
     padding = tuple(ends[::-2])
     if any(ends) and (layer.padding_mode != "zeros" or ends[::2] != ends[1::2]):
@@ -205,6 +210,7 @@ def layer_normalised(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _scaled_norm(layer: Any, inputs: Tensor, backprops: Tensor) -> dict[str, Any]:
+    """Hugging Face's RMSNorm variants, whose normalised input is found by running the layer at two weights."""
     weight = _torch.own_parameters(layer).get("weight")
     if weight is None or inputs.ndim < 2 or weight.shape != backprops.shape[-1:]:
         return {}

@@ -1,4 +1,4 @@
-"""One tapped forward pass, and the rows of any cotangent through it."""
+"""One forward pass with taps, from which any cotangent can be backpropagated into per-example rows."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ from torch import Tensor
 from curv._budget import Budget
 from curv._capture.diagnosis import not_finite
 from curv._capture.example_norms import ExampleNorms
-from curv._capture.general import GeneralRoute
+from curv._capture.general_route import GeneralRoute
 from curv._capture.survey import Survey
 from curv._capture.taps import Call, Receiver, Taps
 from curv._rows import DenseTerm, Rows, Term, coarsest, working_dtype
@@ -28,7 +28,10 @@ def _keep(name: str, rows: Rows) -> Any:
 
 
 class TappedPass:
-    """`general` holds the parameters that take the general route; the pass adds those that it finds."""
+    """Runs the forward pass on construction, and keeps its graph for any number of backward passes.
+
+    `general` is the caller's set of parameters that take the general route. The pass adds those that it finds.
+    """
 
     def __init__(self, workload: Workload, batch: Batch, taps: Taps, general: set[str], budget: Budget) -> None:
         self.workload, self.taps, self.general, self._budget = workload, taps, general, budget
@@ -58,9 +61,14 @@ class TappedPass:
         extra: Mapping[str, Tensor] = {},
         finite: bool = True,
     ) -> dict[str, T]:
-        """One stack of rows for each parameter in `names`, by default all: example i's part of `cotangent`
-        times its Jacobian, plus `extra`. `reduce` gets each as soon as it is complete, so that it can be
-        freed; `watch` sees every call. NaN and infinity are refused, unless `finite` leaves that to the caller."""
+        """For each parameter in `names` (default: all), n rows: example i's part of `cotangent` times its Jacobian.
+
+        Args:
+            reduce: Called with each parameter's rows as soon as they are complete. Only its result is kept.
+            watch: Called with the input and backprops of every layer call.
+            extra: (n, P) tensors to add to the rows, by parameter.
+            finite: Whether to raise on NaN and infinity in the fast route. If False, the caller must check.
+        """
         totals: list[tuple[str, Any]] = []
 
         def see(call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
@@ -71,34 +79,34 @@ class TappedPass:
 
         results = self.fast_rows(cotangent, reduce, names, see if finite else watch, extra)
         self._require_all_finite(totals)
-        if slow := self._remaining(names, results):
-            sizes = [self.workload.parameters[name].numel() for name in slow]
+        if general := self._remaining(names, results):
+            sizes = [self.workload.parameters[name].numel() for name in general]
             self._budget.require(
-                self.size * sum(sizes) * self._rows_of(slow[0]).dtype.itemsize,
-                f"The dense rows of the parameters that take the general route, such as `{slow[0]}`,",
+                self.size * sum(sizes) * self._rows_of(general[0]).dtype.itemsize,
+                f"The dense rows of the parameters that take the general route, such as `{general[0]}`,",
                 "Use smaller batches, or leave those parameters out with `params`",
             )
-            dense = [self._rows_of(name).dense() for name in slow]
-            for index, row in enumerate(self._general_rows(cotangent, slow, extra)):
+            dense = [self._rows_of(name).dense() for name in general]
+            for index, row in enumerate(self._general_rows(cotangent, general, extra)):
                 for values, part in zip(dense, row, strict=True):
                     values[index] = part
-            self._require_all_finite([(name, values.sum()) for name, values in zip(slow, dense, strict=True)])
-            for name, values in zip(slow, dense, strict=True):
+            self._require_all_finite([(name, values.sum()) for name, values in zip(general, dense, strict=True)])
+            for name, values in zip(general, dense, strict=True):
                 results[name] = reduce(name, self._rows_of(name, [DenseTerm(values[None, :, :, None])]))
         return self._in_order(results)
 
     def sq_norms(
         self, cotangent: Cotangent, extra: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
     ) -> dict[str, Tensor]:
-        """The squared norms of those rows, (n,), without keeping any. Those that are `known` are passed on."""
+        """The squared norms (n,) of what `rows` would return, without keeping rows. Those in `known` are reused."""
         norms, fast = dict(known), ExampleNorms()
         self.fast_rows(cotangent, fast.add, self._remaining(None, known), extra=extra, shortcut=fast.add_only_use)
         found = {name: row for names, squares in fast.finish() for name, row in zip(names, squares, strict=True)}
         for name in fast.arrived:  # so that an error names the layer in which a NaN began
             norms[name] = found[name].to(working_dtype(self.workload.parameters[name].dtype), copy=True)
-        if slow := self._remaining(None, norms):
-            each = [[part.square().sum() for part in row] for row in self._general_rows(cotangent, slow, extra)]
-            norms |= {name: torch.stack(values) for name, *values in zip(slow, *each, strict=True)}
+        if general := self._remaining(None, norms):
+            each = [[part.square().sum() for part in row] for row in self._general_rows(cotangent, general, extra)]
+            norms |= {name: torch.stack(values) for name, *values in zip(general, *each, strict=True)}
         return self._finite_in_order(norms)
 
     def gradient_rows(
@@ -112,12 +120,13 @@ class TappedPass:
         return self.rows(cotangent, reduce, watch=watch, extra=penalties)
 
     def gradient_sq_norms(self) -> dict[str, Tensor]:
+        """The squared norms (n,) of the per-example gradients, from the self-check where it computed them."""
         if len(self.checked_sq_norms) < len(self.workload.parameters):
             return self.sq_norms(*self.gradient(), known=self.checked_sq_norms)
         return self._finite_in_order(self.checked_sq_norms)
 
     def gradient(self) -> tuple[Cotangent, dict[str, Tensor]]:
-        """The cotangent of the per-example gradients, and the rows that penalties add to them."""
+        """The cotangent that gives the per-example gradients, and the (n, P) rows that weight penalties add."""
         with self.taps.active():
             cotangent, penalties = (
                 self.objective.cotangent(),
@@ -134,12 +143,14 @@ class TappedPass:
         extra: Mapping[str, Tensor] = {},
         shortcut: Callable[[Call, Tensor | None, Tensor], bool] | None = None,
     ) -> dict[str, T]:
-        """As `rows`, for the parameters that the layer rules cover, in the order of the backward pass.
+        """Like `rows`, but only for the parameters on the fast route, and in the order of the backward pass.
 
-        `shortcut` is offered each call that is the only use of its parameters. Those that it takes get no rows."""
+        `shortcut` is called for each layer call that is its parameters' only use. If it returns True, no rows are made
+        for them.
+        """
         wanted = set(self.workload.parameters if names is None else names)
-        calls, (cotangent, boost) = self.survey.sites, self._boosted(cotangent)
-        awaited = self.survey.uses.copy()
+        calls, (cotangent, loss_scale) = self.survey.sites, self._loss_scaled(cotangent)
+        calls_left = self.survey.uses.copy()
         only_uses = self.survey.only_uses(wanted - extra.keys()) if shortcut else ()
         terms: dict[str, list[Term]] = defaultdict(list)
         for name, values in extra.items():
@@ -151,8 +162,8 @@ class TappedPass:
             results[name] = reduce(name, self._rows_of(name, terms.pop(name, ())))
 
         def receive(call: Call, inputs: Tensor | None, backprops: Tensor) -> None:
-            if boost != 1:
-                backprops = backprops.to(working_dtype(backprops.dtype)) / boost
+            if loss_scale != 1:
+                backprops = backprops.to(working_dtype(backprops.dtype)) / loss_scale
             if watch:
                 watch(call, inputs, backprops)
             chosen = [name for name in call.names.values() if name in wanted and name not in self.general]
@@ -165,11 +176,11 @@ class TappedPass:
                     self.general.add(name)
                     continue
                 terms[name].append(given[name])
-                awaited[name] -= 1
-                if not awaited[name]:
+                calls_left[name] -= 1
+                if not calls_left[name]:
                     finish(name)
 
-        if any(name in wanted and name not in self.general for name in awaited) or (calls and watch):
+        if any(name in wanted and name not in self.general for name in calls_left) or (calls and watch):
             with self.taps.active(receive):
                 self.cut.pull(cotangent, [self.taps.token])
         for name in self._remaining(wanted, results):
@@ -177,21 +188,21 @@ class TappedPass:
                 finish(name)
         return results
 
-    def _boosted(self, cotangent: Cotangent) -> tuple[Cotangent, float]:
-        """The cotangent times a power of two that keeps it from underflowing in float16, and that factor."""
+    def _loss_scaled(self, cotangent: Cotangent) -> tuple[Cotangent, float]:
+        """Loss scaling for float16: the cotangent times a power of two that prevents underflow, and that factor."""
         if self.precision != torch.float16:
             return cotangent, 1
         largest = max((float(part.abs().max()) for part in cotangent if part.numel()), default=0)
-        boost = 2.0 ** max(0, -2 - math.frexp(largest)[1])
-        return [part.to(working_dtype(part.dtype)) * boost for part in cotangent], boost
+        loss_scale = 2.0 ** max(0, -2 - math.frexp(largest)[1])
+        return [part.to(working_dtype(part.dtype)) * loss_scale for part in cotangent], loss_scale
 
     def _general_rows(
         self, cotangent: Cotangent, names: list[str], extra: Mapping[str, Tensor]
     ) -> Iterator[list[Tensor]]:
         parameters = [self.workload.parameters[name] for name in names]
-        cotangent, boost = self._boosted(cotangent)
+        cotangent, loss_scale = self._loss_scaled(cotangent)
         for index, row in enumerate(self._general_route.gradients(cotangent, parameters, self.taps.active())):
-            row = [part.to(working_dtype(part.dtype)) / boost for part in row]
+            row = [part.to(working_dtype(part.dtype)) / loss_scale for part in row]
             yield [part + extra[name][index] if name in extra else part for name, part in zip(names, row, strict=True)]
 
     def _rows_of(self, name: str, terms: Sequence[Term] = ()) -> Rows:
@@ -208,7 +219,7 @@ class TappedPass:
         return self._in_order(norms)
 
     def _require_all_finite(self, named: list[tuple[str, Tensor]]) -> None:
-        """In one wait for the device. The error names the first that is not."""
+        """Checks all tensors with one device sync. The error names the first that has NaN or infinity."""
         if named and not torch.cat([values.flatten() for _, values in named]).isfinite().all():
             for name, values in named:
                 self.require_finite(name, values)

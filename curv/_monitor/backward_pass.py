@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from curv._capture.check import add_up
 from curv._capture.example_norms import ExampleNorms
+from curv._capture.rule_check import add_up
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
 from curv._monitor.gradient_norms import gradient_norms, shortened

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from curv._budget import Budget
 from curv._capture import Capture, TappedPass
-from curv._capture.interaction import by_example, is_reproduced, pieces_can_tell
+from curv._capture.interaction_check import by_example, is_reproduced, pieces_can_tell
 from curv._errors import attempt
 from curv._graph import graph
 from curv._planning.additive import may_add_up

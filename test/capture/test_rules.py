@@ -12,7 +12,7 @@ from loop import Net, assert_matches, normal
 from torch import nn
 
 import curv
-from curv._capture import check, rules
+from curv._capture import rule_check, rules
 from curv._rows import conv_patches
 
 
@@ -70,7 +70,7 @@ def test_the_sketched_check_passes_a_convolutions_rule_and_no_other_gradient(cas
     layer, inputs = case[0].double(), case[1]
     if is_hooked:
         layer.weight.register_hook(lambda gradient: 1.001 * gradient)
-    with mock.patch.object(check, "_SKETCHED_ABOVE", 0):
+    with mock.patch.object(rule_check, "_SKETCHED_ABOVE", 0):
         report = curv.analyze(layer, (inputs, normal(*layer(inputs).shape)), F.mse_loss, samples=1)
     assert report["weight"].route == ("general" if is_hooked else "fast")
 

@@ -36,7 +36,7 @@ def problem(classes):
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("as_step", [False, True])
 def test_exact_and_sampled_rows(name, as_step, monkeypatch):
-    monkeypatch.setattr("curv._capture.roots.any_loss._MAX_DENSE_OUTPUTS", 10)
+    monkeypatch.setattr("curv._capture.roots.autograd_root._MAX_DENSE_OUTPUTS", 10)
     (model, batch), loss = problem(5), LOSSES[name]
     form = {"training_step": lambda batch: loss(model(batch[0]), batch[1])} if as_step else {"loss": loss}
     expected = oracle.gauss_newton(model, batch, loss)

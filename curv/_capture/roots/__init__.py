@@ -1,4 +1,7 @@
-"""Square roots of the loss's Hessian: cotangents v with Σ vvᵀ = ∇²ℓᵢ for each example."""
+"""Square roots of the loss's Hessian in the model's outputs: cotangents v with Σ vvᵀ = ∇²ℓᵢ for each example.
+
+Backpropagating them gives the rows of V, where VᵀV is the Gauss-Newton Hessian.
+"""
 
 from collections.abc import Mapping
 
@@ -6,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from curv._capture.roots.any_loss import AutogradRoot
-from curv._capture.roots.base import Root, pull_back
-from curv._capture.roots.softmax import likelihood_root, softmax_root
+from curv._capture.roots.autograd_root import AutogradRoot
+from curv._capture.roots.cross_entropy import likelihood_root, softmax_root
+from curv._capture.roots.root import Root, pull_back
 from curv._errors import CurvError
 from curv._graph import graph
 from curv._graph.last_operations import ends_nonlinearly
@@ -18,12 +21,12 @@ from curv._workload.objective import USE_HESSIAN
 
 __all__ = ["DEFAULT_SAMPLES", "MAX_EXACT_ROWS", "Root", "root_of"]
 
-MAX_EXACT_ROWS = 100  # for each example; above it, `auto` samples
+MAX_EXACT_ROWS = 100  # above this many root rows per example, `method="auto"` samples labels
 DEFAULT_SAMPLES = 4
 
 
 def root_of(objective: Objective, parameters: Mapping[str, Tensor]) -> Root:
-    """The root, or a refusal if the loss has no Gauss-Newton Hessian for these parameters."""
+    """The loss's root, in closed form where there is one. Raises if the loss has no Gauss-Newton Hessian."""
     objective.require_outer_loss(parameters)
     _require_visible_curvature(objective)
     if root := softmax_root(objective) or likelihood_root(objective):
@@ -38,7 +41,7 @@ def root_of(objective: Objective, parameters: Mapping[str, Tensor]) -> Root:
 
 
 def _require_visible_curvature(objective: Objective) -> None:
-    """A fused loss computes its gradient in the forward pass, so to autograd it looks linear."""
+    """Raises for a fused loss that computes its gradient in the forward pass, and so looks linear to autograd."""
     for node in filter(graph.is_foreign, graph.walk([graph.edge_of(objective.value)], stop=objective.edges)):
         inputs = [edge for edge in node.next_functions if edge[0]]
         seed = torch.ones(shape_of(node), dtype=dtype_of(node), device=objective.value.device)

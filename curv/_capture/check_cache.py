@@ -1,4 +1,8 @@
-"""What the self-check has found, kept from one call to the next for as long as nothing that it depends on changes."""
+"""Caches the self-check's result between calls, so that a training loop pays for it once.
+
+The key describes all that the result depends on: the modules, their hooks and settings, the loss's code, the batch's
+shapes, and the operations that the pass ran.
+"""
 
 import inspect
 import weakref
@@ -19,28 +23,31 @@ from curv._torch import gradient_hooks, hooks_on, hooks_on_all_modules, is_shard
 from curv._tree import tensors_in
 from curv._workload import Workload
 
-_MOST = 64  # verdicts for one model
+_MAX_RESULTS = 64  # cached for one model
+_MAX_ITEMS = 64  # longer containers are not described item by item
 _DEPTH = 3
 _PLAIN = bool, int, float, str, type(None), torch.dtype
 
 
-class Verdict(NamedTuple):
-    general: frozenset[str]
+class SelfCheckResult(NamedTuple):
+    """What the self-check found for one key."""
+
+    general: frozenset[str]  # the parameters that take the general route
     layouts: tuple[Owners | None, ...] | None  # one for each call; None if they must be found for each batch
 
 
-# Weak throughout, so that it keeps no model alive, and a new object is never taken for a dead one.
-_verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]]" = weakref.WeakKeyDictionary()
+# Keys hold weak references, so the cache keeps no model alive and cannot confuse a new object with a freed one.
+_results: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, SelfCheckResult]]" = weakref.WeakKeyDictionary()
 
 
-class Verdicts:
-    """Made while the model is as the user left it, without curv's hooks."""
+class SelfCheckCache:
+    """One model's cached results. Create it before curv adds its hooks, since hooks are part of the key."""
 
     def __init__(self, workload: Workload, check: bool) -> None:
-        self._known = _verdicts.setdefault(workload.model, {})
+        self._known = _results.setdefault(workload.model, {})
         gates: list[Tensor] = []
         modules = [
-            (_module(module, _DEPTH, gates), (rule := rule_for(module)) and weakref.ref(rule))
+            (_describe_module(module, _DEPTH, gates), (rule := rule_for(module)) and weakref.ref(rule))
             for module in workload.model.modules()
         ]
         parameters = [
@@ -48,7 +55,7 @@ class Verdicts:
             for name, value in workload.parameters.items()
         ]
         loss = workload.given_step if workload.loss_function is None else workload.loss_function
-        code = tuple(_described(each, _DEPTH + 1, gates) for each in (loss, *hooks_on_all_modules()))
+        code = tuple(_describe(each, _DEPTH + 1, gates) for each in (loss, *hooks_on_all_modules()))
         self._setting = (
             tuple(modules),
             tuple(parameters),
@@ -68,19 +75,19 @@ class Verdicts:
         ran = tapped.survey.structure, tapped.objective.kinds, tapped.deterministic
         return self._setting, shapes, calls, trace, ran
 
-    def get(self, tapped: TappedPass) -> Verdict | None:
+    def get(self, tapped: TappedPass) -> SelfCheckResult | None:
         return self._known.get(self._key(tapped))
 
-    def add(self, tapped: TappedPass, verdict: Verdict) -> None:
-        if tapped.trace.orders:
+    def add(self, tapped: TappedPass, result: SelfCheckResult) -> None:
+        if tapped.trace.orders:  # a sort may move the examples of one batch and not of another
             return
-        if len(self._known) >= _MOST:
+        if len(self._known) >= _MAX_RESULTS:
             del self._known[next(iter(self._known))]
-        self._known[self._key(tapped)] = verdict
+        self._known[self._key(tapped)] = result
 
 
 def _zeros_in(gates: Iterable[Tensor]) -> Hashable:
-    """Where they are zero: a factor of zero hides what it multiplies from the check, until it changes."""
+    """A hash of which elements are zero. A zero factor hides code from the check, so the key must change with it."""
     alike = defaultdict(list)
     for gate in {id(gate): gate for gate in gates}.values():
         if gate.layout == torch.strided and not (gate.is_meta or gate.is_quantized or is_sharded(gate)):
@@ -88,22 +95,23 @@ def _zeros_in(gates: Iterable[Tensor]) -> Hashable:
     return tuple(hash((torch.cat(each) == 0).cpu().numpy().tobytes()) for each in alike.values())
 
 
-def _module(module: nn.Module, depth: int, gates: list[Tensor]) -> Any:
-    public = [(name, _described(value, depth - 1, gates)) for name, value in vars(module).items() if name[0] != "_"]
-    hooks = [_described(hook, depth - 1, gates) for hook in hooks_on(module)]
+def _describe_module(module: nn.Module, depth: int, gates: list[Tensor]) -> Any:
+    """The part of the key for one module: its identity, `forward`, public attributes and hooks."""
+    public = [(name, _describe(value, depth - 1, gates)) for name, value in vars(module).items() if name[0] != "_"]
+    hooks = [_describe(hook, depth - 1, gates) for hook in hooks_on(module)]
     for table in own_parameters(module), own_buffers(module):
         own = (value for name, value in table.items() if value is not None and name != "bias")
         gates += (value for value in own if not nn.parameter.is_lazy(value) and value.numel() in (1, *value.shape))
-    # A loss of torch's own is no more than its options, and is often made anew for each call.
+    # A torch loss module is often created for each call, so it is identified by its type and options.
     identity = type(module) if type(module).__module__ == nn.MSELoss.__module__ else weakref.ref(module)
-    code = _described(inspect.getattr_static(type(module), "forward"), 0, gates)
+    code = _describe(inspect.getattr_static(type(module), "forward"), 0, gates)
     return identity, code, *public, *hooks
 
 
-def _described(value: Any, depth: int, gates: list[Tensor]) -> Any:
-    """Equal for two values that are the same code with the same settings. A tensor is data, and counts by its shape.
+def _describe(value: Any, depth: int, gates: list[Tensor]) -> Any:
+    """A hashable description of `value`, followed `depth` levels deep. A tensor is described by its shape alone.
 
-    Those that may switch a part of the code off are added to `gates`: single numbers, and a module's own vectors.
+    Tensors that could switch code off by being zero are appended to `gates`: scalars, and a module's own vectors.
     """
     if isinstance(value, _PLAIN):
         return value
@@ -113,11 +121,11 @@ def _described(value: Any, depth: int, gates: list[Tensor]) -> Any:
         return value.shape
     if depth:
         if isinstance(value, nn.Module):
-            return _module(value, depth, gates)
+            return _describe_module(value, depth, gates)
         if (parts := _parts(value)) is not None:
-            return getattr(value, "__code__", type(value)), *(_described(part, depth - 1, gates) for part in parts)
+            return getattr(value, "__code__", type(value)), *(_describe(part, depth - 1, gates) for part in parts)
     fields = getattr(value, "__dict__", {}) if depth and not isinstance(value, ModuleType | type) else {}
-    inside = [_described(field, depth - 1, gates) for field in fields.values()]
+    inside = [_describe(field, depth - 1, gates) for field in fields.values()]
     if type(value).__weakrefoffset__ and isinstance(value, Hashable):
         with attempt():  # a field of it may have no hash
             hash(reference := weakref.ref(value))
@@ -126,6 +134,7 @@ def _described(value: Any, depth: int, gates: list[Tensor]) -> Any:
 
 
 def _parts(value: Any) -> list[Any] | None:
+    """The values that a function, method, partial or small container refers to. None for anything else."""
     if isinstance(value, FunctionType):
         cells = []
         for cell in value.__closure__ or ():
@@ -137,6 +146,6 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.__func__, value.__self__]
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, tuple | list | Mapping) and len(value) <= _MOST:
+    if isinstance(value, tuple | list | Mapping) and len(value) <= _MAX_ITEMS:
         return list(value.values() if isinstance(value, Mapping) else value)
     return None

@@ -1,6 +1,7 @@
 """The self-check that examples do not interact, in the model or in the loss.
 
-The graph shows no interaction through a detached value, nor before the first trained layer, so this reruns the model.
+It reruns the model on altered batches. The autograd graph would miss an interaction through a detached value, or before
+the first trained layer.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from curv._capture.diagnosis import watch_modules
-from curv._capture.general import agree, flat_gradients
+from curv._capture.general_route import agree, flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError, InteractionError, attempt
 from curv._graph import graph
@@ -29,11 +30,11 @@ from curv._workload.pooling import PIECES
 
 
 class CoupledLoss(InteractionError):
-    """The model treats the examples apart, and the loss does not."""
+    """The examples are independent in the model, but interact in the loss."""
 
 
 def require_independence(tapped: TappedPass) -> None:
-    """An example's outputs, and the loss's gradients at them, must not depend on which others are in the batch."""
+    """Raises if an example's outputs, or the loss's gradient at them, depend on the other examples in the batch."""
     batch, tested = tapped.evaluation.batch, False
     if batch.sources or not batch.is_packed:
         may_cut = tapped.size >= 2 * PIECES and not batch.sources
@@ -41,9 +42,9 @@ def require_independence(tapped: TappedPass) -> None:
             return
         error = None
         with attempt():  # the user's code may not take the altered batch
-            error = _interaction(tapped, assume_shared=False)
+            error = _find_interaction(tapped, assume_shared=False)
             tested = True
-            error = error and _interaction(tapped, assume_shared=True) and error
+            error = error and _find_interaction(tapped, assume_shared=True) and error
         if error:
             raise error
     if not tested:
@@ -57,7 +58,10 @@ def require_independence(tapped: TappedPass) -> None:
 
 
 def _packed_inputs_interact(tapped: TappedPass) -> bool:
-    """Tries the largest input that goes through a layer row by row, or else the rows that an embedding looks up."""
+    """The check for a batch that cannot be indexed, such as packed graphs.
+
+    It alters the largest input that a layer processes row by row, or else an embedding's output.
+    """
     workload, batch = tapped.workload, tapped.evaluation.batch
     # A table that all examples share, or an adjacency matrix, does not go through a layer row by row.
     positions = {call.output_shape[:-1] for call in tapped.survey.calls}
@@ -74,7 +78,7 @@ def _packed_inputs_interact(tapped: TappedPass) -> bool:
 
 
 def _embedded_inputs_interact(tapped: TappedPass) -> bool:
-    """Integers cannot be scaled, so this takes the largest output of an embedding for the input."""
+    """Integers cannot be scaled, so this alters the largest output of an embedding instead."""
     workload = tapped.workload
     embeddings = [module for module in workload.model.modules() if isinstance(module, nn.Embedding)]
     outputs: list[Tensor] = []
@@ -99,7 +103,10 @@ def _embedded_inputs_interact(tapped: TappedPass) -> bool:
 
 
 def _rows_interact(tapped: TappedPass, main: Tensor, rerun: Callable[[Tensor], Objective], may_be_shared: bool) -> bool:
-    """Finds the example of each row of `main` by its gradient, and scales the rows of half of the examples."""
+    """Scales the rows of `main` for half of the examples, and tests whether the others' outputs change.
+
+    Each row's example is found by backpropagation. `rerun` evaluates the batch with other values for `main`.
+    """
     workload, batch = tapped.workload, tapped.evaluation.batch
 
     def shapes_in(objective: Objective) -> list[tuple[int, ...]]:
@@ -130,9 +137,11 @@ def _rows_interact(tapped: TappedPass, main: Tensor, rerun: Callable[[Tensor], O
 
 
 def has_shared_output(tapped: TappedPass) -> bool:
-    """An output that all examples share, such as a returned parameter, can be as long as the batch by chance.
+    """Whether an output that all examples share, such as a returned parameter, has the batch's length by chance.
 
-    On a few examples it no longer is, and the workload then takes its loss as a training step."""
+    It reruns a batch of another size. If that shows such an output, the workload switches to treating model and loss as
+    one training step, and the caller must repeat the pass.
+    """
     workload, evaluation = tapped.workload, tapped.evaluation
     if len(tapped.outputs) < 2 or not workload.by_outputs or evaluation.batch.is_packed:
         return False
@@ -142,51 +151,55 @@ def has_shared_output(tapped: TappedPass) -> bool:
     return not workload.by_outputs
 
 
-def hiding_parameters(tapped: TappedPass) -> list[Tensor]:
-    """A weight or gate of zero hides from the outputs what lies before it, but not from its own gradient."""
+def zero_weights(tapped: TappedPass) -> list[Tensor]:
+    """The all-zero weights and gates. An interaction before one shows in its gradient, but not in the outputs."""
     named = {name: value for name, value in tapped.workload.parameters.items() if not name.endswith("bias")}
     starts = torch.stack([value.detach()[(0,) * value.ndim] == 0 for value in named.values()]).tolist() if named else []
     return [value for value, zero in zip(named.values(), starts, strict=True) if zero and not value.any()]
 
 
 def _loss_may_couple(tapped: TappedPass) -> bool:
-    """In a training step the targets are altered too, which changes the divisors; there the graph has told."""
+    """Whether the loss's gradient must be compared too.
+
+    Not for a known loss of torch's, nor for a training step, whose graph has been checked already and whose divisors
+    change with the altered targets.
+    """
     return tapped.workload.training_step is None and not named_by_call(tapped.objective)
 
 
 def pieces_can_tell(tapped: TappedPass) -> bool:
     """Whether pieces that give the same prove anything. They do not with random draws, or behind a weight of zero."""
-    return tapped.deterministic and not hiding_parameters(tapped)
+    return tapped.deterministic and not zero_weights(tapped)
 
 
-def by_example(objective: Objective, with_slopes: bool) -> list[Tensor]:
-    """The outputs, and the gradients of the loss at those, with a row for each example."""
-    slopes = zip(objective.output_owners, objective.gradient(), strict=True) if with_slopes else ()
-    share = objective.weight / objective.size if with_slopes else 1
+def by_example(objective: Objective, with_gradients: bool) -> list[Tensor]:
+    """The outputs as (n, -1) matrices, followed by the loss's gradients at them if `with_gradients`."""
+    slopes = zip(objective.output_owners, objective.gradient(), strict=True) if with_gradients else ()
+    share = objective.weight / objective.size if with_gradients else 1
     return objective.outputs_by_example() + [owners.flat(slope) * share for owners, slope in slopes]
 
 
-def is_reproduced(piece: Objective, expected: Sequence[Tensor], precision: torch.dtype, with_slopes: bool) -> bool:
-    """`expected` holds the piece's rows of the whole batch's `by_example`."""
+def is_reproduced(piece: Objective, expected: Sequence[Tensor], precision: torch.dtype, with_gradients: bool) -> bool:
+    """Whether a piece gives `expected`: its rows of the whole batch's `by_example`."""
     if not piece.value.isfinite().all():  # as where a mean divides by its count of targets, and it has none
         return False
-    return all(agree(*pair, precision) for pair in zip(by_example(piece, with_slopes), expected, strict=True))
+    return all(agree(*pair, precision) for pair in zip(by_example(piece, with_gradients), expected, strict=True))
 
 
 def _same_in_pieces(tapped: TappedPass) -> bool:
-    """It costs one forward pass in all, with one spare graph at a time."""
-    workload, batch, with_slopes = tapped.workload, tapped.evaluation.batch, _loss_may_couple(tapped)
-    skips_loss = workload.by_outputs and not with_slopes and len(tapped.outputs) == 1
+    """Whether interleaved pieces of the batch reproduce its outputs. This quick test costs one forward pass."""
+    workload, batch, with_gradients = tapped.workload, tapped.evaluation.batch, _loss_may_couple(tapped)
+    skips_loss = workload.by_outputs and not with_gradients and len(tapped.outputs) == 1
     with tapped.taps.active():
-        whole = by_example(tapped.objective, with_slopes)
+        whole = by_example(tapped.objective, with_gradients)
 
     def is_same(span: slice) -> bool:
         nonlocal skips_loss
         piece, expected = batch.select(span), [rows[span] for rows in whole]
         if skips_loss and len(outputs := workload.model_outputs(piece)) == 1:
             return agree(Owners(piece.size).flat(outputs[0]), expected[0], tapped.precision)
-        skips_loss = False  # only it tells which of several outputs counts
-        return is_reproduced(workload.evaluate(piece).objective, expected, tapped.precision, with_slopes)
+        skips_loss = False  # only the loss shows which of several outputs are used
+        return is_reproduced(workload.evaluate(piece).objective, expected, tapped.precision, with_gradients)
 
     with attempt(), tapped.evaluation.random_state.replayed():
         return bool(whole) and all(is_same(slice(start, None, PIECES)) for start in range(PIECES))
@@ -194,16 +207,17 @@ def _same_in_pieces(tapped: TappedPass) -> bool:
 
 
 def _may_be_shared(tensor: Tensor, size: int) -> bool:
-    """An attention mask or position ids, for a sequence that is as long as the batch."""
+    """Whether it may be an attention mask or position ids, for a sequence whose length equals the batch size."""
     return tensor.shape == (size, size) or (tensor.shape == (size,) and tensor.tolist() == list(range(size)))
 
 
 def _by_source(batch: Batch) -> tuple[Tensor, ...]:
+    """The example indices of each data source in the batch."""
     return torch.arange(batch.size, device="cpu").split(batch.sources or batch.size)
 
 
 def _halves(batch: Batch) -> list[Tensor]:
-    """The first, the second, and every other example, with at least one of each source."""
+    """Indices of the first half, the second half, and every other example. Each has examples of every source."""
     halves = [
         [half if len(half) else source for half in (*source.tensor_split(2), source[1::2])]
         for source in _by_source(batch)
@@ -212,7 +226,7 @@ def _halves(batch: Batch) -> list[Tensor]:
 
 
 def _with_others_replaced(batch: Batch, kept: Tensor, assume_shared: bool) -> Batch:
-    """The examples in `kept` stay, and copies of them take the other places. All targets stay."""
+    """Replaces the inputs of the examples that are not in `kept` by copies of those that are. Targets stay."""
     index = []
     for source in _by_source(batch):
         own = kept[torch.isin(kept, source)]
@@ -226,6 +240,7 @@ def _with_others_replaced(batch: Batch, kept: Tensor, assume_shared: bool) -> Ba
 
 
 def _unchanged(after: Tensor, before: Tensor, owners: tuple[Owners, Owners], kept: Tensor, tapped: TappedPass) -> bool:
+    """Whether the `kept` examples have the same values in both tensors, ignoring a difference in padding."""
     if after.ndim == before.ndim and owners[1].axis_in(before.shape) is not None:  # padding may shrink
         common = tuple(slice(min(sizes)) for sizes in zip(after.shape, before.shape, strict=True))
         after, before = after[common], before[common]
@@ -236,43 +251,49 @@ def _unchanged(after: Tensor, before: Tensor, owners: tuple[Owners, Owners], kep
 
 
 def _same_gradients(tapped: TappedPass, objective: Objective, kept: Tensor) -> bool:
-    """Whether the kept examples' gradients of the hiding parameters stay."""
-    hiding, cut = hiding_parameters(tapped), tapped.cut
-    if not hiding or objective.cut.shapes != cut.shapes:
+    """Whether the kept examples have the same gradients for the all-zero weights in both passes."""
+    zeros, cut = zero_weights(tapped), tapped.cut
+    if not zeros or objective.cut.shapes != cut.shapes:
         return True
     seeds = cut.weighted(cut.random(), torch.zeros(tapped.size, device="cpu").index_fill(0, kept, 1))
-    after = flat_gradients(objective.cut, seeds, hiding)
+    after = flat_gradients(objective.cut, seeds, zeros)
     with tapped.taps.active():
-        before = flat_gradients(cut, seeds, hiding)
+        before = flat_gradients(cut, seeds, zeros)
     # As one vector, since a single parameter's gradient can be all rounding.
     return agree(torch.cat(after), torch.cat(before), tapped.precision)
 
 
-def _interaction(tapped: TappedPass, assume_shared: bool) -> CurvError | None:
-    """Replace half of the examples, which keeps the shapes and so the random draws."""
-    with_slopes = _loss_may_couple(tapped)
+def _find_interaction(tapped: TappedPass, assume_shared: bool) -> CurvError | None:
+    """Replaces half of the examples, and returns an error if the others' results change.
+
+    The shapes stay the same, and so do the dropout masks. `assume_shared` leaves inputs that `_may_be_shared` as they
+    are.
+    """
+    with_gradients = _loss_may_couple(tapped)
     with tapped.taps.active():
-        slopes = tapped.objective.gradient() if with_slopes else []
+        slopes = tapped.objective.gradient() if with_gradients else []
     for kept in _halves(tapped.evaluation.batch):
         batch = _with_others_replaced(tapped.evaluation.batch, kept, assume_shared)
         objective = tapped.workload.replay(tapped.evaluation, batch)
         owners = list(zip(objective.output_owners, tapped.objective.output_owners, strict=True))
         outputs = zip(objective.outputs, tapped.outputs, owners, strict=True)
         if not (all(_unchanged(*each, kept, tapped) for each in outputs) and _same_gradients(tapped, objective, kept)):
-            return _blame_model(tapped, batch, kept)
+            return _error_naming_module(tapped, batch, kept)
         outputs = (
-            zip(objective.gradient(), slopes, owners, strict=True) if with_slopes else zip((), (), (), strict=True)
+            zip(objective.gradient(), slopes, owners, strict=True) if with_gradients else zip((), (), (), strict=True)
         )
         if not all(_unchanged(*each, kept, tapped) for each in outputs):
             return CoupledLoss(
                 "The loss couples the examples: its gradient for one depends on the outputs of others, as in "
                 f"contrastive, Dice and root-mean-square losses. Compute it for each example apart. {USE_HESSIAN}"
             )
-        del objective, outputs  # one spare graph at a time
+        del objective, outputs  # free this graph before the next is built
     return None
 
 
-def _blame_model(tapped: TappedPass, changed: Batch, kept: Tensor) -> CurvError:
+def _error_naming_module(tapped: TappedPass, changed: Batch, kept: Tensor) -> CurvError:
+    """An error that names the first module whose output for the `kept` examples differs on the `changed` batch."""
+
     def record(batch: Batch) -> list[tuple[str, list[Tensor]]]:
         seen: list[Any] = []
         watch_modules(
@@ -283,8 +304,8 @@ def _blame_model(tapped: TappedPass, changed: Batch, kept: Tensor) -> CurvError:
         )
         return seen
 
-    def separate(after: Tensor, before: Tensor) -> bool:
-        """Inside the model the examples can lie along any axis, also merged with another."""
+    def kept_agree(after: Tensor, before: Tensor) -> bool:
+        """Whether the kept examples agree along some axis. The batch may be on any, or flattened with another."""
         if after.shape != before.shape or not before.ndim or agree(after, before, tapped.precision):
             return True
         for axis in (axis for axis, size in enumerate(before.shape) if size % tapped.size == 0):
@@ -302,7 +323,7 @@ def _blame_model(tapped: TappedPass, changed: Batch, kept: Tensor) -> CurvError:
                 "be checked. Draw from torch's global generator and keep state in buffers, or pass `check=False`."
             )
     pairs = zip(original, record(changed), strict=False)
-    culprits = (name for (name, before), (_, after) in pairs if not all(map(separate, after, before)))
+    culprits = (name for (name, before), (_, after) in pairs if not all(map(kept_agree, after, before)))
     return InteractionError(
         f"The examples interact, first in the output of {next(culprits, describe('', tapped.workload.model))}: it "
         "changes for one example when others are replaced, so per-example gradients are undefined. Make it treat "

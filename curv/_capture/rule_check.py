@@ -1,4 +1,4 @@
-"""The self-check: that the layer rules agree with autograd."""
+"""The self-check of the layer rules: a weighted sum of their rows must equal autograd's gradient."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from curv._capture.diagnosis import watch_modules
-from curv._capture.general import flat_gradients
+from curv._capture.general_route import flat_gradients
 from curv._capture.tapped_pass import TappedPass
 from curv._errors import CurvError
 from curv._rows import DenseTerm, OuterTerm, Rows, is_half, tolerance
@@ -17,16 +17,17 @@ from curv._workload.parameters import describe
 
 # Distinct for up to eight examples, and exact in floating point, so that both passes round alike.
 _WEIGHTS = 1, -0.5, 2, -1, 0.5, -2, 0.25, -0.25
-_SKETCHED_ABOVE = 2**14  # multiplications for one example's row
-_FAINTEST = 2.0**24  # beyond this factor from 1, the squares of an example's backprops may leave float32's range
+_SKETCHED_ABOVE = 2**14  # above this many multiplications per row, the error is estimated from a sketch
+_MAX_SCALE = 2.0**24  # beyond this factor from 1, the squares of an example's backprops may leave float32's range
 
 
 def add_up(
     rows: Rows, weights: Tensor, gradient: Tensor, precision: torch.dtype, total: Tensor | None = None
 ) -> bool | None:
-    """Whether the rows, each times its weight, add up to `gradient`. None if all is zero, or not finite.
+    """Whether `weights @ rows` equals `gradient` up to rounding. None if both are zero, or not finite.
 
-    `total` is their sum, if it is known already."""
+    `weights` is (n,), and `gradient` has P elements. `total` is `weights @ rows`, if it is already known.
+    """
     outer, weights = [term for term in rows.terms if isinstance(term, OuterTerm)], weights.to(rows.dtype)
     work = rows.size * sum(term.positions for term in outer)
     if total is None and len(outer) == len(rows.terms) and work > _SKETCHED_ABOVE and outer[0].layout[0] == 1:
@@ -37,13 +38,16 @@ def add_up(
     # Autograd adds up a convolution's bias gradient pixel by pixel, so its own error grows with their number.
     summands = sum(term.values.shape[-1] for term in rows.terms if isinstance(term, DenseTerm)) * rows.examples
     slack = max(tolerance(precision), tolerance(rows.dtype) * summands**0.5 / 8)
-    if not error < slack * scale:  # a true gradient can be zero, as that of attention's key bias is; the mass cannot
+    if not error < slack * scale:  # the true gradient can be zero (attention's key bias), so also allow for rounding
         scale += float((rows.mass @ weights.square()).sqrt())
     return error <= slack * scale if 0 < scale < torch.inf else None
 
 
 def _sketched_error(rows: Rows, weights: Tensor, gradient: Tensor) -> Tensor:
-    """‖EV‖² for a few random directions V estimates ‖E‖², and spares forming the rows' sum."""
+    """Estimates ‖E‖² for E = `gradient` − `weights @ rows` as ‖EV‖², with a few random directions V.
+
+    That avoids forming the sum of the rows. `gradient` is the weight's gradient as a matrix.
+    """
     directions = sketching_directions(gradient.shape[1], rows.device, rows.dtype)
     error = gradient.to(rows.dtype) @ directions
     for chunk in rows.chunks():
@@ -55,13 +59,14 @@ def _sketched_error(rows: Rows, weights: Tensor, gradient: Tensor) -> Tensor:
     return sq_norm(error)
 
 
-def row_verdicts(
+def rules_match_autograd(
     tapped: TappedPass, names: Collection[str], distinct: bool, with_norms: bool = False
 ) -> dict[str, bool | None]:
-    """Whether a randomly weighted sum of each parameter's rows is what autograd gives for that weighting.
+    """For each parameter in `names`, whether its rule agrees with autograd. None if all its rows are zero.
 
-    An unweighted sum would be right even with a wrong batch axis. With `distinct`, no two examples share a weight.
-    `with_norms` checks the gradient's own rows where they show as much as random ones, and keeps their norms.
+    Each example gets its own weight, because the plain sum of the rows is right even with a wrong batch axis. The
+    weights repeat after eight examples unless `distinct`. With `with_norms`, the loss's gradient replaces the random
+    cotangent where it can, and the rows' norms are stored in `tapped.checked_sq_norms`.
     """
     chosen = {name: value for name, value in tapped.workload.parameters.items() if name in names}
     if not chosen:
@@ -70,28 +75,28 @@ def row_verdicts(
     weights = torch.tensor(_WEIGHTS, device="cpu")[order % len(_WEIGHTS)]
     if distinct:
         weights = weights * (1 + order // len(_WEIGHTS) * len(_WEIGHTS) / tapped.size)
-    telling = _telling_gradient(tapped) if with_norms else None
-    cotangent, levelling = telling or (tapped.cut.random(), 1)
-    weights = weights.to(tapped.workload.device, tapped.precision) * levelling
+    own_gradient = _gradient_for_check(tapped) if with_norms else None
+    cotangent, equalising = own_gradient or (tapped.cut.random(), 1)
+    weights = weights.to(tapped.workload.device, tapped.precision) * equalising
     with tapped.taps.active():
         gradients = flat_gradients(tapped.cut, tapped.cut.weighted(cotangent, weights), list(chosen.values()))
     expected, norms = dict(zip(chosen, gradients, strict=True)), {}
     del gradients
 
-    def judge(name: str, rows: Rows) -> bool | None:
+    def matches(name: str, rows: Rows) -> bool | None:
         total = None
-        if telling:
+        if own_gradient:
             norms[name], total = _norms_and_total(rows, weights)
         return add_up(rows, weights, expected.pop(name), tapped.precision, total)
 
-    verdicts = tapped.fast_rows(cotangent, judge, chosen)
-    if False not in verdicts.values():
+    results = tapped.fast_rows(cotangent, matches, chosen)
+    if False not in results.values():
         tapped.checked_sq_norms = norms
-    return verdicts
+    return results
 
 
 def _norms_and_total(rows: Rows, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The squared norms of one stack; and its weighted sum, where they write the rows out anyway."""
+    """The rows' squared norms (n,), and `weights @ rows` (P,) if computing the norms formed the rows densely."""
     total, left = None, weights.to(rows.dtype)
 
     def add(written: Tensor) -> None:
@@ -102,11 +107,12 @@ def _norms_and_total(rows: Rows, weights: Tensor) -> tuple[Tensor, Tensor | None
     return rows.sq_norms(add), total
 
 
-def _telling_gradient(tapped: TappedPass) -> tuple[Cotangent, Tensor] | None:
-    """The gradient's cotangent if it reaches all that a random one would, and factors that level its examples.
+def _gradient_for_check(tapped: TappedPass) -> tuple[Cotangent, Tensor] | None:
+    """The loss's cotangent, and factors (n,) that bring each example's part to a similar size.
 
-    Without those, a fault could hide in an example that the model already fits. They are powers of 16, which leave
-    the `_WEIGHTS` distinct."""
+    None if the cotangent has a zero, which could hide a fault. So could an example with a tiny gradient, without the
+    factors. They are powers of 16, so their products with `_WEIGHTS` stay distinct.
+    """
     if len(tapped.cut.edges) > 1 or is_half(tapped.precision):
         return None
     cotangent, penalties = tapped.gradient()
@@ -114,13 +120,13 @@ def _telling_gradient(tapped: TappedPass) -> tuple[Cotangent, Tensor] | None:
     if penalties or not magnitudes.numel():
         return None
     largest = magnitudes.amax(1)
-    if not ((magnitudes.amin(1) > 0) & (largest > 1 / _FAINTEST) & (largest < _FAINTEST)).all():
+    if not ((magnitudes.amin(1) > 0) & (largest > 1 / _MAX_SCALE) & (largest < _MAX_SCALE)).all():
         return None
     return cotangent, largest.log2().div_(4).round_().mul_(-4).exp2_().to(tapped.precision)
 
 
-def require_visible(tapped: TappedPass) -> None:
-    """A parameter that the graph does not reach is unused, unless a custom Function hides its use."""
+def require_no_hidden_parameters(tapped: TappedPass) -> None:
+    """Raises if a parameter looks unused only because its layer runs inside a custom autograd Function."""
     unused = {id(value): name for name, value in tapped.workload.parameters.items() if name not in tapped.used}
 
     def see(name: str, module: nn.Module, outputs: list[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""The root of any convex loss, from Hessian-vector products."""
+"""The root of any convex loss, from Hessian-vector products with respect to the model's outputs."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -6,8 +6,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from curv._capture.roots.base import Root, not_convex, pull_back
-from curv._capture.roots.mixture import SoftmaxPart, softmax_parts
+from curv._capture.roots.root import Root, not_convex, pull_back
+from curv._capture.roots.softmax_parts import SoftmaxPart, softmax_parts
 from curv._errors import CurvError, from_signal_handler, is_out_of_memory
 from curv._graph import graph
 from curv._rows import coarsest, working_dtype
@@ -18,8 +18,11 @@ _MAX_DENSE_OUTPUTS = 2048
 
 
 class AutogradRoot(Root):
-    """Two products if the Hessian is diagonal, else one for each output. Where those are too many, the parts that
-    come from softmaxes are taken in closed form, and the rest must be diagonal."""
+    """A diagonal Hessian takes two products. Any other is formed with one product per output, and decomposed.
+
+    Above `_MAX_DENSE_OUTPUTS` outputs per example, the softmax terms are taken in closed form and the rest must be
+    diagonal.
+    """
 
     def __init__(self, objective: Objective) -> None:
         super().__init__(objective)
@@ -51,7 +54,7 @@ class AutogradRoot(Root):
         self._lengths = curvatures.clamp_min(0).sqrt()
 
     def _diagonal(self) -> Tensor | None:
-        """The Hessian without its softmax parts, if that is diagonal."""
+        """The diagonal (n, outputs) of the Hessian minus its softmax terms. None if that matrix is not diagonal."""
         ones = torch.ones_like(self._gradient)
         direction = (torch.rand(ones.shape, generator=torch.Generator().manual_seed(0), device="cpu") + 1).to(ones)
         curvatures, product = self._product(ones), self._product(direction)
@@ -74,6 +77,7 @@ class AutogradRoot(Root):
         return [owners.unflat(part, output.shape) for owners, part, output in each]
 
     def _product(self, vectors: Tensor) -> Tensor:
+        """Each example's Hessian times its row of `vectors`, (n, outputs)."""
         if not graph.reaches(graph.edge_of(self._gradient), self._objective.edges):
             return torch.zeros_like(vectors)
         try:
@@ -84,6 +88,7 @@ class AutogradRoot(Root):
             raise CurvError(f"Curvature needs the loss's second derivative: {error}") from error
 
     def _combined(self, coefficients: Tensor) -> Tensor:
+        """Each example's rows of the root, summed with `coefficients`: (n, outputs)."""
         rows = self._lengths * coefficients
         return rows if self._bases is None else (self._bases @ rows[..., None])[..., 0]
 
@@ -111,6 +116,6 @@ class AutogradRoot(Root):
 
 
 def _has_positions(shape: torch.Size, examples: int) -> bool:
-    """Whether more than one axis is left beside the examples'. One that was flattened with them counts."""
+    """Whether an output has more than one axis besides the batch's, as (n, T, classes) and (n·T, classes) do."""
     long_axes = sum(length > 1 for length in shape)
     return long_axes - (examples > 1 and examples in shape[:2]) > 1

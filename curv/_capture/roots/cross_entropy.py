@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from curv._capture.roots.base import Root, not_convex, pull_back
+from curv._capture.roots.root import Root, not_convex, pull_back
 from curv._graph import graph
 from curv._graph.cut import Cotangent
 from curv._rows import working_dtype
@@ -17,7 +17,11 @@ _CACHED = 2**19  # logits in a chunk that should stay in the CPU's cache
 
 
 class SoftmaxRoot(Root):
-    """Cross-entropy: s·(diag p − ppᵀ) at each position, in closed form with c − 1 rows."""
+    """The root of s·(diag p − ppᵀ) at each position, with c − 1 rows for c classes.
+
+    `logits` is (N, c, ...), and `scales` holds s for each position. `in_order` says that the positions are grouped by
+    example, in batch order.
+    """
 
     def __init__(self, objective: Objective, logits: Tensor, scales: Tensor, in_order: bool) -> None:
         super().__init__(objective)
@@ -29,6 +33,7 @@ class SoftmaxRoot(Root):
         self.per_position = positions > 1
 
     def _probabilities(self) -> Tensor:
+        """(positions, c)."""
         return self._logits.detach().movedim(1, -1).softmax(-1, self._scales.dtype).flatten(0, -2)
 
     @cached_property
@@ -37,7 +42,7 @@ class SoftmaxRoot(Root):
         objective, positions = self._objective, len(self._scales)
         if self._in_order:
             return torch.arange(positions, device=self._scales.device) // (positions // objective.size)
-        # The loss has sliced or permuted the output. Push the bits of the example's index through that map.
+        # The loss has sliced or permuted the output. Send each bit of the example's index through that map.
         seed = torch.zeros_like(self._logits, requires_grad=True)
         pulled = pull_back(objective, self._logits, seed, create_graph=True)
         owners = torch.zeros_like(self._scales, dtype=torch.long)
@@ -52,7 +57,7 @@ class SoftmaxRoot(Root):
 
     @cached_property
     def _slots(self) -> Tensor:
-        """Each position's rank among those of its example that count; -1 for the others."""
+        """Each position's index among its example's positions with a nonzero scale, or -1 if its scale is zero."""
         active = self._scales.nonzero()[:, 0]
         owners, order = self._owners[active].sort(stable=True)
         slots = torch.full_like(self._owners, -1)
@@ -68,23 +73,23 @@ class SoftmaxRoot(Root):
         return pull_back(self._objective, self._logits, rows.view(shape).movedim(-1, 1).to(self._logits.dtype))
 
     def exact(self) -> Iterator[Cotangent]:
-        # diag p − ppᵀ = √p (I − uuᵀ) √p with u = √p. The reflection that takes u to the last axis has
-        # a basis of u's complement in its other rows.
+        # diag p − ppᵀ = √p (I − uuᵀ) √p with u = √p. The Householder reflection that maps u to the last
+        # axis has an orthonormal basis of u's complement in its other rows.
         roots = self._probabilities().sqrt_()
-        mirror = roots.clone()
-        mirror[:, -1] += 1
-        mirror = mirror * roots / mirror[:, -1:]
+        reflection = roots.clone()
+        reflection[:, -1] += 1
+        reflection = reflection * roots / reflection[:, -1:]
         for slot in range(self._draws):
             scales = (self._scales * (self._slots == slot)).sqrt()
             for index in range(roots.shape[1] - 1):
                 lengths = scales * roots[:, index]
-                rows = mirror * -lengths[:, None]
+                rows = reflection * -lengths[:, None]
                 rows[:, index] += lengths
                 yield self._to_outputs(rows)
 
     @cached_property
     def _for_draws(self) -> tuple[Tensor, Tensor]:
-        """The probabilities in the logits' precision, and their running sums in the widest."""
+        """The probabilities in the logits' working dtype, and their cumulative sums in the scales' dtype."""
         probabilities = self._probabilities()
         return probabilities.to(working_dtype(self._logits.dtype), copy=True), probabilities.cumsum_(1)
 
@@ -92,7 +97,7 @@ class SoftmaxRoot(Root):
         probabilities, sums = self._for_draws
         drawn = uniforms[self._owners, self._slots].to(sums)[:, None]
         labels = torch.searchsorted(sums, drawn, right=True).clamp_max(sums.shape[1] - 1)
-        # 1 − p of a likely label would cancel in the logits' precision.
+        # Sum the other classes' probabilities, since 1 − p loses its digits when p is near 1.
         others = sums[:, -1:] - sums.gather(1, labels) + sums.gather(1, (labels - 1).clamp_min(0)) * (labels > 0)
         lengths = (self._scales * share).sqrt()[:, None]
         rows = probabilities * lengths.to(probabilities)

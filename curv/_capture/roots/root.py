@@ -1,4 +1,4 @@
-"""What all roots share."""
+"""The interface of a Hessian root, and helpers for its implementations."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,7 +15,9 @@ from curv._workload.objective import USE_HESSIAN, Objective
 
 
 class Root(ABC):
-    count: int  # exact rows for each example, judging by shapes
+    """Cotangents v with Σ vvᵀ = ∇²ℓᵢ. Each holds one row for every example, in the shape of the model's outputs."""
+
+    count: int  # rows per example in the exact root, including those of ignored targets
     per_position: bool  # whether the loss has a term for each position of a sequence or image
 
     def __init__(self, objective: Objective) -> None:
@@ -23,18 +25,22 @@ class Root(ABC):
 
     @abstractmethod
     def exact(self) -> Iterator[Cotangent]:
-        """Every row of the root."""
+        """Yields all rows of the root, one cotangent at a time."""
 
     @abstractmethod
     def _draw(self, uniforms: Tensor, share: float) -> Cotangent:
-        """One random row, from (n, `_draws`) uniform numbers. Its expected outer product is `share` of the Hessian."""
+        """One random row v with E[vvᵀ] = `share` · ∇²ℓᵢ, from uniform numbers of shape (n, `_draws`)."""
 
     @property
     def _draws(self) -> int:
+        """How many uniform numbers one example needs for one random row."""
         return self.count
 
     def sampled(self, samples: int, seed: int, first_example: int = 0, scale: float = 1) -> Iterator[Cotangent]:
-        """Random rows for `scale` times the Hessian. Each example has its own stream, so batch cuts change none."""
+        """Yields `samples` random rows whose outer products sum to `scale` times the Hessian, in expectation.
+
+        Each example's generator is seeded by its index in the data, so the split into batches does not matter.
+        """
         indices = range(first_example, first_example + self._objective.size)
         device = self._objective.value.device
         for sample in range(samples):
@@ -53,7 +59,7 @@ def not_convex() -> CurvError:
 def pull_back(
     objective: Objective, inner: Tensor | GradientEdge, seed: Tensor, create_graph: bool = False
 ) -> list[Tensor]:
-    """From a tensor inside the loss to the outputs."""
+    """Backpropagates `seed` from `inner`, a tensor inside the loss, to the model's outputs."""
     with objective.outputs_apart():
         found = torch.autograd.grad(inner, objective.points, seed, True, create_graph, allow_unused=True)
     pairs = zip(found, objective.outputs, strict=True)

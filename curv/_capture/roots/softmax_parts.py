@@ -1,7 +1,7 @@
-"""The Hessian of a loss's softmaxes, for outputs too wide to form it: distillation and z-loss on a vocabulary.
+"""The closed-form Hessian of a loss's softmax terms, for distillation and z-loss over a large vocabulary.
 
-Such a loss is curved only through log-sum-exps. At one position, with p the softmax of the logits over a temperature,
-each adds a (diag p − ppᵀ) + b ppᵀ: a is the loss's slope in the log-sum-exp, and b its curvature there.
+Such a loss has curvature only through log-sum-exps. At one position, with p = softmax(logits / temperature), each
+contributes a (diag p − ppᵀ) + b ppᵀ, where a and b are the loss's first and second derivatives in the log-sum-exp.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from curv._capture.roots.base import not_convex, pull_back
+from curv._capture.roots.root import not_convex, pull_back
 from curv._graph import graph
 from curv._rows import working_dtype
 from curv._torch import backward_of, saved_axes, saved_by
@@ -20,7 +20,11 @@ from curv._workload import Objective
 
 @dataclass
 class SoftmaxPart:
-    """It takes and returns (examples, the output's numbers). With `classes_first`, the positions run fastest."""
+    """The Hessian of one softmax over the model's output number `output`.
+
+    Its methods take and return that output flattened to (n, -1). `classes_first` says that the output is (n, classes,
+    positions) and not (n, positions, classes).
+    """
 
     output: int
     classes_first: bool
@@ -68,7 +72,10 @@ class SoftmaxPart:
         return self._flat((p * along).scatter_add_(2, labels, -lengths))
 
     def absorb(self, other: "SoftmaxPart") -> bool:
-        """Add `other` if it has the same softmax. A z-loss's slope can be negative where a cross-entropy's makes up."""
+        """Merges `other` into this part if both have the same softmax, and returns whether it did.
+
+        A z-loss's `a` can be negative, so only its sum with the cross-entropy's has a root.
+        """
         mine, theirs = self.probabilities, other.probabilities
         if (self.output, mine.shape) != (other.output, theirs.shape):
             return False
@@ -81,7 +88,7 @@ class SoftmaxPart:
 
 
 def softmax_parts(objective: Objective, slack: float) -> list[SoftmaxPart]:
-    """They are read off the graph, and hold only if the caller finds that they explain the Hessian's products."""
+    """Finds the softmax terms in the loss's graph. The caller must verify them against Hessian-vector products."""
     parts: list[SoftmaxPart] = []
     for node in graph.walk([graph.edge_of(objective.curved_total)], stop=objective.edges):
         if graph.kind_of(node) in graph.kinds("LogSoftmax", "Logsumexp") and graph.reaches((node, 0), objective.edges):
@@ -96,6 +103,7 @@ def softmax_parts(objective: Objective, slack: float) -> list[SoftmaxPart]:
 
 
 def _parts_of(objective: Objective, node: graph.Node) -> Iterator[SoftmaxPart]:
+    """The parts that a `log_softmax` or `logsumexp` node contributes, one for each output that feeds it."""
     result, axis = GradientEdge(node, 0), saved_axes(node)[0]
     (slopes,) = torch.autograd.grad(objective.curved_total, result, create_graph=True)
     if graph.kind_of(node) == "LogSoftmaxBackward0":
@@ -114,11 +122,12 @@ def _parts_of(objective: Objective, node: graph.Node) -> Iterator[SoftmaxPart]:
         if pulled[0][index].any() and (output.shape[1:2] == (classes,) or not classes_first):
             flat = (owners.flat(each[index]).to(working_dtype(each[index].dtype)) for each in pulled)
             scaled, slope, curvature = (_by_position(rows, classes, classes_first) for rows in flat)
-            # The way back multiplies by the inverse temperature, which the Hessian has twice.
+            # Backpropagation multiplied by 1 / temperature once, and the Hessian needs its square.
             factor = scaled.sum(2, keepdim=True)
             weights = (rows.sum(2, keepdim=True) * factor for rows in (slope, curvature))
             yield SoftmaxPart(index, classes_first, scaled / factor.where(factor != 0, 1), *weights)
 
 
 def _by_position(rows: Tensor, classes: int, classes_first: bool) -> Tensor:
+    """From (n, -1) to (n, positions, classes)."""
     return rows.unflatten(1, (classes, -1)).mT if classes_first else rows.unflatten(1, (-1, classes))
