@@ -30,6 +30,14 @@ def _copied(container: Any) -> Any:
     return twin
 
 
+def _overwrite(current: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Makes `current` equal to `saved` without emptying it, as another thread may be reading it."""
+    current |= saved
+    if len(current) > len(saved):
+        for name in current.keys() - saved.keys():
+            del current[name]
+
+
 class ModelState:
     """What the user's code may change: the buffers, attributes and parameters of the model and of the `outside`
     modules, and the other tensors and variables there. That code must run within `undo_log.recording()`."""
@@ -92,17 +100,18 @@ class ModelState:
 
     def _reset(self, stand_in: Callable[[Tensor | None], Tensor | None]) -> None:
         for table, members in self._tables:
+            if not (table or members):
+                continue
             if len(table) != len(members) or any(map(operator.is_not, table.values(), members.values())):
                 table.clear()
                 table.update(members)
         for module, attributes, buffers in self._modules:
-            for name in vars(module).keys() - attributes.keys():
-                del vars(module)[name]
-            vars(module).update(attributes)
-            for name in set(_torch.own_buffers(module).keys()) - buffers.keys():
-                del _torch.own_buffers(module)[name]
-            for name, buffer in buffers.items():
-                _torch.own_buffers(module)[name] = stand_in(buffer)
+            _overwrite(vars(module), attributes)
+            if (table := _torch.own_buffers(module)) or buffers:
+                for name in set(table.keys()) - buffers.keys():
+                    del table[name]
+                for name, buffer in buffers.items():
+                    table[name] = stand_in(buffer)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from curv._state.variables import PLAIN_TYPES, Slots, Variables, entries
 
 _MOST_OBJECTS, _LONGEST_CONTAINER = 50_000, 5_000  # more than this is data, not state
 _LONGEST_NESTED = 64  # in a longer container, only the entries themselves are looked at, to keep a call quick
+_MAPPINGS = dict, OrderedDict, defaultdict
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -63,7 +64,7 @@ class Reachable:
         if issubclass(kind, nn.Module):
             self.modules.append(value)
             own = [item for name, item in vars(value).items() if name not in _OF_EVERY_MODULE]
-            return *value.children(), *(item for item in own if not (issubclass(type(item), dict) and not item)), kind
+            return *value.children(), *[item for item in own if type(item) not in _MAPPINGS or item], kind
         if kind in GENERATORS or kind is np.ndarray:
             (self.arrays if kind is np.ndarray else self.generators).append(value)
             return ()
@@ -92,7 +93,7 @@ class Reachable:
         items = list(islice(entries(container), _LONGEST_CONTAINER + 1))
         if len(items) > _LONGEST_CONTAINER:
             return ()
-        if type(container) in (dict, OrderedDict, defaultdict, list, deque):
+        if type(container) in (*_MAPPINGS, list, deque):
             self.variables.append(Variables(container, in_hook=self._in_hook))
         if len(items) <= _LONGEST_NESTED or self._in_hook:
             return items
