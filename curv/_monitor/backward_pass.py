@@ -13,9 +13,9 @@ from curv._capture.rule_check import add_up
 from curv._capture.survey import Survey
 from curv._capture.taps import Call
 from curv._monitor.gradient_norms import gradient_norms, shortened
+from curv._monitor.planner import PassPlan
 from curv._monitor.preconditioned import Preconditioned
-from curv._monitor.tally import Sums
-from curv._monitor.trust import Plan
+from curv._monitor.step_norms import Sums
 from curv._optimizers import Divisor
 from curv._rows import Rows, Term, coarsest
 from curv._rows.norms import squares_of
@@ -31,7 +31,7 @@ class BackwardPass:
     def __init__(
         self,
         survey: Survey,
-        plan: Plan,
+        plan: PassPlan,
         divisors: Mapping[str, Divisor],
         excess: float,
         needs_gradients: bool,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from curv import _torch
-from curv._monitor.tally import Sums
+from curv._monitor.step_norms import Sums
 from curv._monitor.wrappers import local_sq_norm
 from curv._rows import is_half
 from curv._rows.norms import MAX_SINGLE_SUM, chunk_norms, sq_norm

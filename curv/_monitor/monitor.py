@@ -16,14 +16,14 @@ from curv import _torch
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
 from curv._logs.tags import estimate_tags
+from curv._monitor.barrier import LongBarrier
 from curv._monitor.checkpoint import MonitorState
 from curv._monitor.log import MonitorLog, parameter_tags
+from curv._monitor.planner import Planner
 from curv._monitor.probe import MonitorProbe
 from curv._monitor.sharpness_log import SharpnessLog
 from curv._monitor.step import NOT_FINITE, Unusable, measure
 from curv._monitor.time_share import DEFAULT_SHARE, PLANNED, Overhead, Period, Schedule
-from curv._monitor.trust import Trust
-from curv._monitor.waiting_room import WaitingRoom
 from curv._monitor.watch import Watch
 from curv._monitor.window import Window
 from curv._monitor.wrappers import require_watchable, reshard
@@ -102,11 +102,11 @@ class Monitor:
         self._conditions()  # refuses another model's optimizer now, not in the middle of a backward pass
         self._probe = None if probe is None else MonitorProbe(_torch.unwrap(model), probe)
         self._every, self._analyze_every = every, analyze_every
-        self._waiting_room = WaitingRoom(self._ranks, needed=bool(analyze_every))
+        self._barrier = LongBarrier(self._ranks, needed=bool(analyze_every))
         self._sharpness = SharpnessLog(optimizer, scaler, self._ranks)
         self._overhead = Overhead() if "auto" in kinds.values() else None
         self._state = MonitorState(list(self._parameters), not plain, Window(int(window)))
-        self._trust, self._trouble = Trust(self._ranks.count), "no step has been measured yet"
+        self._planner, self._trouble = Planner(self._ranks.count), "no step has been measured yet"
         self._label = "total" if params is None else "subset"
         self._eager = eager
         self._watch: Watch | None = None  # while a step is measured
@@ -184,7 +184,7 @@ class Monitor:
                     self._finish_step(step)
             if self._probe and self._analyze_every and step % self._analyze_every == 0:
                 self._probe.analyze(step, self._log, list(self._parameters), self._optimizer)
-                self._waiting_room.wait()
+                self._barrier.wait()
         except BaseException:
             self._unhook()
             raise
@@ -209,7 +209,7 @@ class Monitor:
             if self._unlogged:
                 self._log.scalars(self._unlogged[-1], lambda: parameter_tags(self.per_parameter))
             self._log.write(lambda run: run.close())
-            self._waiting_room.close()
+            self._barrier.close()
 
     def __enter__(self) -> "Monitor":
         return self
@@ -282,7 +282,7 @@ class Monitor:
             self._hooked = Watch(
                 self._model,
                 self._parameters,
-                self._trust,
+                self._planner,
                 self._conditions,
                 by_hand=self._by_hand,
                 eager=self._eager,
@@ -316,7 +316,7 @@ class Monitor:
     def _measure(self, step: int, watch: Watch) -> None:
         if self._probe and not self._probe.checked:
             with self._ranks.together():
-                self._probe.check(list(self._parameters), self._trust)
+                self._probe.check(list(self._parameters), self._planner)
         state = self._state
         try:
             measurement = measure(self._ranks.gather(watch.reading()), watch.sharded)
@@ -349,5 +349,5 @@ class Monitor:
 
 def _identities(model: nn.Module) -> list[tuple[int, bool]]:
     """What the choice of parameters depends on, and much quicker to find."""
-    tables = (_torch.own_parameters(module).values() for module in model.modules())
+    tables = [_torch.own_parameters(module).values() for module in _torch.modules_in(model)]
     return [(id(value), value.requires_grad) for table in tables for value in table if value is not None]

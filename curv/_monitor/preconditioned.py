@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from curv._monitor.tally import Sums
+from curv._monitor.step_norms import Sums
 from curv._optimizers import Divisor, as_rows
 
 _MOST_WAITING = 2**14  # numbers of a parameter; on a larger one the kernels' launches no longer count

@@ -15,7 +15,7 @@ from curv._curvature.entry import curvature
 from curv._curvature.operator import Operator
 from curv._errors import CurvError, InputError
 from curv._monitor.log import MonitorLog
-from curv._monitor.trust import Trust
+from curv._monitor.planner import Planner
 from curv._optimizers import NoStepYet, unwrapped
 from curv._workload import Workload
 from curv._workload.batch import Batch, accepts
@@ -39,7 +39,7 @@ class MonitorProbe:
         self._model, self._batch = model, batch if step_of(model, self._loss, self._step) else Batch.parse(batch)
         self.checked = False
 
-    def check(self, names: list[str], trust: Trust) -> None:
+    def check(self, names: list[str], planner: Planner) -> None:
         """In the mode that the model trains in. What fails here can still be measured by micro-batches."""
         workload = Workload(self._model, self._loss, _literally(names), self._step, precise=False)
         with _full_precision(self._model), Capture(workload, Budget(None, workload.device)) as capture:
@@ -48,9 +48,9 @@ class MonitorProbe:
             try:
                 capture.run(self._batch)
             except CurvError as error:
-                trust.interaction = f"the probe failed the self-check ({error})"
+                planner.interaction = f"the probe failed the self-check ({error})"
             for name in sorted(capture.general):
-                trust.suspects.setdefault(name, "its layer's rule fails the self-check")
+                planner.suspects.setdefault(name, "its layer's rule fails the self-check")
         self.checked = True
 
     def analyze(self, step: int, log: MonitorLog, names: list[str], optimizer: Any) -> None:

@@ -4,11 +4,9 @@ Only what is known to leave no trace is allowed: torch's own nodes, without hook
 pass runs none of the user's code, draws no random number and writes to no tensor.
 """
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
-from typing import Any
 
 import torch
 
@@ -23,7 +21,6 @@ _HOOK = "they would run a gradient hook or add to a retained gradient"
 _VIEWS = graph.REARRANGING - graph.kinds("ToCopy", "Clone") | graph.kinds("T", "Expand", "Select")
 _LARGEST_ALIVE = 4  # gradients of the largest activation's size that one pass holds at once
 _GRAPHS_TWICE = 4  # copies of all activations: the gradient's own graph, and a pass through both
-_COLLECTIVES = "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "isend", "irecv", "send", "recv"
 
 
 @contextmanager
@@ -37,6 +34,8 @@ def obstacle_to_rerun(nodes: Sequence[graph.Node], device: torch.device, twice: 
     for node in nodes:
         if obstacle := _obstacle_at(node):
             return obstacle
+    if _torch.has_older_part(nodes):
+        return "part of the graph, made before this step or in another thread, may have hooks that they would run"
     return "" if Budget(None, device).fits(_bytes_needed(nodes, twice)) else "there is no memory to spare for them"
 
 
@@ -59,6 +58,8 @@ def _obstacle_at(node: graph.Node) -> str:
         return _foreign(node)
     if _torch.has_saved_hooks(node):
         return "they would run a checkpoint or another hook on saved tensors"
+    if _torch.saves_subclass(node):
+        return "they would run a tensor subclass's own operations"
     return _HOOK if _torch.has_tensor_hook(node) or _torch.has_node_hook(node) else ""
 
 
@@ -78,26 +79,3 @@ def _bytes_needed(nodes: Iterable[graph.Node], twice: bool) -> int:
         elif kind not in _VIEWS and kind != _torch.DDP_OUTPUT_NODE and not is_tap(node):
             activations.append(prod(_torch.shape_of(node)) * _torch.dtype_of(node).itemsize)
     return 2 * leaves + (_GRAPHS_TWICE * sum(activations) if twice else _LARGEST_ALIVE * max(activations))
-
-
-def collective_in(nodes: Iterable[graph.Node]) -> str:
-    """A custom Function whose backward talks to other ranks, so that their gradients are not independent.
-
-    SyncBatchNorm is passed over: the statistics of a large batch hardly depend on any one rank."""
-    functions: set[Any] = {_torch.function_of(node) for node in nodes if graph.is_foreign(node)}
-    for function in sorted(functions, key=lambda function: function.__name__):
-        if function.__name__ != "SyncBatchNorm" and _communicates(function.backward):
-            return function.__name__
-    return ""
-
-
-def _communicates(function: Any, depth: int = 2) -> bool:
-    """Whether its code names a collective, or a global function that does."""
-    function = inspect.unwrap(function)
-    if not inspect.isfunction(function):
-        return False
-    names = function.__code__.co_names
-    if any(name.lower().replace("_", "").startswith(word.replace("_", "")) for name in names for word in _COLLECTIVES):
-        return True
-    called = (function.__globals__.get(name) for name in names) if depth else ()
-    return any(_communicates(each, depth - 1) for each in called if inspect.isfunction(each))

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import harmonic_mean
 from typing import NamedTuple
 
-from curv._monitor.tally import Reading
+from curv._monitor.averaging import is_mean
+from curv._monitor.step_norms import Reading
 from curv._monitor.window import Step
 from curv._stats.noise_scale import two_batch
 
@@ -40,6 +41,11 @@ def measure(readings: Sequence[Reading], sharded: Mapping[str, bool]) -> Measure
         raise Unusable(flaw)
     held = zip(*(reading.of_gradient for reading in readings), strict=True)
     of_sum = {name: _of_sum(norms, sharded[name]) for name, norms in zip(sharded, held, strict=True)}
+    if not is_mean([reading.entries for reading in readings]):
+        raise Unusable(
+            "`.grad` is not the ranks' mean of this step's gradients. Call step() once for each zero_grad(), and leave "
+            "the averaging to DDP or FSDP2, without compression or another divide factor"
+        )
 
     in_parts = {name: _IN_PARTS for reading in readings for name in sorted(reading.in_parts)}
     left_out = {name: reason for reading in readings for name, reason in reading.left_out.items()} | in_parts

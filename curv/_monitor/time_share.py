@@ -36,7 +36,7 @@ training_time = _Clock()
 class Allowance:
     """The time that one kind of work may take: `share` of the training's. As a context, it charges for the block.
 
-    Before `advance` seconds of training it lends more than the share, and ever less so, to be even by then.
+    It allows extra overhead at the start, which decays to `share` after `advance` seconds of training.
     """
 
     def __init__(self, share: float, advance: float = 0.0) -> None:

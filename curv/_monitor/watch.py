@@ -14,15 +14,16 @@ from curv._capture.rules import may_mix_examples, mixes_examples
 from curv._capture.survey import Survey
 from curv._errors import from_signal_handler
 from curv._graph.graph import edge_of, leaves
+from curv._monitor.averaging import sampled
 from curv._monitor.backward_pass import BackwardPass
 from curv._monitor.gradient_norms import gradient_norms
 from curv._monitor.live_check import LiveGraph
 from curv._monitor.live_hooks import LiveLineage, LiveTaps
 from curv._monitor.micro_batch import MicroBatch, outputs_among
+from curv._monitor.planner import PassPlan, Planner
 from curv._monitor.reruns import COMPILED, is_compiled_graph
 from curv._monitor.step import HIDDEN
-from curv._monitor.tally import Reading, Tally
-from curv._monitor.trust import Plan, Trust
+from curv._monitor.step_norms import Reading, StepNorms
 from curv._monitor.wrappers import is_fsdp, local_sq_norm
 from curv._optimizers import Divisor
 from curv._tree import tensors_in
@@ -48,7 +49,7 @@ def is_training(module: nn.Module) -> bool:
 
 
 class Watch:
-    """Tallies one optimizer step after another, from `start_step` to `end_step`. Its hooks stay until `close`.
+    """Sums each optimizer step's squared norms, from `start_step` to `end_step`. Its hooks stay until `close`.
 
     A forward pass is a call of the model or, with `by_hand`, whatever runs between `begin` and `end`.
     `conditions` gives a step's loss scale and each parameter's divisor, before its first backward pass.
@@ -59,7 +60,7 @@ class Watch:
         self,
         model: nn.Module,
         parameters: Mapping[str, Tensor],
-        trust: Trust,
+        planner: Planner,
         conditions: Callable[[], tuple[float, Mapping[str, Divisor]]],
         *,
         by_hand: bool,
@@ -67,15 +68,16 @@ class Watch:
     ) -> None:
         compiled = None if eager else _torch.outermost_compiled(model)
         self._model = model = _torch.unwrap(model)
-        self.parameters, self._trust, self._conditions = parameters, trust, conditions
+        self.parameters, self._planner, self._conditions = parameters, planner, conditions
         self.sharded = {name: _torch.is_sharded(value) for name, value in parameters.items()}
         self._is_sharded = any(self.sharded.values())
+        self._sampled = sampled(parameters) if self._is_sharded or planner.ranks > 1 else []
         self._running: list[MicroBatch] = []
         self._lineages: list[LiveLineage] = []
         self._during_call = ExitStack()
         self._divisors: Mapping[str, Divisor] = {}
         self.failure = ""
-        self._start_tally()
+        self._reset_totals()
         layers = dict(model.named_modules())
         has_compiled = compiled is not None or (not eager and any(map(_torch.is_compiled, layers.values())))
         self._obstacle = _SHARDED if self._is_sharded else COMPILED if has_compiled else ""
@@ -112,7 +114,7 @@ class Watch:
         return self._guarded(self._before_backward, backward) if self._taps.enabled else None
 
     def start_step(self) -> None:
-        self._start_tally()
+        self._reset_totals()
         self.failure = ""
         self._taps.enabled = True
 
@@ -131,10 +133,10 @@ class Watch:
             return
         mixing = next((describe(name, layer) for name, layer in self._mixers.items() if mixes_examples(layer)), "")
         ddp = _torch.running_ddp()
-        if ddp is not None and ddp.process_group.size() != self._trust.ranks:
-            self._tally.flaw = "DDP averages over other ranks than the monitor combines"
+        if ddp is not None and ddp.process_group.size() != self._planner.ranks:
+            self._totals.flaw = "DDP averages over other ranks than the monitor combines"
         obstacle = self._obstacle or obstacle
-        follows = self._trust.wants_lineage and not obstacle and self._allows_function_mode()
+        follows = self._planner.wants_lineage and not obstacle and self._allows_function_mode()
         self._running.append(MicroBatch(inputs, mixing, follows, obstacle))
         self._taps.attach_for_call(self._during_call)
         if follows:
@@ -148,11 +150,11 @@ class Watch:
                 batch.end(tensors_in(outputs))
 
     def reading(self) -> Reading:
-        self._tally.flaw = f"measuring it failed with {self.failure}" if self.failure else self._tally.flaw
-        reading = self._tally.read(list(self.parameters), self._scale, self._trust.suspects)
-        self._trust.end_step(len(reading.sizes), reading.is_finite)
-        if self._trust.interaction and not reading.interaction:  # a probe has found it since the step began
-            return reading._replace(interaction=self._trust.interaction, by_signs=False)
+        self._totals.flaw = f"measuring it failed with {self.failure}" if self.failure else self._totals.flaw
+        reading = self._totals.read(list(self.parameters), self._scale, self._planner.suspects)
+        self._planner.end_step(len(reading.sizes), reading.is_finite)
+        if self._planner.interaction and not reading.interaction:  # a probe has found it since the step began
+            return reading._replace(interaction=self._planner.interaction, by_signs=False)
         return reading
 
     def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
@@ -207,9 +209,9 @@ class Watch:
             if not _torch.is_sharded(whole := getattr(layer, local)):
                 self._taps.names[id(whole)], self._whole[name] = name, whole
 
-    def _start_tally(self) -> None:
+    def _reset_totals(self) -> None:
         self._divisors = {}
-        self._tally, self._scale = Tally(), 1.0
+        self._totals, self._scale = StepNorms(), 1.0
         self._foreign_gradient = self._uncounted = False
 
     def _before_backward(self, backward: _torch.Backward) -> AbstractContextManager[None] | None:
@@ -222,12 +224,12 @@ class Watch:
         batches = batches or list(dict.fromkeys(outputs_among(survey.nodes).values()))
         if not (batches and all(batch.examples for batch in batches)):
             no_call = _NO_COMPILED_CALL if any(map(is_compiled_graph, survey.nodes)) else _NO_CALL
-            self._tally.flaw, self._uncounted = _NO_BATCH_AXIS if batches else no_call, True
+            self._totals.flaw, self._uncounted = _NO_BATCH_AXIS if batches else no_call, True
             return None
-        if not self._tally.sizes:
+        if not self._totals.sizes:
             self._scale, self._divisors = self._conditions()
         live = LiveGraph(survey, list(zip(edges, backward.gradients, strict=True)), batches)
-        plan = self._trust.plan(live, self.parameters)
+        plan = self._planner.plan(live, self.parameters)
         if backward.inputs:
             asked = set(map(id, backward.inputs))
             asked |= set(map(id, leaves(each[0] for each in backward.inputs if not isinstance(each, Tensor))))
@@ -238,19 +240,19 @@ class Watch:
     @property
     def _is_alone(self) -> bool:
         """Whether the coming pass is the step's first, on the only rank."""
-        return not self._tally.sizes and self._trust.ranks == 1
+        return not self._totals.sizes and self._planner.ranks == 1
 
     def _compare_with_earlier_passes(self, name: str) -> None:
         """See, on this one parameter, whether `.grad` is still what the step's earlier passes left."""
         if self._is_sharded:
             return
         gradient = self._held(name)
-        if not (self._tally.sizes or self._uncounted):
+        if not (self._totals.sizes or self._uncounted):
             self._foreign_gradient = gradient is not None and bool(local_sq_norm(gradient))
             return
-        held, left = 0 if gradient is None else float(local_sq_norm(gradient)), float(self._tally.of_gradient.of(name))
+        held, left = 0 if gradient is None else float(local_sq_norm(gradient)), float(self._totals.of_gradient.of(name))
         if not held and (left or self._uncounted):  # the user has thrown those passes away
-            self._start_tally()
+            self._reset_totals()
         elif abs(held - left) > 1e-3 * left:
             self._foreign_gradient = True
 
@@ -262,50 +264,67 @@ class Watch:
         return _torch.as_real(gradient) * divisor.on(gradient / self._scale).rsqrt_()
 
     @contextmanager
-    def _measuring(self, survey: Survey, plan: Plan, batches: list[MicroBatch]) -> Iterator[None]:
+    def _measuring(self, survey: Survey, plan: PassPlan, batches: list[MicroBatch]) -> Iterator[None]:
         """Around the user's backward pass, and so also around DDP's and FSDP's averaging of `.grad`."""
-        tally, by_signs = self._tally, bool(plan.by_signs)
+        totals, by_signs = self._totals, bool(plan.by_signs)
         absent = [name for name, value in self.parameters.items() if value.grad is None]
         # `.grad` tells a lone pass's gradient only if it starts from nothing, and no hook then uses it up.
         has_hooks = any(map(_torch.after_accumulation_hooks, self.parameters.values()))
-        is_spoilt = self._is_alone and (len(absent) < len(self.parameters) or has_hooks)
-        needs_gradients = is_spoilt or bool(plan.left_out or tally.interaction)
-        excess = self._scale * self._trust.ranks
-        norms = BackwardPass(survey, plan, self._divisors, excess, needs_gradients, self._trust.suspects, self._whole)
+        is_grad_unusable = self._is_alone and (len(absent) < len(self.parameters) or has_hooks)
+        needs_gradients = is_grad_unusable or bool(plan.left_out or totals.interaction)
+        excess = self._scale * self._planner.ranks
+        norms = BackwardPass(survey, plan, self._divisors, excess, needs_gradients, self._planner.suspects, self._whole)
         try:
             with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
                 for register, hook in norms.hooks():
                     hooks.enter_context(register(partial(self._guarded, hook)))
+                if self._sampled:
+                    self._guarded(hooks.enter_context, self._checking_ranks(survey, plan))
                 yield
         except BaseException:
-            tally.flaw, self._uncounted = "a backward pass failed half-way", True
+            totals.flaw, self._uncounted = "a backward pass failed half-way", True
             raise
-        tally.by_signs &= by_signs or not plan.interaction
+        totals.by_signs &= by_signs or not plan.interaction
         self._guarded(self._count, norms, plan, batches, {*survey.leaves, *norms.arrivals}, absent)
+
+    @contextmanager
+    def _checking_ranks(self, survey: Survey, plan: PassPlan) -> Iterator[None]:
+        """Notes what shows whether the ranks' gradients are independent, and are then averaged."""
+        totals, collectives = self._totals, _torch.CollectiveRecorder()
+        with ExitStack() as hooks:
+            for name in self._sampled:
+                if (parameter := self._whole[name]).requires_grad:
+                    hooks.enter_context(parameter.register_hook(partial(self._guarded, totals.sample.add_pass, name)))
+            if self._planner.ranks > 1 and not plan.by_rules:  # rules are for graphs of torch's own nodes only
+                hooks.enter_context(collectives.recording(survey.nodes))
+            yield
+        if collectives.node_name:
+            totals.flaw = f"{collectives.node_name}, or a hook on it, exchanges gradients between the ranks"
 
     @torch.no_grad()
     def _count(
-        self, norms: BackwardPass, plan: Plan, batches: list[MicroBatch], used: set[str], absent: list[str]
+        self, norms: BackwardPass, plan: PassPlan, batches: list[MicroBatch], used: set[str], absent: list[str]
     ) -> None:
         """`absent` had no `.grad` before the pass."""
-        tally, is_alone = self._tally, self._is_alone
+        totals, is_alone = self._totals, self._is_alone
         norms.finish()
-        tally.add_pass(batches, plan.examples, used)
-        tally.of_examples.extend(norms.of_examples)
-        tally.of_passes.extend(norms.of_pass)
-        tally.by_rules |= norms.by_rules
-        tally.left_out |= plan.left_out
-        tally.in_parts.update(name for name, count in norms.arrivals.items() if count > 1)
-        tally.flaw = tally.flaw or plan.flaw
-        tally.interaction = tally.interaction or plan.interaction
-        tally.has_passes &= norms.takes_gradients
+        totals.add_pass(batches, plan.examples, used)
+        totals.of_examples.extend(norms.of_examples)
+        totals.of_passes.extend(norms.of_pass)
+        totals.by_rules |= norms.by_rules
+        totals.left_out |= plan.left_out
+        totals.in_parts.update(name for name, count in norms.arrivals.items() if count > 1)
+        for name in self._sampled:
+            totals.sample.set_gradient(name, self.parameters[name])
+        totals.interaction = totals.interaction or plan.interaction
+        totals.has_passes &= norms.takes_gradients
         if is_alone and norms.needs_gradients:
-            tally.of_gradient = norms.of_pass
+            totals.of_gradient = norms.of_pass
         else:
             held = [(name, gradient) for name in self.parameters if (gradient := self._held(name)) is not None]
-            tally.of_gradient = gradient_norms(held)
-        if self._trust.ranks == 1:  # else another rank may have used them
+            totals.of_gradient = gradient_norms(held)
+        if self._planner.ranks == 1:  # else another rank may have used them
             hidden = [name for name in absent if name not in used and self.parameters[name].grad is not None]
-            tally.left_out |= dict.fromkeys(hidden, HIDDEN)
+            totals.left_out |= dict.fromkeys(hidden, HIDDEN)
         if self._foreign_gradient and not is_alone:
-            tally.flaw = "`.grad` held other gradients than this step's. Call step() once for each zero_grad()"
+            totals.flaw = "`.grad` held other gradients than this step's. Call step() once for each zero_grad()"

@@ -6,12 +6,15 @@ from curv._torch.backward import (
     BackwardListener,
     before_backward,
     has_node_hook,
+    has_older_part,
     has_saved_hooks,
     has_tensor_hook,
     hidden_function,
+    saves_subclass,
     scaler_of,
     under_saved_hooks,
 )
+from curv._torch.collectives import CollectiveRecorder
 from curv._torch.compiler import (
     around_calls,
     compiler_is_loaded,
@@ -62,6 +65,7 @@ from curv._torch.modules import (
     in_float64,
     is_initialised,
     is_sharded,
+    modules_in,
     needs_every_rank,
     norms_of,
     own_buffers,

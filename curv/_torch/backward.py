@@ -1,8 +1,9 @@
 """Listening to the user's `backward()` calls, and finding the hooks that such a pass would run."""
 
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, wraps
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from curv._torch.compiler import skipped_by_compiler, untraced
-from curv._torch.graph import in_backward, is_builtin
+from curv._torch.graph import in_backward, is_builtin, sequence_number
 from curv._torch.patches import SharedPatch, replaced
 
 _HOOKED, _SCALER = "curv.hooked", "curv.scaler"  # in a node's metadata
@@ -45,6 +46,15 @@ def has_tensor_hook(node: Any) -> bool:
     return _HOOKED in node.metadata
 
 
+def has_older_part(nodes: Iterable[Any]) -> bool:
+    """Whether some nodes were made before `before_backward` began to note hooks, such as a kept view of a weight.
+
+    Each thread numbers its own nodes, so a low number counts only on a node that comes straight from leaves."""
+    first = _first_numbers.get(threading.get_ident(), 0)
+    older = [node for node in nodes if node._sequence_nr() < first] if first else []
+    return any(all(source is None or not source.next_functions for source, _ in node.next_functions) for node in older)
+
+
 def scaler_of(loss: Tensor) -> Any:
     """The GradScaler whose `scale` gave this tensor inside `before_backward`, or None."""
     return loss.grad_fn.metadata.get(_SCALER)  # type: ignore[union-attr]
@@ -60,6 +70,17 @@ def has_saved_hooks(node: Any) -> bool:
         value = getattr(node, field)
         if any(saved.unpack_hook is not None for saved in (value if isinstance(value, tuple) else (value,))):
             return True
+    return False
+
+
+def saves_subclass(node: Any) -> bool:
+    """Whether the node saved a tensor whose class has its own `__torch_dispatch__`. Torch 2.6 does not show it."""
+    for field in _saved_fields(node.__class__):
+        value = getattr(node, field)
+        for saved in value if isinstance(value, tuple) else (value,):
+            dispatch = getattr(type(getattr(saved, "data", None)), "__torch_dispatch__", Tensor.__torch_dispatch__)
+            if dispatch is not Tensor.__torch_dispatch__:
+                return True
     return False
 
 
@@ -89,6 +110,7 @@ class Backward(NamedTuple):
 
 BackwardListener = Callable[[Backward], AbstractContextManager[Any] | None]
 _backward_listeners: list["weakref.ref[BackwardListener]"] = []  # weak, so that an abandoned Monitor can be collected
+_first_numbers: dict[int, int] = {}  # for the thread that began the noting, the number of its next node
 _saved_hooks_used: set[type] = set()
 _node_hook_tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _changing_views: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -142,6 +164,8 @@ def _noting_calls() -> AbstractContextManager[None]:
         enter(hooks)
 
     _saved_hooks_used.clear()
+    _first_numbers.clear()
+    _first_numbers[threading.get_ident()] = sequence_number()
     return replaced(
         [
             *((Tensor, name, _noting_tensor_hook(getattr(Tensor, name))) for name in ("register_hook", "retain_grad")),

@@ -24,6 +24,17 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    """Those of `model.modules()`, in another order and without its nested generators."""
+    found, seen = [model], {model, None}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     """The module's own table of buffers, not a copy."""
     return module._buffers

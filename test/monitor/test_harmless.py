@@ -250,6 +250,34 @@ def test_a_hook_that_a_parameter_gets_after_the_check_is_noticed():
     assert monitor.skipped_steps == 1
 
 
+@pytest.mark.parametrize("hooked", [lambda view: view, lambda view: view.grad_fn], ids=["tensor", "node"])
+def test_a_hook_in_a_part_of_the_graph_that_is_older_than_the_monitor(hooked):
+    def build():
+        model = model_around(lambda m, h: h.tanh() @ m.kept_view)
+        model.kept_view = model.block[0].weight.t()
+        hooked(model.kept_view).register_hook(lambda *_: model.events.append("hook"))
+        return model
+
+    assert_unchanged(build)
+
+
+class Noisy(torch.Tensor):
+    """As with stochastic rounding, each operation on it draws random numbers."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        with torch.utils._mode_utils.no_dispatch():
+            return operation(*args, **kwargs or {}) + 1e-3 * torch.rand(())
+
+
+@pytest.mark.skipif(not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch hides what a node saved")
+def test_a_tensor_subclass_with_its_own_operations():
+    factors = torch.Tensor._make_subclass(Noisy, torch.ones(4))
+    assert_unchanged(lambda: model_around(lambda m, h: m.block(h * factors)))
+
+
 def test_without_memory_to_spare_there_is_no_extra_pass():
     with (
         mock.patch("curv._budget.Budget.fits", return_value=False),
@@ -314,7 +342,7 @@ def test_no_generator_is_ever_set_so_other_threads_keep_their_draws():
     assert not (a.called or b.called or c.called)
 
 
-@pytest.mark.parametrize("place", ["trust.Trust.plan", "sharpness.SharpnessWatch._measure", "watch.Watch._observe"])
+@pytest.mark.parametrize("place", ["planner.Planner.plan", "sharpness.SharpnessWatch._measure", "watch.Watch._observe"])
 def test_a_signal_handlers_exception_reaches_the_loop(place):
     def handler(number, frame):
         raise TimeoutError

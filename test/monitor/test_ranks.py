@@ -9,6 +9,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional_collectives
 import torch.nn.functional as F
 from monitored import LanguageModel, examples, gradients, logged, noise_scale, sequences
 from stock_models import STOCK, train_stock
@@ -80,6 +81,33 @@ class Ring(nn.Module):
         return x + Exchange.apply(x)
 
 
+class Gathering(nn.Module):
+    """Native code runs its collective."""
+
+    def forward(self, x):
+        return functional_collectives.all_gather_tensor_autograd(x, 0, dist.group.WORLD).view(2, *x.shape).mean(0)
+
+
+class HookedRing(nn.Module):
+    def forward(self, x):
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient + exchange(gradient))
+        return x
+
+
+def summing(state, bucket):
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+def with_leftover_gradient(model, part):
+    x, y = sequences()
+    F.cross_entropy(model(x), y).backward()
+    with curv.Monitor(model) as monitor:
+        F.cross_entropy(model(x[part]), y[part]).backward()
+        monitor.step()
+    return [monitor.noise_scale]
+
+
 def stock_under_ddp(name):
     torch.manual_seed(0)
     model = DistributedDataParallel(STOCK[name]())
@@ -109,11 +137,15 @@ def cases(rank, world_size, folder):
         out["fsdp, uneven"] = train(sharded(LanguageModel()), uneven)
         out["fsdp, deferred"] = train(model := sharded(LanguageModel()), pairs, early=lambda: deferred(model))
         out["fsdp, replicated"] = train(sharded(LanguageModel(), (2, 1)), [half])
+        out["fsdp, leftover"] = with_leftover_gradient(sharded(LanguageModel()), half)
         out["adam", "fsdp"] = train(sharded(LanguageModel()), [[index] for index in half], adam=True)
     out["adam", "ddp"] = train(ddp(), [half], adam=True)
     out["batch norm"] = train(ddp(normalised()), [list(range(8 * rank, 8 * rank + 8))], examples(16))
     out["static graph"] = train(ddp(static_graph=True), [half], window=2, sharpness_every=1)
-    out["ring"] = train(ddp(nn.Sequential(nn.Linear(5, 3), Ring())), [half], examples(), sharpness_every=1)
+    for mixer in Ring, HookedRing, Gathering:
+        out[mixer.__name__] = train(ddp(nn.Sequential(nn.Linear(5, 3), mixer())), [half], examples(), sharpness_every=1)
+    (model := ddp()).register_comm_hook(None, summing)
+    out["ddp, summing"] = train(model, [half])
     out["stock"] = {name: stock_under_ddp(name) for name in STOCK}
     with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather:
         train(ddp(), [half])
@@ -172,8 +204,14 @@ def test_a_static_graph_is_rerun_only_once_ddp_has_recorded_it(results):
     assert results[0]["static graph"][0].value == pytest.approx(expected, rel=1e-4)
 
 
-def test_ranks_whose_backward_passes_exchange_gradients_are_not_compared(results):
-    assert "Exchange mixes the ranks' gradients" in results[0]["ring"][0].reason
+@pytest.mark.parametrize("mixer", ["Ring", "HookedRing", "Gathering"])
+def test_ranks_whose_backward_passes_exchange_gradients_are_not_compared(results, mixer):
+    assert "exchanges gradients between the ranks" in results[0][mixer][0].reason
+
+
+@pytest.mark.parametrize("case", ["ddp, summing", if_sharding_works("fsdp, leftover")])
+def test_a_gradient_that_is_not_the_ranks_mean_gives_no_figure(results, case):
+    assert all("not the ranks' mean" in result[case][0].reason for result in results)
 
 
 def test_stock_models_are_measured_under_ddp_and_autocast(results):

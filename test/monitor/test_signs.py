@@ -12,7 +12,7 @@ from monitored import counted_passes
 from torch import nn
 
 import curv
-from curv._monitor.trust import Trust
+from curv._monitor.planner import Planner
 
 pytestmark = pytest.mark.filterwarnings("error:curv.Monitor")
 CHECKED = 4  # backward passes of a first step: two for the owners, one with signs, and the user's
@@ -24,7 +24,7 @@ def signs_of(count):
 
 @pytest.fixture(autouse=True)
 def _known_signs(monkeypatch):
-    monkeypatch.setattr(Trust, "_signs", lambda self, live: signs_of(live.examples))
+    monkeypatch.setattr(Planner, "_signs", lambda self, live: signs_of(live.examples))
 
 
 def losses_of(output):

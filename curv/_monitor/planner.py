@@ -1,4 +1,4 @@
-"""What a Monitor knows of the model from one step to the next, and the plan for a backward pass that follows."""
+"""Chooses how each backward pass is measured, and caches which axis of each layer's input holds the examples."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from curv._monitor.live_check import Layout, LiveGraph
-from curv._monitor.reruns import collective_in, obstacle_to_rerun, rerunning
+from curv._monitor.reruns import obstacle_to_rerun, rerunning
 from curv._torch import gradient_hooks
 
 _RECHECK_STEPS = 100
@@ -17,7 +17,7 @@ _LEARNED_WEIGHT = "it scales a loss that is already averaged"
 
 
 @dataclass
-class Plan:
+class PassPlan:
     """How one backward pass is measured. A parameter in neither `by_signs` nor `left_out` goes by its layer's rule."""
 
     examples: int
@@ -25,7 +25,6 @@ class Plan:
     by_signs: dict[str, Tensor | None] = field(default_factory=dict)  # Σ ±cᵢ
     left_out: dict[str, str] = field(default_factory=dict)
     verify: bool = False  # whether to test that the rules' rows add up to the gradient
-    flaw: str = ""  # why the pass cannot be measured at all
 
     @property
     def by_rules(self) -> bool:
@@ -38,7 +37,7 @@ class Plan:
 
 
 @dataclass
-class Trust:
+class Planner:
     ranks: int = 1
     suspects: dict[str, str] = field(default_factory=dict)  # parameters whose rule has failed, with the reason
     interaction: str = ""  # found by a probe
@@ -65,7 +64,7 @@ class Trust:
         for key in self._layouts.keys() - self._verified:
             del self._layouts[key]
 
-    def plan(self, live: LiveGraph, parameters: Mapping[str, Tensor]) -> Plan:
+    def plan(self, live: LiveGraph, parameters: Mapping[str, Tensor]) -> PassPlan:
         """Runs whatever extra backward passes the graph needs, and gives each call its owners."""
         survey, batches = live.survey, live.batches
         mixing = max(batch.mixing for batch in batches)
@@ -86,7 +85,7 @@ class Trust:
             live.owners = owners or []
             if layout.interaction or not (reason or layout.normalised or self._needs_rerun(live)):
                 self.wants_lineage = False
-                return self._placed(live, Plan(live.examples, layout.interaction))
+                return self._placed(live, PassPlan(live.examples, layout.interaction))
         if obstacle := obstacle_to_rerun(live.nodes, live.device):
             plan = self._as_a_whole(live, _UNSAFE.format(obstacle))
             self.wants_lineage = not self.steps  # some obstacles, such as DDP's static graph, last one step
@@ -94,19 +93,17 @@ class Trust:
         with rerunning(live.device):
             if not (layout and is_known):
                 layout = self._checked(live, key)
-            plan = Plan(live.examples, layout.interaction, verify=not is_known)
+            plan = PassPlan(live.examples, layout.interaction, verify=not is_known)
             if not layout.interaction:
                 plan.interaction = reason or ("a batch norm mixes the examples" if layout.normalised else "")
                 self._add_signs(live, layout, plan, parameters)
         self.wants_lineage = bool(plan.by_signs) or key not in self._layouts
         return self._placed(live, plan)
 
-    def _as_a_whole(self, live: LiveGraph, reason: str) -> Plan:
+    def _as_a_whole(self, live: LiveGraph, reason: str) -> PassPlan:
         """Only the norm of the pass's own gradient is taken, to compare with other micro-batches and ranks."""
         self.wants_lineage = False
-        if self.ranks > 1 and (function := collective_in(live.nodes)):
-            return Plan(live.examples, reason, flaw=f"the backward of {function} mixes the ranks' gradients")
-        return Plan(live.examples, reason)
+        return PassPlan(live.examples, reason)
 
     def _needs_rerun(self, live: LiveGraph) -> bool:
         """Or would not be allowed one: the rules cannot see what a parameter's own hook does to its gradient."""
@@ -130,7 +127,7 @@ class Trust:
             & live.survey.leaves.keys()
         )
 
-    def _add_signs(self, live: LiveGraph, layout: Layout, plan: Plan, parameters: Mapping[str, Tensor]) -> None:
+    def _add_signs(self, live: LiveGraph, layout: Layout, plan: PassPlan, parameters: Mapping[str, Tensor]) -> None:
         leaves = live.survey.leaves
         plan.left_out = dict.fromkeys(live.learned_weights(parameters), _LEARNED_WEIGHT)
         wanted = leaves.keys() if plan.interaction else self._names_by_signs(live)
@@ -144,7 +141,7 @@ class Trust:
         order = torch.randperm(count, generator=self._generator, device="cpu")
         return ((order < count // 2).float() - (order >= count - count // 2).float()).to(live.device)
 
-    def _placed(self, live: LiveGraph, plan: Plan) -> Plan:
+    def _placed(self, live: LiveGraph, plan: PassPlan) -> PassPlan:
         for call, owners in zip(live.survey.calls, live.owners, strict=False):
             if owners:
                 live.survey.place(call, owners)

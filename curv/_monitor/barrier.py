@@ -1,4 +1,4 @@
-"""Where the other ranks wait while the first one analyzes."""
+"""A barrier with a long timeout, at which the other ranks wait while rank 0 analyzes a probe."""
 
 from datetime import timedelta
 
@@ -6,14 +6,14 @@ import torch.distributed as dist
 
 from curv._distributed import Ranks
 
-_PATIENCE = timedelta(days=1)  # a rank that dies ends the wait at once, by closing its connections
+_TIMEOUT = timedelta(days=1)  # a rank that dies ends the wait at once, by closing its connections
 
 
-class WaitingRoom:
-    """A group of its own, on the CPU. In the next gradient exchange they would run into the training's timeout."""
+class LongBarrier:
+    """It has its own gloo group: waiting in the next all-reduce would exceed the training's timeout."""
 
     def __init__(self, ranks: Ranks, needed: bool) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if needed and ranks.count > 1 else None
+        self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT) if needed and ranks.count > 1 else None
 
     def wait(self) -> None:
         if self._group is not None:

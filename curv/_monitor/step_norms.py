@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from curv._monitor.averaging import Entries, GradientSample
 from curv._monitor.micro_batch import MicroBatch
 
 
@@ -25,6 +26,7 @@ class Reading(NamedTuple):
     by_signs: bool  # whether `of_examples` holds in spite of the interaction
     has_passes: bool  # whether `of_passes` was taken
     flaw: str  # why the step cannot be used
+    entries: Entries  # for the check that the ranks average
 
     @property
     def is_finite(self) -> bool:
@@ -65,9 +67,10 @@ class Sums:
         return 0.0
 
 
-class Tally:
+class StepNorms:
     def __init__(self) -> None:
         self.of_examples, self.of_passes, self.of_gradient = Sums(), Sums(), Sums()
+        self.sample = GradientSample()
         self.sizes: list[int] = []
         self.batches: dict[MicroBatch, set[str]] = {}  # with the parameters that each has given a gradient
         self.by_rules: set[str] = set()
@@ -117,4 +120,5 @@ class Tally:
             self.by_signs,
             self.has_passes,
             max([self.flaw, *(batch.flaw for batch in self.batches)]),
+            self.sample.read(),
         )
