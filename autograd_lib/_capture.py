@@ -17,7 +17,7 @@ from curv._capture.survey import Survey
 from curv._errors import CurvError, InteractionError
 from curv._graph import graph
 from curv._rows import Rows, Stacks, Term
-from curv._torch import Backward, before_backward, uncopied
+from curv._torch import BackwardCall, before_backward, uncopied
 from curv._workload.parameters import describe
 
 
@@ -52,7 +52,7 @@ class CapturedPasses(ClassicHooks):
         self._listener = self._before_backward  # `before_backward` holds only a weak reference
         self.hooks.enter_context(before_backward(self._listener))
 
-    def _before_backward(self, backward: Backward) -> None:
+    def _before_backward(self, backward: BackwardCall) -> None:
         """Before the graph is freed, note whether the loss uses parameters directly or couples examples."""
         roots, gradients, _ = backward
         if not (self.listening and self.latest and all(isinstance(root, Tensor) and root.grad_fn for root in roots)):

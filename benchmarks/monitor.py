@@ -54,7 +54,7 @@ def training(workload: str, options: dict[str, Any] | None, cleanup: ExitStack) 
 
 def apart(workload: str, options: dict[str, Any] | None, cleanup: ExitStack) -> Callable[[], None]:
     """A Monitor looks at every backward pass in the process, so it would otherwise slow the plain steps too."""
-    own_listeners = mock.patch.object(_torch.backward, "_backward_listeners", [])
+    own_listeners = mock.patch.object(_torch.backward_calls, "_backward_listeners", [])
     cleanup.callback(own_listeners.stop)
     with own_listeners:
         steps = training(workload, options, cleanup)

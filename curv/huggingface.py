@@ -45,7 +45,7 @@ class MonitorCallback(TrainerCallback):
         if args.n_gpu > 1:
             self.monitor = None
             warnings.warn(
-                f"curv's MonitorCallback stands aside: the Trainer runs copies of the model on {args.n_gpu} GPUs, with "
+                f"curv's MonitorCallback is off: the Trainer runs copies of the model on {args.n_gpu} GPUs, with "
                 "DataParallel. Start it with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES.",
                 stacklevel=2,
             )

@@ -17,7 +17,7 @@ __all__ = ["MonitorCallback"]
 
 
 class _TrainingStepMonitor(Monitor):
-    _by_hand = True  # a `training_step` need not call the module's `forward`
+    _manual_calls = True  # a `training_step` need not call the module's `forward`
 
 
 class MonitorCallback(Callback):
@@ -57,12 +57,12 @@ class MonitorCallback(Callback):
         self.monitor._continue_at(trainer.global_step, lambda: saved, trainer.optimizers[0])
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        if self.monitor and self.monitor._watch:
-            self.monitor._watch._guarded(self.monitor._watch.begin, batch)
+        if self.monitor and self.monitor._tracker:
+            self.monitor._tracker._guarded(self.monitor._tracker.begin, batch)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
-        if self.monitor and self.monitor._watch:
-            self.monitor._watch._guarded(self.monitor._watch.end, loss)
+        if self.monitor and self.monitor._tracker:
+            self.monitor._tracker._guarded(self.monitor._tracker.end, loss)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.on_before_backward(trainer, module, None)  # a step that returns None has no backward pass

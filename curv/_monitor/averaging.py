@@ -18,7 +18,7 @@ _PARAMETERS, _ENTRIES = 8, 16  # that are compared
 _TOLERANCE = 0.03  # bfloat16 rounds each sum by up to 0.4%
 
 
-class Entries(NamedTuple):
+class SampledEntries(NamedTuple):
     """One rank's, by parameter name. Each list is the start of a gradient's first row."""
 
     of_passes: dict[str, list[list[float]]]
@@ -50,12 +50,12 @@ class GradientSample:
         elif not gradient.is_sparse:
             self._of_gradient[name] = _first_entries(gradient.to_local() if is_sharded(gradient) else gradient)  # type: ignore[attr-defined]
 
-    def read(self) -> Entries:
+    def read(self) -> SampledEntries:
         of_passes = {name: torch.stack(rows).tolist() for name, rows in self._of_passes.items()}
-        return Entries(of_passes, {name: row.tolist() for name, row in self._of_gradient.items()})
+        return SampledEntries(of_passes, {name: row.tolist() for name, row in self._of_gradient.items()})
 
 
-def is_mean(ranks: Sequence[Entries]) -> bool:
+def is_mean(ranks: Sequence[SampledEntries]) -> bool:
     held = {name: row for rank in ranks for name, row in rank.of_gradient.items()}
     errors, sizes = [], []
     for name, row in held.items():

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from curv import _torch
-from curv._monitor.step_norms import Sums
+from curv._monitor.step_norms import NormSums
 from curv._monitor.wrappers import local_sq_norm
 from curv._rows import is_half
 from curv._rows.norms import MAX_SINGLE_SUM, chunk_norms, sq_norm
 
 
-def gradient_norms(gradients: Iterable[tuple[str, Tensor]]) -> Sums:
+def gradient_norms(gradients: Iterable[tuple[str, Tensor]]) -> NormSums:
     """This rank's share of each. The plain gradients are taken together."""
-    sums = Sums()
+    sums = NormSums()
     groups: dict[Hashable, list[tuple[str, Tensor]]] = defaultdict(list)
     for name, gradient in gradients:
         if _is_plain(gradient):

@@ -1,4 +1,4 @@
-"""The Monitor's self-check, on the graph that is about to be backpropagated: who owns each position."""
+"""The Monitor's self-check: finds, on the user's graph, which example each position of each layer belongs to."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ from curv._graph.grouping import GUESSES, Guess, agrees_with, anchors_of, by_rea
 from curv._graph.lineage import is_data, mark_as_data, time_first_entrances
 from curv._graph.owners import Owners
 from curv._graph.summands import Reduction, learned_weights, reductions_in, summands_of
-from curv._monitor.axes import SHARED, axis_of, lasts, owners_along
+from curv._monitor.batch_axis import SHARED, axis_of, is_reusable, owners_along
 from curv._monitor.micro_batch import MicroBatch, outputs_among
 from curv._torch import saved_axes, saved_by, shape_of
 from curv._workload.parameters import describe
@@ -29,17 +29,17 @@ _RESHAPING = graph.kinds("View", "UnsafeView", "ReshapeAlias")
 
 
 @dataclass
-class Layout:
-    """What a check has found. It serves graphs of the same structure, whatever their lengths."""
+class BatchLayout:
+    """The result of a check. It also holds for graphs of the same structure with other lengths."""
 
     axes: list[int] = field(default_factory=list)  # of the examples, for each call
     guess: Guess = GUESSES[0]
     interaction: str = ""  # why the examples have no gradients of their own, beyond BatchNorm
     normalised: bool = False  # whether a batch norm couples them
-    lasting: bool = True  # whether it holds for other data
+    reusable: bool = True  # whether it holds for other data
 
     def owners(self, calls: Sequence[Call], examples: int) -> list[Owners | None] | None:
-        """Each call's in another batch, with None for a shared call; or None if the shapes do not allow it."""
+        """Each call's owners in a new batch; None for a call without a batch axis. None if the shapes do not fit."""
         found: list[Owners | None] = []
         for call, axis in zip(calls, self.axes, strict=True):
             if axis == SHARED or call.broadcast:
@@ -91,15 +91,15 @@ class LiveGraph:
     def learned_weights(self, parameters: Mapping[str, Tensor]) -> list[str]:
         return learned_weights(self._reductions, parameters)
 
-    def signed_gradients(self, layout: Layout, signs: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    def signed_gradients(self, layout: BatchLayout, signs: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor | None]:
         """The gradient of the examples' losses, each times its sign."""
         edges = list(self._summands)
         cut = self._cut or next(groupings(edges, (), self.examples, self.device, [layout.guess]))[1]
         return cut.pull(cut.weighted(list(self._summands.values()), signs), leaves)
 
-    def check(self) -> Layout:
-        """Try each way to count and group the examples, until one leaves no position shared that depends on them."""
-        layout, first_count = Layout(interaction="the loss is no sum of one term for each example"), self.examples
+    def check(self) -> BatchLayout:
+        """Try each way to count and group the examples, until each position that depends on them has one owner."""
+        layout, first_count = BatchLayout(interaction="the loss is no sum of one term for each example"), self.examples
         couplers = [node for node in self.nodes if graph.kind_of(node) in _BATCH_NORMS and _couples(node)]
         outputs = {edge: Site.of_vectors(edge, self.examples) for edge in self._outputs if is_data(edge[0])}
         outputs |= {edge: Site(edge, 2) for edge in self._time_first}
@@ -123,10 +123,10 @@ class LiveGraph:
 
     @cached_property
     def _flattened_lengths(self) -> set[int]:
-        """Of the first axes that hold equal blocks by construction: the loss's, and reshapes of the examples' axis.
+        """Lengths of first axes with an equal block for each example: the loss's, and reshaped batch axes.
 
-        Not those that are sliced or split, as joined sequences are to give each example its own. Only a layout with the
-        first count of examples can last, so one answer serves the whole check."""
+        Axes that are later sliced or split are left out: their blocks may differ in length. Only a layout with the
+        first count of examples is reused, so this is computed once."""
         views = (node for node in self.nodes if graph.kind_of(node) in _RESHAPING)
         pairs = [{*shape_of(node)[:1], *shape_of(*node.next_functions[0])[:1]} for node in views]
         pairs = [pair for pair in pairs if not any(length % self.examples for length in pair)]
@@ -195,20 +195,20 @@ class LiveGraph:
         owners = [each for edge in summands if (each := reached.get(edge))]
         return Cut(summands, owners, self.examples, self.device) if len(owners) == len(summands) else None
 
-    def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool) -> Layout:
-        layout = Layout(guess=guess, lasting=is_plain and not self.survey.reorders)
+    def _layout(self, found: Mapping[object, Found], guess: Guess, is_plain: bool) -> BatchLayout:
+        layout = BatchLayout(guess=guess, reusable=is_plain and not self.survey.reorders)
         for call in self.survey.calls:
             (owners, reached), shape = found[call], call.output_shape
             if owners is None or call.broadcast:
                 axis = SHARED if owners is None else 0
             else:
                 axis = axis_of(owners, shape[: call.axes])
-                layout.lasting &= lasts(axis, owners, shape, self._flattened_lengths)
+                layout.reusable &= is_reusable(axis, owners, shape, self._flattened_lengths)
             # Without backprops, as LoRA's first factor is at first, only an unmistakable shape can be trusted.
-            layout.lasting &= reached or (axis == 0 and self.examples not in shape[1 : call.axes])
+            layout.reusable &= reached or (axis == 0 and self.examples not in shape[1 : call.axes])
             layout.axes.append(axis)
         assert self._cut is not None
-        layout.lasting &= all(owners.index is None for owners in self._cut.owners)
+        layout.reusable &= all(owners.index is None for owners in self._cut.owners)
         return layout
 
 

@@ -1,4 +1,4 @@
-"""Taps and lineage for the user's own forward passes. They stand aside wherever the user's code could notice them."""
+"""Taps and lineage for the user's own forward passes. They do nothing wherever the user's code could notice them."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ def with_fast_path(model: nn.Module) -> set[nn.Module]:
 
 
 class LiveTaps(Taps):
-    """They pass over calls in a trace, a transform or a checkpoint. Without `tapping` they only name the parameters."""
+    """They ignore calls in a trace, a transform or a checkpoint. Without `tapping` they only name the parameters."""
 
     def __init__(
         self,

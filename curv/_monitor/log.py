@@ -9,7 +9,7 @@ from curv._errors import from_signal_handler
 from curv._logs.log_entry import parameter_tag
 from curv._logs.run_log import RunLog
 from curv._logs.tags import estimate_tags
-from curv._monitor.step import Measurement
+from curv._monitor.step_estimate import Measurement
 from curv._stats.estimate import Estimate
 
 
@@ -35,9 +35,9 @@ class MonitorLog:
 
     def explain(self, measurement: Measurement) -> None:
         """Say, once, how a measurement falls short of all parameters and single examples."""
-        if measurement.coarse:
+        if measurement.fallback_reason:
             what = f"compares whole micro-batches, taken for {measurement.size:.3g} examples each, which is noisier"
-            self.warn_once(f"{what}, because {measurement.coarse}", measurement.coarse)
+            self.warn_once(f"{what}, because {measurement.fallback_reason}", measurement.fallback_reason)
         if measurement.joined:
             self.warn_once(
                 "sees several calls of the model in one backward pass, and counts each call's examples as new. If they "

@@ -19,6 +19,8 @@ _OUTPUT = "curv.micro_batch"  # in a node's metadata: a micro-batch that held it
 
 @dataclass(eq=False)
 class MicroBatch:
+    """Counts the call's examples and tokens, and marks its outputs in the graph."""
+
     inputs: Any
     mixing: str  # the layer that mixes its examples, as BatchNorm does, if there is one
     has_lineage: bool
@@ -26,7 +28,7 @@ class MicroBatch:
     examples: int = 0
     tokens: Tensor | int = 0
     shapes: tuple[torch.Size, ...] = ()  # of its inputs
-    flaw: str = ""  # why its examples cannot be counted
+    skip_reason: str = ""  # why its examples cannot be counted
 
     @property
     def second_axes(self) -> set[int]:
@@ -34,7 +36,7 @@ class MicroBatch:
 
     @property
     def flat_lengths(self) -> set[int]:
-        """Of its inputs, with any number of leading axes flattened."""
+        """The first axis's lengths in its inputs, with any number of leading axes flattened."""
         return {length for shape in self.shapes for length in accumulate(shape, mul)}
 
     @property

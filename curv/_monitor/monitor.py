@@ -17,16 +17,16 @@ from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
 from curv._logs.tags import estimate_tags
 from curv._monitor.barrier import LongBarrier
-from curv._monitor.checkpoint import MonitorState
 from curv._monitor.log import MonitorLog, parameter_tags
+from curv._monitor.noise_tracker import NoiseTracker
 from curv._monitor.planner import Planner
 from curv._monitor.probe import MonitorProbe
+from curv._monitor.saved_state import MonitorState
 from curv._monitor.sharpness_log import SharpnessLog
-from curv._monitor.step import NOT_FINITE, Unusable, measure
-from curv._monitor.time_share import DEFAULT_SHARE, PLANNED, Overhead, Period, Schedule
-from curv._monitor.watch import Watch
+from curv._monitor.step_estimate import NOT_FINITE, SkippedStep, measure
+from curv._monitor.time_share import DEFAULT_SHARE, PLANNED, MeasurementSchedule, Overhead, Period
 from curv._monitor.window import Window
-from curv._monitor.wrappers import require_watchable, reshard
+from curv._monitor.wrappers import require_supported, reshard
 from curv._optimizers import Divisor, NoStepYet, divisors, unwrapped
 from curv._stats.estimate import Estimate, undefined
 from curv._workload.parameters import reusable, select_parameters
@@ -55,7 +55,7 @@ class Monitor:
     0.667
     """
 
-    _by_hand = False
+    _manual_calls = False
     _share, _advance = DEFAULT_SHARE * PLANNED, 0.0
 
     def __init__(
@@ -96,7 +96,7 @@ class Monitor:
         self._chosen_from: list[tuple[int, bool]] | None = None
         self._parameters: dict[str, Tensor] = {}
         self._parameters = self._choose()
-        require_watchable(model, self._parameters, self._ranks.count, probed=probe is not None)
+        require_supported(model, self._parameters, self._ranks.count, probed=probe is not None)
         plain = optimizer is None or isinstance(unwrapped(optimizer), torch.optim.SGD)
         self._optimizer, self._scaler = optimizer, scaler
         self._conditions()  # refuses another model's optimizer now, not in the middle of a backward pass
@@ -106,24 +106,26 @@ class Monitor:
         self._sharpness = SharpnessLog(optimizer, scaler, self._ranks)
         self._overhead = Overhead() if "auto" in kinds.values() else None
         self._state = MonitorState(list(self._parameters), not plain, Window(int(window)))
-        self._planner, self._trouble = Planner(self._ranks.count), "no step has been measured yet"
+        self._planner, self._why_undefined = Planner(self._ranks.count), "no step has been measured yet"
         self._label = "total" if params is None else "subset"
         self._eager = eager
-        self._watch: Watch | None = None  # while a step is measured
-        self._hooked: Watch | None = None  # from one measured step to the next
+        self._tracker: NoiseTracker | None = None  # while a step is measured
+        self._attached: NoiseTracker | None = None  # from one measured step to the next
         self._hooks, self._closed = ExitStack(), False
-        self._patches = ExitStack()  # as lasting as `_hooked`: patching a class empties Python's caches of its methods
+        self._patches = ExitStack()  # kept as long as `_attached`, since patching a class clears Python's method cache
         self._unlogged: list[int] = []  # steps since the parameters' estimates were written
         self._log = MonitorLog(logdir, wandb_project, self._ranks.index == 0)
-        if every == "auto":  # the first interval needs it, and its price would pass for that of every measurement
+        if (
+            every == "auto"
+        ):  # the first interval needs it, and the import would be taken for the cost of every measurement
             import_module("scipy.special")
-        self._schedule = Schedule(kinds, self._ranks, self._share, self._advance)
+        self._schedule = MeasurementSchedule(kinds, self._ranks, self._share, self._advance)
         self._start_step()
 
     @property
     def noise_scale(self) -> Estimate:
         """In examples, for the covered parameters together. With `params`, it is that subset's."""
-        return self._state.total(self._params) if self._state.window.steps else undefined(self._trouble)
+        return self._state.total(self._params) if self._state.window.steps else undefined(self._why_undefined)
 
     @property
     def noise_scale_tokens(self) -> Estimate:
@@ -179,7 +181,7 @@ class Monitor:
             raise CurvError("This Monitor is closed. Make a new one, and resume it with load_state_dict().")
         step = self._state.steps
         try:
-            if self._watch or self._sharpness.watch:
+            if self._tracker or self._sharpness.listener:
                 with self._schedule.timing():
                     self._finish_step(step)
             if self._probe and self._analyze_every and step % self._analyze_every == 0:
@@ -265,7 +267,7 @@ class Monitor:
                 if self._eager:
                     self._hooks.enter_context(_torch.eager)
                 if noise:
-                    self._start_watch()
+                    self._start_tracker()
                 if sharpness:
                     self._sharpness.start(self._parameters, self._schedule, self._hooks)
 
@@ -275,56 +277,58 @@ class Monitor:
         if (names := list(self._parameters)) != self._state.names:
             self._state = replace(self._state, names=names, window=Window(self._state.window.length))
 
-    def _start_watch(self) -> None:
-        if self._hooked and list(map(id, self._hooked.parameters.values())) != list(map(id, self._parameters.values())):
+    def _start_tracker(self) -> None:
+        if self._attached and list(map(id, self._attached.parameters.values())) != list(
+            map(id, self._parameters.values())
+        ):
             self._unhook()
-        if not self._hooked:
-            self._hooked = Watch(
+        if not self._attached:
+            self._attached = NoiseTracker(
                 self._model,
                 self._parameters,
                 self._planner,
                 self._conditions,
-                by_hand=self._by_hand,
+                manual_calls=self._manual_calls,
                 eager=self._eager,
             )
-            self._patches.enter_context(_torch.before_backward(self._hooked.listen))
-        self._watch = self._hooked
-        self._watch.start_step()
+            self._patches.enter_context(_torch.before_backward(self._attached.listen))
+        self._tracker = self._attached
+        self._tracker.start_step()
 
     def _unhook(self) -> None:
-        if self._hooked:
-            self._hooked.close()
-        self._hooked = None
+        if self._attached:
+            self._attached.close()
+        self._attached = None
         self._patches.close()
 
     def _finish_step(self, step: int) -> None:
-        watch, sharpness = self._watch, self._sharpness.watch
+        tracker, sharpness = self._tracker, self._sharpness.listener
         self._end_step()
-        if watch:
-            self._measure(step, watch)
+        if tracker:
+            self._measure(step, tracker)
         if sharpness:
             self._sharpness.finish(sharpness, step, self._log, self._schedule)
         if overhead := self._overhead:
             self._log.scalars(step, lambda: {"curv/overhead": overhead.share})
 
     def _end_step(self) -> None:
-        if self._watch:
-            self._watch.end_step()
-        self._watch = None
+        if self._tracker:
+            self._tracker.end_step()
+        self._tracker = None
         self._hooks.close()
 
-    def _measure(self, step: int, watch: Watch) -> None:
+    def _measure(self, step: int, tracker: NoiseTracker) -> None:
         if self._probe and not self._probe.checked:
             with self._ranks.together():
                 self._probe.check(list(self._parameters), self._planner)
         state = self._state
         try:
-            measurement = measure(self._ranks.gather(watch.reading()), watch.sharded)
-        except Unusable as reason:
+            measurement = measure(self._ranks.gather(tracker.reading()), tracker.sharded)
+        except SkippedStep as reason:
             state.skipped += 1
-            self._trouble = str(reason)
+            self._why_undefined = str(reason)
             self._log.scalars(step, lambda: {f"{self._label}/skipped_steps": state.skipped})
-            if self._trouble != NOT_FINITE:
+            if self._why_undefined != NOT_FINITE:
                 self._log.warn_once(f"skips a step: {reason}")
         else:
             state.window.add(measurement.step)

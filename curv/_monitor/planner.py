@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from curv._monitor.live_check import Layout, LiveGraph
+from curv._monitor.live_check import BatchLayout, LiveGraph
 from curv._monitor.reruns import obstacle_to_rerun, rerunning
 from curv._torch import gradient_hooks
 
@@ -38,13 +38,15 @@ class PassPlan:
 
 @dataclass
 class Planner:
+    """Makes a `PassPlan` for each backward pass. It repeats the self-check only when the graph is new, or due."""
+
     ranks: int = 1
-    suspects: dict[str, str] = field(default_factory=dict)  # parameters whose rule has failed, with the reason
+    failed_rules: dict[str, str] = field(default_factory=dict)  # parameters whose rule has failed, with the reason
     interaction: str = ""  # found by a probe
     steps: int = 0
     wants_lineage: bool = True  # whether the next forward pass is likely to be checked, or backpropagated with signs
     has_several_units: bool = False  # whether the last step had whole micro-batches or ranks to compare
-    _layouts: dict[Hashable, Layout] = field(default_factory=dict)
+    _layouts: dict[Hashable, BatchLayout] = field(default_factory=dict)
     _verified: set[Hashable] = field(default_factory=set)
     _generator: torch.Generator = field(default_factory=torch.Generator)
 
@@ -53,7 +55,7 @@ class Planner:
         self._generator.manual_seed(torch.distributed.get_rank() if self.ranks > 1 else 0)
 
     def end_step(self, units: int, finite: bool) -> None:
-        """A check on gradients that overflowed proves nothing."""
+        """Keep the step's layouts only if its gradients were finite. `units` counts its backward passes."""
         self.steps, self.has_several_units = self.steps + 1, units > 1 or self.ranks > 1
         if self.steps % _RECHECK_STEPS == 0 or not (finite or self._verified):
             self._layouts.clear()
@@ -69,12 +71,12 @@ class Planner:
         survey, batches = live.survey, live.batches
         mixing = max(batch.mixing for batch in batches)
         reason = f"{mixing} mixes the examples of a batch" if mixing else self.interaction
-        if flaw := max(batch.flaw for batch in batches):
-            return self._as_a_whole(live, flaw)
+        if skip_reason := max(batch.skip_reason for batch in batches):
+            return self._by_micro_batch(live, skip_reason)
         if live.examples < 2 or (reason and (self.has_several_units or not mixing)):
-            return self._as_a_whole(live, reason)
+            return self._by_micro_batch(live, reason)
         if obstacle := max(batch.obstacle for batch in batches):
-            return self._as_a_whole(live, _UNSAFE.format(obstacle))
+            return self._by_micro_batch(live, _UNSAFE.format(obstacle))
         live.count(live.examples)
         # An axis of length 1 hides which side of the examples it is flattened on.
         key = survey.structure, len(batches), mixing, batches[0].single_axes
@@ -85,9 +87,9 @@ class Planner:
             live.owners = owners or []
             if layout.interaction or not (reason or layout.normalised or self._needs_rerun(live)):
                 self.wants_lineage = False
-                return self._placed(live, PassPlan(live.examples, layout.interaction))
+                return self._with_owners(live, PassPlan(live.examples, layout.interaction))
         if obstacle := obstacle_to_rerun(live.nodes, live.device):
-            plan = self._as_a_whole(live, _UNSAFE.format(obstacle))
+            plan = self._by_micro_batch(live, _UNSAFE.format(obstacle))
             self.wants_lineage = not self.steps  # some obstacles, such as DDP's static graph, last one step
             return plan
         with rerunning(live.device):
@@ -98,36 +100,38 @@ class Planner:
                 plan.interaction = reason or ("a batch norm mixes the examples" if layout.normalised else "")
                 self._add_signs(live, layout, plan, parameters)
         self.wants_lineage = bool(plan.by_signs) or key not in self._layouts
-        return self._placed(live, plan)
+        return self._with_owners(live, plan)
 
-    def _as_a_whole(self, live: LiveGraph, reason: str) -> PassPlan:
+    def _by_micro_batch(self, live: LiveGraph, reason: str) -> PassPlan:
         """Only the norm of the pass's own gradient is taken, to compare with other micro-batches and ranks."""
         self.wants_lineage = False
         return PassPlan(live.examples, reason)
 
     def _needs_rerun(self, live: LiveGraph) -> bool:
-        """Or would not be allowed one: the rules cannot see what a parameter's own hook does to its gradient."""
+        """Whether some parameter needs the signed pass, or has a hook whose effect the rules cannot see."""
         leaves = live.survey.leaves.values()
         return bool(self._names_by_signs(live)) or any(gradient_hooks(leaf.variable) for leaf in leaves)
 
-    def _checked(self, live: LiveGraph, key: Hashable) -> Layout:
+    def _checked(self, live: LiveGraph, key: Hashable) -> BatchLayout:
         layout = live.check()
         self._layouts.pop(key, None)
         self._verified.discard(key)
         # Without the lineage, a table that all examples share cannot be told from their data.
         is_sure = not layout.interaction or all(batch.has_lineage for batch in live.batches)
-        if layout.lasting and is_sure and len(self._layouts) < _MOST_LAYOUTS:
+        if layout.reusable and is_sure and len(self._layouts) < _MOST_LAYOUTS:
             self._layouts[key] = layout
         return layout
 
     def _names_by_signs(self, live: LiveGraph) -> set[str]:
         shared = (call for call, owners in zip(live.survey.calls, live.owners, strict=True) if owners is None)
         return (
-            live.survey.strays.union(self.suspects, *(call.names.values() for call in shared))
+            live.survey.strays.union(self.failed_rules, *(call.names.values() for call in shared))
             & live.survey.leaves.keys()
         )
 
-    def _add_signs(self, live: LiveGraph, layout: Layout, plan: PassPlan, parameters: Mapping[str, Tensor]) -> None:
+    def _add_signs(
+        self, live: LiveGraph, layout: BatchLayout, plan: PassPlan, parameters: Mapping[str, Tensor]
+    ) -> None:
         leaves = live.survey.leaves
         plan.left_out = dict.fromkeys(live.learned_weights(parameters), _LEARNED_WEIGHT)
         wanted = leaves.keys() if plan.interaction else self._names_by_signs(live)
@@ -141,7 +145,8 @@ class Planner:
         order = torch.randperm(count, generator=self._generator, device="cpu")
         return ((order < count // 2).float() - (order >= count - count // 2).float()).to(live.device)
 
-    def _placed(self, live: LiveGraph, plan: PassPlan) -> PassPlan:
+    def _with_owners(self, live: LiveGraph, plan: PassPlan) -> PassPlan:
+        """Tell each layer call which example its positions belong to."""
         for call, owners in zip(live.survey.calls, live.owners, strict=False):
             if owners:
                 live.survey.place(call, owners)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from curv._monitor.step_norms import Sums
+from curv._monitor.step_norms import NormSums
 from curv._optimizers import Divisor, as_rows
 
 _MOST_WAITING = 2**14  # numbers of a parameter; on a larger one the kernels' launches no longer count
@@ -19,12 +19,14 @@ class _Squares(NamedTuple):
     of_examples: Tensor | None
 
 
-class Preconditioned:
+class PreconditionedNorms:
     """Adds Σ squares / D to the two sums. Small parameters wait for `finish`, and go with the others of their shape.
 
     The optimizer will get the gradients over `excess`: the loss scale, times the ranks that average."""
 
-    def __init__(self, divisors: Mapping[str, Divisor], excess: float, of_pass: Sums, of_examples: Sums) -> None:
+    def __init__(
+        self, divisors: Mapping[str, Divisor], excess: float, of_pass: NormSums, of_examples: NormSums
+    ) -> None:
         self._divisors, self._excess = divisors, excess
         self._of_pass, self._of_examples = of_pass, of_examples
         self._waiting: dict[Hashable, list[_Squares]] = defaultdict(list)

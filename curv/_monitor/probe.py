@@ -1,4 +1,4 @@
-"""What a Monitor does with its probe batch: the self-check, and now and then a full analysis."""
+"""What a Monitor does with its probe batch: the self-check, and a periodic full analysis."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -44,13 +44,13 @@ class MonitorProbe:
         workload = Workload(self._model, self._loss, _literally(names), self._step, precise=False)
         with _full_precision(self._model), Capture(workload, Budget(None, workload.device)) as capture:
             self._batch = workload.batch(self._batch)
-            workload.evaluate(self._batch)  # a probe that cannot run at all is the caller's to mend
+            workload.evaluate(self._batch)  # a probe that cannot run at all is the user's error, so it raises
             try:
                 capture.run(self._batch)
             except CurvError as error:
                 planner.interaction = f"the probe failed the self-check ({error})"
             for name in sorted(capture.general):
-                planner.suspects.setdefault(name, "its layer's rule fails the self-check")
+                planner.failed_rules.setdefault(name, "its layer's rule fails the self-check")
         self.checked = True
 
     def analyze(self, step: int, log: MonitorLog, names: list[str], optimizer: Any) -> None:

@@ -14,8 +14,8 @@ from curv._logs.tags import layer_shares
 from curv._monitor.live_hooks import with_fast_path
 from curv._monitor.log import MonitorLog
 from curv._monitor.monitor import Monitor
+from curv._monitor.noise_tracker import is_training
 from curv._monitor.time_share import MINUTE, PLANNED
-from curv._monitor.watch import is_training
 from curv._monitor.wrappers import reshard
 
 Write = Callable[[int, Mapping[str, float]], None]
@@ -55,8 +55,8 @@ class ScriptMonitor:
 
     def forget_passes(self) -> None:
         """The backward passes so far were for another optimizer."""
-        if self._monitor and self._monitor._sharpness.watch:
-            self._monitor._sharpness.watch.forget()
+        if self._monitor and self._monitor._sharpness.listener:
+            self._monitor._sharpness.listener.forget()
 
     def pause(self) -> None:
         """Call off the measurement under way and remove all hooks, until the next `step`."""
@@ -101,7 +101,7 @@ class _PartsMonitor(Monitor):
     A forward pass is a call of a module that holds all the parameters. Failing that, it lasts from the first call of
     a part to the backward pass."""
 
-    _by_hand, _advance = True, MINUTE
+    _manual_calls, _advance = True, MINUTE
 
     def __init__(
         self,
@@ -122,12 +122,12 @@ class _PartsMonitor(Monitor):
         reshard(self._model)
         return {name: value for name, value in self._given.items() if value.requires_grad} or self._given
 
-    def _start_watch(self) -> None:
-        self._unhook()  # so that this listener comes ahead of the watch's own
+    def _start_tracker(self) -> None:
+        self._unhook()  # so that this listener comes before the tracker's
         self._hooks.enter_context(_torch.before_backward(self._before_backward))
-        super()._start_watch()
-        assert self._watch
-        enter, leave = self._watch.entry_hook(self._enter), self._watch.exit_hook(self._leave)
+        super()._start_tracker()
+        assert self._tracker
+        enter, leave = self._tracker.entry_hook(self._enter), self._tracker.exit_hook(self._leave)
         self._opener, trained = None, set(map(id, self._parameters.values()))
         spared = with_fast_path(self._model) - {self._model}
         for layer in self._model.modules():
@@ -139,7 +139,7 @@ class _PartsMonitor(Monitor):
                     self._keep(layer.register_forward_hook(leave, always_call=True))
 
     def _finish_step(self, step: int) -> None:
-        if self._watch and (failure := max(self._ranks.gather(self._watch.failure))):
+        if self._tracker and (failure := max(self._ranks.gather(self._tracker.failure))):
             self._end_step()
             self._schedule.cancel("every")
             self._log.warn_once(f"stops measuring the noise scale: {failure}")
@@ -151,18 +151,18 @@ class _PartsMonitor(Monitor):
         self._hooks.enter_context(_torch.uncopied(handle))
 
     def _enter(self, obstacle: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._watch and self._opener is None and is_training(layer):
+        if self._tracker and self._opener is None and is_training(layer):
             self._opener = layer
-            self._watch.begin(*args, kwargs, obstacle=obstacle)
+            self._tracker.begin(*args, kwargs, obstacle=obstacle)
 
     def _leave(self, layer: nn.Module, args: Any, outputs: Any) -> None:
-        if self._watch and self._opener is layer:
+        if self._tracker and self._opener is layer:
             self._opener = None
-            self._watch.end(outputs)
+            self._tracker.end(outputs)
 
-    def _before_backward(self, backward: _torch.Backward) -> None:
-        if self._watch and self._opener is not None:
-            self._watch._guarded(self._leave, self._opener, (), backward.roots)
+    def _before_backward(self, backward: _torch.BackwardCall) -> None:
+        if self._tracker and self._opener is not None:
+            self._tracker._guarded(self._leave, self._opener, (), backward.roots)
 
     def _details(self, step: int) -> dict[str, float]:
         state = self._state

@@ -21,7 +21,7 @@ from curv._monitor.second_derivatives import with_second_derivatives
 from curv._optimizers import divisors
 from curv._rows import working_dtype
 from curv._rows.norms import sq_norm
-from curv._torch import Backward, scaler_of
+from curv._torch import BackwardCall, scaler_of
 
 _TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
 _MAX_PRODUCTS = 60
@@ -42,7 +42,7 @@ class Sharpness(NamedTuple):
     caveat: str = ""  # why that rate says little about later steps
 
 
-class SharpnessWatch:
+class SharpnessListener:
     """Measures the first backward pass of one optimizer step, which stands for all of them.
 
     `passes` is how many the step is expected to have, and `verified` says that an earlier step's graph could be
@@ -62,13 +62,13 @@ class SharpnessWatch:
         self._parameters, self._optimizer, self._scaler = parameters, optimizer, scaler
         self._expected, self._verified, self._timing = passes, verified, timing
         self._found: Sharpness | None = None
-        self._witness: Tensor | None = None  # a parameter that the measured pass gives a gradient
+        self._marker: Tensor | None = None  # a parameter of the measured pass: no `.grad` means that it was discarded
         self._tries = 0
         self.passes = 0
         self.skipped = ""  # what this step gives no value for, and why
         self.failure = ""  # why no later step should try
 
-    def listen(self, backward: Backward) -> None:
+    def listen(self, backward: BackwardCall) -> None:
         if self.failure:
             return
         with self._timing:
@@ -88,18 +88,18 @@ class SharpnessWatch:
             value=found.value * excess, preconditioned=found.preconditioned * excess, rate=found.rate / excess
         )
 
-    def _take(self, backward: Backward) -> None:
+    def _take(self, backward: BackwardCall) -> None:
         edges = (graph.edge_of(root) if isinstance(root, Tensor) else root[:2] for root in backward.roots)
         nodes = list(graph.walk(edges))
         leaves = set(map(id, graph.leaves(nodes)))
         reached = [parameter for parameter in self._parameters.values() if id(parameter) in leaves]
         if not reached:
             return
-        if self._witness is not None and self._witness.grad is None:
+        if self._marker is not None and self._marker.grad is None:
             self.forget()
         self.passes += 1
         if self.passes == 1 and self._tries < _MAX_TRIES:
-            self._witness, self._tries = reached[-1], self._tries + 1
+            self._marker, self._tries = reached[-1], self._tries + 1
             if backward.inputs and not set(map(id, backward.inputs)).issuperset(map(id, reached)):
                 self.skipped = "the sharpness: backward(inputs=...) trains only some parameters. Name them in `params`"
                 return
@@ -111,7 +111,7 @@ class SharpnessWatch:
 
     def forget(self) -> None:
         """The passes so far were not this step's: their gradients have been thrown away."""
-        self._found, self._witness, self.passes = None, None, 0
+        self._found, self._marker, self.passes = None, None, 0
 
     def _measure(self, roots: tuple[Any, ...], gradients: tuple[Any, ...]) -> Sharpness | None:
         if any(root.numel() != 1 for root in roots):
@@ -206,8 +206,8 @@ class _LiveProduct(HessianProduct):
 
 
 @dataclass(frozen=True)
-class _Guided(Matrix):
-    """Its random vectors lean half toward `guide`."""
+class _WarmStarted(Matrix):
+    """A matrix whose random start vectors have `guide` added, at equal norm."""
 
     guide: Tensor | None = None
 
@@ -220,6 +220,6 @@ class _Guided(Matrix):
 
 def _top(matrix: Matrix, gradient: Tensor) -> Eigenpairs:
     """The gradient lies largely along the sharpest directions, so a start near it saves products."""
-    matrix = replace(_Guided(**vars(matrix)), guide=gradient, capacity=matrix.capacity - 1)
+    matrix = replace(_WarmStarted(**vars(matrix)), guide=gradient, capacity=matrix.capacity - 1)
     generator = torch.Generator("cpu").manual_seed(0)
     return lanczos(matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator)

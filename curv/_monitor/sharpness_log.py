@@ -1,4 +1,4 @@
-"""A Monitor's sharpness, from one measured step to the next."""
+"""Starts each sharpness measurement, shares its result between the ranks, and logs it."""
 
 import math
 from collections.abc import Mapping
@@ -11,22 +11,22 @@ from curv import _torch
 from curv._distributed import Ranks
 from curv._logs.tags import layer_shares
 from curv._monitor.log import MonitorLog
-from curv._monitor.sharpness import Sharpness, SharpnessWatch
-from curv._monitor.time_share import Schedule
+from curv._monitor.sharpness import Sharpness, SharpnessListener
+from curv._monitor.time_share import MeasurementSchedule
 
 
 class SharpnessLog:
-    """The leading rank measures its own batch, and tells the others. `optimizer` is the one whose rate is limited."""
+    """Rank 0 measures its own batch, and sends the result. `optimizer` is the one whose rate is limited."""
 
     def __init__(self, optimizer: Any, scaler: Any, ranks: Ranks) -> None:
         self.optimizer, self._scaler, self._ranks = optimizer, scaler, ranks
         self.last = Sharpness(math.nan, {})
-        self.watch: SharpnessWatch | None = None
+        self.listener: SharpnessListener | None = None
         self._passes = 1
 
-    def start(self, parameters: Mapping[str, Tensor], schedule: Schedule, hooks: ExitStack) -> None:
-        """Watch the coming step, for as long as `hooks` is open."""
-        self.watch = watch = SharpnessWatch(
+    def start(self, parameters: Mapping[str, Tensor], schedule: MeasurementSchedule, hooks: ExitStack) -> None:
+        """Listen to the coming step, for as long as `hooks` is open."""
+        self.listener = listener = SharpnessListener(
             parameters,
             self.optimizer,
             self._scaler,
@@ -34,19 +34,19 @@ class SharpnessLog:
             verified=not math.isnan(self.last.value),
             timing=schedule.timing(),
         )
-        hooks.callback(setattr, self, "watch", None)
+        hooks.callback(setattr, self, "listener", None)
         if any(map(_torch.is_sharded, parameters.values())):
-            watch.failure = "the parameters are sharded"
+            listener.failure = "the parameters are sharded"
         elif self._ranks.index == 0:
-            hooks.enter_context(_torch.before_backward(watch.listen))
+            hooks.enter_context(_torch.before_backward(listener.listen))
 
-    def finish(self, watch: SharpnessWatch, step: int, log: MonitorLog, schedule: Schedule) -> None:
-        found, skipped, failure = self._ranks.gather((watch.result(), watch.skipped, watch.failure))[0]
+    def finish(self, listener: SharpnessListener, step: int, log: MonitorLog, schedule: MeasurementSchedule) -> None:
+        found, skipped, failure = self._ranks.gather((listener.result(), listener.skipped, listener.failure))[0]
         if failure:
             log.warn_once(f"stops measuring the sharpness: {failure.splitlines()[0].rstrip('.')}")
             schedule.cancel("sharpness_every")
         elif found:
-            self.last, self._passes = found, max(watch.passes, 1)
+            self.last, self._passes = found, max(listener.passes, 1)
             log.scalars(step, lambda: _tags(found))
         if skipped:
             log.warn_once(f"skips {skipped}")

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curv._monitor.averaging import Entries, GradientSample
+from curv._monitor.averaging import GradientSample, SampledEntries
 from curv._monitor.micro_batch import MicroBatch
 
 
-class Reading(NamedTuple):
+class RankNorms(NamedTuple):
     """One rank's step, ready to send. The first three have a squared norm for each parameter."""
 
     of_examples: list[float]  # summed over examples
@@ -25,15 +25,15 @@ class Reading(NamedTuple):
     interaction: str
     by_signs: bool  # whether `of_examples` holds in spite of the interaction
     has_passes: bool  # whether `of_passes` was taken
-    flaw: str  # why the step cannot be used
-    entries: Entries  # for the check that the ranks average
+    skip_reason: str  # why the step cannot be used
+    entries: SampledEntries  # for the check that the ranks average
 
     @property
     def is_finite(self) -> bool:
         return math.isfinite(sum(self.of_examples) + sum(self.of_passes) + sum(self.of_gradient))
 
 
-class Sums:
+class NormSums:
     """Parts of squared norms by parameter name, which stay on their device until all are read at once.
 
     A value whose name is None belongs to no parameter."""
@@ -46,13 +46,13 @@ class Sums:
         self.names += names
         self.values.append(values if values.ndim else values[None])
 
-    def extend(self, other: "Sums") -> None:
+    def extend(self, other: "NormSums") -> None:
         self.names += other.names
         self.values += other.values
 
-    def scaled(self, chosen: Container[str | None], factor: float) -> "Sums":
+    def scaled(self, chosen: Container[str | None], factor: float) -> "NormSums":
         """The `chosen` parameters' parts, times the factor."""
-        part = Sums()
+        part = NormSums()
         part.names = [name if name in chosen else None for name in self.names]
         part.values = [values * factor for values in self.values]
         return part
@@ -68,15 +68,17 @@ class Sums:
 
 
 class StepNorms:
+    """One rank's running sums for one optimizer step. The fields are those of `RankNorms`."""
+
     def __init__(self) -> None:
-        self.of_examples, self.of_passes, self.of_gradient = Sums(), Sums(), Sums()
+        self.of_examples, self.of_passes, self.of_gradient = NormSums(), NormSums(), NormSums()
         self.sample = GradientSample()
         self.sizes: list[int] = []
         self.batches: dict[MicroBatch, set[str]] = {}  # with the parameters that each has given a gradient
         self.by_rules: set[str] = set()
         self.left_out: dict[str, str] = {}
         self.in_parts: set[str] = set()
-        self.interaction = self.flaw = ""
+        self.interaction = self.skip_reason = ""
         self.joined, self.by_signs, self.has_passes = False, True, True
 
     def add_pass(self, batches: Sequence[MicroBatch], examples: int, names: set[str]) -> None:
@@ -88,8 +90,8 @@ class StepNorms:
             self.in_parts |= seen & names  # the products between the parts are lost
             seen |= names
 
-    def read(self, names: Sequence[str], scale: float, suspects: Mapping[str, str]) -> Reading:
-        """In one transfer from the device. A parameter that got no gradient has zero."""
+    def read(self, names: Sequence[str], scale: float, failed_rules: Mapping[str, str]) -> RankNorms:
+        """Copy the sums from the device, in one transfer. A parameter that got no gradient has zero."""
         sums = self.of_examples, self.of_passes, self.of_gradient
         counts = [batch.tokens for batch in self.batches]
         tensors = [
@@ -100,25 +102,25 @@ class StepNorms:
             tensors = [tensor.to(tensors[0].device) for tensor in tensors]
         numbers = iter(torch.cat(tensors).tolist() if tensors else ())
 
-        def next_column(parts: Sums) -> list[float]:
+        def next_column(parts: NormSums) -> list[float]:
             totals = dict.fromkeys([*names, None], 0.0)
             for name, number in zip(parts.names, numbers, strict=False):
                 totals[name] += number
             # Parts that cancel can leave a rounding error below zero.
             return [(0.0 if -math.inf < totals[name] < 0 else totals[name]) / (scale**2 or math.nan) for name in names]
 
-        return Reading(
+        return RankNorms(
             next_column(self.of_examples),
             next_column(self.of_passes),
             next_column(self.of_gradient),
             self.sizes,
             self.joined,
             float(sum(numbers) + sum(count for count in counts if isinstance(count, int))),
-            {name: reason for name, reason in suspects.items() if name in self.by_rules} | self.left_out,
+            {name: reason for name, reason in failed_rules.items() if name in self.by_rules} | self.left_out,
             self.in_parts,
             self.interaction,
             self.by_signs,
             self.has_passes,
-            max([self.flaw, *(batch.flaw for batch in self.batches)]),
+            max([self.skip_reason, *(batch.skip_reason for batch in self.batches)]),
             self.sample.read(),
         )

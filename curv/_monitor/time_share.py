@@ -13,7 +13,7 @@ from curv._distributed import Ranks
 Period = int | Literal["auto"]
 
 DEFAULT_SHARE = 0.05
-PLANNED = 0.7  # of a share; the rest is for the logs' upkeep, and for errors of timing
+PLANNED = 0.7  # of a share; the rest is for writing logs, and for errors of timing
 MINUTE = 60.0  # a shorter run may spend more than its share
 _PLAIN_STEPS = 3  # the fewest whose median is not the step that compiled
 _SLOWEST = 10  # a measured step that takes longer than this many plain ones also held an evaluation or a checkpoint
@@ -22,7 +22,7 @@ _PARTS = {"sharpness_every": 3}  # of the share, where other kinds have one: it 
 
 
 class _Clock:
-    """The process's time, without what curv has spent."""
+    """Wall time, minus what curv has spent."""
 
     spent = 0.0
 
@@ -33,7 +33,7 @@ class _Clock:
 training_time = _Clock()
 
 
-class Allowance:
+class TimeAllowance:
     """The time that one kind of work may take: `share` of the training's. As a context, it charges for the block.
 
     It allows extra overhead at the start, which decays to `share` after `advance` seconds of training.
@@ -41,9 +41,9 @@ class Allowance:
 
     def __init__(self, share: float, advance: float = 0.0) -> None:
         self.share, self._advance = share, advance
-        self.spent = self._spent_at_purchase = 0.0
-        self._earned = self._earned_at_purchase = 0.0
-        self._paid_until = 0.0  # seconds of training, with those that are lent
+        self.spent = self._spent_at_start = 0.0
+        self._earned = self._earned_at_start = 0.0
+        self._credited = 0.0  # seconds of training, including the advance
         self._since, self._entered = training_time(), list[float]()
 
     def __enter__(self) -> None:
@@ -62,28 +62,28 @@ class Allowance:
         self.share = share
 
     def wait(self) -> float:
-        """The seconds of training until the work is paid for once more, at its last price."""
+        """The seconds of training until the allowance covers another measurement that costs as much as the last."""
         self._earn()
-        price = self.spent - self._spent_at_purchase
-        # Savings are not spent all at once, since measurements at neighbouring steps tell the same.
-        lacking = max(self.spent + price - self._earned, price / 2 - (self._earned - self._earned_at_purchase))
-        needed = self._paid_until + lacking / self.share
+        cost = self.spent - self._spent_at_start
+        # Unused time is not spent all at once, since neighbouring steps give the same result.
+        lacking = max(self.spent + cost - self._earned, cost / 2 - (self._earned - self._earned_at_start))
+        needed = self._credited + lacking / self.share
         if 0 < needed < self._advance:
             needed *= needed / self._advance
         return needed - (training_time() - self._since)
 
-    def buy(self) -> None:
-        """Whatever is charged from now on is the new price."""
-        self._spent_at_purchase, self._earned_at_purchase = self.spent, self._earned
+    def start_measurement(self) -> None:
+        """What is charged from now on is taken for the cost of one measurement."""
+        self._spent_at_start, self._earned_at_start = self.spent, self._earned
 
     def _earn(self) -> None:
         trained = max(training_time() - self._since, 0)
         credited = max(trained, math.sqrt(trained * self._advance))
-        self._earned += self.share * (credited - self._paid_until)
-        self._paid_until = credited
+        self._earned += self.share * (credited - self._credited)
+        self._credited = credited
 
 
-class Schedule:
+class MeasurementSchedule:
     """Says which kinds of measurement each step takes. All ranks get the same answer.
 
     The kinds whose period is "auto" take turns, and divide `share` of the time. Each gets one step at the start.
@@ -93,13 +93,13 @@ class Schedule:
     def __init__(self, periods: Mapping[str, Period], ranks: Ranks, share: float, advance: float = 0.0) -> None:
         self._fixed = {kind: period for kind, period in periods.items() if period != "auto"}
         paced = [kind for kind in periods if kind not in self._fixed]
-        self._allowances = {kind: Allowance(share, advance) for kind in paced}
+        self._allowances = {kind: TimeAllowance(share, advance) for kind in paced}
         self.set_share(share)
         self._ranks, self.steps = ranks, 0
         self._untried = deque(paced)
         self._review_at = dict.fromkeys(paced, 0)
         self._plain: deque[float] = deque(maxlen=9)
-        self._unsettled: list[tuple[Allowance, float]] = []
+        self._uncharged: list[tuple[TimeAllowance, float]] = []
         self._turn = self._next_turn()
         self._step_began = training_time()
 
@@ -119,28 +119,28 @@ class Schedule:
             allowance.set_share(share * parts[kind] / sum(parts.values()))
 
     def advance(self) -> None:
-        """Go on to the next step. Only when a kind may be paid for do the ranks talk."""
+        """Go on to the next step. The ranks communicate only when a measurement may be due."""
         self.steps += 1
         if not self._allowances:
             return
         seconds = training_time() - self._step_began
         if self._turn:
-            self._unsettled.append((self._allowances[self._turn], seconds))
+            self._uncharged.append((self._allowances[self._turn], seconds))
         else:
             self._plain.append(seconds)
-        if self._unsettled and len(self._plain) >= _PLAIN_STEPS:
-            self._settle()
+        if self._uncharged and len(self._plain) >= _PLAIN_STEPS:
+            self._charge_measured_steps()
         self._turn = self._next_turn()
         self._step_began = training_time()
 
     def _typical(self) -> float:
         return max(statistics.median(self._plain), 1e-6)
 
-    def _settle(self) -> None:
+    def _charge_measured_steps(self) -> None:
         typical = self._typical()
-        for allowance, seconds in self._unsettled:
+        for allowance, seconds in self._uncharged:
             allowance.charge(min(max(seconds - typical, 0), _SLOWEST * typical + _SET_UP_SECONDS))
-        self._unsettled.clear()
+        self._uncharged.clear()
 
     def _next_turn(self) -> str | None:
         if self._untried:
@@ -152,7 +152,7 @@ class Schedule:
                 allowance = self._allowances[kind]
                 steps = max(self._ranks.gather(math.ceil(allowance.wait() / self._typical())))
                 if steps <= 0:
-                    allowance.buy()
+                    allowance.start_measurement()
                     return kind
                 # Steps may get slower, so look again before the wait is over.
                 self._review_at[kind] = self.steps + min(steps, self.steps)

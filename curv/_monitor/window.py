@@ -8,7 +8,7 @@ from typing import NamedTuple
 from curv._stats.estimate import Estimate, ratio_estimate
 
 
-class Step(NamedTuple):
+class StepMoments(NamedTuple):
     """One optimizer step's measurement."""
 
     sq_norms: Sequence[float]  # for each parameter: unbiased ‖∇L‖², or zero if it is left out
@@ -18,8 +18,8 @@ class Step(NamedTuple):
     tokens: float
 
     @classmethod
-    def of(cls, moments: Iterable[Sequence[float]], covered: float, examples: float, tokens: float) -> "Step":
-        """From a pair for each parameter. Not in NumPy, whose code would have to come back into the caches."""
+    def of(cls, moments: Iterable[Sequence[float]], covered: float, examples: float, tokens: float) -> "StepMoments":
+        """From a pair (‖∇L‖², tr Σ) for each parameter. NumPy is slower here, as its code is not in the CPU's cache."""
         sq_norms, variances = zip(*moments, strict=True)
         return cls(array("d", sq_norms), array("d", variances), covered, examples, tokens)
 
@@ -27,15 +27,15 @@ class Step(NamedTuple):
 class Window:
     """Averages ‖∇L‖² and tr Σ separately over the last `length` steps, and divides last."""
 
-    def __init__(self, length: int, steps: Sequence[Step] = ()) -> None:
+    def __init__(self, length: int, steps: Sequence[StepMoments] = ()) -> None:
         self.length = length
-        self.steps: deque[Step] = deque(maxlen=length)
-        # The steps' totals. They are read at each step, and numbers that lie together are quicker to fetch.
+        self.steps: deque[StepMoments] = deque(maxlen=length)
+        # The steps' totals. They are read at each step, so they are kept in contiguous arrays.
         self._sq_norms, self._variances, self._examples, self._tokens = self._columns = [array("d") for _ in range(4)]
         for step in steps:
             self.add(step)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: StepMoments) -> None:
         self.steps.append(step)
         totals = sum(step.sq_norms), sum(step.variances), step.examples, step.tokens
         for column, total in zip(self._columns, totals, strict=True):

@@ -1,4 +1,4 @@
-"""What watching a model must know of FSDP2, DDP and the compiler."""
+"""Helpers for FSDP2, and the check that a model's wrappers are supported."""
 
 import math
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ def local_sq_norm(tensor: Any) -> Tensor:
     return sq_norm(tensor.to_local()) / math.prod(copies)
 
 
-def require_watchable(model: nn.Module, parameters: Mapping[str, Any], ranks: int, probed: bool) -> None:
+def require_supported(model: nn.Module, parameters: Mapping[str, Any], ranks: int, probed: bool) -> None:
     sharded = [value for value in parameters.values() if is_sharded(value)]
     sizes = {value.device_mesh.size() for value in sharded}
     tensor_parallel = any(not at.is_replicate() for value in sharded for at in value.placements[:-1])

@@ -1,8 +1,8 @@
 """Every private torch API, patch and version difference. Start here when a new torch breaks curv."""
 
 # ruff: noqa: F401
-from curv._torch.backward import (
-    Backward,
+from curv._torch.backward_calls import (
+    BackwardCall,
     BackwardListener,
     before_backward,
     has_node_hook,
@@ -27,27 +27,6 @@ from curv._torch.compiler import (
     untraced,
 )
 from curv._torch.draws import redirect_draws, register_redirection
-from curv._torch.graph import (
-    DDP_OUTPUT_NODE,
-    awaits_static_graph,
-    backward_of,
-    dtype_of,
-    dual,
-    function_modes,
-    function_of,
-    in_backward,
-    in_custom_function,
-    in_transform,
-    is_builtin,
-    remove_mode,
-    saved_axes,
-    saved_by,
-    saved_tensor_slots,
-    sequence_number,
-    shape_of,
-    without_function_modes,
-    without_tangents,
-)
 from curv._torch.modules import (
     MEMBER_TABLES,
     BatchNorm,
@@ -79,6 +58,27 @@ from curv._torch.modules import (
     version_of,
     widest_float,
     with_parameters,
+)
+from curv._torch.nodes import (
+    DDP_OUTPUT_NODE,
+    awaits_static_graph,
+    backward_of,
+    dtype_of,
+    dual,
+    function_modes,
+    function_of,
+    in_backward,
+    in_custom_function,
+    in_transform,
+    is_builtin,
+    remove_mode,
+    saved_axes,
+    saved_by,
+    saved_tensor_slots,
+    sequence_number,
+    shape_of,
+    without_function_modes,
+    without_tangents,
 )
 from curv._torch.patches import SharedPatch, plain_forms, plain_rnns, without_reentrant_checkpoints, without_tf32
 from curv._torch.reading import (

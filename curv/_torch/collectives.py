@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.autograd.function import BackwardCFunction
 
 from curv._torch.compiler import skipped_by_compiler
-from curv._torch.graph import function_of, is_builtin
+from curv._torch.nodes import function_of, is_builtin
 from curv._torch.patches import replaced
 
 _METHODS = "allreduce", "allgather", "all_gather", "reduce", "alltoall", "all_to_all", "broadcast", "gather", "scatter"
@@ -37,7 +37,7 @@ class CollectiveRecorder:
         names = [name for name in vars(group) if name.lstrip("_").startswith(_METHODS + _POINT_TO_POINT)]
         with ExitStack() as hooks:
             hooks.enter_context(replaced((group, name, self._noting(getattr(group, name))) for name in names))
-            for node in filter(_runs_native_code, nodes):  # their calls pass Python by, but the groups count them
+            for node in filter(_runs_native_code, nodes):  # their collectives bypass Python, but are counted
                 hooks.enter_context(node.register_prehook(self._before_node))
                 hooks.enter_context(node.register_hook(partial(self._after_node, node.name())))
             yield
@@ -65,7 +65,8 @@ class CollectiveRecorder:
 
 def _runs_native_code(node: Any) -> bool:
     if isinstance(node, BackwardCFunction):
-        return function_of(node).__module__.startswith(_NATIVE_FUNCTIONS) or "GeneratedBackwardFor" in node.name()
+        function = function_of(node)
+        return function.__module__.startswith(_NATIVE_FUNCTIONS) or function.__name__.startswith("GeneratedBackward")
     return not is_builtin(node)
 
 
@@ -73,5 +74,5 @@ def _collectives_so_far() -> int:
     count = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         with suppress(RuntimeError):  # a backend that does not count
-            count += group._get_sequence_number_for_group()
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from curv._torch.graph import in_transform
 from curv._torch.modules import uncopied
+from curv._torch.nodes import in_transform
 from curv._torch.patches import SharedPatch
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -342,7 +342,9 @@ def test_no_generator_is_ever_set_so_other_threads_keep_their_draws():
     assert not (a.called or b.called or c.called)
 
 
-@pytest.mark.parametrize("place", ["planner.Planner.plan", "sharpness.SharpnessWatch._measure", "watch.Watch._observe"])
+@pytest.mark.parametrize(
+    "place", ["planner.Planner.plan", "sharpness.SharpnessListener._measure", "noise_tracker.NoiseTracker._observe"]
+)
 def test_a_signal_handlers_exception_reaches_the_loop(place):
     def handler(number, frame):
         raise TimeoutError

@@ -164,9 +164,9 @@ def test_the_sharpness_needs_no_probe(tmp_path):
     assert (monitor.sharpness, monitor.max_learning_rate) == pytest.approx((exact, 2 / exact), rel=0.01)
 
 
-def test_it_stands_aside_when_the_trainer_uses_data_parallel(tmp_path, monkeypatch):
+def test_it_is_disabled_when_the_trainer_uses_data_parallel(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
-    with pytest.warns(UserWarning, match="stands aside.*torchrun"):
+    with pytest.warns(UserWarning, match="is off.*torchrun"):
         assert train(model := tiny(), tmp_path) is None
     assert not hooks_in(model)
 

@@ -190,7 +190,7 @@ def test_batch_norm_in_an_unchanged_loop_gives_the_variance_over_many_batches(si
 def test_a_failure_of_the_monitor_costs_one_measurement_and_no_gradient(monkeypatch):
     model, (x, y) = mlp(), examples()
     expected = torch.autograd.grad(F.cross_entropy(model(x), y), model[0].weight)[0]
-    monkeypatch.setattr("curv._monitor.backward_pass.BackwardPass.receive", lambda *_: torch.empty(2**60))
+    monkeypatch.setattr("curv._monitor.pass_norms.PassNorms.receive", lambda *_: torch.empty(2**60))
     with pytest.warns(UserWarning, match="measuring it failed with RuntimeError"):
         assert repeated(model, lambda: F.cross_entropy(model(x), y), 1).skipped_steps == 1
     assert torch.equal(model[0].weight.grad, expected)
@@ -267,7 +267,7 @@ def test_a_sequence_of_no_positions():
     assert not monitor.skipped_steps and monitor.noise_scale.value == pytest.approx(noise_scale(each))
 
 
-def test_a_shared_table_is_still_known_for_one_when_the_graph_changes():
+def test_a_shared_table_is_still_recognised_when_the_graph_changes():
     model, lengths = LANGUAGE_MODELS["t5"]().eval(), iter([3, 3, 3, 1, 3])
 
     def loss():
@@ -334,7 +334,7 @@ def test_a_time_first_transformer_is_right_or_says_what_to_change(length):
     assert found == {} if length != 6 else found["head.weight"].value == pytest.approx(noise_scale(rows.flatten(1)))
 
 
-def test_parameters_that_backward_passes_over_are_left_out():
+def test_parameters_outside_backwards_inputs_are_left_out():
     model, (x, y) = mlp(), examples()
     rows = gradients(model, F.cross_entropy(model(x), y, reduction="none"))["0.weight"]
     with pytest.warns(UserWarning, match="inputs="), curv.Monitor(model) as monitor:
@@ -343,7 +343,7 @@ def test_parameters_that_backward_passes_over_are_left_out():
     assert monitor.noise_scale.value == pytest.approx(noise_scale(rows.flatten(1).double()), rel=1e-4)
 
 
-def test_gradients_that_a_hook_uses_up_once_they_are_whole():
+def test_gradients_that_a_post_accumulate_hook_clears():
     model, (x, y) = mlp(), examples()
     rows = gradients(model, F.cross_entropy(model(x), y, reduction="none"))
     for parameter in model.parameters():

@@ -138,7 +138,7 @@ def test_the_first_state_format_opens():
     ("change", "cause"),
     [
         ({"version": 2}, "upgrade"),
-        ({"version": None}, "not a Monitor's state"),
+        ({"version": None}, "not written by curv"),
         ({"window": [{"moments": [1]}]}, "damaged"),
         ({"steps": None}, "damaged"),
         ({"parameters": ["a", "b"]}, "other parameters"),
@@ -185,7 +185,7 @@ def test_skipped_steps_are_logged_even_if_none_is_measured(tmp_path):
     assert logged(tmp_path, "total/skipped_steps") == {0: 1, 1: 2}
 
 
-def test_no_hook_outlasts_an_exception_or_burdens_an_unmeasured_step():
+def test_no_hook_outlasts_an_exception_or_stays_in_an_unmeasured_step():
     model = mlp()
     with pytest.raises(RuntimeError, match="shapes"), curv.Monitor(model, every=2) as monitor:
         assert math.isnan(monitor.noise_scale.value) and not monitor.per_parameter

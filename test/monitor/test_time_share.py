@@ -16,7 +16,7 @@ from monitored import examples, hooks_in, mlp
 
 import curv
 from curv._distributed import Ranks
-from curv._monitor.time_share import Schedule
+from curv._monitor.time_share import MeasurementSchedule
 
 
 class Clock:
@@ -32,7 +32,7 @@ class Clock:
 def test_the_share_is_kept_and_used(slowdown, solving, compiling):
     clock, plain, costs = Clock(), 15_000, {"every": 0.0, "sharpness_every": 0.0}
     with clock.patched():
-        schedule = Schedule(dict.fromkeys(costs, "auto"), Ranks(False), 0.04)
+        schedule = MeasurementSchedule(dict.fromkeys(costs, "auto"), Ranks(False), 0.04)
         for step in range(plain):
             clock.now += 1 + compiling * (step == 2)
             if schedule.is_due("every", step):  # unseen, inside the user's passes
@@ -97,16 +97,16 @@ def test_no_rank_goes_on_to_the_next_exchange_before_the_first_has_analyzed(on_r
     assert [waited for _, waited in on_ranks] == [True, True]
 
 
-def test_ranks_keep_the_pace_of_the_one_that_pays_most(on_ranks):
+def test_all_ranks_follow_the_schedule_of_the_slowest(on_ranks):
     (first, _), (second, _) = on_ranks
     assert first == second
     assert len(first) == pytest.approx(len(train(mlp(), 3)), abs=1)
 
 
-def test_a_dear_first_measurement_and_a_rising_share_cause_no_burst():
+def test_an_expensive_first_measurement_and_a_rising_share_cause_no_burst():
     clock, taken = Clock(), []
     with clock.patched():
-        schedule = Schedule({"every": "auto"}, Ranks(False), 0.01)
+        schedule = MeasurementSchedule({"every": "auto"}, Ranks(False), 0.01)
         for step in range(6000):
             clock.now += 1
             if step == 3000:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from curv._torch.compiler import skipped_by_compiler, untraced
-from curv._torch.graph import in_backward, is_builtin, sequence_number
+from curv._torch.nodes import in_backward, is_builtin, sequence_number
 from curv._torch.patches import SharedPatch, replaced
 
 _HOOKED, _SCALER = "curv.hooked", "curv.scaler"  # in a node's metadata
@@ -23,7 +23,7 @@ _SHOWS_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # t
 def hidden_function() -> str:
     """A custom Function that has changed a view in place inside `before_backward`, and whose graph is still alive.
 
-    That graph shows only a `CopySlices` in its stead."""
+    That graph shows only a `CopySlices` node in its place."""
     return next((type(node).__name__ for node in _changing_views), "")
 
 
@@ -32,12 +32,12 @@ def has_node_hook(node: Any) -> bool:
     for register in (node.register_prehook, node.register_hook) if _node_hook_tables else ():
         handle = register(is_builtin)
         handle.remove()
-        if not all(map(_is_curvs, handle.hooks_dict_ref().values())):
+        if not all(map(_is_own_hook, handle.hooks_dict_ref().values())):
             return True
     return False
 
 
-def _is_curvs(hook: Any) -> bool:
+def _is_own_hook(hook: Any) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("curv.")
 
 
@@ -74,12 +74,16 @@ def has_saved_hooks(node: Any) -> bool:
 
 
 def saves_subclass(node: Any) -> bool:
-    """Whether the node saved a tensor whose class has its own `__torch_dispatch__`. Torch 2.6 does not show it."""
+    """Whether the node saved a tensor whose class has its own `__torch_dispatch__`. Torch 2.6 does not show it.
+
+    Tensors on a device whose backend is written in Python are of such a class too, and do not count."""
     for field in _saved_fields(node.__class__):
         value = getattr(node, field)
         for saved in value if isinstance(value, tuple) else (value,):
-            dispatch = getattr(type(getattr(saved, "data", None)), "__torch_dispatch__", Tensor.__torch_dispatch__)
-            if dispatch is not Tensor.__torch_dispatch__:
+            data = getattr(saved, "data", None)
+            if not isinstance(data, Tensor) or type(data).__torch_dispatch__ is Tensor.__torch_dispatch__:
+                continue
+            if data.device.type != torch._C._get_privateuse1_backend_name():
                 return True
     return False
 
@@ -100,7 +104,7 @@ def _saved_fields(kind: type) -> list[str]:
     return [field for field in dir(kind) if field.startswith("_raw_saved_")]
 
 
-class Backward(NamedTuple):
+class BackwardCall(NamedTuple):
     """The arguments of a `backward()` call."""
 
     roots: tuple[Any, ...]
@@ -108,7 +112,7 @@ class Backward(NamedTuple):
     inputs: tuple[Any, ...]  # the only tensors that get a gradient, if there are any
 
 
-BackwardListener = Callable[[Backward], AbstractContextManager[Any] | None]
+BackwardListener = Callable[[BackwardCall], AbstractContextManager[Any] | None]
 _backward_listeners: list["weakref.ref[BackwardListener]"] = []  # weak, so that an abandoned Monitor can be collected
 _first_numbers: dict[int, int] = {}  # for the thread that began the noting, the number of its next node
 _saved_hooks_used: set[type] = set()
@@ -142,7 +146,7 @@ def _noting_calls() -> AbstractContextManager[None]:
     @skipped_by_compiler
     def noted_register(table: Any, hook: Any) -> Any:
         table, handle = register(table, hook)
-        if not _is_curvs(hook):
+        if not _is_own_hook(hook):
             _node_hook_tables[id(table)] = table
         return table, handle
 
@@ -179,14 +183,16 @@ def _noting_calls() -> AbstractContextManager[None]:
 
 @SharedPatch
 @contextmanager
-def _announced_backward() -> Iterator[None]:
+def _patched_backward() -> Iterator[None]:
     run = torch.autograd._engine_run_backward
 
     def with_listeners(roots: Any, gradients: Any, args: Any, options: Any) -> list[Any] | None:
         """None if it has not run the pass."""
         if not options.get("accumulate_grad") or in_backward() or _is_recorded():
             return None
-        backward = Backward(tuple(roots), tuple(gradients), tuple(args[2] if args[2:] else options.get("inputs", ())))
+        backward = BackwardCall(
+            tuple(roots), tuple(gradients), tuple(args[2] if args[2:] else options.get("inputs", ()))
+        )
         listeners = [reference() for reference in _backward_listeners.copy()]
         contexts = [context for listen in listeners if listen and (context := listen(backward))]
         if not contexts:
@@ -215,7 +221,7 @@ def before_backward(listen: BackwardListener) -> Iterator[None]:
     """
     _backward_listeners.append(reference := weakref.ref(listen))
     try:
-        with _announced_backward:
+        with _patched_backward:
             yield
     finally:
         _backward_listeners.remove(reference)

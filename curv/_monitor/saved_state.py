@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from curv._errors import InputError
-from curv._monitor.window import Step, Window
+from curv._files import check_version
+from curv._monitor.window import StepMoments, Window
 from curv._stats.estimate import Estimate
 
 VERSION = 1
@@ -53,11 +54,8 @@ class MonitorState:
         }
 
     def resumed(self, saved: Mapping[str, Any]) -> "MonitorState":
-        """The state in `saved`, if it is of the same measurement as this one."""
-        version = saved.get("version") if isinstance(saved, Mapping) else None
-        if version != VERSION:
-            found = "is not a Monitor's state" if version is None else f"has version {version}: upgrade curv"
-            raise InputError(f"This release reads Monitor states of version {VERSION}, and this one {found}.")
+        """The state in `saved`. Raises if it was measured on other parameters or in other coordinates."""
+        check_version(saved.get("version") if isinstance(saved, Mapping) else None, VERSION, "The Monitor's state")
         try:
             names, preconditioned = list(saved["parameters"]), saved["preconditioned"]
             steps = [_step(entry, len(names)) for entry in saved["window"]]
@@ -72,14 +70,14 @@ class MonitorState:
         return MonitorState(names, preconditioned, Window(self.window.length, steps), *rest)
 
 
-def _entry(step: Step) -> dict[str, Any]:
+def _entry(step: StepMoments) -> dict[str, Any]:
     moments = [list(pair) for pair in zip(step.sq_norms, step.variances, strict=True)]
     return {"moments": moments, "covered": step.covered, "examples": step.examples, "tokens": step.tokens}
 
 
-def _step(entry: Mapping[str, Any], parameters: int) -> Step:
+def _step(entry: Mapping[str, Any], parameters: int) -> StepMoments:
     moments = np.array(entry["moments"], dtype=float).reshape(parameters, 2)
-    step = Step.of(moments.tolist(), *(float(entry[key]) for key in ("covered", "examples", "tokens")))
+    step = StepMoments.of(moments.tolist(), *(float(entry[key]) for key in ("covered", "examples", "tokens")))
     if not (np.isfinite(moments).all() and step.examples > 0):
         raise ValueError("a step has no examples, or moments that are not finite")
     return step

@@ -15,15 +15,15 @@ from curv._capture.survey import Survey
 from curv._errors import from_signal_handler
 from curv._graph.graph import edge_of, leaves
 from curv._monitor.averaging import sampled
-from curv._monitor.backward_pass import BackwardPass
 from curv._monitor.gradient_norms import gradient_norms
 from curv._monitor.live_check import LiveGraph
 from curv._monitor.live_hooks import LiveLineage, LiveTaps
 from curv._monitor.micro_batch import MicroBatch, outputs_among
+from curv._monitor.pass_norms import PassNorms
 from curv._monitor.planner import PassPlan, Planner
 from curv._monitor.reruns import COMPILED, is_compiled_graph
-from curv._monitor.step import HIDDEN
-from curv._monitor.step_norms import Reading, StepNorms
+from curv._monitor.step_estimate import HIDDEN
+from curv._monitor.step_norms import RankNorms, StepNorms
 from curv._monitor.wrappers import is_fsdp, local_sq_norm
 from curv._optimizers import Divisor
 from curv._tree import tensors_in
@@ -31,7 +31,7 @@ from curv._workload.parameters import describe
 from curv._workload.workload import is_borrowed
 
 _NO_CALL = (
-    "no backward pass may go around the model. Call it as model(x), not its `forward` or its parts, "
+    "a backward pass did not go through a call of the model. Call it as model(x), not its `forward` or its parts, "
     "and outside of torch.func, forward mode and compiled functions"
 )
 _NO_BATCH_AXIS = "the model's inputs hold no tensor with a batch axis"
@@ -40,7 +40,7 @@ _NO_COMPILED_CALL = (
     "model, or eager=True"
 )
 _SHARDED = "the parameters are sharded"
-_NOT_ASKED_FOR = "backward(inputs=...) passes it over"
+_NOT_ASKED_FOR = "it is not among the `inputs` of backward()"
 
 
 def is_training(module: nn.Module) -> bool:
@@ -48,10 +48,10 @@ def is_training(module: nn.Module) -> bool:
     return torch.is_grad_enabled() and not _torch.in_backward() and not is_borrowed(module)
 
 
-class Watch:
+class NoiseTracker:
     """Sums each optimizer step's squared norms, from `start_step` to `end_step`. Its hooks stay until `close`.
 
-    A forward pass is a call of the model or, with `by_hand`, whatever runs between `begin` and `end`.
+    A forward pass is a call of the model or, with `manual_calls`, whatever runs between `begin` and `end`.
     `conditions` gives a step's loss scale and each parameter's divisor, before its first backward pass.
     `eager` says that nothing runs compiled in these steps.
     """
@@ -63,7 +63,7 @@ class Watch:
         planner: Planner,
         conditions: Callable[[], tuple[float, Mapping[str, Divisor]]],
         *,
-        by_hand: bool,
+        manual_calls: bool,
         eager: bool,
     ) -> None:
         compiled = None if eager else _torch.outermost_compiled(model)
@@ -91,7 +91,7 @@ class Watch:
             for local, value in _torch.own_parameters(layer).items()
             if (name := self._taps.names.get(id(value))) and _torch.is_sharded(value)
         ]
-        if not by_hand:
+        if not manual_calls:
             enter, leave = self.entry_hook(self._enter), self.exit_hook(self._leave)
             self._taps.hooks.enter_context(_torch.around_calls(model if compiled is None else compiled, enter, leave))
         for name, layer in layers.items():
@@ -109,7 +109,7 @@ class Watch:
         """The same without that argument."""
         return _torch.untraced(guarded := partial(self._guarded, work), guarded)
 
-    def listen(self, backward: _torch.Backward) -> AbstractContextManager[None] | None:
+    def listen(self, backward: _torch.BackwardCall) -> AbstractContextManager[None] | None:
         """For `before_backward`."""
         return self._guarded(self._before_backward, backward) if self._taps.enabled else None
 
@@ -134,7 +134,7 @@ class Watch:
         mixing = next((describe(name, layer) for name, layer in self._mixers.items() if mixes_examples(layer)), "")
         ddp = _torch.running_ddp()
         if ddp is not None and ddp.process_group.size() != self._planner.ranks:
-            self._totals.flaw = "DDP averages over other ranks than the monitor combines"
+            self._totals.skip_reason = "DDP averages over other ranks than the monitor combines"
         obstacle = self._obstacle or obstacle
         follows = self._planner.wants_lineage and not obstacle and self._allows_function_mode()
         self._running.append(MicroBatch(inputs, mixing, follows, obstacle))
@@ -149,16 +149,18 @@ class Watch:
                 self._stop_following()
                 batch.end(tensors_in(outputs))
 
-    def reading(self) -> Reading:
-        self._totals.flaw = f"measuring it failed with {self.failure}" if self.failure else self._totals.flaw
-        reading = self._totals.read(list(self.parameters), self._scale, self._planner.suspects)
+    def reading(self) -> RankNorms:
+        self._totals.skip_reason = (
+            f"measuring it failed with {self.failure}" if self.failure else self._totals.skip_reason
+        )
+        reading = self._totals.read(list(self.parameters), self._scale, self._planner.failed_rules)
         self._planner.end_step(len(reading.sizes), reading.is_finite)
         if self._planner.interaction and not reading.interaction:  # a probe has found it since the step began
             return reading._replace(interaction=self._planner.interaction, by_signs=False)
         return reading
 
     def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
-        """What fails in a hook, for want of memory too, costs the measurement and not the training."""
+        """Call `work`. An error in it, such as out of memory, ends this step's measurement and not the training."""
         try:
             return None if self.failure else work(*args)
         except Exception as error:  # only its text is kept: its traceback would hold the graph
@@ -168,7 +170,7 @@ class Watch:
             return None
 
     def _allows_function_mode(self) -> bool:
-        """Under one, attention in evaluation mode gives up its fused kernel, and compiled functions compile again."""
+        """A function mode turns off fused attention in evaluation, and makes compiled functions compile again."""
         return all(layer.training for layer in self._attention) and _torch.may_recompile()
 
     def _keep(self, handle: RemovableHandle) -> None:
@@ -181,23 +183,23 @@ class Watch:
         self._during_call.close()
 
     def _enter(self, obstacle: str, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._is_watching():
+        if self._is_tracking():
             self.begin(*args, kwargs, obstacle=obstacle)
 
     def _leave(self, model: nn.Module, args: Any, outputs: Any) -> None:
-        if self._is_watching():
+        if self._is_tracking():
             self.end(outputs)
 
     def _check_axes(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._is_watching() and self._running:
+        if self._is_tracking() and self._running:
             batch = self._running[0]
             if any(map(batch.runs_along_first_axis, tensors_in((args, kwargs))[:1])):
-                batch.flaw = (
+                batch.skip_reason = (
                     f"{describe(name, layer)} takes the first axis of the model's input for time. "
                     "Put the batch first, and set batch_first=True"
                 )
 
-    def _is_watching(self) -> bool:
+    def _is_tracking(self) -> bool:
         return self._taps.enabled and is_training(self._model)
 
     def _observe(self, output: Tensor) -> MicroBatch | None:
@@ -214,7 +216,7 @@ class Watch:
         self._totals, self._scale = StepNorms(), 1.0
         self._foreign_gradient = self._uncounted = False
 
-    def _before_backward(self, backward: _torch.Backward) -> AbstractContextManager[None] | None:
+    def _before_backward(self, backward: _torch.BackwardCall) -> AbstractContextManager[None] | None:
         edges = [edge_of(root) if isinstance(root, Tensor) else root[:2] for root in backward.roots]
         survey = Survey(self._taps, edges)
         if not survey.leaves or is_borrowed(self._model):
@@ -224,7 +226,7 @@ class Watch:
         batches = batches or list(dict.fromkeys(outputs_among(survey.nodes).values()))
         if not (batches and all(batch.examples for batch in batches)):
             no_call = _NO_COMPILED_CALL if any(map(is_compiled_graph, survey.nodes)) else _NO_CALL
-            self._totals.flaw, self._uncounted = _NO_BATCH_AXIS if batches else no_call, True
+            self._totals.skip_reason, self._uncounted = _NO_BATCH_AXIS if batches else no_call, True
             return None
         if not self._totals.sizes:
             self._scale, self._divisors = self._conditions()
@@ -268,12 +270,14 @@ class Watch:
         """Around the user's backward pass, and so also around DDP's and FSDP's averaging of `.grad`."""
         totals, by_signs = self._totals, bool(plan.by_signs)
         absent = [name for name, value in self.parameters.items() if value.grad is None]
-        # `.grad` tells a lone pass's gradient only if it starts from nothing, and no hook then uses it up.
+        # `.grad` tells a lone pass's gradient only if it starts from nothing, and no hook then clears it.
         has_hooks = any(map(_torch.after_accumulation_hooks, self.parameters.values()))
         is_grad_unusable = self._is_alone and (len(absent) < len(self.parameters) or has_hooks)
         needs_gradients = is_grad_unusable or bool(plan.left_out or totals.interaction)
         excess = self._scale * self._planner.ranks
-        norms = BackwardPass(survey, plan, self._divisors, excess, needs_gradients, self._planner.suspects, self._whole)
+        norms = PassNorms(
+            survey, plan, self._divisors, excess, needs_gradients, self._planner.failed_rules, self._whole
+        )
         try:
             with ExitStack() as hooks, self._taps.active(partial(self._guarded, norms.receive)):
                 for register, hook in norms.hooks():
@@ -282,7 +286,7 @@ class Watch:
                     self._guarded(hooks.enter_context, self._checking_ranks(survey, plan))
                 yield
         except BaseException:
-            totals.flaw, self._uncounted = "a backward pass failed half-way", True
+            totals.skip_reason, self._uncounted = "a backward pass failed half-way", True
             raise
         totals.by_signs &= by_signs or not plan.interaction
         self._guarded(self._count, norms, plan, batches, {*survey.leaves, *norms.arrivals}, absent)
@@ -299,11 +303,11 @@ class Watch:
                 hooks.enter_context(collectives.recording(survey.nodes))
             yield
         if collectives.node_name:
-            totals.flaw = f"{collectives.node_name}, or a hook on it, exchanges gradients between the ranks"
+            totals.skip_reason = f"{collectives.node_name}, or a hook on it, exchanges gradients between the ranks"
 
     @torch.no_grad()
     def _count(
-        self, norms: BackwardPass, plan: PassPlan, batches: list[MicroBatch], used: set[str], absent: list[str]
+        self, norms: PassNorms, plan: PassPlan, batches: list[MicroBatch], used: set[str], absent: list[str]
     ) -> None:
         """`absent` had no `.grad` before the pass."""
         totals, is_alone = self._totals, self._is_alone
@@ -327,4 +331,4 @@ class Watch:
             hidden = [name for name in absent if name not in used and self.parameters[name].grad is not None]
             totals.left_out |= dict.fromkeys(hidden, HIDDEN)
         if self._foreign_gradient and not is_alone:
-            totals.flaw = "`.grad` held other gradients than this step's. Call step() once for each zero_grad()"
+            totals.skip_reason = "`.grad` held other gradients than this step's. Call step() once for each zero_grad()"

@@ -14,19 +14,19 @@ from curv._capture.survey import Survey
 from curv._capture.taps import Call
 from curv._monitor.gradient_norms import gradient_norms, shortened
 from curv._monitor.planner import PassPlan
-from curv._monitor.preconditioned import Preconditioned
-from curv._monitor.step_norms import Sums
+from curv._monitor.preconditioned import PreconditionedNorms
+from curv._monitor.step_norms import NormSums
 from curv._optimizers import Divisor
 from curv._rows import Rows, Term, coarsest
 from curv._rows.norms import squares_of
 from curv._rows.precision import without_autocast
 
 
-class BackwardPass:
+class PassNorms:
     """`receive` takes the taps' calls. If `takes_gradients`, the `hooks` take each parameter's gradient too.
 
-    `divisors` and `excess` are those of `Preconditioned`. A pass that is verified adds up as any other does, so that a
-    resumed run gives the same bits."""
+    `divisors` and `excess` are those of `PreconditionedNorms`. Verification does not change the order of the
+    sums, so that a resumed run gives the same bits."""
 
     def __init__(
         self,
@@ -35,14 +35,16 @@ class BackwardPass:
         divisors: Mapping[str, Divisor],
         excess: float,
         needs_gradients: bool,
-        suspects: dict[str, str],
+        failed_rules: dict[str, str],
         parameters: Mapping[str, Tensor],
     ) -> None:
-        self.of_examples, self.of_pass = Sums(), Sums()
-        self._preconditioned = Preconditioned(divisors, excess, self.of_pass, self.of_examples) if divisors else None
+        self.of_examples, self.of_pass = NormSums(), NormSums()
+        self._preconditioned = (
+            PreconditionedNorms(divisors, excess, self.of_pass, self.of_examples) if divisors else None
+        )
         self.needs_gradients = needs_gradients or bool(divisors or plan.by_signs or not plan.by_rules)
         self.takes_gradients = self.needs_gradients or plan.verify
-        self._plan, self._suspects, self._leaves = plan, suspects, survey.leaves
+        self._plan, self._failed_rules, self._leaves = plan, failed_rules, survey.leaves
         self.by_rules = survey.leaves.keys() - plan.by_signs.keys() - plan.left_out.keys() if plan.by_rules else set()
         # A custom Function, such as a reentrant checkpoint, can give a gradient to parameters that the graph lacks.
         hidden = () if plan.by_rules or plan.by_signs else parameters.keys() - survey.leaves.keys()
@@ -80,7 +82,7 @@ class BackwardPass:
             for name in names:
                 self._awaited[name] -= 1
                 if name not in terms:
-                    self._suspects.setdefault(name, "its layer's rule cannot handle this call")
+                    self._failed_rules.setdefault(name, "its layer's rule cannot handle this call")
                     continue
                 self._terms[name].append(terms[name])
                 if not (self._awaited[name] or self._preconditioned or self._plan.verify):
@@ -137,4 +139,4 @@ class BackwardPass:
         ones = torch.ones(len(rows), device=rows.device)
         precision = coarsest([gradient.dtype, *self._dtypes, torch.float16])  # TF32 products have float16's precision
         if add_up(rows, ones, gradient.to_dense(), precision) is False:
-            self._suspects[name] = "its rule's rows do not add up to its gradient"
+            self._failed_rules[name] = "its rule's rows do not add up to its gradient"
