@@ -340,7 +340,7 @@ def failed_backward(model, x):
         (two_backward_passes, "several backward passes"),
         (stale_gradient, "zero_grad"),
         (failed_backward, "half-way"),
-        (lambda model, x: model.forward(x).sum().backward(), "no backward pass"),
+        (lambda model, x: model.forward(x).sum().backward(), "through a call of the model"),
         (lambda model, x: model(x[:1]).sum().backward(), "two examples"),
     ],
 )
