@@ -139,7 +139,7 @@ class CapturedPasses(ClassicHooks):
         if self.loss_couples:
             raise InteractionError(
                 "The loss couples the examples, as contrastive, Dice and root-mean-square losses do, so none has a "
-                "gradient of its own. Compute it for each example apart."
+                "gradient of its own. Compute the loss separately for each example."
             )
         found = self._rows(self.gradient_pass, parameters)
         return {name: rows.scaled(self.scale) for name, rows in found.items()}
@@ -162,7 +162,7 @@ class CapturedPasses(ClassicHooks):
             names = [name for name in call.names.values() if name in parameters]
             layer = describe(call.layer_name, call.layer)
             if names and inputs is None:
-                raise CurvError(f"The input of {layer} is gone. Use `loss.backward(retain_graph=True)`.")
+                raise CurvError(f"The input of {layer} was already freed. Use `loss.backward(retain_graph=True)`.")
             given = call.terms(inputs, backprops) if names and call in self.latest.calls else {}
             for name in names:
                 if name not in given:

@@ -91,8 +91,8 @@ class ModelCall:
         cause = "has no rule"
         if rule_for(layer):
             cause = (
-                "is not its only user, was added after the hooks, runs under a reentrant checkpoint, or does not "
-                "have the examples on its first axis"
+                "shares it with another operation, was added after the hooks, runs under a reentrant checkpoint, "
+                "or does not have the examples on its first axis"
             )
         return CurvError(
             f"Hooks cannot capture `{name}`: {describe(owner, layer)} {cause}. Skip that layer with "

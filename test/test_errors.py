@@ -1,4 +1,4 @@
-"""An exception from the user's signal handler is told from a failure of curv's."""
+"""Exceptions from the user's signal handler are distinguished from curv's own failures."""
 
 import signal
 from functools import partial
@@ -29,7 +29,7 @@ class Handler:
 
 
 @pytest.mark.parametrize("handler", [named, forgetful, once, partial(forgetful), Handler(), Handler().__call__])
-def test_only_a_handlers_exception_leaves_an_attempt(handler):
+def test_attempt_suppresses_errors_except_those_from_a_signal_handler(handler):
     before = signal.signal(signal.SIGUSR1, handler)
     try:
         with attempt():

@@ -12,7 +12,7 @@ from curv._linalg.quadrature import rule_of
 _BLOCK = 8
 
 Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(z, z', Az') -> one sample, where z' is the part of the probe z that is left to be measured."""
+"""(z, z', Az') -> one sample, where z' is the probe z with the sketch projected out."""
 
 
 def trace_sample(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
@@ -28,11 +28,11 @@ def diagonal_sample(probe: Tensor, part: Tensor, product: Tensor) -> Tensor:
 
 
 def deflated_sum(matrix: Matrix, sampler: Sampler, products: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Σ `sampler` over an orthonormal basis, and half the width of its 95% interval.
+    """Estimate the sum of `sampler` over an orthonormal basis. Returns it and its 95% interval's half-width.
 
-    Hutch++ (Meyer, Musco, Musco and Woodruff 2021): the sum is exact on a sketch of the leading eigenvectors,
-    and random signs estimate the rest. Given the sketch these samples are independent, hence Student's
-    interval. With as many products as coordinates, the whole sum is exact.
+    This is Hutch++ (Meyer, Musco, Musco and Woodruff 2021): the sum is exact on a sketch of the top eigenvectors, and
+    random ±1 probes estimate the rest. Given the sketch, the probes are independent, so Student's interval applies.
+    With `products` at least the matrix's size, the whole sum is exact.
     """
     from scipy.special import stdtrit
 
@@ -68,7 +68,7 @@ def deflated_sum(matrix: Matrix, sampler: Sampler, products: int, generator: tor
 def quadrature(matrix: Matrix, probes: int, steps: int, generator: torch.Generator) -> tuple[Tensor, ...]:
     """Nodes, weights and residuals, each (probes, steps), of stochastic Lanczos quadrature (Ubaru et al. 2017).
 
-    No basis is kept: lost orthogonality repeats a node, but the copies share its weight.
+    There is no reorthogonalisation. A node may then appear several times, but its copies share its weight.
     """
     steps = min(steps, matrix.size)
     rules = [
@@ -80,6 +80,7 @@ def quadrature(matrix: Matrix, probes: int, steps: int, generator: torch.Generat
 
 
 def _tridiagonals(matrix: Matrix, vectors: Tensor, steps: int) -> Tensor:
+    """Run Lanczos from each of the unit `vectors`. Returns the lower triangles, (probes, steps + 1, steps + 1)."""
     result = torch.zeros(len(vectors), steps + 1, steps + 1, dtype=torch.float64, device="cpu")
     previous = torch.zeros_like(vectors)
     for j in range(steps):
@@ -98,6 +99,7 @@ def _tridiagonals(matrix: Matrix, vectors: Tensor, steps: int) -> Tensor:
 
 
 def _block_width(matrix: Matrix, vectors_each: int) -> int:
+    """How many probes to multiply at once, if each needs memory for `vectors_each` vectors."""
     if matrix.capacity < vectors_each:
         raise CurvError(
             f"This estimate needs {vectors_each} vectors of {matrix.size:,} numbers, and {matrix.capacity} "

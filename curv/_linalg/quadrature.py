@@ -6,21 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_TRIES = 4  # orders of the Gauss-Radau rule; of two in a row, one nearly always has its nodes within the spectrum
+_TRIES = 4  # Gauss-Radau orders to try; of two consecutive ones, one nearly always stays within the spectrum
 
 
-class Rule(NamedTuple):
+class QuadratureRule(NamedTuple):
     nodes: Tensor  # ascending
     weights: Tensor
     residuals: Tensor  # ‖Av − λv‖ for each node λ and its vector v in the Krylov space
 
 
-def rule_of(tridiagonal: Tensor, size: int) -> Rule:
-    """A rule with a node at zero, unless less than half of one of the `size` eigenvalues can lie there.
+def rule_of(tridiagonal: Tensor, size: int) -> QuadratureRule:
+    """The Gauss-Radau rule with a node fixed at zero (Golub 1973), or else the Gauss rule.
 
-    Gauss's rule may put a cluster at zero on nodes at either side, which looks like a gap. The Gauss-Radau rule
-    (Golub 1973) fixes a node at zero, and its weight is the most that the moments allow there.
-    `tridiagonal` is (steps + 1, steps + 1), with the coefficients in its lower triangle."""
+    The Gauss rule may represent a cluster at zero by nodes on either side, which looks like a gap. It is used if the
+    weight at zero would be under half of one of the `size` eigenvalues, or a node would lie outside the spectrum.
+    `tridiagonal` is (steps + 1, steps + 1), with the Lanczos coefficients in its lower triangle.
+    """
     steps = len(tridiagonal) - 1
     gauss = _rule(tridiagonal, steps, shift=0.0)
     if not tridiagonal[-1, -2]:  # the Krylov space is exhausted, so the nodes are eigenvalues
@@ -40,25 +41,27 @@ def rule_of(tridiagonal: Tensor, size: int) -> Rule:
     return gauss
 
 
-def _rule(tridiagonal: Tensor, order: int, shift: float) -> Rule:
-    """From the first `order` steps, with `shift` added to the last diagonal entry."""
+def _rule(tridiagonal: Tensor, order: int, shift: float) -> QuadratureRule:
+    """The rule from the first `order` Lanczos steps, with `shift` added to the last diagonal entry."""
     jacobi = tridiagonal[:order, :order].clone()
     jacobi[-1, -1] += shift
     nodes, vectors = torch.linalg.eigh(jacobi, UPLO="L")
-    return Rule(nodes, vectors[0].square(), vectors[-1].abs() * math.hypot(tridiagonal[order, order - 1], shift))
+    return QuadratureRule(
+        nodes, vectors[0].square(), vectors[-1].abs() * math.hypot(tridiagonal[order, order - 1], shift)
+    )
 
 
 def _last_pivot(jacobi: Tensor) -> float:
-    """Of the LDLᵀ factorisation. Subtracting it from the last diagonal entry makes the matrix singular."""
+    """The last pivot of the LDLᵀ factorisation. Subtracting it from the last diagonal entry makes `jacobi` singular."""
     pivot = jacobi[0, 0]
     for alpha, beta in zip(jacobi.diagonal()[1:], jacobi.diagonal(-1), strict=True):
         pivot = alpha - beta**2 / pivot
     return float(pivot)
 
 
-def _padded(rule: Rule, length: int) -> Rule:
-    """With copies of the largest node that have no weight."""
+def _padded(rule: QuadratureRule, length: int) -> QuadratureRule:
+    """Pad the rule to `length` with zero-weight copies of its largest node."""
     index = torch.arange(length, device="cpu")
     last = len(rule.nodes) - 1
     nodes, weights, residuals = (values[index.clamp_max(last)] for values in rule)
-    return Rule(nodes, weights * (index <= last), residuals)
+    return QuadratureRule(nodes, weights * (index <= last), residuals)

@@ -58,14 +58,14 @@ def remarks(run: PageRun) -> list[str]:
         if verdict.failure:
             sentences.append(f"The script {verdict.failure}.")
         elif not verdict.is_complete:
-            sentences.append("The log has no end: the run is still going, or was cut short.")
+            sentences.append("The log is unfinished: the run is still going, or was cut short.")
         if missing := sorted(set(range(verdict.expected_ranks)) - set(verdict.ranks)):
             sentences.append(f"Ranks without a log: {', '.join(map(str, missing))}.")
         sentences += [f"curv {note.rstrip('.')}." for note in verdict.notes]
     if (step := not_finite_from(run)) is not None and step not in run.marked_steps:
         sentences.append(f"The loss is not finite from step {step:,} on.")
     if history.restarts:
-        sentences.append(f"The run went back to step {history.restarts[-1]:,}; what it abandoned is left out.")
+        sentences.append(f"The run went back to step {history.restarts[-1]:,}; values logged past it are left out.")
     if lines := history.damaged_lines:
         more = f", and so are {len(lines) - 1:,} more" if len(lines) > 1 else ""
         sentences.append(f"Line {lines[0]:,} of the log is unreadable{more}.")

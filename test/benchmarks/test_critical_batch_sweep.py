@@ -14,7 +14,7 @@ SMALL = "--workers 1 --seeds 1 --models mlp --optimizers sgd --batch_sizes 16 64
 SMALL += "--dataset_size 300 --checkpoints 1 --draws 4"
 
 
-def test_fit_recovers_the_knee_and_refuses_a_line():
+def test_fit_recovers_the_critical_size_and_gives_nan_without_a_bend():
     sizes = [4, 16, 64, 256]
     costs = [7 * (1 + 50 / size) for size in sizes]
     assert measurements.fit(sizes, costs) == pytest.approx((7, 50), rel=0.01)
@@ -23,7 +23,7 @@ def test_fit_recovers_the_knee_and_refuses_a_line():
 
 
 @pytest.mark.parametrize(("model_name", "name"), [("mlp", "sgd"), ("cnn", "adam")])
-def test_the_race_finds_what_plain_training_loops_find(model_name, name):
+def test_training_all_rates_at_once_matches_plain_training_loops(model_name, name):
     data, start = load_digits(train_size=200)[0], measurements.MODELS[model_name]()
     (arrival,) = measurements.race(start, name, data, batch_size=32, targets=[1.2], seed=0, max_steps=30)
 

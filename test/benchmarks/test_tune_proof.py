@@ -1,4 +1,4 @@
-"""The sweep that `tune` is held to, on a task of a few milliseconds."""
+"""The reference sweep for `tune`, on a task that trains in milliseconds."""
 
 import gzip
 import math

@@ -67,7 +67,7 @@ def test_published_values(factored):
 
 @pytest.mark.parametrize("method", ["exact", "kron"])
 @pytest.mark.parametrize("name", GOLDEN_CASES)
-def test_frozen_cases(name, method):
+def test_statistics_match_the_golden_values(name, method):
     frozen = golden(name)
     model, batch, loss = frozen_problem(frozen["case"])
     capture(model, batch, loss)
@@ -161,7 +161,7 @@ def test_preconditioner_is_the_pseudo_inverse(method, n, dtype):
         torch.testing.assert_close(g[None] @ parameter.pre, expected[None], **tolerance)
 
 
-def test_layers_keep_what_they_saw_before_an_inplace_activation():
+def test_captured_outputs_are_unchanged_by_an_inplace_activation():
     model, inputs = MODELS["sequence"]()
     model, batch, _ = with_loss(model.double(), inputs, "cross_entropy")
     output = model[0](inputs)
@@ -380,7 +380,7 @@ def test_what_hooks_cannot_capture_is_refused_by_name(kind, call):
         call(model)
 
 
-def test_marking_a_layer_without_a_rule_lets_the_rest_through():
+def test_marking_an_unsupported_layer_expensive_lets_the_others_be_computed():
     problem = with_loss(nn.Sequential(WRONG["no rule"](), nn.Linear(3, 3)).double(), normal(4, 4, 3), "mse")
     model, expected = problem[0], oracle.per_example_grads(*problem)
     lib.mark_expensive(model[0])

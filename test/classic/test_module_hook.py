@@ -40,7 +40,7 @@ def problem(loss):
         ("per_example", lib.backward_jacobian),
     ],
 )
-def test_hessians(loss, backward):
+def test_hessians_from_hooks_match_the_oracle(loss, backward):
     model, batch, loss = problem(loss)
     expected = oracle.curvature_blocks(model, batch, loss)
     lib.register(model)  # twice is harmless

@@ -94,7 +94,7 @@ def test_an_interrupted_sweep_resumes_to_the_same_result(monkeypatch, quick):
     assert list(read("snr.settings.json")["intervals"]["reinforce_with_p_normalization"]) == ["4", "16", "64"]
 
 
-def test_a_second_sweep_on_one_output_is_refused_and_costs_no_point(monkeypatch, capsys, quick):
+def test_a_second_sweep_on_one_output_is_refused_and_the_first_completes(monkeypatch, capsys, quick):
     real = curv.rollout_snr
 
     def start_another(*args, **options):
@@ -124,6 +124,16 @@ def test_the_stored_sweep_resumes_and_other_settings_keep_it(quick):
     assert read()["grpo"]["1"] == {"snr": None, "mean": 0, "var": 0}
     main([*SMALL, "--output", "snr.1.json"])
     assert read("snr.1.json") == resumed
+
+
+def test_a_sweep_from_a_newer_curv_is_refused_and_left_alone(quick, capsys):
+    shutil.copy(FIXTURES / "snr_v1.json", "snr.json")
+    Path("snr.settings.json").write_text('{"version": 2}')
+    with pytest.raises(SystemExit):
+        main(SMALL)
+    assert "upgrade curv" in capsys.readouterr().err
+    assert Path("snr.json").read_bytes() == (FIXTURES / "snr_v1.json").read_bytes()
+    assert read("snr.settings.json") == {"version": 2}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

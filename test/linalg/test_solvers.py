@@ -96,7 +96,7 @@ def test_solve_with_an_indefinite_matrix(spectrum, damping):
     ("spectrum", "damping", "max_products"),
     [([0, 0, 0], 0, 100), ([0, 1, 2], 0, 100), ([-2, 1, 3], 2, 100), (range(1, 99), 0, 5)],
 )
-def test_solve_refuses_what_it_did_not_solve(spectrum, damping, max_products):
+def test_solve_raises_if_it_does_not_converge(spectrum, damping, max_products):
     matrix, _ = with_spectrum(list(spectrum))
     with pytest.raises(CurvError, match="did not converge"):
         solve(matrix, torch.randn(matrix.size), damping, tol=1e-8, max_products=max_products)

@@ -26,7 +26,7 @@ def plain(history):
     return {tag: dict(zip(steps.tolist(), values.tolist(), strict=True)) for tag, (steps, values) in history.items()}
 
 
-def test_the_first_format_opens():
+def test_a_log_of_version_1_opens():
     history = read_history(FIXTURE)
     assert plain(history)["loss"] == {0: 2.5, 1: math.inf}
     assert np.isnan(history["total/rho"].values).all()
@@ -48,14 +48,14 @@ def test_other_line_ends_and_a_byte_order_mark(tmp_path, start, end):
     assert (plain(history), history.damaged_lines) == ({"a": {0: 1, 1: 2}}, [])
 
 
-def test_a_resumed_run_leaves_out_what_it_abandoned(tmp_path):
+def test_a_restart_drops_the_values_logged_after_its_step(tmp_path):
     first = [line(0, loss=5), line(1, loss=4, rare=1), line(2, loss=9), line(3, loss=None, rare=7, fault=1)]
     history = read(tmp_path, *first, line(2, loss=3), line(3, loss=2))
     assert plain(history) == {"loss": {0: 5, 1: 4, 2: 3, 3: 2}, "rare": {1: 1}}
     assert history.restarts == [2]
 
 
-def test_figures_written_late_are_not_a_restart(tmp_path):
+def test_values_written_late_are_not_a_restart(tmp_path):
     losses = [line(step, loss=step) for step in range(4)]
     history = read(tmp_path, *losses, line(3, ratio=3), line(1, ratio=1), line(3, ratio=4))
     assert plain(history) == {"loss": {0: 0, 1: 1, 2: 2, 3: 3}, "ratio": {1: 1, 3: 4}}
@@ -63,7 +63,7 @@ def test_figures_written_late_are_not_a_restart(tmp_path):
 
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 6), st.sets(st.sampled_from("ab"))), max_size=12))
-def test_it_equals_replaying_the_lines(tmp_path_factory, calls):
+def test_the_history_equals_replaying_the_lines(tmp_path_factory, calls):
     expected, previous = {}, -1
     for value, (step, tags) in enumerate(calls):
         if step < previous:
@@ -80,7 +80,7 @@ def test_it_equals_replaying_the_lines(tmp_path_factory, calls):
 @pytest.mark.parametrize(
     ("content", "cause"), [(None, "cannot read"), ('{"version": 2}\n', "upgrade"), ("step,loss\n", "not a curv log")]
 )
-def test_what_is_no_log_is_refused(tmp_path, content, cause):
+def test_a_file_that_is_not_a_log_is_refused(tmp_path, content, cause):
     if content:
         (tmp_path / "log.jsonl").write_text(content)
     with pytest.raises(curv.CurvError, match=cause):

@@ -59,7 +59,7 @@ def test_a_run_shows_its_series_and_its_ranked_layers(tmp_path):
     ]
 
 
-def test_a_finding_leads_and_the_layers_are_shown_where_it_began(tmp_path, monkeypatch):
+def test_a_finding_comes_first_and_the_layers_are_shown_at_its_step(tmp_path, monkeypatch):
     finding = Finding("It <blew> up", "`b` moved most.", "Lower its rate.", 20, "b")
     monkeypatch.setattr("curv._checks.registry.CHECKS", {"racing-layer": lambda history: finding})
     late = [(21, {"train/loss": 1e30, "a/grad_share": 0.99}), (22, {"train/loss": None}), (23, {"train/loss": None})]
@@ -74,7 +74,7 @@ def test_a_finding_leads_and_the_layers_are_shown_where_it_began(tmp_path, monke
     assert 10**low < 980 and 1000 < 10**high < 1e6
 
 
-def test_a_figure_from_long_ago_says_so(tmp_path):
+def test_an_old_value_is_shown_with_its_step(tmp_path):
     rows = [(2, {"hessian/sharpness": 7}), (50, {"hessian/sharpness": None}), (1000, {"train/loss": 3})]
     assert Page(write_log(tmp_path, rows)).text("latest").endswith("1,000 3 7 at step 2")
 
@@ -102,7 +102,7 @@ def test_runs_are_compared_and_a_folder_stands_for_the_logs_under_it(tmp_path):
     assert (choice["name"], [trace["y"] for trace in choice["data"]]) == ("accuracy", [[0.5], [0.25]])
 
 
-def test_a_killed_log_of_the_first_format_has_its_spectra_and_claims_no_health(tmp_path):
+def test_a_truncated_log_of_version_1_shows_its_spectra_and_no_all_clear(tmp_path):
     shutil.copy(FIXTURES / "log-v1.jsonl", tmp_path / "log.jsonl")
     with open(tmp_path / "log.jsonl", "a") as file:
         file.write('{"version":1,"step":2,"lo')
@@ -162,7 +162,7 @@ def test_the_page_does_not_grow_with_the_run(tmp_path):
 
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.floats(), min_size=1, max_size=200), st.integers(2, 40), st.integers(0, 600))
-def test_thinning_keeps_the_extremes_the_gaps_and_the_steps_near_a_finding(values, points, marked):
+def test_downsampling_keeps_extremes_gaps_and_the_steps_near_a_finding(values, points, marked):
     steps, values = 3 * np.arange(len(values)), np.array(values)
     kept = downsample_series(Series(steps, values), points, [marked])
     np.testing.assert_array_equal(kept.values, values[kept.steps // 3])
@@ -192,13 +192,13 @@ def test_bad_paths_are_refused_and_lose_nothing(tmp_path, source, output, cause)
     assert (tmp_path / "run" / "log.jsonl").read_text() == log
 
 
-def test_the_noise_scale_of_a_part_of_the_model_is_shown_and_is_no_layer(tmp_path):
+def test_the_noise_scale_of_a_subset_is_shown_but_not_as_a_layer(tmp_path):
     page = Page(write_log(tmp_path, [(1, {"subset/noise_scale": 50, "a/grad_share": 1})]))
     assert list(page.lines("noise").values()) == [{1: 50}] and page.text("latest").endswith("1 50")
     assert [row["name"] for row in page.widgets("layers")[0]["rows"]] == ["a"]
 
 
-def test_the_layers_show_the_weights_that_the_fatal_update_left(tmp_path):
+def test_the_layers_show_the_weights_after_the_update_that_diverged(tmp_path):
     before = {"train/loss": 1, "a/weight_scale": 1, "b/weight_scale": 1}
     page = Page(
         write_log(

@@ -44,7 +44,7 @@ def test_reports_and_blocks_are_read_only_mappings():
         report.total["H_l2"] = 0
 
 
-def test_the_table_says_what_its_numbers_are():
+def test_the_table_explains_its_methods_and_nans():
     text = str(sample_reports.report())
     rows = {line.split()[0]: line.split()[1:] for line in text.splitlines() if line}
     assert rows["fc.weight"][:5] == ["kron-sampled", "1,200", "~1", "-", "0.3333"]
@@ -121,7 +121,7 @@ def test_saving_to_a_folder_asks_for_a_file_name(tmp_path):
         sample_reports.report().save(tmp_path)
 
 
-def test_a_damaged_file_is_refused_or_unharmed(tmp_path):
+def test_a_damaged_file_is_refused_or_loads_unchanged(tmp_path):
     good, path = (FIXTURES / "report-v1.npz").read_bytes(), tmp_path / "r.npz"
     expected, refused = contents(sample_reports.report()), 0
     for at in range(0, len(good), 23):

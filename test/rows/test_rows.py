@@ -47,7 +47,7 @@ def _chunk_size(request, monkeypatch):
 
 @pytest.mark.usefixtures("_chunk_size")
 @given(KINDS, KINDS, st.integers(1, 3), st.integers(1, 4), st.integers(1, 2), st.sampled_from([1, 3, 40]), st.data())
-def test_products(kinds, other_kinds, k, n, groups, width, data):
+def test_products_match_dense_rows(kinds, other_kinds, k, n, groups, width, data):
     shape = groups, width, width + 1
     rows, dense = make(kinds, k, n, *shape, data.draw(st.integers(1, 3)))
     other, other_dense = make(other_kinds, 2, 3, *shape, 2)

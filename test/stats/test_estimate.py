@@ -21,7 +21,7 @@ def ratio_of_means(a, b, **options):
     st.sampled_from([0.3, 1, 10]),
     st.sampled_from([1e-120, 1, 1e120]),
 )
-def test_at_each_end_of_the_interval_a_t_test_is_on_the_edge(seed, groups, mean, unit):
+def test_the_intervals_ends_are_where_a_t_test_becomes_significant(seed, groups, mean, unit):
     rng = np.random.default_rng(seed)
     b = mean + rng.normal(size=groups)
     a = 50 + b + rng.normal(size=groups)
@@ -56,7 +56,7 @@ def test_mean_has_students_interval():
     assert math.isnan(mean_estimate([]).value)
 
 
-def test_text():
+def test_an_estimate_prints_with_its_interval():
     assert str(Estimate(12345.6, 999.7, 2e7, True)) == "12,346 (95%: 1,000 to 2e+07)"
     assert str(Estimate(math.inf, 40, math.inf, False)) == "not resolved (at least 40)"
     assert str(undefined("why")) == "undefined: why"

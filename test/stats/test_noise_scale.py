@@ -71,6 +71,6 @@ def test_a_k_diffusion_checkpoint_resumes():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("size", [0, 7, 3_000_001])
-def test_sq_norm_neither_drifts_nor_overflows(dtype, size):
+def test_sq_norm_stays_accurate_and_does_not_overflow(dtype, size):
     x = (300 + torch.rand(size)).to(dtype)
     assert float(sq_norm(x)) == pytest.approx(float(x.double().square().sum()), rel=1e-6)
