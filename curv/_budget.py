@@ -17,7 +17,7 @@ from curv._options import bound
 T = TypeVar("T")
 
 _UNLIMITED = 2**62  # stands for infinity, as plans round to whole examples
-_ALWAYS_FITS = 2**26  # asking the system costs more than a job this small
+_ALWAYS_FITS = 2**26  # bytes; asking the system takes longer than a call this small
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For versions 2 and 1: the files with the limit and the usage, and the prefix of the statistics that include children.
 _CGROUP_FILES = {
@@ -77,6 +77,7 @@ class Budget:
         return (self._limit is None and size <= _ALWAYS_FITS) or size <= self.limit
 
     def require(self, size: float, what: str, remedy: str) -> None:
+        """Raise `MemoryLimitError` unless `size` bytes fit. `what` and `remedy` go into its message."""
         if not self.fits(size):
             raise MemoryLimitError(
                 f"{what} would need about {_readable(size)} of memory, and the limit is "
@@ -89,7 +90,7 @@ class OutOfTime(Exception):
 
 
 class Deadline:
-    """`seconds` from when it is made; None for no limit."""
+    """A time limit of `seconds`, counted from when it is made. None is no limit."""
 
     def __init__(self, seconds: float | None) -> None:
         self._start, self.seconds = time.monotonic(), math.inf if seconds is None else bound("seconds", seconds)
@@ -110,7 +111,7 @@ class Deadline:
             raise OutOfTime
 
     def checking(self, items: Iterable[T]) -> Iterator[T]:
-        """The items, with a check before each."""
+        """Yield the items, and raise `OutOfTime` once the time is up."""
         for item in items:
             self.check()
             yield item

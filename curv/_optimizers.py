@@ -53,7 +53,7 @@ class Divisor:
 
     @property
     def kind(self) -> Hashable:
-        """Equal for divisors that can be stacked."""
+        """A key that is equal for divisors that can be stacked."""
         moment = self._moment
         return self.steps, self._eps, self._gained, self._kept, moment.shape, moment.dtype, moment.device
 

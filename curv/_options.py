@@ -10,7 +10,7 @@ from curv._errors import InputError
 
 
 def integer(name: str, value: Any, least: int | None = 1) -> int:
-    """Python's, NumPy's or a tensor's. `least=None` allows any, as for a seed."""
+    """An integer of at least `least`, given as Python's, NumPy's or a tensor. `least=None` allows any."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -22,7 +22,7 @@ def integer(name: str, value: Any, least: int | None = 1) -> int:
 
 
 def number(name: str, value: Any, below: float = math.inf) -> float:
-    """At least 0, and finite or under `below`."""
+    """A number that is at least 0, and finite or under `below`."""
     if not (hasattr(value, "__float__") and value >= 0 and bound(name, value) < below):
         wanted = "a finite number that is not negative" if below == math.inf else f"at least 0 and below {below:g}"
         raise InputError(f"`{name}` must be {wanted}, not {value!r}.")

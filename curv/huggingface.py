@@ -13,8 +13,8 @@ from curv._logs.folders import new_run_folder
 from curv._monitor.callback import checked_options, requires_extra, with_defaults
 from curv._monitor.monitor import Monitor
 from curv._state.random_state import draws_undone
+from curv._tune.hf_trainer import tune_trainer
 from curv._tune.result import Tuning
-from curv._tune.trainer import tune_trainer
 
 with requires_extra("huggingface"):
     from transformers import TrainerCallback

@@ -326,6 +326,21 @@ def test_the_place_of_a_loader_that_the_step_can_reach_is_not_rewound():
     assert curv.analyze(run.model, itertools.islice(run.batches(), 9), training_step=run.step).examples == 20
 
 
+def test_the_order_of_a_loader_that_the_step_can_reach_is_not_rewound():
+    def batches():
+        np.random.default_rng(0).shuffle(order)
+        for start in range(0, 20, 2):
+            read.extend(order[start : start + 2])
+            yield tuple(part[order[start : start + 2].copy()] for part in data())
+
+    def step(batch):
+        return F.mse_loss(model(batch[0]), batch[1]) * len(order)
+
+    model, order, read = network(), np.arange(20), []
+    curv.critical_batch(model, batches(), training_step=step, curvature_examples=0)
+    assert sorted(read) == list(range(20))
+
+
 @pytest.mark.parametrize("call", CALLS[:-1])
 def test_a_graph_that_the_user_holds_still_gives_its_gradient(call):
     model, (x, y) = network(), data()

@@ -9,8 +9,8 @@ from statistics import median_high
 
 import torch
 
-from curv._critical.job import Job
-from curv._critical.plan import SumsPlan
+from curv._critical.inputs import CriticalInputs
+from curv._critical.memory_plan import SumsPlan
 from curv._critical.result import SKETCHED, SORTED, BatchSizes, batch_sizes
 from curv._critical.variance_ratio import GROUPS, GradientOrder, ParameterSums
 from curv._distributed import Ranks
@@ -27,32 +27,32 @@ _FEWEST_BATCHES = 3  # for a variance with an interval
 _USUAL_SIZES = 32, 256  # of the batches that too few are cut into, if they are long enough
 
 
-def sizes_by_batch(job: Job, interaction: str) -> BatchSizes:
+def sizes_by_batch(inputs: CriticalInputs, interaction: str) -> BatchSizes:
     """`interaction` is the message of the error that rules per-example gradients out."""
-    ranks, data, parameters = job.ranks, job.data, job.capture.parameters
+    ranks, data, parameters = inputs.ranks, inputs.data, inputs.capture.parameters
     cause = re.split(r"[:.] |, as in ", interaction)[0]
     with ranks.together():
         while data.count < _FEWEST_BATCHES and next(data.read_ahead(), None):
             pass
     must_cut = sum(ranks.gather(data.count)) < _FEWEST_BATCHES
     with ranks.together():
-        plan = SumsPlan.of(parameters, job.capture.budget, bool(job.divisors))
+        plan = SumsPlan.of(parameters, inputs.capture.budget, bool(inputs.divisors))
         batches = (
-            [piece for batch in data for piece in _cut(job, batch, cause)] if must_cut else _without_remainder(data)
+            [piece for batch in data for piece in _cut(inputs, batch, cause)] if must_cut else _without_remainder(data)
         )
-        sums = ParameterSums(parameters, plan.sketched, job.seed)
+        sums = ParameterSums(parameters, plan.sketched, inputs.seed)
         order = GradientOrder(parameters, sums.device)
-        sizes, weight = _add_batches(job, batches, sums, order, plan)
+        sizes, weight = _add_batches(inputs, batches, sums, order, plan)
     shards, weights = zip(*ranks.gather((sizes, weight)), strict=True)
     require_targets(sum(weights))
     for total in (*sums.shifted(sum(map(len, shards[: ranks.index]))), order.sums):
         ranks.sum(total)
 
     sizes = [size for shard in shards for size in shard]
-    job.require_within_dataset(sum(sizes))
+    inputs.require_within_dataset(sum(sizes))
     members = [sizes[group::GROUPS] for group in range(GROUPS)]
     counts, draws = (torch.tensor(list(map(measure, members)), device="cpu") for measure in (sum, len))
-    simple, simples = sums.ratios(counts, job.dataset_size, draws)
+    simple, simples = sums.ratios(counts, inputs.dataset_size, draws)
     notes = {
         f"{cause}, so `simple` comes from the variance of {len(sizes):,} whole batches of "
         f"{median_high(sizes):,}. It describes training at that batch size.": True,
@@ -61,14 +61,14 @@ def sizes_by_batch(job: Job, interaction: str) -> BatchSizes:
         SKETCHED: plan.sketched,
     }
     noise = undefined("it needs each example's own gradient")
-    return batch_sizes((simple, simples), (noise, {}), sum(sizes), 0, job.dataset_size, notes)
+    return batch_sizes((simple, simples), (noise, {}), sum(sizes), 0, inputs.dataset_size, notes)
 
 
-def _cut(job: Job, batch: Batch, cause: str) -> list[Batch]:
-    """At least four batches of a size that one might train with."""
+def _cut(inputs: CriticalInputs, batch: Batch, cause: str) -> list[Batch]:
+    """Split one batch into at least four, of a size that one might train with."""
     smallest, largest = _USUAL_SIZES
     size = min(max(batch.size // GROUPS, smallest), largest)
-    with attempt(), job.capture.workload.fresh() as spare:
+    with attempt(), inputs.capture.workload.fresh() as spare:
         pieces = even_pieces(batch, max(4, batch.size // size))
         spare.evaluate(pieces[0])
         if len(pieces) > 1 and not batch.is_packed:
@@ -89,37 +89,37 @@ def _without_remainder(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def _add_batches(
-    job: Job, batches: Iterable[Batch], sums: ParameterSums, order: GradientOrder, plan: SumsPlan
+    inputs: CriticalInputs, batches: Iterable[Batch], sums: ParameterSums, order: GradientOrder, plan: SumsPlan
 ) -> tuple[list[int], float]:
     """Returns the size of each batch that was added, and their total weight."""
     sizes: list[int] = []
     examples, weight, trial = 0, 0.0, None
-    with job.progress.bar("whole batches", job.data.estimated_examples) as bar:
+    with inputs.progress.bar("whole batches", inputs.data.estimated_examples) as bar:
         for batch in batches:
-            if len(sizes) >= _FEWEST_BATCHES and job.progress.has_used():
-                job.cut_short = True
+            if len(sizes) >= _FEWEST_BATCHES and inputs.progress.has_used():
+                inputs.cut_short = True
                 break
-            trial = trial or Trial.run(job.capture, batch, rows=False, roots=False)
-            job.capture.budget.require(
+            trial = trial or Trial.run(inputs.capture, batch, rows=False, roots=False)
+            inputs.capture.budget.require(
                 plan.nbytes + 2 * plan.gradient_bytes + batch.size * trial.pass_bytes(graphs=1.5),
                 f"A pass over {batch.size} examples, which this model or loss does not let us split,",
                 "Pass smaller batches",
             )
-            weight += _add_batch(job, batch, sums, order, len(sizes) % GROUPS)
+            weight += _add_batch(inputs, batch, sums, order, len(sizes) % GROUPS)
             sizes.append(batch.size)
             examples += batch.size
-            job.require_within_dataset(examples)
+            inputs.require_within_dataset(examples)
             bar.update(batch.size)
     return sizes, weight
 
 
-def _add_batch(job: Job, batch: Batch, sums: ParameterSums, order: GradientOrder, group: int) -> float:
+def _add_batch(inputs: CriticalInputs, batch: Batch, sums: ParameterSums, order: GradientOrder, group: int) -> float:
     """Returns the batch's weight. Times that, its mean gradient stands for the sum of its examples' own."""
-    objective = finite_objective(job.capture.workload, batch)
-    gradients = step_gradient([objective], job.capture.parameters, Ranks(False))
-    job.meet(gradients)
+    objective = finite_objective(inputs.capture.workload, batch)
+    gradients = step_gradient([objective], inputs.capture.parameters, Ranks(False))
+    inputs.fill_in_scales(gradients)
     for name, gradient in gradients.items():
-        vector = in_float64(gradient.flatten() * job.scales.get(name, 1))
+        vector = in_float64(gradient.flatten() * inputs.scales.get(name, 1))
         vector *= 1 if objective.reduction == "sum" else objective.weight
         sums[name].add(group, vector, vector @ vector / batch.size)
         if name == order.name:

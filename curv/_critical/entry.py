@@ -1,4 +1,4 @@
-"""How large a batch is worth using."""
+"""`critical_batch`: the batch size at which noise and signal are equal in one step."""
 
 import warnings
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from curv._budget import Budget
 from curv._capture import Capture
 from curv._critical.by_batch import sizes_by_batch
 from curv._critical.by_example import ByExample, leading
-from curv._critical.job import Job
+from curv._critical.inputs import CriticalInputs
 from curv._critical.progress import Progress
 from curv._critical.result import SORTED, BatchSizes
 from curv._distributed import Ranks
@@ -39,7 +39,9 @@ def critical_batch(
     memory_limit: float | None = None,
     distributed: bool = True,
 ) -> BatchSizes:
-    """A lower guide to the batch size worth using, from one pass over shuffled `data`. `curv.tune` trains to find it.
+    """The critical batch size for one step, from one pass over shuffled `data`.
+
+    Whole runs often gain from a batch several times larger: use `curv.tune` to choose a batch size.
 
     `simple` is tr Σ / ‖∇L‖² and `noise` is tr(HΣ) / ∇LᵀH∇L (McCandlish et al. 2018), each with a 95% interval.
     Where the examples interact, as under BatchNorm, mixup or a contrastive loss, `simple` comes from the variance of
@@ -65,7 +67,7 @@ def critical_batch(
         dataset_size = None if dataset_size is None else integer("dataset_size", dataset_size, 2)
         progress = Progress(seconds, quiet=ranks.index > 0)
         workload = Workload(model, loss, params, training_step)
-        limit, found = Budget(memory_limit, workload.device).limit, divisors(optimizer, workload.parameters)
+        limit, preconditioner = Budget(memory_limit, workload.device).limit, divisors(optimizer, workload.parameters)
     ranks.require_same(
         (list(workload.parameters), curvature_examples, seed, progress.is_set),
         "`params`, `curvature_examples` and `seed`, and `seconds` on all or on none",
@@ -74,11 +76,11 @@ def critical_batch(
         with ranks.together():
             batches = Data(workload, data, capture.budget)
             batches.hold(2 * max(curvature_examples, 1))
-        job = Job(capture, batches, ranks, progress, found, dataset_size, seed)
-        sizes = _measure(job, curvature_examples)
-    cut_short = any(ranks.gather(job.cut_short))
+        inputs = CriticalInputs(capture, batches, ranks, progress, preconditioner, dataset_size, seed)
+        sizes = _measure(inputs, curvature_examples)
+    cut_short = any(ranks.gather(inputs.cut_short))
     notes = {
-        "The sizes are in the optimizer's preconditioned coordinates.": found,
+        "The sizes are in the optimizer's preconditioned coordinates.": preconditioner,
         "The sizes describe the parameters chosen with `params`, not the whole model.": params is not None,
         "The time ran out before the data did. More `seconds` would narrow the intervals.": cut_short,
     }
@@ -87,29 +89,29 @@ def critical_batch(
     return replace(sizes, notes=(*sizes.notes, *filter(notes.get, notes)))
 
 
-def _measure(job: Job, curvature_examples: int) -> BatchSizes:
-    """By examples if that is possible on every rank, and else by batches."""
-    ranks = job.ranks
-    counts = ranks.gather(job.data.examples)
+def _measure(inputs: CriticalInputs, curvature_examples: int) -> BatchSizes:
+    """Estimate from per-example gradients if every rank can, and else from whole batches."""
+    ranks = inputs.ranks
+    counts = ranks.gather(inputs.data.examples)
     if sum(counts) < 2:
         raise InputError(f"A variance needs at least two examples, and `data` has {sum(counts)}.")
     # `first` is exact wherever it matters: a rank that has not read all its data holds all of V's examples.
     wanted, first = min(curvature_examples, sum(counts) // 2), sum(counts[: ranks.index])
-    head = list(chain.from_iterable(ranks.gather(list(leading(job.data.held, max(wanted, 2) - first)))))
+    head = list(chain.from_iterable(ranks.gather(list(leading(inputs.data.held, max(wanted, 2) - first)))))
     with ranks.together():
-        prepared = _prepared(job, head, wanted)
+        prepared = _prepared(inputs, head, wanted)
     interactions = list(filter(None, ranks.gather(prepared if isinstance(prepared, str) else "")))
     if isinstance(prepared, ByExample) and not interactions:
         return prepared.sizes(first)
-    return sizes_by_batch(job, interactions[0])
+    return sizes_by_batch(inputs, interactions[0])
 
 
-def _prepared(job: Job, head: list[Batch], wanted: int) -> ByExample | str:
-    """The way by examples, or how they interact."""
+def _prepared(inputs: CriticalInputs, head: list[Batch], wanted: int) -> ByExample | str:
+    """The per-example estimator, or the reason why it cannot be used."""
     # The loader fixes each source's share, so the difference between sources is no noise between batches.
     if any(batch.sources for batch in head):
         return "Each batch holds several sources"
     try:
-        return ByExample(job, head, wanted)
+        return ByExample(inputs, head, wanted)
     except InteractionError as error:
         return str(error)

@@ -1,4 +1,4 @@
-"""Per-example gradient rows in, both critical batch sizes out, for each parameter and for all together."""
+"""Accumulates per-example gradients into `simple` and `noise`, for each parameter and for all together."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -82,7 +82,7 @@ class GradientStream:
             self._gradients[name].add((self.examples + start) % GROUPS, vector, squares)
 
     def _project(self, name: str, rows: Rows) -> Tensor:
-        """(examples, rows of V). With a preconditioner, (V D^-½)(D^-½ g)."""
+        """V g for each example, as (examples, rows of V). With a preconditioner, (V D^-½)(D^-½ g)."""
         root = self._roots[name]
         if name not in self._scales:
             return rows.gram(root)
@@ -104,11 +104,11 @@ class GradientStream:
         return [*self._gradients.shifted(offset), *projected, self.order.sums]
 
     def simple(self, examples: int, dataset_size: int | None) -> tuple[Estimate, dict[str, Estimate]]:
-        """Of all parameters together, and of each."""
+        """tr Σ / ‖∇L‖², of all parameters together and of each."""
         return self._gradients.ratios(_counts(examples), dataset_size)
 
     def noise(self, examples: int, dataset_size: int | None) -> tuple[Estimate, dict[str, Estimate]]:
-        """With the whole H, and with each parameter's own block of it."""
+        """tr(HΣ) / ∇LᵀH∇L, with the whole H and with each parameter's own block of it."""
         root_counts = _counts(self.root_examples)
 
         def ratio(sums: ProjectedSums) -> Estimate:

@@ -1,4 +1,4 @@
-"""How far `critical_batch` has come, in examples and in its time."""
+"""The time limit and the progress bars of `critical_batch`."""
 
 import sys
 
@@ -8,7 +8,7 @@ from curv._budget import Deadline
 
 
 class Progress(Deadline):
-    """A deadline with bars. A bar shows after two seconds, in notebooks and log files too."""
+    """A deadline that also makes progress bars. A bar shows after two seconds, in notebooks and log files too."""
 
     def __init__(self, seconds: float | None, quiet: bool) -> None:
         super().__init__(seconds)

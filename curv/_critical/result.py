@@ -1,4 +1,4 @@
-"""The result of `critical_batch`, and what it means in plain words."""
+"""The result of `critical_batch`, and its printed form."""
 
 import math
 import textwrap
@@ -13,8 +13,8 @@ from curv._stats.estimate import Estimate, rounded
 
 _PRINTED_PARAMETERS = 24
 _TUNE = (
-    "This is a lower guide, from one step at the present weights: a whole run often keeps gaining up to a batch "
-    "several times larger. `curv.tune` measures that size by training, with the learning rate for it."
+    "This describes one step at the present weights. A whole run often gains from a batch several times larger: "
+    "`curv.tune` finds the size to use by training, with the learning rate for it."
 )
 SORTED = "Neighbouring examples are alike, so the data looks sorted. Shuffle it: these estimates assume that."
 SKETCHED = "To fit in memory, the intervals of `simple` come from sketches; its values do not."
@@ -31,7 +31,7 @@ class ParameterSizes(NamedTuple):
 class BatchSizes:
     """Critical batch sizes, in examples: `simple` and `noise` for the chosen parameters together, and in
     `per_parameter[name]` for each alone. They come from `examples` examples, of which the first
-    `curvature_examples` gave H. `notes` names each approximation and each doubt."""
+    `curvature_examples` gave H. `notes` lists the approximations and caveats."""
 
     simple: Estimate
     noise: Estimate
@@ -48,7 +48,7 @@ class BatchSizes:
             notes.append(f"`per_parameter` has both sizes for each of {len(self.per_parameter)} parameters.")
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = "\n".join([self._title(), *("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
-        advice, remarks = ("\n".join(textwrap.fill(text, 100) for text in part) for part in (self._advice(), notes))
+        advice, remarks = ("\n".join(textwrap.fill(text, 100) for text in part) for part in (self._summary(), notes))
         return "\n\n".join(filter(None, [advice, table, remarks]))
 
     def _repr_html_(self) -> str:
@@ -56,7 +56,7 @@ class BatchSizes:
             return "".join(f"<p>{escape(text)}</p>" for text in texts)
 
         header, *rows = self._rows()
-        return paragraphs(*self._advice(), self._title()) + html_table(header, rows) + paragraphs(*self.notes)
+        return paragraphs(*self._summary(), self._title()) + html_table(header, rows) + paragraphs(*self.notes)
 
     def _title(self) -> str:
         return f"Critical batch size for one step, from {self.examples:,} examples"
@@ -67,36 +67,31 @@ class BatchSizes:
         rows = [("all together", self), *self.per_parameter.items()]
         return [["", *names], *([label, *(str(getattr(sizes, name)) for name in names)] for label, sizes in rows)]
 
-    def _advice(self) -> list[str]:
-        """The answer first, then what it is worth, then what is missing."""
+    def _summary(self) -> list[str]:
+        """The paragraphs above the table: the estimate, its limits, and what could not be estimated."""
         missing = []
         if math.isnan(self.noise.value):
             missing.append(f"`noise` is undefined: {self.noise.reason.rstrip('.')}.")
         elif not self.noise.resolved:
-            missing.append(self._shortfall("noise", self.noise, self.examples - self.curvature_examples))
+            missing.append(self._why_unresolved("noise", self.noise, self.examples - self.curvature_examples))
         if self.noise.resolved:
-            return [self._recommendation(self.noise.value), _TUNE]
+            return [self._headline(self.noise.value), _TUNE]
         if self.simple.resolved and not self.noise.low > self.simple.value:  # else that bound says more
-            answer = f"{self._recommendation(self.simple.value)} Going by `simple`, this ignores curvature."
+            answer = f"{self._headline(self.simple.value)} Going by `simple`, this ignores curvature."
             return [answer, _TUNE, *missing]
         if math.isnan(self.noise.value) and not math.isnan(self.simple.value):
-            missing.insert(0, self._shortfall("simple", self.simple, self.examples))
+            missing.insert(0, self._why_unresolved("simple", self.simple, self.examples))
         return [*missing, _TUNE]
 
-    def _recommendation(self, critical: float) -> str:
+    def _headline(self, critical: float) -> str:
         if self.dataset_size is not None and critical >= self.dataset_size:
-            return f"Use all {self.dataset_size:,} examples in each batch: noise dominates any smaller one."
-        size = 2 ** round(math.log2(max(critical, 1)))
-        if self.dataset_size is not None:
-            size = min(size, self.dataset_size)
-        steps = (1 + critical / (2 * size)) / (1 + critical / size)
+            return f"The critical batch size for one step is over the {self.dataset_size:,} examples of the data set."
         return (
-            f"Use a batch size of about {size:,} or more. At its best learning rate, a step then gains "
-            f"{1 / (1 + critical / size):.0%} of what an unlimited batch would. Doubling it to {2 * size:,} would "
-            f"take {1 - steps:.0%} fewer steps, and {2 * steps - 1:.0%} more examples in all."
+            f"The critical batch size for one step is about {rounded(critical)}. At its best learning rate, "
+            "a step with a batch of that size gains half as much as one with an unlimited batch."
         )
 
-    def _shortfall(self, name: str, estimate: Estimate, used: int) -> str:
+    def _why_unresolved(self, name: str, estimate: Estimate, used: int) -> str:
         if math.isnan(estimate.low):
             return f"`{name}` has no interval: {estimate.reason}. Pass more data."
         text = f"`{name}` is not resolved: the mean gradient cannot be told from zero."

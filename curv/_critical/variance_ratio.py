@@ -33,7 +33,7 @@ class GroupMoments:
     whole: Tensor  # (J,): ‖Σ z‖² over all examples, always exact
 
     def __add__(self, other: "GroupMoments") -> "GroupMoments":
-        """The moments of the two vectors laid end to end."""
+        """The moments of the two vectors concatenated."""
         return GroupMoments(self.squares + other.squares, self.products + other.products, self.whole + other.whole)
 
 
@@ -91,7 +91,7 @@ class ParameterSums(dict[str, GradientSums]):
 
 
 class GradientOrder(OrderTest):
-    """The test on a few random projections of one parameter's gradients: the last small one, as the output's bias."""
+    """Tests for sorted data, on random projections of the gradients of the last small parameter, such as a bias."""
 
     def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
         super().__init__(_ORDER_WIDTH, device)

@@ -1,4 +1,4 @@
-"""Advantage estimators, and the counts of rollouts that they weigh."""
+"""Advantage estimators, and the sampling of rollouts."""
 
 import inspect
 from collections.abc import Callable
@@ -38,7 +38,7 @@ ESTIMATORS: dict[str, Advantage] = {
 }
 
 
-OWN_FORMS = (
+_USER_FORMS = (
     "an elementwise function of tensors: either mean_reward -> D, for the advantage (reward − mean_reward) / D, "
     "or (reward, mean_reward) -> advantage"
 )
@@ -46,13 +46,13 @@ OWN_FORMS = (
 
 def advantage_of(estimator: Estimator) -> Advantage:
     if callable(estimator):
-        return _OwnAdvantage(estimator)
+        return _UserAdvantage(estimator)
     if not isinstance(estimator, str) or estimator not in ESTIMATORS:
-        raise InputError(f"Unknown estimator {estimator!r}. Use one of {', '.join(ESTIMATORS)}, or {OWN_FORMS}.")
+        raise InputError(f"Unknown estimator {estimator!r}. Use one of {', '.join(ESTIMATORS)}, or {_USER_FORMS}.")
     return ESTIMATORS[estimator]
 
 
-class _OwnAdvantage:
+class _UserAdvantage:
     """A user's function, in either form. It sees many groups at once, so it must not reduce over its arguments."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
@@ -64,7 +64,7 @@ class _OwnAdvantage:
         groups = torch.tensor([[1, 0, 0], [0.25, 0.5, 0.875]], dtype=torch.float64, device="cpu")
         alone = torch.stack([self(*group[:, None].expand(2, 2))[0] for group in groups.T])
         if not torch.allclose(self(*groups), alone):
-            raise InputError(f"The estimator {self._name} reduces over its arguments. It must be {OWN_FORMS}.")
+            raise InputError(f"The estimator {self._name} reduces over its arguments. It must be {_USER_FORMS}.")
 
     def __call__(self, reward: Tensor, mean_reward: Tensor) -> Tensor:
         try:
@@ -76,7 +76,7 @@ class _OwnAdvantage:
         except (TypeError, ValueError, RuntimeError) as error:
             if from_signal_handler(error):
                 raise
-            raise InputError(f"The estimator {self._name} must be {OWN_FORMS}. It failed with: {error}") from error
+            raise InputError(f"The estimator {self._name} must be {_USER_FORMS}. It failed with: {error}") from error
         value = value.where(mean_reward != 1 - reward, 0)  # there is no such draw
         if not value.isfinite().all():
             undefined = mean_reward.expand_as(value)[~value.isfinite()][0]
@@ -120,7 +120,7 @@ def advantages(advantage: Advantage, mean_reward: Tensor) -> tuple[Tensor, Tenso
 def drawn_weights(
     logits: Tensor, targets: Tensor, rollouts: int, advantage: Advantage, generator: np.random.Generator
 ) -> Tensor:
-    """Draw each example's rollouts as counts; return each label's share of them times its advantage."""
+    """Draw each example's rollouts as counts; return each label's share times its advantage, (examples, classes)."""
     probabilities = logits.detach().cpu().double().softmax(1).numpy()
     shares = torch.from_numpy(generator.multinomial(rollouts, probabilities) / rollouts)
     labels = targets.cpu()[:, None]

@@ -1,4 +1,4 @@
-"""RolloutMoments of an example's policy gradient over the binomial number of its right draws.
+"""The moments of an example's policy gradient over the binomial number of its right draws.
 
 With p the probability of the right label y, q the distribution of the wrong labels and q̂ the histogram of
 the wrong draws, the logit gradient is −a(k)(e_y − q) − b(k)(q̂ − q) for k right draws. docs/snr.md derives it.

@@ -69,13 +69,13 @@ def rollout_snr(
     if isinstance(batch, list) and all(isinstance(part, tuple | list | Mapping) for part in batch):
         raise InputError("rollout_snr takes one batch, (inputs, targets). Concatenate these; it cuts them itself.")
 
-    workload, advantages = Workload(model, _any_loss, params), list(named.values())
+    workload, advantages = Workload(model, _placeholder_loss, params), list(named.values())
     capture = Capture(workload, Budget(memory_limit, workload.device), check)
     with draws_undone(workload.device):  # every pass gets the same dropout masks, whatever other threads draw
         with capture:
             batch = workload.batch(batch)
             trial = Trial.run(capture, batch, roots=False)
-            per_pass, demand = _fitted(capture.budget, trial, batch.size, len(counts), len(named), method)
+            per_pass, demand = _memory_plan(capture.budget, trial, batch.size, len(counts), len(named), method)
             parts = Splitter(workload, capture.budget, trial.width).pieces(batch, demand, mini_batch_size)
         points = []
         if method == "exact":
@@ -112,13 +112,13 @@ def _named(estimators: Any) -> dict[str, Advantage]:
     return _named(named)
 
 
-def _any_loss(logits: Tensor, targets: Tensor) -> Tensor:
+def _placeholder_loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Only the logits' graph is used. Unlike the target's, the likeliest label's loss is always finite."""
     checked_targets(logits, targets)
     return F.cross_entropy(logits, logits.argmax(1))
 
 
-def _fitted(
+def _memory_plan(
     budget: Budget, trial: Trial, examples: int, counts: int, estimators: int, method: str
 ) -> tuple[int, Demand]:
     """How many values of N one pass can hold, and what that pass needs."""

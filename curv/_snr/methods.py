@@ -1,4 +1,4 @@
-"""The two ways to a policy's gradient SNR: the closed form, and drawn gradients."""
+"""Computes a policy's gradient SNR in closed form, or from sampled gradients."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -72,11 +72,13 @@ class _Labels:
         self.log_odds = self._logits.gather(1, right)[:, 0] - self.wrong.logsumexp(1)
 
     def cotangent(self, wrong: Tensor, right: float = 0) -> list[Tensor]:
+        """(examples, classes), with `right` at the target and `wrong`, (examples, classes − 1), elsewhere."""
         values = torch.full_like(self._logits, right).scatter_(1, self._columns, wrong)
         return [values.to(self._dtype).to(self._device)]
 
 
 def _total(sq_norms: dict[str, Tensor]) -> Tensor:
+    """The sum over the parameters, (examples,), in float64."""
     return torch.stack(list(sq_norms.values())).cpu().double().sum(0)
 
 
@@ -103,7 +105,7 @@ def _point(mean: float, reward_noise: float, label_noises: list[float]) -> Point
     return point
 
 
-class _Backward:
+class _BatchGradient:
     """The whole batch's gradient for any cotangent of its logits, always with the same dropout masks."""
 
     def __init__(self, capture: Capture, parts: Sequence[Batch]) -> None:
@@ -141,7 +143,7 @@ def sampled_points(
     seed: int,
 ) -> list[Point]:
     """The same points, each from `samples` draws of all rollouts."""
-    backward = _Backward(capture, parts)
+    backward = _BatchGradient(capture, parts)
     logits, targets = backward.logits, torch.cat([part.targets for part in parts]).long()
     probabilities = logits.softmax(1)
 

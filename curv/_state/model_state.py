@@ -1,4 +1,4 @@
-"""Running a user's model and leaving it as found."""
+"""Saves and restores a model: its parameters, buffers, submodules, attributes and gradients."""
 
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -17,7 +17,7 @@ _CONTAINERS = list, dict, set, OrderedDict, Counter, defaultdict, deque
 
 
 def _may_change_in_place(name: str, value: Any) -> bool:
-    """A metric adds to its tensors, and a training step may append to a list. A private tensor is mostly a cache."""
+    """Whether each pass needs its own copy of a module's attribute. A private tensor is taken for a cache."""
     if isinstance(value, Tensor):
         return name[0] != "_" and not value.requires_grad
     return type(value) in _CONTAINERS
@@ -39,8 +39,10 @@ def _overwrite(current: dict[str, Any], saved: dict[str, Any]) -> None:
 
 
 class ModelState:
-    """What the user's code may change: the buffers, attributes and parameters of the model and of the `outside`
-    modules, and the other tensors and variables there. That code must run within `undo_log.recording()`."""
+    """The present state of the model, and of the modules, tensors and variables `outside` it.
+
+    Nothing large is copied in advance. For `restore` to undo writes to parameters, the user's code must run within
+    `undo_log.recording()`."""
 
     def __init__(self, model: nn.Module, outside: Reachable | None = None) -> None:
         self._model, self._outside = model, outside or Reachable(())
@@ -73,7 +75,7 @@ class ModelState:
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        """Undo what the block changes. It starts from the present, not from this state."""
+        """Undo what the block changes: go back to the state at its start, which need not be the saved one."""
         now = ModelState(self._model, self._outside)
         try:
             now.reset_with_cloned_buffers()
@@ -83,12 +85,12 @@ class ModelState:
             now.restore()
 
     def reset_with_cloned_buffers(self) -> None:
-        """Start a pass from this state, on copies of the buffers: an earlier graph may still need its own."""
+        """Go back to the saved state, with clones for buffers, since an earlier graph may still need its own."""
         self.undo_log.undo()
         self.reset_buffers()
 
     def reset_buffers(self) -> None:
-        """The same for buffers and attributes alone."""
+        """Reset the buffers and attributes to clones of the saved ones, and leave the parameters as they are."""
         copies = {id(b): b.clone() for _, _, buffers in self._modules for b in buffers.values() if b is not None}
         self._reset(lambda buffer: copies.get(id(buffer)))
         for attributes, name, value in self._mutable:

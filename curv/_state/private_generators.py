@@ -21,7 +21,7 @@ from curv._torch import SharedPatch, redirect_draws, register_redirection
 
 
 class Generators(NamedTuple):
-    """Each has the methods of the global generator that it stands for."""
+    """torch's, Python's and NumPy's generator: the global ones, or private ones with the same methods."""
 
     torch: Any
     python: Any
@@ -31,13 +31,13 @@ class Generators(NamedTuple):
 GLOBAL = Generators(torch.default_generator, random, np.random)
 
 
-class _Thread(threading.local):
+class _ThreadGenerators(threading.local):
     generators = GLOBAL
     private: Generators | None = None  # kept, since making them takes longer than a small pass
     numpy_kind: type | None = None  # the user may change NumPy's algorithm
 
 
-_thread = _Thread()
+_thread = _ThreadGenerators()
 _device_draws = 0
 
 
@@ -114,7 +114,7 @@ def _wrapper(field: str, name: str, original: Callable[..., Any]) -> Callable[..
 
 
 class _CurrentGenerator:
-    """Serves `torch.manual_seed`, `get_rng_state` and `set_rng_state`, by which a checkpoint repeats its dropout."""
+    """Forwards to this thread's generator, so that a checkpoint's `get_rng_state` and `set_rng_state` reach it."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(current().torch, name)

@@ -24,11 +24,11 @@ GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Ge
 _NEVER_DRAW = "tqdm.", "multiprocessing.queues", "torch.utils.data._utils.pin_memory", "ipykernel.", "IPython."
 
 
-class _Thread(threading.local):
+class _CallFlag(threading.local):
     is_inside_call = False
 
 
-_thread = _Thread()
+_thread = _CallFlag()
 
 
 class RandomState:
@@ -82,7 +82,7 @@ def draws_undone(device: torch.device, others: Iterable[Any] = ()) -> Iterator[N
     found, rewinders = RandomState(device), list(map(rewinder, others))
     with ExitStack() as stack:
         if not _thread.is_inside_call:
-            stack.enter_context(_apart_from_other_threads(found))
+            stack.enter_context(_private_if_other_threads(found))
         try:
             yield
         finally:
@@ -92,7 +92,7 @@ def draws_undone(device: torch.device, others: Iterable[Any] = ()) -> Iterator[N
 
 
 def rewinder(generator: Any) -> Callable[[], object]:
-    """A function that puts one of `GENERATORS` back into its present state."""
+    """A function that restores the present state of a generator, whose type is one of `GENERATORS`."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if isinstance(generator, random.Random):
@@ -113,7 +113,7 @@ def _set_on_device(state: Tensor | None, device: torch.device) -> None:
 
 
 @contextmanager
-def _apart_from_other_threads(found: RandomState) -> Iterator[None]:
+def _private_if_other_threads(found: RandomState) -> Iterator[None]:
     """Switch to private generators now if there is another thread, or else just before one starts."""
     start, owner, is_open = threading.Thread.start, threading.get_ident(), True
 

@@ -1,4 +1,4 @@
-"""A model, pinned so that every pass through it computes the same thing."""
+"""A copy of a model that outlasts a call, so that a curvature operator stays the same while training goes on."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,8 +17,8 @@ from curv._tree import strided_parts
 class ModelSnapshot:
     """Parameters, buffers, submodules, plain attributes (train/eval mode too) and the random state, as they are now.
 
-    Values are lent to the user's own Parameter objects, because a loss may hold those (an L2 penalty).
-    Frozen parameters that would fill over a quarter of the budget are watched instead of copied.
+    `applied` swaps the values into the user's own Parameter objects, because a loss may hold those (an L2 penalty).
+    Frozen parameters that would fill over a quarter of the budget are not copied; it is an error if they change.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, budget: Budget) -> None:
@@ -34,7 +34,7 @@ class ModelSnapshot:
 
     @property
     def versions(self) -> list[int]:
-        """Autograd refuses a kept graph once these move, although the values that it saved have not."""
+        """The parameters' version counters. Once they change, autograd refuses a kept graph."""
         return [_torch.version_of(parameter) for parameter, _, _ in self._values]
 
     @contextmanager

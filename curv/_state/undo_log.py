@@ -62,7 +62,7 @@ class TensorCopy:
 
 
 def _state_arrays(arrays: list[np.ndarray], tensors: list[Tensor]) -> list[np.ndarray]:
-    """The arrays to copy in advance, since NumPy's writes cannot be watched. The others are taken for data.
+    """The arrays to compare before and after a pass, since NumPy's writes cannot be watched. Others count as data.
 
     They have the size of a parameter or of all together, as an average of the weights does. Or they are small, and no
     other thread exists that could be filling them."""
@@ -82,7 +82,8 @@ class UndoLog(TorchFunctionMode):
     def __init__(self, tensors: list[Tensor], outside: Reachable, has_attention: bool) -> None:
         super().__init__()
         self._tensors, self._variables = tensors, outside.variables
-        self._arrays = [(array, array.copy()) for array in _state_arrays(outside.arrays, tensors)]
+        self._arrays = _state_arrays(outside.arrays, tensors)
+        self._overwritten: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each array with its former values
         self._copies: dict[int, TensorCopy] = {}
         self._assigned: dict[tuple[int, Any], tuple[Variables, Any]] = {}
         self._has_attention, self._has_copied_all = has_attention, False
@@ -102,7 +103,7 @@ class UndoLog(TorchFunctionMode):
         return found
 
     def keep(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
-        """Copy the tensor now, to `device`, unless it has been copied. Returns its values as found."""
+        """Copy the tensor now, to `device`, unless it has been copied. Returns its original values."""
         if id(tensor) not in self._copies:
             self._copies[id(tensor)] = TensorCopy(tensor, device)
         return self._copies[id(tensor)].values
@@ -118,6 +119,7 @@ class UndoLog(TorchFunctionMode):
     @contextmanager
     def recording(self) -> Iterator[None]:
         before = [variables.read() for variables in self._variables]
+        arrays = [(array, array.copy()) for array in self._arrays]
         try:
             with (
                 nullcontext() if self._has_copied_all else self,
@@ -125,6 +127,9 @@ class UndoLog(TorchFunctionMode):
             ):
                 yield
         finally:
+            for array, former in arrays:
+                if array.tobytes() != former.tobytes():
+                    self._overwritten.setdefault(id(array), (array, former))
             for variables, values in zip(self._variables, before, strict=True):
                 for key, value in variables.changed_since(values):
                     self._assigned.setdefault((id(variables.holder), key), (variables, value))
@@ -143,10 +148,10 @@ class UndoLog(TorchFunctionMode):
 
     def undo(self) -> None:
         """Put back all that was recorded. The copies are kept, so it can be called after each pass."""
+        while self._overwritten:
+            np.copyto(*self._overwritten.popitem()[1])
         for copy in reversed(self._copies.values()):  # where tensors overlap, the oldest copy wins
             copy.restore()
-        for array, values in self._arrays:
-            np.copyto(array, values)
         while self._assigned:
             (_, key), (variables, value) = self._assigned.popitem()
             variables.write(key, value)
@@ -155,7 +160,7 @@ class UndoLog(TorchFunctionMode):
 @SharedPatch
 @contextmanager
 def _hidden_from_attention() -> Iterator[None]:
-    """Under a mode, torch's attention leaves its path for inference, which gives other values at the padding."""
+    """Hide the undo log from torch's attention, which under a mode skips its fast path and pads differently."""
     original = torch.overrides.has_torch_function
 
     def has_torch_function(args: Any) -> bool:

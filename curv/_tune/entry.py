@@ -1,4 +1,4 @@
-"""Which batch size and learning rate get there soonest."""
+"""`tune`: finds the batch size and learning rate that lower the loss fastest."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,20 +16,22 @@ from curv._errors import InputError
 from curv._options import bound, integer
 from curv._state.model_state import gradients_set_aside
 from curv._tune.advice import advice, no_advice
-from curv._tune.feed import CPU, Feed, joined, looks_sorted, regrouped
+from curv._tune.averaged_weights import AveragedWeights
+from curv._tune.batch_cache import CPU, BatchCache, joined, looks_sorted, regrouped
+from curv._tune.batch_traits import measure_traits
+from curv._tune.branch_run import BranchRequest
+from curv._tune.branch_trainer import BranchTrainer
 from curv._tune.optimizer_set import OptimizerSet, configured_by
 from curv._tune.result import Tuning
-from curv._tune.runner import Request, Runner, Weights
-from curv._tune.search import SHORTEST_BRANCH, Search
-from curv._tune.survey import survey
+from curv._tune.search import SHORTEST_BRANCH, BranchSearch
 from curv._workload import Batch, LossFunction, TrainingStep, Workload
 
 Clip = Callable[[list[Tensor]], object]
 
 STEPS = 200
-BRANCHES_IN_ALL = 30  # a search takes about as long as this many branches at the own size
-FEW_JUDGED, MOST_JUDGED = 512, 4096
-_ALWAYS_COPIED = 2**26  # bytes of untrained tensors; watching for writes instead would slow a small model's steps
+BRANCHES_IN_ALL = 30  # a search takes about as long as this many branches at the user's size
+FEWEST_EVALUATED, MOST_EVALUATED = 512, 4096
+_ALWAYS_COPIED = 2**26  # bytes of untrained tensors to copy in advance; watching for writes slows small steps
 
 
 def tune(
@@ -48,15 +50,21 @@ def tune(
     offload: bool = False,
     distributed: bool = True,
 ) -> Tuning:
-    """The batch size and learning rate that get there soonest, from short branches of real training.
+    """The batch size and learning rate that lower the loss fastest, found by short runs of real training.
 
-    Each branch starts from the present weights with `optimizer` (or a list of them) restarted, and the sizes race to
-    the loss that yours reaches in `steps` (after Merrill et al. 2025, arXiv:2505.23971). `steps` is 200, or what
-    `seconds` allows. `horizon` is the rest of your run, four branches unless given. Both count steps of `batch_size`
-    examples, which is the first batch's size times the ranks unless you accumulate. After `seconds`, the call ends
-    with the pass or the read that is under way. `clip` is the largest gradient norm, or a function of the parameters.
-    `offload` keeps the copies of the state on the CPU. In a process group every rank calls this, and they share the
-    branches out. The model, the optimizer and the tensors that their steps change are left as found.
+    Each run (a branch) starts from the present weights, with `optimizer` restarted. The target is the loss that your
+    batch size reaches in `steps`, and other sizes are compared by the time that they need to reach it (after Merrill
+    et al. 2025, arXiv:2505.23971). The model, the optimizer and the tensors that their steps change are left as found.
+    In a process group every rank calls this, and the branches are divided among them.
+
+    Args:
+        optimizer: The one that you train with, or a list of them.
+        steps: The length of a branch at `batch_size`: 200, or what `seconds` allows.
+        horizon: The steps that remain in your run, at `batch_size`. By default four times `steps`.
+        batch_size: The examples in one of your steps. By default the first batch's size times the number of ranks.
+        clip: The largest gradient norm, or a function that clips the parameters' gradients.
+        seconds: A time limit. The call ends after the pass or the read that is then under way.
+        offload: Keep the copies of the weights and of the optimizer's state on the CPU.
 
     >>> import torch
     >>> model, x = nn.Linear(8, 1), torch.randn(4000, 8) * torch.logspace(0, -1, 8)
@@ -78,39 +86,41 @@ def tune(
                     "SyncBatchNorm would join ranks that are on different branches. Tune before converting."
                 )
             optimizers = OptimizerSet(configured_by(workload.model) if optimizer is None else optimizer, workload.model)
-            room = _room(optimizers, Budget(memory_limit, workload.device), offload and workload.device != CPU)
+            room = _spare_bytes(optimizers, Budget(memory_limit, workload.device), offload and workload.device != CPU)
             workload.keeps_tf32 = True
             workload.also_restore([clipping, *optimizers.hooks()], ignored=optimizers.state.optimizers)
-            weights = _borrow(stack, workload, optimizers, offload)
+            weights = _save_state(stack, workload, optimizers, offload)
             workload.state.undo_log.keep_all_within(min(room / 4, _ALWAYS_COPIED))
-            feed = Feed(workload, data, (room if workload.device == CPU else Budget(None, CPU).limit) / 4, deadline)
+            cache = BatchCache(
+                workload, data, (room if workload.device == CPU else Budget(None, CPU).limit) / 4, deadline
+            )
         ranks.require_same((steps, horizon, batch_size, optimizers.rate), "`steps`, `horizon`, `batch_size` and rate")
-        size = batch_size or sum(ranks.gather(feed.first.size))
+        size = batch_size or sum(ranks.gather(cache.first.size))
         with ranks.together():
-            first = _at_most(size, feed.first)
-        notes = _notes(workload.model, data, feed.first, optimizers, horizon, ranks)
+            first = _at_most(size, cache.first)
+        notes = _notes(workload.model, data, cache.first, optimizers, horizon, ranks)
         progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
         try:
-            with _in_time(ranks), workload.state.undo_log.recording():
-                found = survey(workload, first, deadline)
-                feed.cut = found.cut
-            affordable = deadline.seconds / found.seconds_per_example
-            steps = _branch_steps(steps, horizon, size, affordable, feed, ranks)
+            with _out_of_time_together(ranks), workload.state.undo_log.recording():
+                traits = measure_traits(workload, first, deadline)
+                cache.can_split = traits.can_split
+            affordable = deadline.seconds / traits.seconds_per_example
+            steps = _branch_steps(steps, horizon, size, affordable, cache, ranks)
             # Half of the room is for activations, whose gradients take as much again. A pass cannot be interrupted.
-            fitting = min(room / 4 / max(found.bytes_per_example, 1), affordable / 10)
-            largest_pass = max(int(fitting) * found.joins, first.size)
-            with _in_time(ranks):
-                judged = _judged(feed, size, steps, largest_pass, deadline)
-            judged = ranks.gather([] if ranks.index else judged)[0]
-            with _in_time(ranks):
-                runner = Runner(
+            fitting = min(room / 4 / max(traits.bytes_per_example, 1), affordable / 10)
+            largest_pass = max(int(fitting) * traits.can_join, first.size)
+            with _out_of_time_together(ranks):
+                eval_batches = _evaluation_batches(cache, size, steps, largest_pass, deadline)
+            eval_batches = ranks.gather([] if ranks.index else eval_batches)[0]
+            with _out_of_time_together(ranks):
+                trainer = BranchTrainer(
                     workload,
                     optimizers,
                     weights,
-                    feed,
-                    found,
+                    cache,
+                    traits,
                     clipping,
-                    judged,
+                    eval_batches,
                     largest_pass,
                     deadline,
                     progress.update,
@@ -119,14 +129,14 @@ def tune(
             steps = steps or SHORTEST_BRANCH
             result = no_advice(size, optimizers.rate, steps, horizon or 4 * steps, deadline.elapsed, notes)
         else:
-            search = Search(runner, ranks, size, steps, horizon or 4 * steps, partial(_announce, progress))
+            search = BranchSearch(trainer, ranks, size, steps, horizon or 4 * steps, partial(_show_branch, progress))
             search.run()
-            result = advice(search, runner, deadline.elapsed, notes)
+            result = advice(search, trainer, deadline.elapsed, notes)
         return ranks.gather(result)[0]
 
 
 @contextmanager
-def _in_time(ranks: Ranks) -> Iterator[None]:
+def _out_of_time_together(ranks: Ranks) -> Iterator[None]:
     """As `ranks.together`. If the time runs out on one rank, `OutOfTime` is raised on all."""
     finished = False
     with ranks.together(), suppress(OutOfTime):
@@ -147,13 +157,13 @@ def _at_most(size: int, batch: Batch) -> Batch:
 
 
 def _branch_steps(
-    given: int | None, horizon: int | None, size: int, affordable: float, feed: Feed, ranks: Ranks
+    given: int | None, horizon: int | None, size: int, affordable: float, cache: BatchCache, ranks: Ranks
 ) -> int:
-    """A branch's length. Its data is read here. The time suffices to train on `affordable` examples."""
+    """Choose the length of a branch, and read its data. `affordable` examples can be trained on in the time."""
     most = min(STEPS, horizon or STEPS, *ranks.gather(affordable / (BRANCHES_IN_ALL * size)))
     steps = given or int(max(most, SHORTEST_BRANCH))
     with ranks.together():
-        read = feed.read_ahead(_judged_examples(size, steps) + steps * size)
+        read = cache.read_ahead(_evaluation_examples(size, steps) + steps * size)
     # A slow loader: half of what it gave is held out.
     most = min(ranks.gather(steps if read is None else read // (2 * size)))
     return given or max(min(steps, most), SHORTEST_BRANCH)
@@ -167,7 +177,7 @@ def _clipping(clip: float | Clip | None) -> Clip:
     return partial(nn.utils.clip_grad_norm_, max_norm=clip)
 
 
-def _room(optimizers: OptimizerSet, budget: Budget, offload: bool) -> float:
+def _spare_bytes(optimizers: OptimizerSet, budget: Budget, offload: bool) -> float:
     """The bytes that are left for activations and data."""
     weights = sum(parameter.nbytes for parameter in optimizers.parameters)
     average = sum(parameter.numel() * max(parameter.element_size(), 4) for parameter in optimizers.parameters)
@@ -179,30 +189,34 @@ def _room(optimizers: OptimizerSet, budget: Budget, offload: bool) -> float:
     return budget.limit - needed
 
 
-def _borrow(stack: ExitStack, workload: Workload, optimizers: OptimizerSet, offload: bool) -> Weights:
-    """Arrange that closing `stack` puts everything back."""
+def _save_state(stack: ExitStack, workload: Workload, optimizers: OptimizerSet, offload: bool) -> AveragedWeights:
+    """Save the model, the gradients and the optimizers. Closing `stack` restores them."""
     stack.enter_context(workload)
     workload.state.reset_with_cloned_buffers()
     stack.enter_context(gradients_set_aside(optimizers.parameters))  # some may be outside the model
     stack.enter_context(optimizers.state.restored_afterwards(offload))
-    return Weights(optimizers.parameters, workload.state.undo_log, offload)
+    return AveragedWeights(optimizers.parameters, workload.state.undo_log, offload)
 
 
-def _judged_examples(size: int, steps: int) -> int:
-    """Half a branch's examples, or all if few."""
-    return max(min(steps * size // 2, MOST_JUDGED), min(steps * size, FEW_JUDGED), 4 * size)
+def _evaluation_examples(size: int, steps: int) -> int:
+    """How many examples to evaluate on: half as many as a branch trains on, or as many if those are few."""
+    return max(min(steps * size // 2, MOST_EVALUATED), min(steps * size, FEWEST_EVALUATED), 4 * size)
 
 
-def _judged(feed: Feed, size: int, steps: int, largest_pass: int, deadline: Deadline) -> list[Batch]:
-    """In the same batches for every size, since a loss may depend on them."""
-    examples = _judged_examples(size, steps)
+def _evaluation_batches(cache: BatchCache, size: int, steps: int, largest_pass: int, deadline: Deadline) -> list[Batch]:
+    """The evaluation examples. All sizes use the same batches, since a loss may depend on the batching."""
+    examples = _evaluation_examples(size, steps)
     each = min(max(size, examples // 16), 8 * size, largest_pass)
-    groups = regrouped(iter(feed.judged(examples)), each, feed.cut)
-    judged = [batch for group in groups for batch in joined(group, largest_pass, deadline)]
-    return [batch for batch in judged if batch.size > 1] if each > 1 and len(judged) < examples / 2 else judged
+    groups = regrouped(iter(cache.evaluation_batches(examples)), each, cache.can_split)
+    eval_batches = [batch for group in groups for batch in joined(group, largest_pass, deadline)]
+    return (
+        [batch for batch in eval_batches if batch.size > 1]
+        if each > 1 and len(eval_batches) < examples / 2
+        else eval_batches
+    )
 
 
-def _announce(progress: tqdm, request: Request) -> None:
+def _show_branch(progress: tqdm, request: BranchRequest) -> None:
     progress.set_postfix_str(f"batch size {request.size:,}, rate {request.rate:.2g}")
 
 

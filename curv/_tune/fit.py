@@ -1,4 +1,4 @@
-"""From the steps that each size needed to the critical batch size."""
+"""Fits the critical batch size to the steps that each batch size needed."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import numpy as np
 
 from curv._stats.estimate import Estimate
 
-GROWTH, GROWTH_DOUBT = 0.5, 0.2  # B grows as the run's length to this power, give or take (Bergsma et al. 2025)
+GROWTH, GROWTH_ERROR = 0.5, 0.2  # B grows as the run's length to this power, with this error (Bergsma et al. 2025)
 LEAST_ERROR = 0.12  # of the logarithm of one branch's steps, from its order of examples
 
 
@@ -26,16 +26,16 @@ def fitted(steps: Mapping[int, float], error: float = 0.0) -> Estimate:
     return Estimate(float(candidates[misfit.argmin()]), low, high, high < math.inf)
 
 
-def extrapolated(critical: Estimate, stretch: float, growth_doubt: float = GROWTH_DOUBT) -> Estimate:
+def extrapolated(critical: Estimate, stretch: float, growth_error: float = GROWTH_ERROR) -> Estimate:
     """The size for a run `stretch` times as long, with an interval that widens with the stretch."""
-    value, doubt = critical.value * stretch**GROWTH, growth_doubt * math.log(stretch)
+    value, spread = critical.value * stretch**GROWTH, growth_error * math.log(stretch)
     below = math.log(critical.value / critical.low) if critical.low else math.inf
     above = math.log(critical.high / critical.value)
-    low, high = value / math.exp(math.hypot(below, doubt)), value * math.exp(math.hypot(above, doubt))
+    low, high = value / math.exp(math.hypot(below, spread)), value * math.exp(math.hypot(above, spread))
     return Estimate(value, low, high, critical.resolved)
 
 
 def vertex(below: float, at: float, above: float) -> float:
     """Where the parabola through three losses, at -1, 0 and 1, is lowest; kept within half a unit."""
-    bend = below - 2 * at + above
-    return float(np.clip((below - above) / (2 * bend), -0.5, 0.5)) if 0 < bend < math.inf else 0.0
+    curvature = below - 2 * at + above
+    return float(np.clip((below - above) / (2 * curvature), -0.5, 0.5)) if 0 < curvature < math.inf else 0.0

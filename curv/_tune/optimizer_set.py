@@ -32,8 +32,8 @@ def _listed(given: Any) -> list[Optimizer]:
     if not isinstance(_base(given), Optimizer):
         raise InputError(f"`optimizer` must be a torch optimizer or a list of them, not {given!r}.")
     inner = getattr(given, "optimizer", None)
-    is_plumbing = any(kind.__module__.startswith(_FRAMEWORKS) for kind in type(given).__mro__)
-    return _listed(inner) if is_plumbing and isinstance(inner, Optimizer) else [given]
+    is_framework_wrapper = any(kind.__module__.startswith(_FRAMEWORKS) for kind in type(given).__mro__)
+    return _listed(inner) if is_framework_wrapper and isinstance(inner, Optimizer) else [given]
 
 
 def configured_by(model: nn.Module) -> Any:

@@ -1,8 +1,10 @@
-"""The result of `tune`: its numbers, its words and its file."""
+"""The result of `tune`: its numbers, its printed form and its file."""
 
 import json
 import math
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from html import escape
 from os import PathLike
@@ -10,7 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from curv._errors import InputError, from_signal_handler
-from curv._stats.estimate import Estimate, html_table, rounded
+from curv._files import check_version, replacing
+from curv._html import html_table
+from curv._stats.estimate import Estimate, rounded
+from curv._tune.panels import TuningPanel, branches_panel, costs_panel, rates_panel
+from curv._tune.records import Branch, Cost
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,44 +24,13 @@ if TYPE_CHECKING:
 FORMAT, VERSION = "curv-tuning", 1
 
 
-@dataclass(frozen=True)
-class Branch:
-    """One short run: the judged `losses` after each of `steps`. The first is the start's."""
-
-    batch_size: int
-    learning_rate: float
-    steps: tuple[int, ...]
-    losses: tuple[float, ...]
-    diverged: bool
-
-
-@dataclass(frozen=True)
-class Cost:
-    """What the rest of the run takes at one batch size, at its best `learning_rate`.
-
-    `steps` comes from the fitted curve at the horizon, and `branch_steps` is what the best branch needed to reach
-    the level. A step is accumulated from `passes` backward passes.
-    """
-
-    batch_size: int
-    learning_rate: float
-    steps: float
-    seconds: float
-    branch_steps: float
-    passes: int
-
-    @property
-    def examples(self) -> float:
-        return self.steps * self.batch_size
-
-
 @dataclass(frozen=True, repr=False)
 class Tuning:
-    """The `batch_size` and `learning_rate` that get there soonest on this device, and the evidence.
+    """The `batch_size` and `learning_rate` that lower the loss fastest on this device, and the evidence.
 
     `critical` is B in `steps = S_min (1 + B / size)`, for a run of `horizon` steps at `own_batch_size`.
-    `sizes` has a cost for each size that was tried. `level` is the loss that the `branches` raced to: the best at
-    the own size after `steps`. Together they trained on `examples`, in `seconds`. `notes` names each doubt.
+    `sizes` has a cost for each size that was tried. `level` is the target loss of the `branches`: the lowest that
+    your own size reached in `steps`. Together they trained on `examples`, in `seconds`. `notes` lists the caveats.
     `learning_rate` is NaN if no branch made progress.
     """
 
@@ -77,17 +52,17 @@ class Tuning:
         rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["\n".join("   ".join(map(str.rjust, row, widths)) for row in rows)] if self.sizes else []
-        verdict = "\n".join(textwrap.fill(text, 100) for text in self._verdict())
-        return "\n\n".join([verdict, *table, "\n".join(textwrap.fill(text, 100) for text in self._fine_print())])
+        verdict = "\n".join(textwrap.fill(text, 100) for text in self._headline())
+        return "\n\n".join([verdict, *table, "\n".join(textwrap.fill(text, 100) for text in self._footnotes())])
 
     def _repr_html_(self) -> str:
         def paragraphs(texts: list[str]) -> str:
             return "".join(f"<p>{escape(text)}</p>" for text in texts)
 
         header, *rows = self._rows()
-        return paragraphs(self._verdict()) + (html_table(header, rows) if rows else "") + paragraphs(self._fine_print())
+        return paragraphs(self._headline()) + (html_table(header, rows) if rows else "") + paragraphs(self._footnotes())
 
-    def _verdict(self) -> list[str]:
+    def _headline(self) -> list[str]:
         if math.isnan(self.learning_rate):
             return [f"No advice: {self.critical.reason}."]
         advice = f"Use batch size {self.batch_size:,} with learning rate {self.learning_rate:.2g}"
@@ -107,7 +82,7 @@ class Tuning:
             rows.append([f"{cost.batch_size:,}", f"{cost.learning_rate:.2g}", *totals, str(cost.passes)])
         return rows
 
-    def _fine_print(self) -> list[str]:
+    def _footnotes(self) -> list[str]:
         diverged = sum(branch.diverged for branch in self.branches)
         scope = f"Each row gets as far as {self.horizon:,} steps at batch size {self.own_batch_size:,}. "
         effort = f"{len(self.branches)} branches ({diverged} diverged) trained on {self.examples:,} examples"
@@ -117,15 +92,22 @@ class Tuning:
         """A matplotlib figure: the branches, the best rates, and the cost of each size."""
         from curv._tune.figure import tuning_figure
 
-        return tuning_figure(self)
+        return tuning_figure(self._headline()[0], panels_of(self))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write JSON that `curv.load_tuning` reads."""
         content = {"format": FORMAT, "version": VERSION, **_plain(asdict(self))}
-        partial = Path(f"{path}.part")  # a failure leaves the old file
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(content, allow_nan=False) + "\n")
-        partial.replace(path)
+        with replacing(Path(path)) as file:
+            file.write(f"{json.dumps(content, allow_nan=False)}\n".encode())
+
+
+def panels_of(tuning: Tuning) -> list[TuningPanel]:
+    """The figure of a result: the branches, the rates and the costs."""
+    return [
+        branches_panel(tuning.branches, tuning.level),
+        rates_panel(tuning.branches, tuning.sizes, tuning.batch_size, tuning.learning_rate),
+        costs_panel(tuning.sizes, tuning.critical, tuning.horizon),
+    ]
 
 
 def _plain(value: Any) -> Any:
@@ -145,26 +127,33 @@ def _record(kind: type, saved: dict[str, Any], **parts: Any) -> Any:
 
 def load_tuning(path: str | PathLike[str]) -> Tuning:
     """The result of `tune` that was written by its `save`."""
-    try:
+    with _read_as_tuning(path):
         saved = json.loads(Path(path).read_bytes())
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
             raise ValueError(f'it lacks "format": "{FORMAT}"')
-        if saved["version"] == VERSION:
-            branches = (
-                _record(Branch, one, steps=tuple(map(int, one["steps"])), losses=tuple(map(float, one["losses"])))
-                for one in saved["branches"]
-            )
-            return _record(
-                Tuning,
-                saved,
-                critical=_record(Estimate, saved["critical"]),
-                sizes=tuple(_record(Cost, cost) for cost in saved["sizes"]),
-                branches=tuple(branches),
-                notes=tuple(map(str, saved["notes"])),
-            )
+    check_version(saved.get("version"), VERSION, path)
+    with _read_as_tuning(path):
+        branches = (
+            _record(Branch, one, steps=tuple(map(int, one["steps"])), losses=tuple(map(float, one["losses"])))
+            for one in saved["branches"]
+        )
+        return _record(
+            Tuning,
+            saved,
+            critical=_record(Estimate, saved["critical"]),
+            sizes=tuple(_record(Cost, cost) for cost in saved["sizes"]),
+            branches=tuple(branches),
+            notes=tuple(map(str, saved["notes"])),
+        )
+
+
+@contextmanager
+def _read_as_tuning(path: str | PathLike[str]) -> Iterator[None]:
+    """Turn the errors that wrong content causes into one that names the file."""
+    try:
+        yield
     except (ValueError, KeyError, TypeError) as error:
         if from_signal_handler(error):
             raise
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is not a saved result of `curv.tune`, or is damaged: {cause}.") from error
-    raise InputError(f"{path} has version {saved['version']!r}, and this curv reads {VERSION}. Upgrade curv.")

@@ -35,7 +35,7 @@ open_workloads: list["Workload"] = []
 
 
 def is_borrowed(module: nn.Module) -> bool:
-    """Whether curv itself is running the module, so that hooks which follow the user's passes stand aside."""
+    """Whether curv itself is running the module, so that hooks for the user's own passes should ignore it."""
     return bool(open_workloads) and any(module in workload.modules for workload in open_workloads)
 
 
@@ -193,7 +193,7 @@ class Workload:
         yield from map(self.batch, [data] if self.is_batch(data) else batches_in(data))
 
     def training_loss(self, batch: Batch) -> Tensor:
-        """The scalar that the user's own loop descends, on the live model, with no rollback."""
+        """The scalar that the user's own loop descends, on the live model, with nothing restored."""
         batch = batch.copied_to(self.device)
         if self._output_loss is None:
             return self._run(batch).mean()

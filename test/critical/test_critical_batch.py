@@ -126,7 +126,7 @@ def test_sampled_roots_follow_the_seed_and_agree_with_the_exact_curvature(monkey
     model, batch, loss = sequences(800, classes=40)
     first, second = (curv.critical_batch(model, batch, loss, seed=seed, params="1.*") for seed in (0, 1))
     assert first.simple == second.simple and first.noise != second.noise
-    monkeypatch.setattr("curv._critical.plan.MAX_EXACT_ROWS", 1000)
+    monkeypatch.setattr("curv._critical.memory_plan.MAX_EXACT_ROWS", 1000)
     exact = curv.critical_batch(model, batch, loss, params="1.*").noise.value
     assert exact != first.noise.value
     assert first.noise.low < exact < first.noise.high < 2 * exact
@@ -247,22 +247,25 @@ def test_sorted_data_gets_a_warning(curvature_examples):
         assert "sorted" in str(sizes((x[y.argsort()], y.sort().values)))
 
 
-def test_advice_and_table():
+def test_the_print_gives_the_estimate_and_points_to_tune():
     model, batch, truth = regression(20000, 10, 2)
     model = nn.Sequential(OrderedDict({"<b>": model}))
     sizes = curv.critical_batch(model, batch, nn.MSELoss())
     assert 23 < truth[1] < 45
-    saved = 1 - (1 + sizes.noise.value / 64) / (1 + sizes.noise.value / 32)
     for text in (" ".join(str(sizes).split()), sizes._repr_html_()):
-        assert "batch size of about 32" in text and f"64 would take {saved:.0%} fewer steps" in text
-        assert text.removeprefix("<p>").startswith("Use a batch size") and "lower guide" in text and "curv.tune" in text
+        assert f"is about {sizes.noise.value:.2g}." in text and "curv.tune" in text
+        assert (
+            text.removeprefix("<p>").startswith("The critical batch size for one step")
+            and "Use a" not in text
+            and "curv.tune" in text
+        )
     assert "<td>&lt;b&gt;.weight</td>" in sizes._repr_html_()
 
 
-def test_the_print_advises_no_size_below_what_noise_is_known_to_exceed():
+def test_the_print_gives_no_size_below_what_noise_is_known_to_exceed():
     sizes = curv.critical_batch(*classifier())
     simple = curv.Estimate(300, 250, 400, True)
-    for low, start in ((1000, "Batches of up to 1,000"), (100, "Use a batch size of about 256")):
+    for low, start in ((1000, "Batches of up to 1,000"), (100, "The critical batch size for one step is about 300")):
         assert str(replace(sizes, simple=simple, noise=curv.Estimate(2000, low, math.inf, False))).startswith(start)
 
 

@@ -205,7 +205,7 @@ def test_critical_batch_on_a_transformer_with_padding_matches_dense_matrices():
     G, V = torch.cat(gradients), torch.cat(roots)
     loader = torch.utils.data.DataLoader(rows, 5, collate_fn=collate)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("curv._critical.plan.MAX_EXACT_ROWS", 1000)
+        patch.setattr("curv._critical.memory_plan.MAX_EXACT_ROWS", 1000)
         sizes = curv.critical_batch(model, loader, curvature_examples=3)
     for found, z in ((sizes.simple, G), (sizes.noise, G[3:] @ V.T)):
         variance, signal = moments(z)

@@ -97,7 +97,7 @@ def test_the_jackknife_interval_covers_the_truth():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("scale", "mean", "remedy"), [(1e-6, 1, {"eps": 0}), (1, 0, {"unbiased": True})])
-def test_a_default_that_decides_the_result_is_named(scale, mean, remedy):
+def test_a_default_that_decides_the_result_gets_a_warning(scale, mean, remedy):
     gradients = scale * (mean + torch.randn(20, 50))
     with pytest.warns(RuntimeWarning, match="Pass {}={}".format(*next(iter(remedy.items())))):
         curv.gradient_snr(gradients)

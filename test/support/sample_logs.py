@@ -3,7 +3,8 @@
 import json
 
 import curv
-from curv._tune.result import Branch, Cost, Tuning
+from curv._tune.records import Branch, Cost
+from curv._tune.result import Tuning
 
 
 def write_log(folder, rows):

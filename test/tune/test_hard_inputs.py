@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import curv
-from curv._tune import runner, search
+from curv._tune import branch_trainer, search
 from curv._workload import grad_mode, workload
 
 MSE = nn.MSELoss()
@@ -18,7 +18,7 @@ MSE = nn.MSELoss()
 @pytest.fixture(autouse=True)
 def _seeded_and_steps_take_equally_long(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(runner.time, "perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(branch_trainer.time, "perf_counter", itertools.count().__next__)
 
 
 def stream(size):
@@ -52,7 +52,7 @@ def bounded_gradient(parameters):
 
 
 @pytest.mark.parametrize("options", [{"loss": bounded_loss}, {"clip": bounded_gradient}])
-def test_an_error_that_divergence_causes_is_a_result(options):
+def test_an_error_that_divergence_causes_counts_as_divergence(options):
     result = tuned(stream(4), rate=10, **options)
     assert result.level == tuned(stream(4), rate=10).level
     assert "count as diverged. ValueError: out of range" in words(result)
@@ -74,7 +74,7 @@ def test_a_piece_without_labels_is_no_divergence():
     assert any(branch.diverged for branch in result.branches)
 
 
-def test_judged_batches_without_labels_are_left_out():
+def test_evaluation_batches_without_labels_are_left_out():
     data = ((x, y * math.nan if index in (4, 5) else y) for index, (x, y) in enumerate(stream(4)))
     result = tuned(data)
     assert result.level < result.branches[0].losses[0] / 2
@@ -86,7 +86,7 @@ def test_batchnorm_never_gets_one_example():
     assert math.isfinite(tuned(padded, model=model, batch_size=38).learning_rate)
 
 
-def test_unequal_token_counts_are_named_though_the_halves_are_equal():
+def test_unequal_token_counts_get_a_note_though_the_halves_are_equal():
     def loss(output, y):
         return ((output - y[:, :1]).square() * y[:, 1:]).sum() / y[:, 1:].sum()
 
@@ -111,7 +111,7 @@ def test_one_optimizer_of_two_early_in_its_warm_up(scheduled, share):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_a_loader_that_does_not_shuffle_is_named(shuffle):
+def test_a_loader_that_does_not_shuffle_gets_a_note(shuffle):
     loader = DataLoader(TensorDataset(*next(stream(400))), 4, shuffle)
     assert ("does not shuffle" in words(tuned(loader))) != shuffle
 
@@ -121,17 +121,17 @@ def test_fewer_steps_are_asked_for_only_if_allowed(steps):
     assert ("lower `steps`" in words(tuned(stream(4), seconds=0, steps=steps))) == (steps > 20)
 
 
-def test_a_level_that_is_a_passing_dip_is_named():
+def test_a_target_loss_that_is_a_temporary_dip_gets_a_note():
     def loss(output, y):
         return -torch.distributions.Normal(output[:, :1], output[:, 1:].exp()).log_prob(y + 10).mean()
 
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-    assert "passing dip" in words(tuned(stream(64), loss, model=model, optimizer=optimizer))
+    assert "temporary dip" in words(tuned(stream(64), loss, model=model, optimizer=optimizer))
 
 
-def test_a_rate_that_rests_on_too_little_progress_is_doubted(monkeypatch):
-    monkeypatch.setattr(search.Search, "error", lambda self: 2.0)
+def test_a_rate_that_rests_on_too_little_progress_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(search.BranchSearch, "error", lambda self: 2.0)
     assert "the rate may be far off" in words(tuned(stream(4)))
 
 
@@ -238,7 +238,7 @@ def test_the_loss_is_scaled_in_float16(unit):
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])
-def test_one_large_batch_that_is_sorted_is_named(is_sorted):
+def test_one_large_batch_that_is_sorted_gets_a_note(is_sorted):
     x, y = next(stream(400))
     order = y[:, 0].argsort() if is_sorted else slice(None)
     assert ("looks sorted" in words(tuned((x[order], y[order]), batch_size=4))) == is_sorted

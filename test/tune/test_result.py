@@ -16,7 +16,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "tuning-v1.json"
 
 
 @given(st.floats(4, 200), st.floats(1, 1000))
-def test_the_fit_finds_the_bend(critical, fewest):
+def test_the_fit_finds_the_critical_size(critical, fewest):
     estimate = fitted({size: fewest * (1 + critical / size) for size in (4, 16, 64, 256)})
     assert estimate.value == pytest.approx(critical, rel=0.01)
     assert estimate.low < critical < estimate.high < math.inf
@@ -29,7 +29,7 @@ def test_sizes_that_all_scale_perfectly_give_a_lower_bound():
 
 
 @given(st.floats(-0.5, 0.5))
-def test_vertex(lowest):
+def test_the_vertex_of_a_parabola_is_found(lowest):
     assert vertex(*((x - lowest) ** 2 for x in (-1, 0, 1))) == pytest.approx(lowest, abs=1e-9)
 
 
@@ -59,7 +59,7 @@ def test_a_result_without_advice_is_saved_shown_and_drawn(tmp_path):
     [
         (lambda text: text[:100], "damaged"),
         (lambda text: "[]", "damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade curv"),
     ],
 )
 def test_bad_files(tmp_path, edit, words):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import curv
-from curv._tune import runner
+from curv._tune import averaged_weights, branch_trainer
 
 MSE = nn.MSELoss()
 SCALES = torch.arange(1, 25.0) ** -0.75
@@ -21,7 +21,7 @@ SCALES = torch.arange(1, 25.0) ** -0.75
 @pytest.fixture(autouse=True)
 def _steps_take_equally_long(monkeypatch):
     """The sizes that are tried depend on the timings."""
-    monkeypatch.setattr(runner.time, "perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(branch_trainer.time, "perf_counter", itertools.count().__next__)
 
 
 def stream(size, seed=0, noise=0.3):
@@ -75,7 +75,7 @@ def test_advice_agrees_with_a_sweep():
         assert 0.5 < advised[size] / rates[reached[size][fewest[size] - 1]].mean() < 2
 
 
-def test_a_best_rate_just_under_the_edge_is_approached():
+def test_a_best_rate_just_under_divergence_is_found():
     """The mean dynamics diverge from a rate of 1, and are quickest just below it."""
     result = tuned(0.6, stream(64), steps=40)
     assert next(cost.learning_rate for cost in result.sizes if cost.batch_size == 64) == pytest.approx(0.6 * 2**0.5)
@@ -108,7 +108,7 @@ def test_the_horizon_scales_the_critical_size_and_widens_its_interval():
     assert next(cost.steps for cost in long.sizes if cost.batch_size == 4) == pytest.approx(2000)
 
 
-def test_a_branch_is_plain_training_judged_at_the_average():
+def test_a_branch_is_plain_training_evaluated_at_the_average():
     model, batches = linear(), list(itertools.islice(stream(4), 400))
     result = curv.tune(model, batches, MSE, optimizer=torch.optim.Adam(model.parameters(), 0.1), steps=20, clip=0.5)
     model, path = model.double(), []
@@ -120,7 +120,7 @@ def test_a_branch_is_plain_training_judged_at_the_average():
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         path.append(model.weight.detach().clone())
-    shares = torch.tensor([math.comb(step + runner.AVERAGING - 1, step) for step in range(20)]).double()
+    shares = torch.tensor([math.comb(step + averaged_weights.AVERAGING - 1, step) for step in range(20)]).double()
     average = (torch.cat(path) * shares[:, None]).sum(0) / shares.sum()
     x, y = (torch.cat(part).double() for part in zip(*batches[:20], strict=True))
     assert curves(result)[0.1][-1] == pytest.approx(float(MSE(x @ average, y[:, 0])), rel=1e-4)

@@ -1,4 +1,4 @@
-"""What both ways to the critical batch size start from."""
+"""The inputs that both estimators of the critical batch size share: by example and by batch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from curv._planning import Data
 
 
 @dataclass
-class Job:
+class CriticalInputs:
     """`capture` is open, and its budget is the same on all ranks. `data` is this rank's."""
 
     capture: Capture
@@ -30,8 +30,8 @@ class Job:
     def __post_init__(self) -> None:
         self._rescale()
 
-    def meet(self, gradients: Mapping[str, Tensor]) -> None:
-        """Give `scales` to the coordinates of a batch's gradient that are new to the optimizer."""
+    def fill_in_scales(self, gradients: Mapping[str, Tensor]) -> None:
+        """Set `scales` from a batch's gradient at the coordinates for which the optimizer has no second moment."""
         for name, divisor in self.divisors.items():
             divisor.remember(gradients[name])
         self._rescale()

@@ -1,4 +1,4 @@
-"""Reading `tune`'s arguments off a Hugging Face `Trainer`."""
+"""Calls `tune` with the settings of a Hugging Face `Trainer`."""
 
 import math
 from collections.abc import Sized
@@ -44,7 +44,7 @@ def tune_trainer(trainer: Any, options: dict[str, Any]) -> Tuning:
 
 
 def _remaining_steps(trainer: Any, loader: Any) -> int:
-    """After a finished run, those of a whole one."""
+    """The steps that the run has left. If it has finished, those of a whole run."""
     args, total = trainer.args, trainer.args.max_steps
     if total <= 0 and isinstance(loader.dataset, Sized):
         total = math.ceil(args.num_train_epochs * math.ceil(len(loader) / args.gradient_accumulation_steps))

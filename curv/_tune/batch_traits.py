@@ -1,4 +1,4 @@
-"""What a few passes on the first batch tell about making other sizes from it."""
+"""Tests on the first batch whether batches can be split and joined, and measures the cost of an example."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from curv import _torch
 from curv._budget import Deadline
 from curv._errors import InputError, attempt
 from curv._state.random_state import draws_undone
-from curv._tune.feed import has_examples_first, join
+from curv._tune.batch_cache import has_examples_first, join
 from curv._workload import Batch, Workload
 
 RANDOM_REPEATS = 4
@@ -22,10 +22,10 @@ PIECES = 8
 
 
 @dataclass(frozen=True)
-class Survey:
-    cut: bool  # the loss runs on a part of the batch
-    joins: bool  # and on two batches joined
-    fewest: int  # the examples that a pass needs: two under BatchNorm
+class BatchTraits:
+    can_split: bool  # the loss runs on a part of the batch
+    can_join: bool  # it runs on two batches joined
+    min_examples: int  # the examples that a pass needs: two under BatchNorm
     sums: bool  # it is a sum over examples, not a mean
     differentiates: bool  # it takes derivatives itself, so it cannot run under `no_grad`
     inexact: str  # why accumulating is not the same as a larger batch, if it is not
@@ -33,7 +33,7 @@ class Survey:
     seconds_per_example: float
 
 
-def survey(workload: Workload, batch: Batch, deadline: Deadline) -> Survey:
+def measure_traits(workload: Workload, batch: Batch, deadline: Deadline) -> BatchTraits:
     loss_on = partial(_loss, workload, deadline)
     saved = _saved_bytes(workload, batch)
     deadline.check()
@@ -50,13 +50,15 @@ def survey(workload: Workload, batch: Batch, deadline: Deadline) -> Survey:
         if has_examples_first(batch):
             doubled = loss_on([join([batch, batch])] * repeats)
             halved = loss_on(_halves(batch) * repeats)
-        joins, cut = math.isfinite(doubled), math.isfinite(halved)
-        smaller, larger = (whole, doubled) if joins else (halved, whole)
+        can_join, can_split = math.isfinite(doubled), math.isfinite(halved)
+        smaller, larger = (whole, doubled) if can_join else (halved, whole)
         sums = smaller != 0 and 1.6 < larger / smaller < 2.5
-        inexact = _inexact(workload, loss_on, batch, cut, sums)
+        inexact = _inexact(workload, loss_on, batch, can_split, sums)
         with draws_undone(workload.device):
-            fewest = 2 if cut and math.isnan(loss_on([batch.select(slice(1))])) else 1
-    return Survey(cut, joins, fewest, sums, differentiates, inexact, saved / batch.size, seconds / batch.size)
+            min_examples = 2 if can_split and math.isnan(loss_on([batch.select(slice(1))])) else 1
+    return BatchTraits(
+        can_split, can_join, min_examples, sums, differentiates, inexact, saved / batch.size, seconds / batch.size
+    )
 
 
 def _halves(batch: Batch) -> list[Batch]:
@@ -76,10 +78,13 @@ def _loss(workload: Workload, deadline: Deadline, batches: list[Batch]) -> float
     return total / sum(batch.size for batch in batches)
 
 
-def _inexact(workload: Workload, loss_on: Callable[[list[Batch]], float], batch: Batch, cut: bool, sums: bool) -> str:
+def _inexact(
+    workload: Workload, loss_on: Callable[[list[Batch]], float], batch: Batch, can_split: bool, sums: bool
+) -> str:
+    """Why accumulated gradients differ from those of one larger batch, or "" if they do not."""
     if any(module.training and isinstance(module, _torch.BatchNorm) for module in workload.modules):
         return "BatchNorm sees one pass at a time"
-    if not cut:
+    if not can_split:
         return ""
     with ExitStack() as stack:
         if workload.device.type == "cuda":  # its rounding would pass for a difference
@@ -100,7 +105,7 @@ def _inexact(workload: Workload, loss_on: Callable[[list[Batch]], float], batch:
 
 
 def _saved_bytes(workload: Workload, batch: Batch) -> int:
-    """What the forward pass keeps for the backward one, apart from the weights."""
+    """The bytes that the forward pass saves for the backward pass, apart from the weights."""
     storages: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:

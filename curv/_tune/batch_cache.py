@@ -1,4 +1,4 @@
-"""The user's batches, read once, and served again at any size."""
+"""Reads the user's batches once, and regroups them into steps of any batch size."""
 
 import random
 from collections.abc import Iterator
@@ -70,25 +70,25 @@ def joined(batches: list[Batch], most: int, deadline: Deadline) -> list[Batch]:
     return [join(group) for group in deadline.checking(groups)]
 
 
-def regrouped(batches: Iterator[Batch], size: int, cut: bool) -> Iterator[list[Batch]]:
-    """The batches of each step: `size` examples exactly if they may be `cut`, or else as near as whole ones get."""
+def regrouped(batches: Iterator[Batch], size: int, can_split: bool) -> Iterator[list[Batch]]:
+    """The batches of each step: `size` examples exactly if `can_split`, or else the nearest in whole batches."""
     step: list[Batch] = []
     missing = size
     for batch in batches:
         start = 0
         while start < batch.size:
-            taken = min(missing, batch.size - start) if cut else batch.size
+            taken = min(missing, batch.size - start) if can_split else batch.size
             step.append(batch if taken == batch.size else batch.select(slice(start, start + taken)))
             start, missing = start + taken, missing - taken
-            if missing <= (0 if cut else taken // 2):
+            if missing <= (0 if can_split else taken // 2):
                 yield step
                 step, missing = [], size
     if step:
         yield step
 
 
-class Feed:
-    """Keeps what it reads, on the CPU and up to `room` bytes, so that all branches meet the same examples."""
+class BatchCache:
+    """Keeps the batches on the CPU, up to `room` bytes, so that all branches see the same examples."""
 
     def __init__(self, workload: Workload, data: Any, room: float, deadline: Deadline) -> None:
         self._workload, self._data, self._room, self._deadline = workload, data, room, deadline
@@ -96,7 +96,7 @@ class Feed:
         self._kept: list[Batch] = []
         self._held_out = 0  # batches at the start of `_kept`
         self._overflowed = self._ended = False
-        self.cut = False  # whether a batch can be taken apart
+        self.can_split = False  # whether the loss runs on a part of a batch
         if not self._keep_next():
             raise InputError("`data` has no batch. If it is an iterator, it may have been used up.")
         self.first = self._kept[0]
@@ -107,7 +107,7 @@ class Feed:
         return sum(batch.size for batch in self._kept[self._held_out :]) if self._ended else None
 
     @property
-    def judges_unseen(self) -> bool:
+    def has_held_out(self) -> bool:
         return self._held_out > 0
 
     def _keep_next(self) -> bool:
@@ -122,7 +122,7 @@ class Feed:
         return True
 
     def read_ahead(self, examples: int) -> int | None:
-        """Keep that many, as far as the data and the room go. If the loader is too slow, returns how many it gave."""
+        """Read that many examples, if they exist and fit. Returns how many it got if the time ran out, else None."""
         read = sum(batch.size for batch in self._kept)
         while read < examples and not (self._overflowed or self._ended):
             if self._deadline.has_used(_READING_SHARE):
@@ -131,24 +131,24 @@ class Feed:
                 read += self._kept[-1].size
         return None
 
-    def judged(self, examples: int) -> list[Batch]:
-        """About `examples` to judge on, of those that were read ahead. They are held out, unless the data ended."""
+    def evaluation_batches(self, examples: int) -> list[Batch]:
+        """About that many of the examples that were read ahead. They are held out, unless the data ended."""
         read = sum(batch.size for batch in self._kept)
         if self._ended:
-            return next(regrouped(self._epoch(0), examples, self.cut))
-        judged = next(regrouped(iter(self._kept), min(examples, read // 2) or 1, self.cut))
-        if rest := self._kept[len(judged) - 1].size - judged[-1].size:
-            whole = self._kept[len(judged) - 1]
-            self._kept[len(judged) - 1 : len(judged)] = judged[-1], whole.select(slice(whole.size - rest, None))
-        self._held_out = min(len(judged), len(self._kept) - 1)
-        return judged
+            return next(regrouped(self._epoch(0), examples, self.can_split))
+        chosen = next(regrouped(iter(self._kept), min(examples, read // 2) or 1, self.can_split))
+        if rest := self._kept[len(chosen) - 1].size - chosen[-1].size:
+            whole = self._kept[len(chosen) - 1]
+            self._kept[len(chosen) - 1 : len(chosen)] = chosen[-1], whole.select(slice(whole.size - rest, None))
+        self._held_out = min(len(chosen), len(self._kept) - 1)
+        return chosen
 
     def batches(self) -> Iterator[Batch]:
-        """An endless stream, which begins alike each time. It raises `OutOfTime` at the deadline."""
+        """An endless stream, which is the same each time. It raises `OutOfTime` at the deadline."""
         return self._deadline.checking(self._stream())
 
     def _stream(self) -> Iterator[Batch]:
-        if self.judges_unseen or not self._ended:
+        if self.has_held_out or not self._ended:
             for index in count(self._held_out):
                 if index == len(self._kept) and not self._keep_next():
                     break
@@ -164,4 +164,4 @@ class Feed:
     def _epoch(self, number: int) -> Iterator[Batch]:
         kept, generator = self._kept[self._held_out :], torch.Generator(CPU).manual_seed(number)
         for batch in random.Random(number).sample(kept, len(kept)):
-            yield batch.select(torch.randperm(batch.size, generator=generator, device=CPU)) if self.cut else batch
+            yield batch.select(torch.randperm(batch.size, generator=generator, device=CPU)) if self.can_split else batch

@@ -1,4 +1,4 @@
-"""Planning `critical_batch` from a trial on two examples: what to sketch, and how much to hold at once."""
+"""Fits `critical_batch` to the memory limit: which sums to sketch, and how many examples to hold at once."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from curv._planning import Demand, Trial
 from curv._rows import working_dtype
 
 MAX_EXAMPLES = 1024  # in one pass, and in one update of the sums
-_PLENTY = 2**28  # bytes of waiting rows, beyond which more brings no speed
+_MOST_WAITING_BYTES = 2**28  # bytes of waiting rows, beyond which more brings no speed
 
 
 @dataclass(frozen=True)
 class SumsPlan:
-    """The groups' sums of gradients, which are there however many examples pass."""
+    """The memory for the groups' sums of gradients, which does not depend on the number of examples."""
 
     sketched: frozenset[str]
     nbytes: float
@@ -38,6 +38,8 @@ class SumsPlan:
 
 @dataclass(frozen=True)
 class StreamPlan:
+    """The memory plan of the per-example estimator. The root is V, with H = VᵀV."""
+
     root_examples: int
     sampled: bool
     sketched: frozenset[str]
@@ -77,6 +79,6 @@ class StreamPlan:
             sums.sketched,
             Demand(held, 2 * one_pass),  # the other half is for waiting rows and their products
             Demand(held, root_pass),
-            min(spare / 8, _PLENTY),
-            int(min(MAX_EXAMPLES, max(GROUPS, min(spare / 8, _PLENTY) / projections))),
+            min(spare / 8, _MOST_WAITING_BYTES),
+            int(min(MAX_EXAMPLES, max(GROUPS, min(spare / 8, _MOST_WAITING_BYTES) / projections))),
         )
