@@ -53,7 +53,8 @@ def register_redirection(
         )
         if "generator" in names:
             aten.impl(operator, partial(kernel, operator, names.index("generator")), _SPARE_KEY_NAME, with_keyset=True)
-        else:  # fused dropout, attention and RNNs take no generator
+        elif not operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            # Fused dropout, attention and RNNs take no generator. The composite ones call these.
             fused = partial(dropout_kernel, operator, names.index(rates[0]), rates[0])
             aten.impl(operator, fused, _SPARE_KEY_NAME, with_keyset=True)
     return [everything, aten]

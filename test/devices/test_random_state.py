@@ -30,7 +30,8 @@ def test_another_threads_draws_do_not_repeat(device, call):
     def draw():
         return torch.rand((), device=device).item()
 
-    model, batch = setup(device, 0.0)
+    model, batch = setup(device, 0.5)
+    model.eval()
     drawn = []
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
