@@ -7,6 +7,7 @@ The large models have random weights and 16 examples, and are timed in plain for
 
 import argparse
 import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from torch import nn
 
 import curv
 
+ModelAndBatch = tuple[nn.Module, dict[str, torch.Tensor]]
 PLAIN_PASSES = 4  # in one timing, since a single one varies by a third
 
 
@@ -25,26 +27,25 @@ def mlp(rounds: int) -> None:
     print("mlp, 640 examples over 64:", paired(calls, rounds)["640"])
 
 
-def resnet50(rounds: int) -> None:
+def resnet50() -> ModelAndBatch:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()
-    against_a_plain_pass("resnet50", model, "pixel_values", torch.randn(16, 3, 224, 224), torch.arange(16), rounds)
+    return model, {"pixel_values": torch.randn(16, 3, 224, 224), "labels": torch.arange(16)}
 
 
-def distilgpt2(rounds: int) -> None:
+def distilgpt2() -> ModelAndBatch:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     tokens = torch.randint(50257, (16, 64))
-    against_a_plain_pass(
-        "distilgpt2", GPT2LMHeadModel(GPT2Config(n_layer=6)).eval(), "input_ids", tokens, tokens, rounds
-    )
+    return GPT2LMHeadModel(GPT2Config(n_layer=6)).eval(), {"input_ids": tokens, "labels": tokens}
 
 
-def against_a_plain_pass(
-    name: str, model: nn.Module, key: str, inputs: torch.Tensor, labels: torch.Tensor, rounds: int
-) -> None:
-    batch = {key: inputs, "labels": labels}
+LARGE_MODELS = {"resnet50": resnet50, "distilgpt2": distilgpt2}
+
+
+def against_a_plain_pass(name: str, rounds: int) -> None:
+    model, batch = LARGE_MODELS[name]()
 
     def plain(passes: int = PLAIN_PASSES) -> None:
         for _ in range(passes):
@@ -60,7 +61,7 @@ def against_a_plain_pass(
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (mlp, resnet50, distilgpt2)}
+    tasks = {"mlp": mlp} | {name: partial(against_a_plain_pass, name) for name in LARGE_MODELS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=", ".join(tasks))
     parser.add_argument("--rounds", type=int, default=3)

@@ -10,7 +10,8 @@ from curv._linalg.lyapunov import CAUCHY_TERMS
 from curv._planning import Demand, Trial
 
 MAX_EXACT_SIDE = 2048  # `auto` is exact up to an eigenproblem of this size
-_GRAPH_BYTES, _FEWEST = 2**28, 6  # of a quick pass on the CPU: for each thread, and its examples
+_GRAPH_BYTES = 2**28  # per thread: the graph size above which a pass on the CPU slows down
+_MIN_PIECE_SIZE = 6  # examples
 _SOLVER_VECTORS = 24  # parameter-sized vectors that the iterative solvers hold at once
 
 
@@ -44,10 +45,13 @@ class AnalysisPlan:
         self.also_sampled = self.methods.keys() - self.sampled if self.sampled and self.iterative else set()
         """Parameters with an exact root that need a sampled one too: the total needs the same rows in all blocks."""
 
-    def quickest_piece(self, examples: int, device: torch.device) -> float:
-        """How many of a batch's examples a pass should hold. On the CPU, a graph that outgrows the caches and the
-        allocator's reuse makes each operation slower. Splitting has a cost too, which only a few pieces repay."""
-        fitting = max(_FEWEST, _GRAPH_BYTES * torch.get_num_threads() / max(1, self.trial.graph_bytes))
+    def fastest_piece_size(self, examples: int, device: torch.device) -> float:
+        """The number of examples per pass that is fastest, or infinity if the batch should stay whole.
+
+        On the CPU, a large graph misses the caches and keeps the allocator from reusing memory. Splitting costs an
+        extra forward pass, so it pays only for two or more full pieces.
+        """
+        fitting = max(_MIN_PIECE_SIZE, _GRAPH_BYTES * torch.get_num_threads() / max(1, self.trial.graph_bytes))
         return fitting if device.type == "cpu" and examples >= 2 * fitting else math.inf
 
     def _stacks(self, name: str) -> int:

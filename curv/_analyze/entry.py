@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
-from curv._analyze.along_gradient import AlongGradient
 from curv._analyze.analysis_plan import MAX_EXACT_SIDE, AnalysisPlan
 from curv._analyze.collect import CollectedRows
+from curv._analyze.gradient_curvature import GradientCurvature
 from curv._analyze.summaries import Summariser
 from curv._budget import Budget
 from curv._capture import Capture
@@ -19,7 +19,7 @@ from curv._capture.activity import count_not_positive
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._options import choice, integer, number
-from curv._planning import CutShows, Data, Demand, Splitter, Trial
+from curv._planning import Data, Demand, PieceMismatch, Splitter, Trial
 from curv._report.report import Block, Report
 from curv._state.random_state import RandomState
 from curv._stats.statistics import ALONG_GRADIENT, FROM_MEASURES, StatisticsOptions, Summary
@@ -90,8 +90,10 @@ def analyze(
         if ranks.count > 1:
             collection = CollectedRows.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
-        along_gradient = AlongGradient(workload, collection, passes, ranks) if plan.exact_product else None
-        return _report(capture, collection, plan, StatisticsOptions(rcond, lmb, collection.precision), along_gradient)
+        gradient_curvature = GradientCurvature(workload, collection, passes, ranks) if plan.exact_product else None
+        return _report(
+            capture, collection, plan, StatisticsOptions(rcond, lmb, collection.precision), gradient_curvature
+        )
 
 
 def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], AnalysisPlan]) -> Trial | None:
@@ -119,7 +121,7 @@ def _collected(
         collection, passes, done = CollectedRows(), [], 0
         with _progress(desc="Capturing", total=data.examples, unit="example") as progress:
             for batch in data:
-                for piece in splitter.quick_pieces(batch, demand, plan.quickest_piece(batch.size, capture.device)):
+                for piece in splitter.fast_pieces(batch, demand, plan.fastest_piece_size(batch.size, capture.device)):
                     tapped = piece.run(capture)
                     collection.add_pass(tapped, plan, seed, first_example + done)
                     passes.append((piece.batch, tapped.evaluation.random_state))
@@ -128,9 +130,9 @@ def _collected(
                     del tapped  # before the next graph is built
         return collection, passes
 
-    with suppress(CutShows):
+    with suppress(PieceMismatch):
         return collect()
-    splitter.stop_quick_cuts()
+    splitter.stop_splitting_for_speed()
     capture.forget()
     start.restore()
     return collect()
@@ -141,7 +143,7 @@ def _report(
     collection: CollectedRows,
     plan: AnalysisPlan,
     settings: StatisticsOptions,
-    along_gradient: AlongGradient | None,
+    gradient_curvature: GradientCurvature | None,
 ) -> Report:
     def block(summary: Summary, method: str, size: int, sampled: bool, general: bool, measured: Sequence[str]) -> Block:
         label, route = f"{method}-sampled" if sampled else method, "general" if general else "fast"
@@ -157,7 +159,7 @@ def _report(
         sampled, general = name in plan.sampled, name in collection.general
         blocks[name] = block(summary, method, parameter.numel(), sampled, general, () if sampled else from_rows)
     method, sampled = "exact" if plan.exact_total else "block-diagonal", bool(plan.sampled)
-    grad_curv = along_gradient.curvature() if along_gradient else None  # last, once the rows are freed
+    grad_curv = gradient_curvature.compute() if gradient_curvature else None  # last, once the rows are freed
     measured = ALONG_GRADIENT if grad_curv is not None else () if sampled else from_rows
     total = block(summariser.total(grad_curv), method, plan.size, sampled, bool(collection.general), measured)
     return Report(blocks, total, plan.examples, plan.samples if sampled else None)

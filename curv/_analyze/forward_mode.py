@@ -1,6 +1,7 @@
-"""Jv in one forward pass.
+"""The Jacobian-vector product Jv by forward-mode autodiff, in one pass.
 
-Hooks, `padding_idx` and inner derivatives can give it another J than backward passes see, so the caller must check it.
+Forward mode ignores gradient hooks and `padding_idx`, so its Jacobian can differ from the backward pass's. The caller
+must check the result.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,16 +21,16 @@ from curv._workload import Objective
 _TRANSPOSES = Tensor.T.__get__, Tensor.mT.__get__  # type: ignore[attr-defined]
 
 
-class Pushed(NamedTuple):
-    """How the objective's tensors move when the parameters do. None stands for zeros."""
+class Tangents(NamedTuple):
+    """Jv at the loss's inputs, each in the shape of its tensor. None stands for zeros."""
 
     objective: Objective
     outputs: list[Tensor | None]
-    logits: list[Tensor | None]  # of its softmax terms
+    logits: list[Tensor | None]  # one for each of the objective's `softmax_terms`
 
 
 class _Duals(TorchFunctionMode):
-    """Hands each operation the parameters with their tangents, wherever the user's code keeps them."""
+    """Replaces each parameter by its dual tensor in every torch call, however the user's code refers to it."""
 
     def __init__(self, duals: Mapping[int, Tensor]) -> None:
         super().__init__()
@@ -47,21 +48,24 @@ class _Duals(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def pushed_forward(
+def forward_tangents(
     evaluate: Callable[[], Objective], parameters: Mapping[str, Tensor], direction: list[Tensor]
-) -> Pushed:
-    """Raises where forward mode has no formula for an operation, or does not see a use of a parameter."""
+) -> Tangents:
+    """Runs `evaluate` with `direction` as the parameters' tangents.
+
+    Raises if an operation has no forward-mode formula, or if a parameter was used without its tangent.
+    """
     with forward_ad.dual_level() as level:
         pairs = zip(parameters.values(), direction, strict=True)
         duals = {id(value): dual(value, part.to(value.dtype), level) for value, part in pairs}
         with _Duals(duals):
             objective = evaluate()
         logits = [term.logits for term in objective.softmax_terms]
-        pushed = Pushed(objective, list(map(_tangent, objective.outputs)), list(map(_tangent, logits)))
+        tangents = Tangents(objective, list(map(_tangent, objective.outputs)), list(map(_tangent, logits)))
     nodes = graph.walk(map(graph.edge_of, objective.outputs), stop=set(map(graph.edge_of, duals.values())))
     if missed := graph.names_in(nodes, parameters):
         raise NotImplementedError(f"`{missed[0]}` is used without its tangent, as in scripted code.")
-    return pushed
+    return tangents
 
 
 def _tangent(tensor: Tensor) -> Tensor | None:

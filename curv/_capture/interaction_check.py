@@ -38,7 +38,7 @@ def require_independence(tapped: TappedPass) -> None:
     batch, tested = tapped.evaluation.batch, False
     if batch.sources or not batch.is_packed:
         may_cut = tapped.size >= 2 * PIECES and not batch.sources
-        if may_cut and pieces_can_tell(tapped) and _same_in_pieces(tapped):
+        if may_cut and pieces_are_conclusive(tapped) and _same_in_pieces(tapped):
             return
         error = None
         with attempt():  # the user's code may not take the altered batch
@@ -167,8 +167,8 @@ def _loss_may_couple(tapped: TappedPass) -> bool:
     return tapped.workload.training_step is None and not named_by_call(tapped.objective)
 
 
-def pieces_can_tell(tapped: TappedPass) -> bool:
-    """Whether pieces that give the same prove anything. They do not with random draws, or behind a weight of zero."""
+def pieces_are_conclusive(tapped: TappedPass) -> bool:
+    """Whether equal outputs on pieces prove independence. Dropout or an all-zero weight makes them inconclusive."""
     return tapped.deterministic and not zero_weights(tapped)
 
 

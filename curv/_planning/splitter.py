@@ -8,7 +8,7 @@ from itertools import pairwise
 from curv._budget import Budget
 from curv._planning.additive import is_additive
 from curv._planning.footprint import width_of
-from curv._planning.quick_cut import Piece, quick_cut
+from curv._planning.speed_split import CheckedPiece, split_for_speed
 from curv._workload import Batch, Workload
 
 
@@ -32,7 +32,7 @@ class Splitter:
     def __init__(self, workload: Workload, budget: Budget, width: float) -> None:
         self._workload, self._budget, self._width = workload, budget, width
         self._additive: bool | None = None
-        self._cuts_for_speed = True
+        self._splits_for_speed = True
 
     def may_split(self, batch: Batch) -> bool:
         """Whether splitting leaves the result unchanged. Tested once, on the first batch of four or more examples."""
@@ -68,20 +68,21 @@ class Splitter:
         fitting = bisect_left(range(1, size + 1), True, key=too_many)
         return even_pieces(batch, math.ceil(size / int(max(2, min(fitting, preferred)))))
 
-    def quick_pieces(self, batch: Batch, demand: Demand, quickest: float) -> list[Piece]:
-        """As `pieces`, but a batch that fits is cut for speed too, until `stop_quick_cuts`."""
-        if batch.size <= quickest or batch.is_packed:
-            return list(map(Piece, self.pieces(batch, demand)))
+    def fast_pieces(self, batch: Batch, demand: Demand, fastest: float) -> list[CheckedPiece]:
+        """Like `pieces`, but also splits a batch that fits into pieces of `fastest` examples, which are verified."""
+        if batch.size <= fastest or batch.is_packed:
+            return list(map(CheckedPiece, self.pieces(batch, demand)))
         if not self._budget.fits(demand.of(batch.size, width_of(batch) / self._width)):
-            return list(map(Piece, self.pieces(batch, demand, quickest)))
-        spans = _piece_spans(batch.size, math.ceil(batch.size / int(quickest)))
-        if self._cuts_for_speed and (pieces := quick_cut(self._workload, self._budget, batch, spans)):
+            return list(map(CheckedPiece, self.pieces(batch, demand, fastest)))
+        spans = _piece_spans(batch.size, math.ceil(batch.size / int(fastest)))
+        if self._splits_for_speed and (pieces := split_for_speed(self._workload, self._budget, batch, spans)):
             return pieces
-        self.stop_quick_cuts()
-        return [Piece(batch)]
+        self.stop_splitting_for_speed()
+        return [CheckedPiece(batch)]
 
-    def stop_quick_cuts(self) -> None:
-        self._cuts_for_speed = False
+    def stop_splitting_for_speed(self) -> None:
+        """From now on, batches are split only to fit in memory."""
+        self._splits_for_speed = False
 
 
 def even_pieces(batch: Batch, count: int) -> list[Batch]:

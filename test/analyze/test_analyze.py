@@ -113,7 +113,7 @@ def test_small_noise_on_a_large_gradient_survives_float32():
 @pytest.mark.parametrize("method", METHODS)
 @few
 @given(smooth_problems, st.integers(1, 5))
-def test_batch_cuts_change_nothing(method, problem, size):
+def test_the_split_into_batches_changes_nothing(method, problem, size):
     model, batch, loss = problem
     whole = as_expected(curv.analyze(*problem, method=method))
     assert_report(curv.analyze(model, iter(cut(batch, size)), loss, method=method), whole)

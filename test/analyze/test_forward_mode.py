@@ -7,11 +7,10 @@ from loop import Net, normal
 from torch import nn
 
 import curv
-from curv._analyze import along_gradient
 
 
 class Doubling(torch.autograd.Function):
-    """Its two modes disagree, as those of a surrogate gradient may."""
+    """Its forward-mode and backward derivatives differ, as with a surrogate gradient."""
 
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
@@ -50,19 +49,19 @@ def with_a_tied_padding_row(m, x):
     return F.embedding((x > 0).long(), m.a.weight, padding_idx=0).sum(1).tanh() @ m.a.weight.T + m.b(x)
 
 
-# Each with whether forward mode serves it.
+# From "hook" on, forward mode fails or sees another Jacobian than the backward pass does.
 MODELS = {
-    "plain": (lambda m, x: m.b(m.a(x).relu_()), True),
-    "transposed weight": (lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.T), True),
-    "no_grad": (with_a_teacher, True),
-    "detach": (lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.detach()), True),
-    "hook": (with_a_hook, False),
-    "custom Function": (lambda m, x: m.b(Doubling.apply(m.a(x)).tanh()), False),
-    "view under no_grad": (with_a_view, False),
-    "inner derivative": (with_an_inner_derivative, False),
-    "padding_idx": (with_a_tied_padding_row, False),
-    "inner loss": (with_an_inner_loss, False),
-    "unseen use": (lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.H), False),
+    "plain": lambda m, x: m.b(m.a(x).relu_()),
+    "transposed weight": lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.T),
+    "no_grad": with_a_teacher,
+    "detach": lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.detach()),
+    "hook": with_a_hook,
+    "custom Function": lambda m, x: m.b(Doubling.apply(m.a(x)).tanh()),
+    "view under no_grad": with_a_view,
+    "inner derivative": with_an_inner_derivative,
+    "padding_idx": with_a_tied_padding_row,
+    "inner loss": with_an_inner_loss,
+    "unseen use": lambda m, x: m.b(m.a(x).tanh() @ m.a.weight.H),
 }
 LOSSES = {
     "cross-entropy": lambda output, y: F.cross_entropy(output / 0.7, y, label_smoothing=0.1),
@@ -75,11 +74,8 @@ LOSSES = {
 @pytest.mark.parametrize(
     ("name", "as_step"), [(name, False) for name in MODELS] + [(name, True) for name in MODELS if name != "inner loss"]
 )
-def test_it_equals_the_exact_method(name, loss, as_step, monkeypatch):
-    function, is_served = MODELS[name]
-    model, batch = Net(function, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), (normal(7, 4), torch.arange(7) % 4)
-    if is_served:
-        monkeypatch.delattr(along_gradient, "GaussNewtonProduct")
+def test_grad_curv_with_sampled_labels_equals_the_exact_value(name, loss, as_step):
+    model, batch = Net(MODELS[name], a=nn.Linear(4, 4), b=nn.Linear(4, 4)), (normal(7, 4), torch.arange(7) % 4)
     options = {"training_step": lambda b: LOSSES[loss](model(b[0]), b[1])} if as_step else {"loss": LOSSES[loss]}
     exact, sampled = (curv.analyze(model, batch, samples=samples, **options).total for samples in (None, 1))
     assert "grad_curv" not in sampled.rough
@@ -87,7 +83,7 @@ def test_it_equals_the_exact_method(name, loss, as_step, monkeypatch):
 
 
 def test_float16_with_small_inputs_to_a_layer_norm():
-    """There torch's forward mode overflows."""
+    """Torch's forward mode overflows on them."""
     model = nn.Sequential(nn.Linear(6, 16, bias=False), nn.LayerNorm(16), nn.Linear(16, 4)).half()
     batch = torch.randn(8, 6).half() / 50, torch.arange(8) % 4
     exact, sampled = (curv.analyze(model, batch, F.cross_entropy, samples=samples).total for samples in (None, 1))

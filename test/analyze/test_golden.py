@@ -50,7 +50,7 @@ def test_frozen_cases_in_float32(name):
     assert_report(report, frozen["exact"], rtol=1e-3)
 
 
-def test_cases_reach_what_the_published_one_does_not():
+def test_frozen_cases_cover_rank_deficient_hessians():
     def rank(name, block):
         return golden(name)["exact"][block]["H_rank"]
 

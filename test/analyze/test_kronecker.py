@@ -58,7 +58,7 @@ def test_one_linear_layer_under_squared_error_is_exact(method, seed, inputs, out
 @both
 @few
 @given(seeds, st.integers(2, 4), st.sampled_from(["cross_entropy", "ignore_index", "all_options", "bce"]))
-def test_a_loss_per_position_expands(method, seed, positions, loss):
+def test_a_loss_per_position_uses_kfac_expand(method, seed, positions, loss):
     torch.manual_seed(seed)
     model = nn.Sequential(*mlp([3, 4, 3], nn.Tanh), nn.LayerNorm(3, eps=0.5), ClassesFirst())
     check(with_loss(model.double(), normal(6, positions, 3), loss), method, "expand")
@@ -67,7 +67,7 @@ def test_a_loss_per_position_expands(method, seed, positions, loss):
 @both
 @few
 @given(seeds, st.integers(2, 4), st.sampled_from(["cross_entropy", "ignore_index", "mse"]))
-def test_a_loss_per_example_reduces(method, seed, positions, loss):
+def test_a_loss_per_example_uses_kfac_reduce(method, seed, positions, loss):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), MeanOverPositions(), nn.Linear(4, 3)).double()
     check(with_loss(model, normal(7, positions, 3), loss), method, "reduce")

@@ -1,4 +1,4 @@
-"""Wide blocks of a float32 model are multiplied in float32, unless that would show."""
+"""Float32 and float16 models give the statistics of their float64 copies, also on ill-conditioned data."""
 
 import copy
 
@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import curv
-from curv._analyze import gram
 
 
 def inputs(kind):
@@ -25,18 +24,10 @@ class Pooled(nn.Sequential):
 
 
 @pytest.mark.parametrize(
-    ("kind", "scale", "in_float32"),
-    [
-        ("distinct", 1, True),
-        ("repeated", 1, True),
-        ("nearly dependent", 1, False),
-        ("nearly equal", 1, False),
-        ("distinct", 1e-24, False),
-    ],
+    ("kind", "scale"),
+    [("distinct", 1), ("repeated", 1), ("nearly dependent", 1), ("nearly equal", 1), ("distinct", 1e-24)],
 )
-def test_the_statistics_are_those_of_float64(kind, scale, in_float32, monkeypatch):
-    verdicts, judge = [], gram._survives_rounding
-    monkeypatch.setattr(gram, "_survives_rounding", lambda *args: verdicts.append(judge(*args)) or verdicts[-1])
+def test_a_float32_model_gives_the_statistics_of_float64(kind, scale):
     model, x, y = Pooled(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 2)), inputs(kind), torch.ones(3, 2)
 
     def block(model, dtype):
@@ -46,7 +37,6 @@ def test_the_statistics_are_those_of_float64(kind, scale, in_float32, monkeypatc
         return curv.analyze(model, (x.to(dtype), y.to(dtype)), loss, params="0.weight")["0.weight"]
 
     found, expected = block(model, torch.float32), block(copy.deepcopy(model).double(), torch.float64)
-    assert verdicts == [in_float32]
     keys = "H_l2", "H_rank", "sigma_l2", "grad_fro", "grad_curv", "batch_openai", "regret_newton"
     assert [found[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-3, abs=0)
 

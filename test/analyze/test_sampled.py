@@ -1,4 +1,4 @@
-"""Sampled curvature: unbiased, repeatable, and independent of the batch cuts."""
+"""Sampled curvature: unbiased, repeatable, and independent of how the data is batched."""
 
 import oracle
 import pytest
@@ -41,7 +41,7 @@ def test_many_draws_approach_the_unsampled_approximation(method):
 
 
 @pytest.mark.parametrize(("method", "loss"), [("exact", "all_options"), ("kron", "bce"), ("ekfac", "per_example")])
-def test_draws_do_not_depend_on_the_batch_cuts(method, loss):
+def test_draws_do_not_depend_on_the_split_into_batches(method, loss):
     model = mlp([3, 4, 3], nn.Tanh).append(ClassesFirst())
     model, batch, loss = with_loss(model, normal(7, 2, 3), loss)
     whole = as_expected(curv.analyze(model, batch, loss, method=method, samples=2))

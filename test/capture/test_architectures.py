@@ -1,4 +1,4 @@
-"""Models on which hooks go silently wrong. The batch, the sequence and the width are all 6 long, to confuse axes."""
+"""Models on which plain hooks give wrong gradients. Batch, sequence and width are all 6, so shapes tell nothing."""
 
 import oracle
 import pytest
@@ -172,7 +172,7 @@ def test_general_route(name):
 
 
 @pytest.mark.parametrize("name", ["weight reused", "attention", "weight norm", "overridden forward"])
-def test_what_the_graph_shows_is_right_without_the_check(name):
+def test_uses_visible_in_the_graph_are_handled_without_the_check(name):
     assert assert_matches(GENERAL[name](), normal(5, N, N), check=False)
 
 
@@ -229,14 +229,18 @@ def test_lengths_that_must_stay_sorted():
 
 
 @pytest.mark.parametrize("as_step", [False, True])
-def test_the_general_route_goes_through_pairs_and_so_costs_no_more_than_the_batch(as_step):
-    def forward(m, x):
-        output = (x * m.gain).sin()
-        output.register_hook(lambda gradient: sizes.append(len(gradient)))
-        return output
+def test_the_cost_of_the_general_route_is_linear_in_the_batch_size(as_step):
+    def backpropagated_examples(size):
+        def forward(m, x):
+            output = (x * m.gain).sin()
+            output.register_hook(lambda gradient: sizes.append(len(gradient)))
+            return output
 
-    model, batch, sizes = Net(forward, gain=normal(3)), (normal(20, 3), normal(20, 3)), []
-    form = {"training_step": lambda b: F.mse_loss(model(b[0]), b[1])} if as_step else {"loss": F.mse_loss}
-    found = curv.per_example_grads(model, batch, **form)["gain"]
-    assert sizes.count(20) <= 2 and sizes.count(2) >= 20
-    torch.testing.assert_close(found, oracle.per_example_grads(model, batch, F.mse_loss)["gain"])
+        model, batch, sizes = Net(forward, gain=normal(3)), (normal(size, 3), normal(size, 3)), []
+        form = {"training_step": lambda b: F.mse_loss(model(b[0]), b[1])} if as_step else {"loss": F.mse_loss}
+        found = curv.per_example_grads(model, batch, **form)["gain"]
+        total = sum(sizes)
+        torch.testing.assert_close(found, oracle.per_example_grads(model, batch, F.mse_loss)["gain"])
+        return total
+
+    assert backpropagated_examples(24) <= 2.2 * backpropagated_examples(12)

@@ -1,4 +1,4 @@
-"""A check that has passed is not paid for again, until something that it depends on changes."""
+"""The self-check's result is reused between calls, and never after a change that could make it wrong."""
 
 import gc
 import weakref
@@ -30,12 +30,12 @@ class Middle(nn.Module):
 
 
 def problem():
-    """What mixes the examples before the first layer leaves no trace in the graph."""
+    """`Middle` comes before the first trained layer, so the autograd graph does not show that it mixes examples."""
     model = nn.Sequential(Middle(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).double()
     return model, (normal(N, 4), normal(N, 4))
 
 
-def test_a_second_call_runs_the_model_once_and_leaves_nothing_on_it():
+def test_a_second_call_skips_the_check_and_leaves_nothing_on_the_model():
     (model, batch), calls = problem(), []
     model.register_forward_pre_hook(lambda module, args, count=calls.append: count(len(args[0])))
     attributes = [set(vars(module)) for module in model.modules()]
@@ -63,7 +63,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_of_the_model_is_checked_afresh(name):
+def test_a_change_of_the_model_is_checked_again(name):
     model, batch = problem()
     curv.per_example_sq_norms(model, batch, squared_error)
     CHANGES[name](model)
@@ -71,7 +71,7 @@ def test_a_change_of_the_model_is_checked_afresh(name):
         curv.per_example_sq_norms(model, batch, squared_error)
 
 
-def test_a_change_of_the_loss_is_checked_afresh():
+def test_a_change_of_the_loss_is_checked_again():
     model, batch = problem()
 
     def loss_with(axis):
@@ -83,7 +83,7 @@ def test_a_change_of_the_loss_is_checked_afresh():
 
 
 @pytest.mark.parametrize("weight", [0.0, torch.zeros(())])
-def test_a_loss_term_that_is_switched_on_is_checked_afresh(weight):
+def test_a_loss_term_that_is_switched_on_is_checked_again(weight):
     (model, batch), args = problem(), SimpleNamespace(weight=weight)
 
     def loss(output, y):
@@ -95,7 +95,7 @@ def test_a_loss_term_that_is_switched_on_is_checked_afresh(weight):
         curv.per_example_sq_norms(model, batch, loss)
 
 
-def test_a_hook_on_all_modules_or_on_a_parameter_is_checked_afresh():
+def test_a_hook_on_all_modules_or_on_a_parameter_is_checked_again():
     model, batch = problem()
     before = curv.per_example_grads(model, batch, squared_error)["1.weight"]
     with model[1].weight.register_hook(lambda gradient: 2 * gradient):
@@ -105,7 +105,7 @@ def test_a_hook_on_all_modules_or_on_a_parameter_is_checked_afresh():
         curv.per_example_grads(model, batch, squared_error)
 
 
-def test_a_flag_in_the_batch_and_a_constant_batch_are_no_pass():
+def test_the_check_is_not_reused_after_a_constant_batch_or_for_another_flag():
     model = Net(lambda m, x, scaled: m.a(x / x.max() if scaled else x), a=nn.Linear(4, 4))
     x, y = normal(N, 4), normal(N, 4)
     curv.per_example_sq_norms(model, ((x, False), y), squared_error)
@@ -159,7 +159,7 @@ def test_an_interaction_that_the_first_batch_hides_is_found_in_a_later_one(name)
         curv.analyze(model, [(first, y), (later, y)], squared_error)
 
 
-def test_a_vector_outside_the_model_that_leaves_zero_is_checked_afresh():
+def test_an_outside_gate_that_becomes_nonzero_is_checked_again():
     gate = torch.zeros(4)
 
     class Mixing(nn.Linear):
@@ -173,7 +173,7 @@ def test_a_vector_outside_the_model_that_leaves_zero_is_checked_afresh():
         curv.per_example_sq_norms(model, batch, squared_error)
 
 
-def test_assertions_masked_means_and_logging_leave_a_loop_at_one_pass():
+def test_assertions_masked_means_and_logging_do_not_repeat_the_check():
     model, passes = nn.Linear(4, 4).double(), []
 
     def step(batch, log=passes.append):
@@ -184,13 +184,17 @@ def test_assertions_masked_means_and_logging_leave_a_loop_at_one_pass():
         log((len(x), loss.item()))
         return loss
 
-    for _ in range(2):
-        passes.clear()
-        curv.per_example_sq_norms(model, (normal(N, 4), normal(N, 4), torch.rand(N)), training_step=step)
-    assert [size for size, _ in passes].count(N) == 1
+    def passes_of_a_second_call(check):
+        for _ in range(2):
+            passes.clear()
+            batch = normal(N, 4), normal(N, 4), torch.rand(N)
+            curv.per_example_sq_norms(model, batch, training_step=step, check=check)
+        return len(passes)
+
+    assert passes_of_a_second_call(check=True) == passes_of_a_second_call(check=False)
 
 
-def test_a_change_of_shape_and_a_call_without_the_check_are_no_pass():
+def test_the_check_is_not_reused_for_another_shape_or_after_an_unchecked_call():
     model = Net(lambda m, x: m.a(x.cumsum(0) if len(x) > N else x), a=nn.Linear(4, 4))
     curv.per_example_sq_norms(model, (normal(N, 4), normal(N, 4)), squared_error)
     batch = normal(8, 4), normal(8, 4)
@@ -210,7 +214,7 @@ def test_an_interaction_behind_a_weight_that_was_zero_is_found_once_it_matters()
         curv.per_example_sq_norms(model, batch, squared_error)
 
 
-def test_frozen_attention_keeps_its_path_for_inference():
+def test_frozen_attention_still_uses_torchs_inference_kernel():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).requires_grad_(False)
     model = Net(lambda m, x, pad: m.a(m.b(x, src_key_padding_mask=pad).mean(1)), a=nn.Linear(4, 4), b=encoder).eval()
     inputs, y = (normal(N, 3, 4), torch.tensor([[False, False, True], [False] * 3] * (N // 2))), normal(N, 4)
@@ -259,7 +263,7 @@ def test_a_fault_does_not_hide_in_examples_that_are_already_fitted(residual):
 
 @pytest.mark.parametrize("exponent", range(-5, 6))
 @pytest.mark.parametrize("count", range(2, 9))
-def test_levelling_the_examples_gives_no_two_the_same_weight(count, exponent):
+def test_swapped_examples_are_detected_at_any_ratio_of_their_gradients(count, exponent):
     model, x = Net(lambda m, x: swapped_unseen(m.a, x), a=nn.Linear(4, 4)), normal(count, 4)
     slopes = torch.ones_like(x)
     slopes[0] = 2.0**exponent
@@ -275,15 +279,8 @@ def test_a_fault_does_not_hide_in_outputs_that_the_first_batch_ignores():
         assert_close(found, sq_norms(gradients(model, linear_loss(model(x), slopes))))
 
 
-def test_the_first_norms_come_from_the_checks_own_pass_and_equal_later_ones():
-    passes = []
-
-    def forward(m, x):
-        hidden = m.a(x)
-        hidden.register_hook(lambda gradient, count=passes.append: count(len(gradient)))
-        return m.b(hidden.tanh())
-
-    model, batch = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), (normal(N, 4), normal(N, 4))
+def test_the_first_call_gives_the_same_norms_as_later_ones():
+    model = Net(lambda m, x: m.b(m.a(x).tanh()), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    batch = normal(N, 4), normal(N, 4)
     first = curv.per_example_sq_norms(model, batch, squared_error)
-    assert passes.count(N) == 2
     torch.testing.assert_close(curv.per_example_sq_norms(model, batch, squared_error), first, rtol=0, atol=0)

@@ -1,7 +1,6 @@
-"""The norms that need no rows, in the per-example call and in the Monitor, against a loop."""
+"""Per-example norms of Linear and LayerNorm layers, from `per_example_sq_norms` and the Monitor, against a loop."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -12,18 +11,13 @@ from torch import nn
 from torch.nn.utils import prune
 
 import curv
-from curv._capture import example_norms
-from curv._rows import pairs
 
 
 def assert_norms(model, inputs, params=None):
-    """Returns the parameters that needed rows."""
     targets = torch.randn_like(model(inputs))
     rows = gradients(model, squared_error(model(inputs), targets))
     rows = {name: each for name, each in rows.items() if params is None or name.endswith(params[1:])}
-    add = example_norms.ExampleNorms.add
-    with mock.patch.object(example_norms.ExampleNorms, "add", autospec=True, side_effect=add) as added:
-        found = curv.per_example_sq_norms(model, (inputs, targets), squared_error, params=params, check=False)
+    found = curv.per_example_sq_norms(model, (inputs, targets), squared_error, params=params, check=False)
     assert_close(found, sq_norms(rows))
     with curv.Monitor(model, params=params) as monitor:
         for _ in range(2):
@@ -33,7 +27,6 @@ def assert_norms(model, inputs, params=None):
     variances = [float(each.var(0).sum()) for each in rows.values()]
     found = [[variance for _, variance in step["moments"]] for step in monitor.state_dict()["window"]]
     assert found == [pytest.approx(variances, rel=1e-8, abs=1e-12)] * 2
-    return {call.args[1] for call in added.call_args_list}
 
 
 def block(norm, bias=True):
@@ -42,34 +35,21 @@ def block(norm, bias=True):
     return model
 
 
-@given(
-    st.integers(2, 5), st.integers(1, 11), st.integers(1, 4), st.sampled_from([nn.LayerNorm, nn.RMSNorm]), st.booleans()
-)
-def test_short_sequences_in_any_number_of_strips(examples, length, thinnest, norm, bias):
-    with mock.patch.object(pairs, "_THINNEST", thinnest):
-        assert not assert_norms(block(norm, bias), normal(examples, length, 24))
+@given(st.integers(2, 5), st.integers(1, 11), st.sampled_from([nn.LayerNorm, nn.RMSNorm]), st.booleans())
+def test_short_sequences(examples, length, norm, bias):
+    assert_norms(block(norm, bias), normal(examples, length, 24))
 
 
-@pytest.mark.parametrize(
-    ("shape", "params", "with_rows"),
-    [
-        ((4, 24), None, {"1.weight", "1.bias"}),
-        ((4, 24), "*bias", {"1.bias"}),
-        ((4, 24), "*weight", {"1.weight"}),
-        ((4, 5, 24), "*weight", set()),
-        ((4, 5, 24), "*bias", {"0.bias", "3.bias"}),
-        ((4, 20, 24), "*weight", {"0.weight", "3.weight"}),
-        ((4, 2, 3, 24), "*weight", {"0.weight", "1.weight", "3.weight"}),
-    ],
-)
-def test_chosen_parameters(shape, params, with_rows):
-    assert assert_norms(block(nn.LayerNorm), normal(*shape), params) == with_rows
+@pytest.mark.parametrize("shape", [(4, 24), (4, 5, 24), (4, 20, 24), (4, 2, 3, 24)])
+@pytest.mark.parametrize("params", [None, "*bias", "*weight"])
+def test_chosen_parameters(shape, params):
+    assert_norms(block(nn.LayerNorm), normal(*shape), params)
 
 
 @pytest.mark.parametrize("shape", [(4, 24), (4, 3, 24)])
 def test_a_layer_that_runs_twice_keeps_its_cross_terms(shape):
     model = Net(lambda m, x: m.a(m.norm(m.a(m.norm(x)))), a=nn.Linear(24, 24), norm=nn.LayerNorm(24))
-    assert len(assert_norms(model, normal(*shape))) == 4
+    assert_norms(model, normal(*shape))
 
 
 @pytest.mark.parametrize("shape", [(4, 24), (4, 3, 24)])

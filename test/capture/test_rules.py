@@ -183,7 +183,7 @@ def test_a_users_rule_gives_the_fast_route_and_a_wrong_one_is_caught():
         assert_matches(model, inputs)
 
 
-def test_autograds_rounding_over_many_pixels_does_not_cost_a_bias_its_fast_route():
+def test_a_bias_summed_over_many_pixels_passes_the_rule_check():
     layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     batch = torch.randn(16, 3, 48, 48), torch.randint(16, (16,))
     assert curv.analyze(nn.Sequential(*layers), batch, nn.CrossEntropyLoss(), params="2.bias").total.route == "fast"

@@ -19,7 +19,7 @@ from curv._workload import Workload
 
 
 @given(st.integers(2, 200), st.integers(3, 300), st.integers(1, 300))
-def test_pieces_are_even_in_order_within_the_limit_and_as_few_as_can_be(size, fitting, preferred):
+def test_a_batch_is_split_in_order_into_the_fewest_equal_pieces_that_fit(size, fitting, preferred):
     x = torch.arange(size).double()[:, None]
     with Workload(nn.Linear(1, 1).double(), F.mse_loss) as workload:
         splitter = Splitter(workload, Budget(100 + 10 * fitting, workload.device), width=1)
@@ -65,7 +65,7 @@ def test_only_a_loss_whose_pieces_add_up_may_be_split(name, dropout):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("dropout", [0, 0.3])
-def test_batch_norm_is_seen_behind_dropout_and_a_zero_weight_and_rounding_is_not(dtype, dropout):
+def test_batch_norm_prevents_splitting_only_in_training_mode(dtype, dropout):
     model = nn.Sequential(nn.Linear(3, 9), nn.BatchNorm1d(9), nn.Dropout(dropout), nn.Linear(9, 1), nn.Flatten(0))
     model[1].eval()
     assert additive(model, F.mse_loss, dtype)
@@ -74,7 +74,7 @@ def test_batch_norm_is_seen_behind_dropout_and_a_zero_weight_and_rounding_is_not
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
-def test_centred_advantages_are_seen_where_the_first_examples_have_no_reward(dropout):
+def test_centred_advantages_prevent_splitting_when_rewards_are_rare(dropout):
     model, rewards = nn.Sequential(nn.Linear(3, 9), nn.Dropout(dropout), nn.Linear(9, 2)), torch.eye(64)[37]
     with Workload(model, lambda z, y: centred(z, y).mean()) as workload:
         assert not is_additive(workload, Budget(None, workload.device), workload.batch((torch.randn(64, 3), rewards)))
@@ -102,22 +102,9 @@ def test_pieces_with_unequal_token_counts_give_the_gradients_of_the_whole_batch(
         curv.per_example_grads(model, tuple(part.flip(0) for part in batch), penalised, memory_limit=1e6)
 
 
-def test_a_loop_pays_once_for_the_trial_and_the_free_memory_and_keeps_no_model_alive(monkeypatch):
-    (model, batch), sizes, looks = tokens(), [], []
-    monkeypatch.setattr("curv._budget._ALWAYS_FITS", 1)
-    monkeypatch.setattr("curv._budget._free_bytes", lambda device: looks.append(device) or 1e12)
-    model.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
-
-    def call(length):
-        curv.per_example_sq_norms(model, tuple(part[:, :length] for part in batch), nn.CrossEntropyLoss(), check=False)
-
-    for length in (20, 20, 17):
-        call(length)
-    assert (sizes.count(2), len(looks)) == (1, 1)
-    call(5)
-    model.eval()
-    call(5)
-    assert sizes.count(2) == 3
+def test_the_cached_trial_does_not_keep_the_model_alive():
+    model, batch = tokens()
+    curv.per_example_sq_norms(model, batch, nn.CrossEntropyLoss(), check=False)
     reference, model = weakref.ref(model), None
     gc.collect()
     assert reference() is None

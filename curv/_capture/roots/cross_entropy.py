@@ -104,7 +104,7 @@ class SoftmaxRoot(Root):
         return self._to_outputs(rows.scatter_(1, labels, (-lengths * others).to(rows)))
 
     def along(self, change: Tensor) -> float:
-        """zᵀ∇²ℓ z, summed over the examples, for a change z of the logits: its variance under the probabilities."""
+        """zᵀ∇²ℓ z summed over the examples, for a `change` z of the logits: z's variance under the probabilities."""
         classes, dtype = self._logits.shape[1], self._scales.dtype
         by_position = (each.detach().movedim(1, -1).reshape(-1, classes) for each in (self._logits, change))
         variances = []

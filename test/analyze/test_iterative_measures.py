@@ -73,7 +73,7 @@ def test_an_explicit_approximation_warns(method):
 
 @pytest.mark.usefixtures("small_limit")
 def test_a_total_whose_blocks_are_partly_sampled():
-    """The PReLU has no factors, and is too large for its exact rows. 410 examples are where the real limit begins."""
+    """The PReLU has no Kronecker factors, and from 410 examples on it has too many exact rows, so it is sampled."""
     model = nn.Sequential(nn.Linear(3, 9), nn.PReLU(9), nn.Linear(9, 6)).double()
     problem = with_loss(model, normal(410, 3), "cross_entropy")
     report, expected = curv.analyze(*problem), oracle.analyze(*problem)["total"]
@@ -97,7 +97,7 @@ def test_the_exact_product_repeats_the_dropout_masks():
     assert sampled["grad_curv"] == pytest.approx(exact["grad_curv"])
 
 
-def test_without_a_second_derivative_it_stays_rough():
+def test_without_a_second_derivative_grad_curv_is_marked_rough():
     class Margins(nn.Module):
         def forward(self, x):
             return x * nn.functional.multi_margin_loss(x, torch.zeros(len(x)).long(), p=2, reduction="none")[:, None]

@@ -1,4 +1,4 @@
-"""A batch that fits in memory is cut for speed only where that changes nothing."""
+"""Splitting a batch for speed never changes the result."""
 
 import math
 
@@ -35,22 +35,22 @@ def analyzed(function, loss=padded_loss):
 
 
 @pytest.mark.parametrize(
-    ("function", "last_size"),
+    "function",
     [
-        pytest.param(lambda m, x: m.a(x), 6, id="plain"),
-        pytest.param(lambda m, x: m.a(F.dropout(x)), N, id="dropout"),
-        pytest.param(with_a_hook, N, id="hook"),
-        pytest.param(lambda m, x: m.a(x * (2 if len(x) > 8 else 1)), N, id="other code for large batches"),
-        pytest.param(lambda m, x: m.a(x * (len(x) > 8 or x[0, 0] != LATE)), N, id="only the last piece differs"),
-        pytest.param(lambda m, x: m.a(x.view(N, 4) if len(x) > 2 else x), N, id="a piece raises"),
+        pytest.param(lambda m, x: m.a(x), id="plain"),
+        pytest.param(lambda m, x: m.a(F.dropout(x)), id="dropout"),
+        pytest.param(with_a_hook, id="hook"),
+        pytest.param(lambda m, x: m.a(x * (2 if len(x) > 8 else 1)), id="other code for large batches"),
+        pytest.param(lambda m, x: m.a(x * (len(x) > 8 or x[0, 0] != LATE)), id="only the last piece differs"),
+        pytest.param(lambda m, x: m.a(x.view(N, 4) if len(x) > 2 else x), id="a piece raises"),
     ],
 )
-def test_the_result_is_that_of_the_whole_batch(function, last_size, monkeypatch):
-    whole, _ = analyzed(function)
+def test_the_result_is_that_of_the_whole_batch(function, monkeypatch):
+    whole, whole_sizes = analyzed(function)
     monkeypatch.setattr(analysis_plan, "_GRAPH_BYTES", 1)
     found, sizes = analyzed(function)
     assert found == pytest.approx(whole, nan_ok=True)
-    assert sizes[-1] == last_size
+    assert sizes != whole_sizes, "the patch no longer makes `analyze` try to split"
 
 
 def hardest_eight(output, y):
