@@ -17,7 +17,8 @@ from curv._rows import tolerance
 from curv._torch import shape_of, widest_float
 from curv._workload.loss_watcher import is_normalised
 
-NORMALISING = graph.kinds("LogSoftmax", "Logsumexp", "Softmax")
+# If the loss makes its log-probabilities with one of these, autograd sees their curvature already.
+CURVED_IN_LOSS = graph.kinds("LogSoftmax", "Logsumexp", "Softmax", "Log")
 _DISTANCES = graph.kinds("MseLoss", "Pow", "Abs", "HuberLoss", "SmoothL1Loss")
 
 

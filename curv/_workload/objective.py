@@ -16,7 +16,7 @@ from curv._graph.last_operations import ends_nonlinearly
 from curv._graph.owners import Owners
 from curv._graph.summands import Reduction, reductions_in
 from curv._rows import coarsest
-from curv._workload.log_probabilities import NORMALISING, LogProbabilities, log_probabilities_in
+from curv._workload.log_probabilities import CURVED_IN_LOSS, LogProbabilities, log_probabilities_in
 from curv._workload.loss_watcher import SoftmaxTerm
 
 USE_HESSIAN = 'For the true Hessian of any loss, use `curv.curvature(..., kind="hessian")`.'
@@ -67,7 +67,7 @@ class Objective:
             parts = [
                 argument
                 for argument in arguments
-                if not (self.steps_to(argument) & NORMALISING or graph.reaches(graph.edge_of(argument), seen))
+                if not (self.steps_to(argument) & CURVED_IN_LOSS or graph.reaches(graph.edge_of(argument), seen))
             ]
             return [*whole, *find(parts)]
 

@@ -315,3 +315,15 @@ def test_a_linear_loss_of_a_linear_layer_has_no_curvature():
     model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1), nn.Flatten(0)).double()
     total = curv.analyze(model, (normal(4, 2), normal(4)), lambda output, signs: (output * signs).mean()).total
     assert total["H_l2"] == 0 < total["grad_fro"]
+
+
+def test_nll_loss_of_the_logarithm_of_probabilities_is_convex_in_them():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1)).double()
+    batch = torch.randn(6, 4, dtype=torch.float64), torch.randint(3, (6,))
+
+    def loss(probabilities, y):
+        return F.nll_loss(probabilities.log(), y)
+
+    expected = oracle.gauss_newton(model, batch, loss)
+    assert curv.analyze(model, batch, loss).total["H_fro"] == pytest.approx(float(expected.norm()))
+    torch.testing.assert_close(curv.curvature(model, batch, loss) @ torch.eye(len(expected)).double(), expected)
