@@ -13,7 +13,7 @@ from torch import Tensor
 
 from curv._capture.rules import is_layer_norm, is_linear, layer_normalised
 from curv._capture.taps import Call
-from curv._rows import Rows, pairs, working_dtype
+from curv._rows import Rows, working_dtype
 from curv._rows.precision import without_autocast
 
 _OWN_PARAMETERS = {"weight", "bias"}
@@ -22,7 +22,7 @@ _MAX_COPIED = 2**22  # elements that may be copied to change their dtype or layo
 
 
 @dataclass
-class _PartialNorms:
+class _PendingNorms:
     """Partial results of shape (n,), all of one dtype and device."""
 
     layers: list[tuple[Call, Tensor, Tensor]] = field(default_factory=list)  # the norms of inputs and backprops
@@ -40,10 +40,10 @@ class ExampleNorms:
     def __init__(self, rough: bool = False) -> None:
         self.arrived: list[str] = []  # parameter names, in the order of the backward pass
         self._rough = rough
-        self._partial: dict[Hashable, _PartialNorms] = defaultdict(_PartialNorms)
+        self._pending: dict[Hashable, _PendingNorms] = defaultdict(_PendingNorms)
 
     def add(self, name: str, rows: Rows) -> None:
-        self._partial[rows.device, rows.dtype].squares[name] = rows.sq_norms()
+        self._pending[rows.device, rows.dtype].squares[name] = rows.sq_norms()
         self.arrived.append(name)
 
     def add_only_use(self, call: Call, inputs: Tensor | None, backprops: Tensor) -> bool:
@@ -56,47 +56,46 @@ class ExampleNorms:
         if not call.names.keys() <= _OWN_PARAMETERS:  # as after pruning or `weight_norm`
             return False
         dtype, linear = working_dtype(backprops.dtype), is_linear(call.rule)
-        partial = self._partial[inputs.device, dtype]
+        pending = self._pending[inputs.device, dtype]
         if linear and inputs.ndim == 2:
             of_inputs = torch.linalg.vector_norm(inputs, dim=1, dtype=dtype)
-            partial.layers.append((call, of_inputs, torch.linalg.vector_norm(backprops, dim=1, dtype=dtype)))
+            pending.layers.append((call, of_inputs, torch.linalg.vector_norm(backprops, dim=1, dtype=dtype)))
         elif inputs.ndim == 3 and linear and "weight" in call.names and _are_short(inputs, backprops, dtype):
             with without_autocast(inputs.device):
-                self._add_sequences(partial, call.names, inputs.to(dtype), backprops.to(dtype))
+                self._add_sequences(pending, call.names, inputs.to(dtype), backprops.to(dtype))
         elif inputs.ndim == 3 and is_layer_norm(call.rule) and call.axes == 2:
             with without_autocast(inputs.device):
                 for local, name in call.names.items():
                     parts = backprops if local == "bias" else layer_normalised(call.layer, inputs).mul_(backprops)
-                    partial.norms[name] = _norms_of_sums(parts, dtype)
+                    pending.norms[name] = _norms_of_sums(parts, dtype)
         else:
             return False
         self.arrived += call.names.values()
         return True
 
     def _add_sequences(
-        self, partial: _PartialNorms, names: Mapping[str, str], inputs: Tensor, backprops: Tensor
+        self, pending: _PendingNorms, names: Mapping[str, str], inputs: Tensor, backprops: Tensor
     ) -> None:
         """‖Σ_t b_t ⊗ a_t‖² = Σ_ts ⟨b_t, b_s⟩⟨a_t, a_s⟩, for inputs a and backprops b of shape (n, T, features)."""
-        paired, squares = dict(names), partial.squares
-        if "bias" in paired and not self._rough:
-            partial.norms[paired.pop("bias")] = _norms_of_sums(backprops, backprops.dtype)
-        for of_backprops, of_inputs in pairs.own_pairs(backprops, inputs, lambda a, b: torch.bmm(a, b.mT)):
-            for local, name in paired.items():
-                part = (of_backprops if local == "bias" else of_inputs.mul_(of_backprops)).sum((1, 2))
-                squares[name] = squares[name].add_(part) if name in squares else part
+        backprop_products = torch.bmm(backprops, backprops.mT)
+        if "bias" in names and self._rough:
+            pending.squares[names["bias"]] = backprop_products.sum((1, 2))
+        elif "bias" in names:
+            pending.norms[names["bias"]] = _norms_of_sums(backprops, backprops.dtype)
+        pending.squares[names["weight"]] = torch.bmm(inputs, inputs.mT).mul_(backprop_products).sum((1, 2))
 
     def finish(self) -> Iterator[tuple[list[str | None], Tensor]]:
         """Yields k parameter names and their squared norms, (k, n). Ignore the rows whose name is None."""
-        for partial in self._partial.values():
-            calls, inputs, backprops = zip(*partial.layers, strict=True) if partial.layers else ((), (), ())
-            if norms := (*inputs, *backprops, *partial.norms.values()):
+        for pending in self._pending.values():
+            calls, inputs, backprops = zip(*pending.layers, strict=True) if pending.layers else ((), (), ())
+            if norms := (*inputs, *backprops, *pending.norms.values()):
                 squares = torch.stack(norms).square_()
                 if count := len(calls):
                     squares[:count].mul_(squares[count : 2 * count])
                 names = [call.names.get(local) for local in ("weight", "bias") for call in calls]
-                yield [*names, *partial.norms], squares
-            if partial.squares:  # pairs that cancel can leave a rounding error below zero
-                yield [*partial.squares], torch.stack([*partial.squares.values()]).clamp_min_(0)
+                yield [*names, *pending.norms], squares
+            if pending.squares:  # pairs that cancel can leave a rounding error below zero
+                yield [*pending.squares], torch.stack([*pending.squares.values()]).clamp_min_(0)
 
 
 def _norms_of_sums(sequences: Tensor, dtype: torch.dtype) -> Tensor:

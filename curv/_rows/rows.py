@@ -23,7 +23,6 @@ _CACHE_CHUNK = 2**20  # elements in a chunk that should stay in the CPU's cache
 _PAIRED_BYTES = 2**24  # bytes in a chunk for norms from the factors; it is read once, so need not fit the cache
 _ROUND_TRIP = 16  # multiplications that take as long as writing a number and reading it back
 _MAX_CANCELLATION = 8  # the largest ratio of a row's `mass` to its squared norm at which float32 is accurate enough
-_SHORT_ROW = 2**13  # the longest row whose norm is accurate as one float32 sum
 _MATMUL_CHUNK = 2**23  # elements in a chunk that feeds a large matrix product
 
 
@@ -248,12 +247,6 @@ class Rows:
         """The multiplications to form one row densely."""
         return self.size * (1 + sum(term.positions for term in self._outer if not term.inputs.vocabulary))
 
-    def _short_vectors(self) -> Tensor | None:
-        """The rows as (k·n, P) if they are dense and short, as for a bias. Chunking those would not pay."""
-        if len(self.terms) == 1 and isinstance(only := self.terms[0], DenseTerm) and self.size <= _SHORT_ROW:
-            return only.prepared(self.dtype).values.reshape(len(self), self.size).to(self.dtype)
-        return None
-
     def sq_norms(self, on_dense: Callable[[Tensor], None] = lambda rows: None) -> Tensor:
         """Each row's squared norm, (k·n,), from the factors or from the dense rows, whichever is cheaper.
 
@@ -263,9 +256,6 @@ class Rows:
             return self._zeros(len(self))
         if (term := self.factored) and term.positions == 1:
             return term.mass(self.dtype).flatten()
-        if (vectors := self._short_vectors()) is not None:
-            on_dense(vectors.view(self.stacks, self.examples, self.size))
-            return torch.linalg.vector_norm(vectors, dim=1).square_()
         if self._pair_cost(self) < self._row_cost + _ROUND_TRIP * self.size:
             # Three arrays, and room for the freed ones of earlier chunks, which glibc is slow to reuse.
             workspace = self.stacks * 12 * self._layout[0] * self._positions**2
@@ -341,8 +331,6 @@ class Rows:
             return torch.einsum(f"ngb,nga->g{'ab' if term.transposed else 'ba'}", backprops, inputs).flatten()
         if isinstance(term, LookupTerm):
             return term.column_sq_sums(self.dtype)
-        if (vectors := self._short_vectors()) is not None:
-            return vectors.square().sum(0)
         if self.stacks * self.size <= _CACHE_CHUNK // 2 and self._term_dtype == self.dtype:
             return _sq_sums(values.view(-1, self.size) for values in self._dense_chunks())
         sums, start = self._zeros(*layout), 0
