@@ -13,7 +13,7 @@ from autograd_lib._forward import ModelCall
 from autograd_lib._hooks import ClassicHooks
 from autograd_lib._loss import couples_examples
 from curv._capture import Call
-from curv._capture.survey import Survey
+from curv._capture.survey import GraphSurvey
 from curv._errors import CurvError, InteractionError
 from curv._graph import graph
 from curv._rows import Rows, Stacks, Term
@@ -58,7 +58,7 @@ class CapturedPasses(ClassicHooks):
         if not (self.listening and self.latest and all(isinstance(root, Tensor) and root.grad_fn for root in roots)):
             return
         edges = list(map(graph.edge_of, roots))
-        survey = Survey(self, edges)
+        survey = GraphSurvey(self, edges)
         if self.latest.calls.isdisjoint(survey.calls):
             return
         self.used_by_loss |= survey.strays

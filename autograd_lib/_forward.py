@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from curv._budget import Budget
 from curv._capture import Call, Capture, Taps
 from curv._capture.rules import mixes_examples, rule_for
-from curv._capture.survey import Survey
+from curv._capture.survey import GraphSurvey
 from curv._errors import CurvError
 from curv._graph.graph import Edge, edge_of, notes_on
 from curv._tree import map_tensors, tensors_in
@@ -39,7 +39,7 @@ class ModelCall:
                 notes_on(tensor)[self._mark, tensor.output_nr] = True
         reasons = ((name, layer, mixes_examples(layer)) for name, layer in model.named_modules())
         self._mixing = [f"{describe(name, layer)}: {reason}" for name, layer, reason in reasons if reason]
-        survey = Survey(taps, [edge_of(tensor) for tensor in tensors_in(output) if tensor.grad_fn]).counting(
+        survey = GraphSurvey(taps, [edge_of(tensor) for tensor in tensors_in(output) if tensor.grad_fn]).counting(
             self.examples
         )
         self.calls = set(survey.calls).difference(survey.unplaced)

@@ -1,4 +1,4 @@
-"""What a forward pass did with the chosen parameters, from a walk of its graph."""
+"""Walks the autograd graph of a tapped forward pass, to find how each chosen parameter was used."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
@@ -20,8 +20,11 @@ _PICKING = ("Select", "Unbind")
 _REORDERING = _INDEXING + _ALONG_AN_AXIS + _PICKING
 
 
-class Survey:
-    """The graph behind `edges`."""
+class GraphSurvey:
+    """The layer calls and parameter uses in the graph behind `edges`.
+
+    `taps` maps each call to its tap node, and `nodes` lists the graph's nodes outside the tapped layers.
+    """
 
     def __init__(self, taps: Taps, edges: Iterable[graph.Edge]) -> None:
         self._taps, self._examples = taps, 0
@@ -32,11 +35,11 @@ class Survey:
         self.leaves = self._leaves_in(self.nodes)
         """The node that writes `.grad`, for each parameter that is used."""
         self.strays = set(self.leaves)
-        """The parameters that are also used where no call sees it."""
+        """The parameters that are also used outside their tapped layer, which no rule can cover."""
         self.sites: dict[Call, list[Site]] = {}
         """Where each call's backprops are read."""
         self.inside_layers: list[graph.Node] = []
-        """What `nodes` goes around."""
+        """The nodes inside the tapped layers."""
         for call, tap in self.taps.items():
             inside, entrance, *_ = tap.next_functions
             self.inside_layers += (nodes := list(graph.walk([inside], stop=[entrance])))
@@ -44,10 +47,11 @@ class Survey:
             self.strays |= used.keys() ^ call.names.values()
             self.leaves |= used
 
-    def counting(self, examples: int, of_call: Callable[[Call], int] | None = None) -> "Survey":
-        """From now on, the calls that are broadcast over this many (position embeddings) get backprops for each.
+    def counting(self, examples: int, of_call: Callable[[Call], int] | None = None) -> "GraphSurvey":
+        """Sets the batch size, and fills `sites`. Returns `self`.
 
-        `of_call` gives the count for a call that sees only some of the examples.
+        A call whose output is broadcast over the batch, such as a position embedding, then gets backprops for each
+        example. `of_call` gives the number of examples for a call that sees only part of the batch.
         """
         self._examples = examples
         for call, tap in self.taps.items():
@@ -75,7 +79,7 @@ class Survey:
 
     @property
     def unplaced(self) -> list[Call]:
-        """The calls whose first axis cannot be the examples."""
+        """The calls whose first axis is not the batch's, judging by its length."""
         return [
             call
             for call in self.sites
@@ -84,12 +88,12 @@ class Survey:
 
     @property
     def structure(self) -> Hashable:
-        """Tells this graph from one of other code."""
+        """A hashable summary of the graph, which differs when other code has run."""
         return self._kinds, tuple(call.layer_name for call in self.taps), frozenset(self.strays), self.reorders
 
     @cached_property
     def reorders(self) -> bool:
-        """Whether the graph indexes by data after a call, and so may shuffle one batch's examples and not another's."""
+        """Whether the graph indexes by data after a call, so that the examples' order may differ between batches."""
         if not (kinds := {kind for kind in set(self._kinds) if kind.__name__.startswith(_REORDERING)}):
             return False
         follows = graph.Ancestry(lambda node: getattr(node, "taps", None) is self._taps)
@@ -98,24 +102,27 @@ class Survey:
     def find(
         self, cut: Cut, cotangent: Cotangent, calls: Iterable[Call], others: Mapping[Any, Site] = {}
     ) -> dict[object, Found]:
-        """The owners of these calls' positions, and of any `others`."""
+        """Finds which example each position belongs to, for these calls and for the sites in `others`."""
         sites = {(call, k): site for call in calls for k, site in enumerate(self.sites[call])}
         everything: dict[object, Site] = {**sites, **others}  # type: ignore[dict-item]
         found = find_owners(cut, cotangent, everything, dict.fromkeys(everything, Owners(self._examples)))
         result = {key: found[key] for key in others}
         for call, k in sites:
             owners, reached = found[call, k]
-            if k and not all(each and each.first for each in (owners, result[call].owners)):  # they are added up
+            if k and not all(
+                each and each.first for each in (owners, result[call].owners)
+            ):  # the sites' backprops get summed
                 owners = None
             result[call] = Found(owners, reached)
         return result
 
     def place(self, call: Call, owners: Owners) -> None:
+        """Stores `owners` on the call, or None if the examples are simply its first axis."""
         as_assumed = owners.first and (call.broadcast or (call.axes and call.output_shape[0] == self._examples))
         call.owners = None if as_assumed else owners
 
     def _walk_around_layers(self, pending: list[graph.Node]) -> list[graph.Node]:
-        """In the order of `graph.walk`, without its calls for each node: the Monitor does this in each step."""
+        """Like `graph.walk`, but skips the inside of tapped layers. Inlined, since the Monitor runs it every step."""
         users, taps, seen = self._users, self._taps, dict[graph.Node, None]()
         for node in pending:
             users[node].append(None)
@@ -132,6 +139,7 @@ class Survey:
         return list(seen)
 
     def _moves_positions(self, node: graph.Node) -> bool:
+        """Whether this indexing node can move values from one example to another."""
         kind = graph.kind_of(node)
         if kind == "IndexBackward0":  # `logits[:, last]` and `logits[arange(n), last]` leave each example in its place
             if self._taps.passive and has_saved_hooks(node):  # reading the index would run the user's hooks
@@ -155,8 +163,10 @@ class Survey:
         return {name: node for node in leaves if (name := names.get(id(node.variable))) is not None}
 
     def _follow_broadcasts(self, tap: graph.Node, examples: int) -> list[graph.Node]:
-        """If the tap's output is only ever spread over the batch: the nodes that do it, which then hand over the
-        backprops before they are summed."""
+        """The nodes that broadcast the tap's output over the batch, or `[]` if it has any other use.
+
+        Each gets a hook that saves the per-example backprops before autograd sums them.
+        """
         call, found, pending = tap.call, [], [tap]
         while pending:
             source = pending.pop()
@@ -180,6 +190,7 @@ class Survey:
 
 
 def _catch(taps: Taps, call: Call, shape: list[int], gradients: tuple[Tensor | None, ...]) -> None:
+    """Saves the gradient at a broadcast as (n, *output_shape), for the call's tap to pick up."""
     if taps.receive and (gradient := gradients[0]) is not None:
         examples = len(gradient)
         call.spread.append(gradient.detach().sum_to_size(examples, *shape).reshape(examples, *call.output_shape))

@@ -12,7 +12,7 @@ from curv._budget import Budget
 from curv._capture.diagnosis import not_finite
 from curv._capture.example_norms import ExampleNorms
 from curv._capture.general_route import GeneralRoute
-from curv._capture.survey import Survey
+from curv._capture.survey import GraphSurvey
 from curv._capture.taps import Call, Receiver, Taps
 from curv._rows import DenseTerm, Rows, Term, coarsest, working_dtype
 from curv._workload import Batch, Cotangent
@@ -44,7 +44,7 @@ class TappedPass:
                 raise not_finite(workload, evaluation)
             self.objective.require_separable()
         self.cut = self.objective.cut
-        self.survey = Survey(taps, self.cut.edges).counting(self.size)
+        self.survey = GraphSurvey(taps, self.cut.edges).counting(self.size)
         self.used = self.survey.used
         general |= self.survey.strays
         dtypes = [tensor.dtype for tensor in (*self.outputs, *workload.parameters.values())]

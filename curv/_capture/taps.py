@@ -1,4 +1,4 @@
-"""Taps on the layers that have a rule, which hand over each call's input and backprops."""
+"""Taps: identity nodes on the outputs of layers, which report each call's input and backprops in a backward pass."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -27,21 +27,21 @@ class Call:
     layer_name: str
     layer: nn.Module
     rule: Rule
-    names: Mapping[str, str]  # the chosen parameters, from their name in the layer to that in the model
+    names: Mapping[str, str]  # for the chosen parameters: name in the layer -> name in the model
     output_shape: torch.Size
     output_dtype: torch.dtype
     note: Any = None  # what the taps' `observe` returned
-    owners: Owners | None = None  # of its positions, unless its first axis is the examples
-    broadcast: bool = False
+    owners: Owners | None = None  # each position's example; None if the first axis is the batch
+    broadcast: bool = False  # whether all examples share the output, as with a position embedding
     spread: list[Tensor] = field(default_factory=list)  # a broadcast call's backprops, before their sum
 
     @property
     def axes(self) -> int:
-        """How many leading axes hold positions, which the layer treats apart."""
+        """How many leading axes of the output the layer processes independently: 2 for (n, T, features)."""
         return position_axes(self.rule, self.layer, len(self.output_shape))
 
     def terms(self, inputs: Tensor | None, backprops: Tensor) -> dict[str, Term]:
-        """The terms, by parameter name. Those that the rule cannot give for this call are missing."""
+        """Applies the layer's rule. Returns a term for each parameter that the rule can handle in this call."""
         axes = 1 if self.owners is None or self.broadcast else self.axes
         if inputs is None or inputs.layout != torch.strided or inputs.shape[:axes] != backprops.shape[:axes]:
             return {}
@@ -72,8 +72,11 @@ Receiver = Callable[[Call, Tensor | None, Tensor], None]
 
 
 class _Tap(torch.autograd.Function):
-    """The identity, as a node of its own. Unlike a tensor hook it survives in-place operations on a
-    view, and the input that it saves is recomputed under checkpointing and freed with the graph."""
+    """The identity, as an autograd node.
+
+    Unlike a tensor hook, it survives in-place operations on a view. The input that it saves is recomputed under
+    checkpointing, and freed with the graph.
+    """
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, inputs: Tensor, token: Any, call: Call, taps: "Taps") -> Tensor:
@@ -106,11 +109,12 @@ def is_tap(node: Any) -> bool:
 
 
 class Taps:
-    """On every layer that has a rule and holds one of `parameters`, until `remove`.
+    """Puts a tap on every layer that has a rule and holds one of `parameters`, until `remove` is called.
 
-    While `enabled`, a forward pass with gradients is tapped, and `observe` sees each output before anything
-    overwrites it. `receive`, if set, is called by any backward pass through a tap. A backward pass to `token` runs
-    all taps and computes no parameter's gradient. `passive` taps follow the user's own passes, and not curv's.
+    While `enabled`, forward passes with gradients are tapped, and `observe` is called on each output before an in-place
+    operation can change it. Every backward pass through a tap calls `receive`, if that is set. Backpropagating to
+    `token` runs all taps without computing any parameter's gradient. `passive` taps record the user's own passes and
+    ignore curv's.
     """
 
     def __init__(
@@ -134,7 +138,7 @@ class Taps:
                 self._attach(layer, partial(self._tap, layer_name, rule, names))
 
     def _attach(self, layer: nn.Module, hook: Callable[..., Any], hooks: ExitStack | None = None) -> None:
-        # First in line, because a user's hook may change the output.
+        # Prepended, because a user's hook may change the output.
         handle = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
         (hooks or self.hooks).enter_context(uncopied(handle) if self.passive else handle)
 
@@ -147,7 +151,7 @@ class Taps:
 
     @contextmanager
     def active(self, receive: Receiver | None = None) -> Iterator[None]:
-        """Also needed around backward passes, in which checkpointed blocks run again."""
+        """Enables the taps and sets `receive`. Backward passes need it too, since they rerun checkpointed blocks."""
         before = self.enabled, self.receive
         self.enabled, self.receive = True, receive
         try:

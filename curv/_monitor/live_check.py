@@ -10,7 +10,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from curv._capture.survey import Survey
+from curv._capture.survey import GraphSurvey
 from curv._capture.taps import Call
 from curv._graph import graph
 from curv._graph.cut import Cut, Found, Site
@@ -54,7 +54,9 @@ class BatchLayout:
 class LiveGraph:
     """The graph behind one `backward()`. `owners` and `examples` hold once it has been checked, or given a layout."""
 
-    def __init__(self, survey: Survey, roots: Sequence[tuple[graph.Edge, Tensor]], batches: list[MicroBatch]) -> None:
+    def __init__(
+        self, survey: GraphSurvey, roots: Sequence[tuple[graph.Edge, Tensor]], batches: list[MicroBatch]
+    ) -> None:
         self.survey, self.batches, self._roots = survey, batches, roots
         self.examples = sum(batch.examples for batch in batches)
         self.owners: list[Owners | None] = []

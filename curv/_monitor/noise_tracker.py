@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from curv import _torch
 from curv._capture.rules import may_mix_examples, mixes_examples
-from curv._capture.survey import Survey
+from curv._capture.survey import GraphSurvey
 from curv._errors import from_signal_handler
 from curv._graph.graph import edge_of, leaves
 from curv._monitor.averaging import sampled
@@ -218,7 +218,7 @@ class NoiseTracker:
 
     def _before_backward(self, backward: _torch.BackwardCall) -> AbstractContextManager[None] | None:
         edges = [edge_of(root) if isinstance(root, Tensor) else root[:2] for root in backward.roots]
-        survey = Survey(self._taps, edges)
+        survey = GraphSurvey(self._taps, edges)
         if not survey.leaves or is_borrowed(self._model):
             return None
         self._compare_with_earlier_passes(next(iter(survey.leaves)))
@@ -266,7 +266,7 @@ class NoiseTracker:
         return _torch.as_real(gradient) * divisor.on(gradient / self._scale).rsqrt_()
 
     @contextmanager
-    def _measuring(self, survey: Survey, plan: PassPlan, batches: list[MicroBatch]) -> Iterator[None]:
+    def _measuring(self, survey: GraphSurvey, plan: PassPlan, batches: list[MicroBatch]) -> Iterator[None]:
         """Around the user's backward pass, and so also around DDP's and FSDP's averaging of `.grad`."""
         totals, by_signs = self._totals, bool(plan.by_signs)
         absent = [name for name, value in self.parameters.items() if value.grad is None]
@@ -292,7 +292,7 @@ class NoiseTracker:
         self._guarded(self._count, norms, plan, batches, {*survey.leaves, *norms.arrivals}, absent)
 
     @contextmanager
-    def _checking_ranks(self, survey: Survey, plan: PassPlan) -> Iterator[None]:
+    def _checking_ranks(self, survey: GraphSurvey, plan: PassPlan) -> Iterator[None]:
         """Notes what shows whether the ranks' gradients are independent, and are then averaged."""
         totals, collectives = self._totals, _torch.CollectiveRecorder()
         with ExitStack() as hooks:

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from curv._capture.example_norms import ExampleNorms
 from curv._capture.rule_check import add_up
-from curv._capture.survey import Survey
+from curv._capture.survey import GraphSurvey
 from curv._capture.taps import Call
 from curv._monitor.gradient_norms import gradient_norms, shortened
 from curv._monitor.planner import PassPlan
@@ -30,7 +30,7 @@ class PassNorms:
 
     def __init__(
         self,
-        survey: Survey,
+        survey: GraphSurvey,
         plan: PassPlan,
         divisors: Mapping[str, Divisor],
         excess: float,
