@@ -337,7 +337,7 @@ def test_a_time_first_transformer_is_right_or_says_what_to_change(length):
 def test_parameters_outside_backwards_inputs_are_left_out():
     model, (x, y) = mlp(), examples()
     rows = gradients(model, F.cross_entropy(model(x), y, reduction="none"))["0.weight"]
-    with pytest.warns(UserWarning, match="inputs="), curv.Monitor(model) as monitor:
+    with pytest.warns(UserWarning, match="`inputs` of backward"), curv.Monitor(model) as monitor:
         F.cross_entropy(model(x), y).backward(inputs=[model[0].weight])
         monitor.step()
     assert monitor.noise_scale.value == pytest.approx(noise_scale(rows.flatten(1).double()), rel=1e-4)
