@@ -5,6 +5,7 @@
 #   sky down curv
 #
 # For your own script, add: --env PROGRAM="-m curv run train.py --epochs 1"
+# Each node then keeps the logs and the report of its own ranks; the rsync above fetches the head's.
 # See docs/distributed.md. This has not been tried on a cloud.
 
 name: curv

@@ -1,6 +1,7 @@
 """The `run` block of the SkyPilot task, with the variables that SkyPilot sets on each node."""
 
 import contextlib
+import json
 import os
 import shlex
 import signal
@@ -89,10 +90,12 @@ dist.destroy_process_group()
 """
 
 
-def test_two_nodes_run_a_users_script_under_curv(tmp_path, capfd):
+def test_under_curv_run_each_node_reports_on_its_own_rank(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     head, worker = on_two_nodes(tmp_path, ["-m", "curv", "run", str(tmp_path / "train.py")])
     assert float(worker) == float(head.splitlines()[0])
-    assert capfd.readouterr().err.count("at a batch of 16") == 1  # both nodes' examples
-    assert len(list((tmp_path / "head").rglob("report.html"))) == 1
-    assert not list((tmp_path / "worker").iterdir())
+    for rank, name in enumerate(["head", "worker"]):  # the nodes share no folder
+        (page,) = (tmp_path / name).rglob("report.html")
+        verdict = json.loads(page.with_name("verdict.json").read_text())
+        assert [(run["ranks"], run["steps"]) for run in verdict["runs"]] == [([rank], 30)]
+        assert verdict["missing_ranks"] == [1 - rank]
