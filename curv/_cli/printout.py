@@ -13,8 +13,8 @@ _RUNS_WITH_FIGURES, _RUNS_WITHOUT_FINDINGS, _RANKS = 2, 16, 8
 _LEADERS = {"grad_share": "gradient", "noise_share": "noise", "sharpness_share": "sharpest direction"}
 
 
-def printout(verdict: Verdict, problems: list[str]) -> str:
-    """`problems` are further notes."""
+def printout(verdict: Verdict, problems: list[str], is_launched: bool = False) -> str:
+    """`problems` are further notes. `is_launched` says that torchrun or srun has started curv on each rank."""
     notes = [_shortened(note) for note in dict.fromkeys([*problems, *verdict.notes])]
     if not verdict.runs:
         cause = f"curv {notes[0]}" if notes else "curv saw no backward() and no optimizer's step"
@@ -23,7 +23,7 @@ def printout(verdict: Verdict, problems: list[str]) -> str:
     lines = [line for run in shown for line in _run_lines(run, len(verdict.runs))]
     if hidden := len(verdict.runs) - len(shown):
         lines.append(f"curv: {hidden} more runs, with no finding, are in verdict.json.")
-    lines += [f"  {line}" for line in _conclusion(verdict)]
+    lines += [f"  {line}" for line in _conclusion(verdict, is_launched)]
     lines += [f"  Note: curv {note}." for note in notes[:_NOTES]]
     if len(notes) > _NOTES:
         lines.append(f"  {len(notes) - _NOTES} more notes are in verdict.json.")
@@ -50,13 +50,16 @@ def _run_lines(run: RunVerdict, runs: int) -> Iterator[str]:
         yield from (_one_line(f"  {line}") for line in figures if line)
 
 
-def _conclusion(verdict: Verdict) -> Iterator[str]:
+def _conclusion(verdict: Verdict, is_launched: bool) -> Iterator[str]:
     if verdict.failure:
         yield f"The script {verdict.failure}."
     if missing := verdict.missing_ranks:
         listed = ", ".join(map(str, missing[:_RANKS])) + (f" and {len(missing) - _RANKS} more" * bool(missing[_RANKS:]))
         yield (f"The logs of ranks {listed} are missing." if missing[1:] else f"The log of rank {listed} is missing.")
-        yield "If the script starts its ranks itself, as Lightning does, start it with torchrun to record them all."
+        if is_launched:
+            yield "If a log is on another machine, copy it into this folder and run `curv report` on the folder."
+        else:
+            yield "If the script starts its ranks itself, as Lightning does, start it with torchrun to record them all."
     is_cut_short = not all(run.is_complete for run in verdict.runs)
     if is_cut_short and not verdict.failure:
         yield "The log was cut short, and lacks the end of the training."

@@ -67,11 +67,11 @@ def _follow(settings: RunSettings, keeps_folder: bool, endings: Endings) -> None
         with suppress(OSError):
             folder = settings.claim()
     if outcome := ranks.end(folder, ending["failure"], ending["notes"] + events.notes):
-        _report(folder, *outcome)
+        _report(folder, settings.ranks > 1, *outcome)
         ranks.release(folder)
 
 
-def _report(folder: Path | None, failure: str, notes: list[str], is_last: bool) -> None:
+def _report(folder: Path | None, is_launched: bool, failure: str, notes: list[str], is_last: bool) -> None:
     from curv._checks.verdict import Verdict
     from curv._cli.printout import printout
     from curv._page import write_page
@@ -84,7 +84,7 @@ def _report(folder: Path | None, failure: str, notes: list[str], is_last: bool) 
         except OSError as error:
             problems.append(f"could not write verdict.json: {error.strerror}")
     if is_last or failure:
-        _say(printout(verdict, problems))
+        _say(printout(verdict, problems, is_launched))
     if folder and verdict.runs:
         try:
             page = f"Report: {write_page([folder], folder / 'report.html', verdict)}"
