@@ -9,7 +9,7 @@ Its outputs saturate what follows, or swamp the residual stream, and training sp
 import numpy as np
 
 from curv._checks.finding import Answer, Finding
-from curv._checks.layers import NO_LAYERS, layer_table
+from curv._checks.layer_figures import NO_LAYERS, layer_table
 from curv._checks.moves import STANDS_OUT, upper_quartile_without
 from curv._logs.history import History
 from curv._stats.estimate import rounded

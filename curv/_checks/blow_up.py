@@ -9,7 +9,7 @@ What the run had learnt is lost, and the steps after it are wasted.
 import numpy as np
 
 from curv._checks.finding import Answer, Finding, NotChecked
-from curv._checks.layers import layer_table
+from curv._checks.layer_figures import layer_table
 from curv._checks.level_shift import level_shift, slow_rise
 from curv._checks.moves import STANDS_OUT, Move, describe, large_moves
 from curv._checks.surges import EARLY_STEPS, Surge, find_surges, last_recovery

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from curv._checks.layers import LayerTable, layer_table
+from curv._checks.layer_figures import LayerTable, layer_table
 from curv._logs.history import History
 from curv._stats.estimate import rounded
 

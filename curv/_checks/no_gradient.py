@@ -9,7 +9,7 @@ It has stopped learning, and so have the layers before it that have no other way
 import numpy as np
 
 from curv._checks.finding import Answer, Finding, NotChecked
-from curv._checks.layers import FEWEST_RECORDS, TOO_SHORT, layer_table
+from curv._checks.layer_figures import FEWEST_RECORDS, TOO_SHORT, layer_table
 from curv._logs.history import History
 from curv._logs.tags import SHARD
 

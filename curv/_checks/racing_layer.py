@@ -9,7 +9,7 @@ It overwrites what it has learnt at each step, and often blows the run up later.
 from collections import Counter
 
 from curv._checks.finding import Answer, Finding
-from curv._checks.layers import NO_LAYERS, layer_table
+from curv._checks.layer_figures import NO_LAYERS, layer_table
 from curv._checks.moves import STANDS_OUT, describe, large_moves
 from curv._logs.history import History
 

@@ -7,7 +7,7 @@ optimizer.zero_grad(); loss.backward(); optimizer.step()   # good
 import numpy as np
 
 from curv._checks.finding import Answer, Finding
-from curv._checks.layers import FEWEST_RECORDS, TOO_SHORT, layer_table
+from curv._checks.layer_figures import FEWEST_RECORDS, TOO_SHORT, layer_table
 from curv._logs.history import History
 
 

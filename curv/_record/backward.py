@@ -24,7 +24,7 @@ class WalkedGraph(NamedTuple):
     parts: list[set[int]]
 
 
-class BackwardCall:
+class RecordedBackward:
     """It holds the graph only until `release`, which comes when `backward()` returns.
 
     Attributes:

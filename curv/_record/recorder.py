@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from curv import _torch
-from curv._record.backward import BackwardCall
-from curv._record.parameters import Slot
+from curv._record.backward import RecordedBackward
 from curv._record.run import RecordedRun
 from curv._record.sample_parameters import Stamp, gradient_stamp
 from curv._record.settings import RunSettings
+from curv._record.slots import Slot
 from curv._record.step import RecordedStep
 from curv._record.trained import Trained
 from curv._record.transfers import Transfers
@@ -37,8 +37,8 @@ class Recorder:
         self._runs: list[RecordedRun] = []  # that may still take steps
         self._logged: dict[RecordedRun, None] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Optimizer], RecordedRun | None]] = {}  # by id
-        self._running: list[BackwardCall] = []
-        self._unclaimed: deque[BackwardCall] = deque(maxlen=1024)
+        self._running: list[RecordedBackward] = []
+        self._unclaimed: deque[RecordedBackward] = deque(maxlen=1024)
         self._separate: dict[tuple[int, ...], set[int]] = {}  # for runs that share a pass, those whose loss is a part
         self._thread: int | None = None
         self._is_threaded = self._has_unscaled_step = False
@@ -130,7 +130,7 @@ class Recorder:
             return source
         return run
 
-    def _join_optimizers(self, run: RecordedRun, backward: BackwardCall) -> None:
+    def _join_optimizers(self, run: RecordedRun, backward: RecordedBackward) -> None:
         """Optimizers that step inside the backward pass, one for each parameter, make one run."""
         leaves = backward.graph.leaves
         for key, (reference, other) in self._optimizers.items():
@@ -181,7 +181,7 @@ class Recorder:
         for run in dead:
             self._end(run)
 
-    def _end(self, run: RecordedRun, failure: str = "", refused: BackwardCall | None = None) -> None:
+    def _end(self, run: RecordedRun, failure: str = "", refused: RecordedBackward | None = None) -> None:
         for note in self.notes:
             run.rows.note(note)
         run.end(failure, refused, is_complete={_CAPTURED, _TOO_MANY}.isdisjoint(self.notes))
@@ -193,7 +193,7 @@ class Recorder:
 
     def before_backward(
         self, roots: Sequence[Any], gradients: Sequence[Any], flags: Sequence[Any]
-    ) -> BackwardCall | None:
+    ) -> RecordedBackward | None:
         """`flags` are the engine's further arguments, which start with `retain_graph`."""
         if _torch.in_backward():  # as in a reentrant checkpoint; it is a part of the outer pass
             return None
@@ -205,7 +205,7 @@ class Recorder:
                 return None
         if self._has_new_optimizers:
             self._start_runs()
-        backward = BackwardCall(roots, gradients, self.transfers, with_factor=not self._has_unscaled_step)
+        backward = RecordedBackward(roots, gradients, self.transfers, with_factor=not self._has_unscaled_step)
         backward.keeps_graph = bool(flags and flags[0])
         self._is_threaded |= self._thread not in (None, backward.thread)
         self._thread, self._last_node = backward.thread, _torch.sequence_number()
@@ -214,21 +214,21 @@ class Recorder:
         self._running.append(backward)
         return backward
 
-    def after_failed_backward(self, backward: BackwardCall) -> None:
+    def after_failed_backward(self, backward: RecordedBackward) -> None:
         self._running.remove(backward)
         backward.release()
 
-    def after_backward(self, backward: BackwardCall) -> None:
+    def after_backward(self, backward: RecordedBackward) -> None:
         try:
             self._give_out(backward)
         finally:
             self.after_failed_backward(backward)
 
-    def _runs_of(self, backward: BackwardCall) -> list[RecordedRun]:
+    def _runs_of(self, backward: RecordedBackward) -> list[RecordedRun]:
         """Those whose gradients only this pass can change. Other threads change theirs at any time."""
         return [run for run in self._runs if run.thread == backward.thread] if self._is_threaded else self._runs
 
-    def _give_out(self, backward: BackwardCall) -> None:
+    def _give_out(self, backward: RecordedBackward) -> None:
         runs = self._runs_of(backward)
         reached = {run: slots for run in runs if (slots := run.reached()) or run.step.is_in_backward}
         if not reached or (self._is_threaded and any(run.thread is None for run in self._runs)):
@@ -248,7 +248,7 @@ class Recorder:
             if not run.was_called:
                 self._keep_if_logged(run)
 
-    def _run_without_optimizer(self, backward: BackwardCall) -> RecordedRun | None:
+    def _run_without_optimizer(self, backward: RecordedBackward) -> RecordedRun | None:
         leaves: list[Tensor] = [leaf for leaf in backward.graph.leaves.values() if isinstance(leaf, nn.Parameter)]
         if any(run.trained.is_sharded for run in self._runs):  # FSDP2 keeps these gradients until the step's last pass
             self._unclaimed.append(backward)
@@ -261,14 +261,14 @@ class Recorder:
         self._searches += 1
         return self._new_run(Trained.of_leaves, leaves)
 
-    def _passes_before(self, backward: BackwardCall) -> list[BackwardCall]:
+    def _passes_before(self, backward: RecordedBackward) -> list[RecordedBackward]:
         """The unclaimed passes through the same parameters."""
         earlier = [each for each in self._unclaimed if not each.leaf_ids.isdisjoint(backward.graph.leaves)]
         for each in earlier:
             self._unclaimed.remove(each)
         return earlier
 
-    def _separate_losses(self, backward: BackwardCall, runs: list[RecordedRun]) -> set[int]:
+    def _separate_losses(self, backward: RecordedBackward, runs: list[RecordedRun]) -> set[int]:
         """The ids of the runs for which this loss includes a part that is only another run's."""
         key = tuple(map(id, runs))
         if key not in self._separate or any(run.wants_detail for run in runs):
@@ -282,7 +282,9 @@ class Recorder:
     def end(self, failure: str, variables: Iterable[object]) -> None:
         """`variables` are searched for a loss that is not finite: many scripts stop at one before `backward()`."""
         losses = self._not_finite(variables)
-        refused = [BackwardCall([loss], [torch.ones_like(loss)], self.transfers, with_factor=False) for loss in losses]
+        refused = [
+            RecordedBackward([loss], [torch.ones_like(loss)], self.transfers, with_factor=False) for loss in losses
+        ]
         for run in list(dict.fromkeys([*self._logged, *self._runs])):
             own = (each for each in refused if each.graph.leaves.keys() & map(id, run.trained.parameters()))
             self._end(run, failure, next(own, None))
@@ -315,7 +317,7 @@ def _is_alive(trained: Trained) -> bool:
     return bool(trained.optimizers() if trained.optimizer_name else trained.parameters())
 
 
-def _slots_in(backward: BackwardCall, run: RecordedRun) -> dict[Slot, Stamp]:
+def _slots_in(backward: RecordedBackward, run: RecordedRun) -> dict[Slot, Stamp]:
     """The run's parameters that are in the graph and have a gradient."""
     leaves = backward.graph.leaves
     return {slot: stamp for slot in run.trained.slots if id(slot()) in leaves and (stamp := gradient_stamp(slot))}

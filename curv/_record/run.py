@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from curv._record.backward import BackwardCall, call_site
-from curv._record.parameters import Slot
+from curv._record.backward import RecordedBackward, call_site
 from curv._record.readers import ReaderContext, Readers, Tags
 from curv._record.row_writer import RowWriter
 from curv._record.sample_parameters import SampleParameters, Stamp, gradient_stamp
 from curv._record.schedule import DetailSchedule
 from curv._record.settings import RunSettings
+from curv._record.slots import Slot
 from curv._record.step import RecordedStep, StepPass
 from curv._record.tensors import have_nan
 from curv._record.trained import Trained
@@ -94,7 +94,7 @@ class RecordedRun:
         pairs, self._watched = zip(self._watched, self._stamps, strict=False), []
         return {slot: stamp for slot, before in pairs if (stamp := gradient_stamp(slot)) and stamp != before}
 
-    def add_pass(self, backward: BackwardCall, reached: dict[Slot, Stamp], is_own: bool = True) -> None:
+    def add_pass(self, backward: RecordedBackward, reached: dict[Slot, Stamp], is_own: bool = True) -> None:
         """With no `reached` parameters, the pass has left no gradients to read."""
         step, self.was_reached = self.step, True
         if not self.was_called:
@@ -303,7 +303,7 @@ class RecordedRun:
 
     # The end
 
-    def end(self, failure: str, refused: BackwardCall | None, is_complete: bool) -> None:
+    def end(self, failure: str, refused: RecordedBackward | None, is_complete: bool) -> None:
         """`refused` is a loss that is not finite, at which the script has stopped before `backward()`."""
         if not self.is_ended:
             self._finish_update()
@@ -329,7 +329,7 @@ class RecordedRun:
         if self.step.passes and self._is_inferred and self._was_step(is_moved=False, is_cleared=True):
             self._infer_step(is_moved=True)
 
-    def _add_untaken(self, refused: BackwardCall | None) -> None:
+    def _add_untaken(self, refused: RecordedBackward | None) -> None:
         """Log one step more if its loss is not finite, or the weights that it would have started from are NaN."""
         step = self.step
         if refused:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from curv._record.parameters import Slot
+from curv._record.slots import Slot
 from curv._record.tensors import norms, real_values, sample
 from curv._record.transfers import Number, Transfers
 from curv._torch import shard, version_of

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from curv._record.backward import BackwardCall
+from curv._record.backward import RecordedBackward
 from curv._record.transfers import Number
 
 _SMALLEST_SCALE = 1e-30  # under this, the scaled loss loses digits in float32
@@ -13,7 +13,7 @@ _SMALLEST_SCALE = 1e-30  # under this, the scaled loss loses digits in float32
 class StepPass(NamedTuple):
     """A backward pass that gave gradients to a run's parameters."""
 
-    backward: BackwardCall
+    backward: RecordedBackward
     carried: Number  # zero if it started from cleared gradients
     is_own: bool  # False if its loss is a sum with that of an unrelated model
 

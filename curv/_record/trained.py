@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from curv import _torch
 from curv._record.discovery import find_model
-from curv._record.parameters import Slot, group_sizes, loose_slot, module_slot, optimizer_slots
+from curv._record.slots import Slot, group_sizes, loose_slot, module_slot, optimizer_slots
 
 
 class Named(NamedTuple):

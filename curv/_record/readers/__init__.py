@@ -16,7 +16,7 @@ class Readers:
     def __init__(self, context: ReaderContext) -> None:
         self._note, self._readers = context.note, list[Reader]([LayerReader(context)])
         if context.settings.share:
-            from curv._record.readers.monitor import MonitorReader  # it imports most of curv
+            from curv._record.readers.time_share_monitor import MonitorReader  # it imports most of curv
 
             self._readers.append(MonitorReader(context))
         else:

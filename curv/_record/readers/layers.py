@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from curv._logs.tags import SHARD, by_layer, layer_of, layer_shares
-from curv._record.parameters import Slot
 from curv._record.readers.base import Reader, Tags
+from curv._record.slots import Slot
 from curv._record.step import RecordedStep
 from curv._record.tensors import norms, real_values, sample
 from curv._record.trained import Named

@@ -21,7 +21,7 @@ _PRODUCTS = "AddmmBackward0", "MmBackward0"
 _BATCH_FIRST = "ConvolutionBackward", "ScaledDotProduct"
 
 
-class _MicroBatch(NamedTuple):
+class _PassReading(NamedTuple):
     kind: Hashable  # equal for passes that draw from the same distribution, as far as the graph shows
     site: Hashable
     examples: int | None
@@ -37,7 +37,7 @@ class MicroBatchReader(Reader):
     def __init__(self, context: ReaderContext) -> None:
         super().__init__(context)
         self._step: RecordedStep | None = None
-        self._batches: list[_MicroBatch] = []
+        self._batches: list[_PassReading] = []
         self._wanted = True  # until a detailed step has had only one pass
         self._window: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
         self._size: Hashable = None
@@ -56,7 +56,7 @@ class MicroBatchReader(Reader):
             kinds = [type(node) for node in nodes]
             kind = kinds, backward.leaf_ids, examples or [_shape(node) for node in nodes]
             norm = self.context.transfers.number(norms(gradients).norm())
-            self._batches.append(_MicroBatch(kind, call_site(), examples, ranks, norm))  # type: ignore[arg-type]
+            self._batches.append(_PassReading(kind, call_site(), examples, ranks, norm))  # type: ignore[arg-type]
 
     def after_update(self, step: RecordedStep) -> Tags | None:
         batches, is_read = self._batches, self._step is step
@@ -78,7 +78,7 @@ class MicroBatchReader(Reader):
             return 0
         return replicas[0].process_group.size() if replicas[0].require_forward_param_sync else 1
 
-    def _tags(self, step: RecordedStep, first: _MicroBatch, norm: Number, units: int) -> dict[str, float]:
+    def _tags(self, step: RecordedStep, first: _PassReading, norm: Number, units: int) -> dict[str, float]:
         """`units` is the number of micro-batches on all ranks."""
         if float(step.passes[0].carried) or not all(float(each.carried) for each in step.passes[1:]):
             return {}
