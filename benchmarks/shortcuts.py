@@ -26,28 +26,40 @@ from paired import paired, seconds
 import curv
 from curv._analyze import analysis_plan, gradient_curvature, gram, summaries
 from curv._capture import check_cache, example_norms, general_route, interaction_check, rule_check
-from curv._rows import conv_patches, paired_gram
+from curv._curvature import block_sums
+from curv._linalg import kronecker
+from curv._rows import conv_patches, paired_gram, rows
+
+patched = mock.patch.multiple
 
 
 def returning(value: object) -> Callable[..., object]:
     return lambda *args: value
 
 
-# Each patch switches one fast path off.
+def full_product(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix @ matrix.mT
+
+
+# The patches that switch each fast path off.
 WITHOUT = {
-    "cached self-check": mock.patch.object(check_cache.SelfCheckCache, "get", returning(None)),
-    "interaction check in pieces": mock.patch.object(interaction_check, "_same_in_pieces", returning(False)),
-    "sketched rule check": mock.patch.object(rule_check, "_SKETCHED_ABOVE", math.inf),
-    "norms from the rule check": mock.patch.object(rule_check, "_gradient_for_check", returning(None)),
-    "general route in pairs": mock.patch.object(general_route.GeneralRoute, "_pieces", None),
-    "norms without rows": mock.patch.object(example_norms.ExampleNorms, "add_only_use", returning(False)),
-    "convolution kernels": mock.patch.object(conv_patches.Patches, "can_convolve", returning(False)),
-    "forward mode": mock.patch.object(
-        gradient_curvature.GradientCurvature, "_by_forward_mode", returning([math.nan] * 3)
-    ),
-    "float32 Gram matrix": mock.patch.object(gram, "_WIDE", math.inf),
-    "shared inputs": mock.patch.object(paired_gram, "shared_cost", returning(math.inf)),
-    "splitting for speed": mock.patch.object(analysis_plan.AnalysisPlan, "fastest_piece_size", returning(math.inf)),
+    "cached self-check": [patched(check_cache.SelfCheckCache, get=returning(None))],
+    "interaction check in pieces": [patched(interaction_check, _same_in_pieces=returning(False))],
+    "sketched rule check": [patched(rule_check, _SKETCHED_ABOVE=math.inf)],
+    "norms from the rule check": [patched(rule_check, _gradient_for_check=returning(None))],
+    "general route in pairs": [patched(general_route.GeneralRoute, _pieces=None)],
+    "norms without rows": [patched(example_norms.ExampleNorms, add_only_use=returning(False))],
+    "convolution kernels": [patched(conv_patches.Patches, can_convolve=returning(False))],
+    "squares of whole rows": [patched(rows, _MAX_WHOLE_ROW=0)],
+    "symmetric products": [
+        patched(rows, own_products=full_product),
+        patched(kronecker, own_products=full_product),
+        patched(block_sums, upper_bands=lambda columns: [full_product(columns)], mirrored=lambda bands: bands[0]),
+    ],
+    "forward mode": [patched(gradient_curvature.GradientCurvature, _by_forward_mode=returning([math.nan] * 3))],
+    "splitting for speed": [patched(analysis_plan.AnalysisPlan, fastest_piece_size=returning(math.inf))],
+    "float32 Gram matrix": [patched(gram, _WIDE=math.inf)],
+    "shared inputs": [patched(paired_gram, shared_cost=returning(math.inf))],
 }
 # These fast paths lie within one function, which can be repeated without them instead of the whole call.
 WITHIN = {
@@ -57,12 +69,19 @@ WITHIN = {
 }
 
 
+def without(shortcut: str, function: Callable[..., object], *args: object) -> None:
+    with ExitStack() as patches:
+        for patch in WITHOUT[shortcut]:
+            patches.enter_context(patch)
+        function(*args)
+
+
 def show(benchmark: str, shortcut: str, ratio: object) -> None:
     print(f"{benchmark:20}{shortcut:30}{ratio}", flush=True)
 
 
 def compare(benchmark: str, job: Callable[[], object], shortcuts: list[str], rounds: int) -> None:
-    timings = paired({"with": job, **{name: WITHOUT[name](job) for name in shortcuts}}, rounds)
+    timings = paired({"with": job, **{name: partial(without, name, job) for name in shortcuts}}, rounds)
     for name in shortcuts:
         show(benchmark, name, timings[name])
 
@@ -77,9 +96,19 @@ def norms(rounds: int) -> None:
 
 
 def monitored(rounds: int) -> None:
-    for workload, shortcut in ("narrow", "norms without rows"), ("denoiser", "convolution kernels"):
+    for workload, options, shortcut in [
+        ("narrow", {}, "norms without rows"),
+        ("denoiser", {}, "convolution kernels"),
+        ("denoiser", {"optimizer": True}, "squares of whole rows"),
+    ]:
         with ExitStack() as cleanup:
-            compare(f"monitor, {workload}", monitor.apart(workload, {}, cleanup), [shortcut], rounds)
+            compare(f"monitor, {workload}", monitor.apart(workload, options, cleanup), [shortcut], rounds)
+
+
+def kronecker_factors(rounds: int) -> None:
+    workload = workloads.mlp()
+    vector = torch.randn(sum(parameter.numel() for parameter in workload[0].parameters()))
+    compare("kron, mlp", lambda: curv.curvature(*workload, kind="kron") @ vector, ["symmetric products"], rounds)
 
 
 def analyzed(benchmark: str, shortcuts: list[str]) -> None:
@@ -96,7 +125,7 @@ def analyzed(benchmark: str, shortcuts: list[str]) -> None:
         def wrapper(*args: Any) -> Any:
             results = []
             time_with.update(dict.fromkeys(names, seconds(lambda: results.append(function(*args)))))
-            time_without.update({name: seconds(partial(WITHOUT[name](function), *args)) for name in names})
+            time_without.update({name: seconds(partial(without, name, function, *args)) for name in names})
             return results[0]
 
         return wrapper
@@ -107,13 +136,16 @@ def analyzed(benchmark: str, shortcuts: list[str]) -> None:
             patches.enter_context(mock.patch.object(owner, attribute, repeated(getattr(owner, attribute), names)))
         default = seconds(job) - time_without.total()
     for name in shortcuts:
-        slower = default - time_with[name] + time_without[name] if name in local else seconds(WITHOUT[name](job))
+        slower = (
+            default - time_with[name] + time_without[name] if name in local else seconds(partial(without, name, job))
+        )
         show(f"analyze, {benchmark}", name, f"{slower / default:.2f} ({slower:.0f} s)")
 
 
 BENCHMARKS: dict[str, Callable[[int], None]] = {
     "norms": norms,
     "monitor": monitored,
+    "kron": kronecker_factors,
     "resnet50": lambda rounds: analyzed("resnet50", ["forward mode", "splitting for speed"]),
     "distilgpt2": lambda rounds: analyzed("distilgpt2", ["float32 Gram matrix", "shared inputs"]),
 }

@@ -20,6 +20,7 @@ from curv._rows.terms import POSITIONS, DenseTerm, Layout, LookupTerm, OuterTerm
 from curv._torch import float64_device
 
 _CACHE_CHUNK = 2**20  # elements in a chunk that should stay in the CPU's cache
+_MAX_WHOLE_ROW = _CACHE_CHUNK // 2  # up to this size, `column_sq_sums` forms whole rows instead of columns
 _PAIRED_BYTES = 2**24  # bytes in a chunk for norms from the factors; it is read once, so need not fit the cache
 _ROUND_TRIP = 16  # multiplications that take as long as writing a number and reading it back
 _MAX_CANCELLATION = 8  # the largest ratio of a row's `mass` to its squared norm at which float32 is accurate enough
@@ -331,7 +332,7 @@ class Rows:
             return torch.einsum(f"ngb,nga->g{'ab' if term.transposed else 'ba'}", backprops, inputs).flatten()
         if isinstance(term, LookupTerm):
             return term.column_sq_sums(self.dtype)
-        if self.stacks * self.size <= _CACHE_CHUNK // 2 and self._term_dtype == self.dtype:
+        if self.stacks * self.size <= _MAX_WHOLE_ROW and self._term_dtype == self.dtype:
             return _sq_sums(values.view(-1, self.size) for values in self._dense_chunks())
         sums, start = self._zeros(*layout), 0
         for columns in self._column_chunks(layout, len(self)):
