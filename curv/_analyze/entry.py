@@ -91,9 +91,8 @@ def analyze(
             collection = CollectedRows.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
         gradient_curvature = GradientCurvature(workload, collection, passes, ranks) if plan.exact_product else None
-        return _report(
-            capture, collection, plan, StatisticsOptions(rcond, lmb, collection.precision), gradient_curvature
-        )
+        options = StatisticsOptions(rcond, lmb, collection.precision)
+        return _report(capture, collection, plan, options, gradient_curvature)
 
 
 def _read(data: Data, capture: Capture, make_plan: Callable[[Trial, int], AnalysisPlan]) -> Trial | None:
@@ -142,7 +141,7 @@ def _report(
     capture: Capture,
     collection: CollectedRows,
     plan: AnalysisPlan,
-    settings: StatisticsOptions,
+    options: StatisticsOptions,
     gradient_curvature: GradientCurvature | None,
 ) -> Report:
     def block(summary: Summary, method: str, size: int, sampled: bool, general: bool, measured: Sequence[str]) -> Block:
@@ -151,7 +150,7 @@ def _report(
 
     scale, blocks = plan.examples / collection.weight, {}
     from_rows = FROM_MEASURES if plan.iterative else ()
-    summariser = Summariser(settings, plan.size, scale, plan.trial.expand, plan.exact_total, plan.iterative)
+    summariser = Summariser(options, plan.size, scale, plan.trial.expand, plan.exact_total, plan.iterative)
     for name, parameter in _progress(capture.parameters.items(), "Statistics", unit="block"):
         summary, method = summariser.add(collection.pop(name, parameter, plan.methods[name]))
         averages, reasons = collection.activity.of(name, scale)

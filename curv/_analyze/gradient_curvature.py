@@ -22,7 +22,7 @@ from curv._workload import Batch, Objective, Workload
 
 
 class GradientCurvature:
-    """Create it before the rows are popped from `collection`: it takes the mean gradient's direction from them.
+    """The curvature along the mean gradient. Create it before the rows are popped from `collection`.
 
     `pieces` holds the batch of each of this rank's passes, with the random state that reproduces its dropout.
     """

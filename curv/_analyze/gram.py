@@ -12,11 +12,11 @@ _MIN_EIGENVALUE = 1e-3  # of the rows' correlation matrix, whose rounding errors
 _MIN_SQUARE = 1e-20  # well above float32's underflow
 
 
-def gram_of(rows: Rows, settings: StatisticsOptions) -> Tensor:
+def gram_of(rows: Rows, options: StatisticsOptions) -> Tensor:
     """`rows @ rows.T` as float64, (k·n, k·n). The first n rows must be the gradients."""
-    if settings.precision != torch.float64 and rows.size >= _WIDE * len(rows) and _has_true_float32(rows.device):
+    if options.precision != torch.float64 and rows.size >= _WIDE * len(rows) and _has_true_float32(rows.device):
         gram = rows.gram(chunk_dtype=torch.float32)
-        if _survives_rounding(gram, rows.examples, settings.rcond):
+        if _survives_rounding(gram, rows.examples, options.rcond):
             return gram
     return rows.gram()
 

@@ -56,9 +56,9 @@ class Summariser:
     """
 
     def __init__(
-        self, settings: StatisticsOptions, size: int, scale: float, expand: bool, exact_total: bool, iterative: bool
+        self, options: StatisticsOptions, size: int, scale: float, expand: bool, exact_total: bool, iterative: bool
     ) -> None:
-        self._settings, self._size, self._scale, self._expand = settings, size, scale, expand
+        self._options, self._size, self._scale, self._expand = options, size, scale, expand
         self._exact_total, self._iterative = exact_total, iterative
         self._examples, self._sums = 0, _AdditiveTerms()
         # Kept for the total:
@@ -76,7 +76,7 @@ class Summariser:
         with_roots = method == "exact" and count < (self._size if self._exact_total else rows.size)
         gram = None
         if with_roots or rows.examples < self._size:
-            gram = gram_of(rows if with_roots else rows.take(_GRADIENTS), self._settings)
+            gram = gram_of(rows if with_roots else rows.take(_GRADIENTS), self._options)
         noise = _noise(rows, gram)
         curvature, measures = self._curvature(rows, gram, method)
 
@@ -148,7 +148,7 @@ class Summariser:
             noise.scaled(gradient),
             curvature.scaled(hessian, gradient),
             measures.scaled(hessian, gradient),
-            self._settings,
+            self._options,
             self._examples,
             sums.size,
             sums.param_sq_norm,

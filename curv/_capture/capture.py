@@ -48,10 +48,8 @@ class Capture:
         self.general: set[str] = set()  # the parameters that take the general route
         self.relaid: set[str] = set()  # fast-route parameters whose layer had the examples on another axis
         self._observe = observe
-        self._checked: set[str] = set()
-        self._checked_conditions: set[tuple[bool, ...]] = (
-            set()
-        )  # `Pooling.conditions` of the batches that passed the check
+        self._checked: set[str] = set()  # the parameters that a checked batch has used
+        self._checked_conditions: set[tuple[bool, ...]] = set()  # `Pooling.conditions` of the batches so far
         self._taps: Taps | None = None
         self._check_cache = SelfCheckCache(workload, check)
 
@@ -105,10 +103,8 @@ class Capture:
         cached = self._check_cache.get(tapped)
         is_new = self.check and not (self._checked and tapped.used <= self._checked)
         conditions = tuple(tapped.trace.pooling.conditions)
-        needs_interaction_check = tapped.trace.pooling.found or (
-            not cached and (is_new or conditions not in self._checked_conditions)
-        )
-        if self.check and needs_interaction_check:
+        is_unchecked = not cached and (is_new or conditions not in self._checked_conditions)
+        if self.check and (is_unchecked or tapped.trace.pooling.found):
             tapped = self._require_independent(tapped)
         self._checked_conditions.add(conditions)
         if batch.size > 1:
@@ -119,13 +115,9 @@ class Capture:
                 call.owners = owners
         else:
             found = self._choose_routes(tapped, is_new, for_norms)
+            is_cacheable = is_new or not self.check
             # Identical examples or an all-zero weight can hide a fault, so such a result is not cached.
-            if (
-                found
-                and (is_new or not self.check)
-                and _has_distinct_examples(batch)
-                and not interaction_check.zero_weights(tapped)
-            ):
+            if found and is_cacheable and _has_distinct_examples(batch) and not interaction_check.zero_weights(tapped):
                 self._check_cache.add(tapped, found)
         self.relaid.update(name for call in tapped.survey.calls if call.owners for name in call.names.values())
         return tapped
@@ -165,9 +157,8 @@ class Capture:
             )
             failed = {name for name, passed in matches.items() if passed is False}
             # A first axis may match the batch size by chance, so look for the real batch axis and retry.
-            if again := {
-                call for call in survey.calls if call not in unknown_layout and failed & set(call.names.values())
-            }:
+            failed_calls = {call for call in survey.calls if failed & set(call.names.values())}
+            if again := failed_calls - unknown_layout:
                 is_reusable &= self._assign_owners(tapped, again)
                 matches |= rule_check.rules_match_autograd(tapped, failed - self.general, distinct=layout_varies)
             self.general.update(name for name, passed in matches.items() if passed is False)

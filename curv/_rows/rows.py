@@ -24,6 +24,7 @@ _MAX_WHOLE_ROW = _CACHE_CHUNK // 2  # up to this size, `column_sq_sums` forms wh
 _PAIRED_BYTES = 2**24  # bytes in a chunk for norms from the factors; it is read once, so need not fit the cache
 _ROUND_TRIP = 16  # multiplications that take as long as writing a number and reading it back
 _MAX_CANCELLATION = 8  # the largest ratio of a row's `mass` to its squared norm at which float32 is accurate enough
+_SHORT_ROW = 2**13  # the longest row whose norm is accurate as one float32 sum
 _MATMUL_CHUNK = 2**23  # elements in a chunk that feeds a large matrix product
 
 
@@ -265,6 +266,8 @@ class Rows:
 
         def of_written(values: Tensor) -> Tensor:
             on_dense(values.flatten(2))
+            if self.size <= _SHORT_ROW:  # as `ExampleNorms` does, so that a bias gets the same bits by either way
+                return torch.linalg.vector_norm(values.flatten(2), dim=2).square_()
             return values.square_().sum((2, 3, 4))  # `norm` loses digits over millions of float32 values
 
         return self._concatenated(map(of_written, self._dense_chunks()))

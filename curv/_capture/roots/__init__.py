@@ -33,9 +33,9 @@ def root_of(objective: Objective, parameters: Mapping[str, Tensor]) -> Root:
         return root
     if not objective.log_probabilities and any(map(ends_nonlinearly, objective.outputs)) and objective.is_linear:
         raise CurvError(
-            "The loss is linear in what the model returns, so no convex outer loss shows, and the Gauss-Newton Hessian "
-            "would be zero. Let the model return its last layer's output, such as logits, and move what follows it "
-            f"into the loss. {USE_HESSIAN}"
+            "The loss is linear in what the model returns, so there is no convex outer loss, and the Gauss-Newton "
+            "Hessian would be zero. Let the model return its last layer's output, such as logits, and move what "
+            f"follows it into the loss. {USE_HESSIAN}"
         )
     return AutogradRoot(objective)
 
