@@ -99,6 +99,7 @@ class Capture:
         Interaction is checked on every batch if the code reduces over the batch axis. `for_norms` says that only
         gradient norms will be needed, so the check's backward pass can compute them.
         """
+        batch.require_one_unit()
         tapped = self._tapped(batch)
         cached = self._check_cache.get(tapped)
         is_new = self.check and not (self._checked and tapped.used <= self._checked)

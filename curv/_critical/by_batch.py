@@ -21,6 +21,7 @@ from curv._planning.trial import finite_objective
 from curv._stats.estimate import undefined
 from curv._torch import in_float64
 from curv._workload import Batch, require_targets
+from curv._workload.count_note import count_note
 from curv._workload.gradient import step_gradient
 
 _FEWEST_BATCHES = 3  # for a variance with an interval
@@ -34,6 +35,8 @@ def sizes_by_batch(inputs: CriticalInputs, interaction: str) -> BatchSizes:
     with ranks.together():
         while data.count < _FEWEST_BATCHES and next(data.read_ahead(), None):
             pass
+        counted = count_note(inputs.capture.workload, data.held[0]) if data.held else ""
+    counted = next(filter(None, ranks.gather(counted)), "")
     must_cut = sum(ranks.gather(data.count)) < _FEWEST_BATCHES
     with ranks.together():
         plan = SumsPlan.of(parameters, inputs.capture.budget, bool(inputs.divisors))
@@ -56,6 +59,7 @@ def sizes_by_batch(inputs: CriticalInputs, interaction: str) -> BatchSizes:
     notes = {
         f"{cause}, so `simple` comes from the variance of {len(sizes):,} whole batches of "
         f"{median_high(sizes):,}. It describes training at that batch size.": True,
+        counted: counted,
         "`data` had too few batches to compare, so it was cut. Pass a loader with your training's batches.": must_cut,
         SORTED: order.looks_sorted(),
         SKETCHED: plan.sketched,
@@ -96,6 +100,7 @@ def _add_batches(
     examples, weight, trial = 0, 0.0, None
     with inputs.progress.bar("whole batches", inputs.data.estimated_examples) as bar:
         for batch in batches:
+            batch.require_one_unit()
             if len(sizes) >= _FEWEST_BATCHES and inputs.progress.has_used():
                 inputs.cut_short = True
                 break

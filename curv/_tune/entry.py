@@ -25,6 +25,7 @@ from curv._tune.optimizer_set import OptimizerSet, configured_by
 from curv._tune.result import Tuning
 from curv._tune.search import SHORTEST_BRANCH, BranchSearch
 from curv._workload import Batch, LossFunction, TrainingStep, Workload
+from curv._workload.count_note import count_note
 
 Clip = Callable[[list[Tensor]], object]
 
@@ -97,6 +98,7 @@ def tune(
         ranks.require_same((steps, horizon, batch_size, optimizers.rate), "`steps`, `horizon`, `batch_size` and rate")
         size = batch_size or sum(ranks.gather(cache.first.size))
         with ranks.together():
+            cache.first.require_one_unit()
             first = _at_most(size, cache.first)
         notes = _notes(workload.model, data, cache.first, optimizers, horizon, ranks)
         progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
@@ -104,6 +106,8 @@ def tune(
             with _out_of_time_together(ranks), workload.state.undo_log.recording():
                 traits = measure_traits(workload, first, deadline)
                 cache.can_split = traits.can_split
+                deadline.check()
+                notes += filter(None, [count_note(workload, cache.first)])
             affordable = deadline.seconds / traits.seconds_per_example
             steps = _branch_steps(steps, horizon, size, affordable, cache, ranks)
             # Half of the room is for activations, whose gradients take as much again. A pass cannot be interrupted.

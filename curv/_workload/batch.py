@@ -68,6 +68,7 @@ class Batch:
     targets: Any
     size: int
     sources: tuple[int, ...] = ()
+    has_equal_sources: bool = False  # beside one of another length; `size` counts those only once
 
     def __post_init__(self) -> None:
         if self.size == 0:
@@ -104,6 +105,15 @@ class Batch:
         main = tensors[0] if self.targets is not None else max(tensors, key=Tensor.numel)
         return id(main) in first & last
 
+    def require_one_unit(self) -> None:
+        """Raises if `size` counts pairs from some sources and single examples from others."""
+        if self.has_equal_sources:
+            raise InputError(
+                "The batch has two sources of one length beside a source of another, so its examples cannot be "
+                "counted. Concatenate the two in the batch, and run the model on them in one call. If they are views "
+                "of the same examples, add their losses for each example before taking the mean."
+            )
+
     def require_same_length(self, outputs: list[Tensor]) -> None:
         """Raises if the outputs are as long as the inputs, and the targets have another length."""
         lengths = [len(tensor) for tensor in tensors_in(self.inputs) if tensor.ndim]
@@ -138,7 +148,7 @@ class Batch:
             return take(tensor, rows[len(tensor)]) if tensor.ndim and len(tensor) in rows else tensor
 
         inputs, targets = map_tensors(selected, (self.inputs, self.targets))
-        return Batch(inputs, targets, len(index), tuple(map(len, rows.values())))
+        return replace(self, inputs=inputs, targets=targets, size=len(index), sources=tuple(map(len, rows.values())))
 
     def copied_to(self, device: torch.device) -> "Batch":
         """Returns a copy on `device`. It always copies, because a model may overwrite its input.

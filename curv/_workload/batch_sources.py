@@ -19,7 +19,7 @@ _CONCATENATING = torch.cat, torch.concat, torch.concatenate, torch.vstack
 
 
 class SourceFinder(TorchFunctionMode):
-    """Within `with`, tracks each tensor's origins: the lengths of the batch's tensors that it is computed from."""
+    """Within `with`, tracks each tensor's origins: the numbers of the batch's tensors that it is computed from."""
 
     def __init__(self, batch: Any) -> None:
         super().__init__()
@@ -27,9 +27,11 @@ class SourceFinder(TorchFunctionMode):
         self._node_origins: dict[graph.Node, set[int]] = {}
         self.concatenated: list[int] = []
         """The lengths of the batch's tensors that were joined along their first axis."""
-        self._lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.ndim]
-        for tensor in tensors_in(batch):
-            self._origins[tensor] = set(tensor.shape[:1])
+        self._joined_parts: list[int] = []  # the same lengths, with repeats
+        tensors = [tensor for tensor in tensors_in(batch) if tensor.ndim]
+        self._lengths = list(map(len, tensors))
+        for number, tensor in enumerate(tensors):
+            self._origins[tensor] = {number}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -39,10 +41,16 @@ class SourceFinder(TorchFunctionMode):
             self._origins[output] = origins
             if output.grad_fn:
                 self._node_origins[output.grad_fn] = origins
-        if func in _CONCATENATING and all(part.ndim and self._origins_of(part) == {len(part)} for part in inputs):
+        if func in _CONCATENATING and all(
+            part.ndim and self._lengths_of(self._origins_of(part)) == {len(part)} for part in inputs
+        ):
             lengths = list(dict.fromkeys(map(len, inputs)))
-            self.concatenated = max(self.concatenated, lengths, key=len)
+            if len(lengths) > len(self.concatenated):
+                self.concatenated, self._joined_parts = lengths, list(map(len, inputs))
         return result
+
+    def _lengths_of(self, origins: set[int]) -> set[int]:
+        return {self._lengths[number] for number in origins}
 
     def _origins_of(self, tensor: Tensor) -> set[int]:
         """Returns a tensor's origins. Those of a custom Function's result are found through the graph."""
@@ -71,13 +79,29 @@ class SourceFinder(TorchFunctionMode):
             found = self._lengths_through_one_module(objective)
         return tuple(length for length in dict.fromkeys(self._lengths) if length in found) if len(found) > 1 else ()
 
+    def has_equal_sources(self, objective: StepObjective, sources: tuple[int, ...]) -> bool:
+        """Whether two sources of one length, beside one of another, each have their own losses."""
+        parts, losses = self._joined_parts, sum(map(_first_length, objective.reductions))
+        if 1 < len(set(parts)) < len(parts) and losses and losses % sum(parts) == 0:
+            return True
+        used = [self._origins_behind([reduction.edge]) for reduction in objective.reductions]
+        for length in sources:
+            groups: list[set[int]] = []  # the tensors of this length that loss terms link together
+            for origins in used:
+                if own := {number for number in origins if self._lengths[number] == length}:
+                    linked = own.union(*(group for group in groups if group & own))
+                    groups = [*(group for group in groups if not group & own), linked]
+            if len(groups) > 1:
+                return True
+        return False
+
     def _lengths_through_one_module(self, objective: StepObjective) -> set[int]:
         """Returns the largest set of lengths on which a single module is called separately."""
         by_module: dict[str, set[int]] = defaultdict(set)
         used = set(graph.walk([graph.edge_of(objective.value)]))
         for edge, name in objective.gates.names.items():
-            if edge[0] in used and (origins := self._origins_behind([edge])) == set(shape_of(*edge)[:1]):
-                by_module[name] |= origins
+            if edge[0] in used and (own := self._lengths_of(self._origins_behind([edge]))) == set(shape_of(*edge)[:1]):
+                by_module[name] |= own
         return max(by_module.values(), key=len, default=set())
 
     def _origins_behind(self, edges: Iterable[graph.Edge]) -> set[int]:
@@ -85,8 +109,10 @@ class SourceFinder(TorchFunctionMode):
         return set().union(*(self._node_origins.get(node, ()) for node in nodes))
 
     def _model_origins(self, objective: StepObjective, reduction: Reduction) -> set[int]:
-        """Returns the origins of the model outputs that this term uses, without those of its targets."""
-        return self._origins_behind(graph.reaches(reduction.edge, objective.edges) or [reduction.edge])
+        """Returns the lengths of the origins of the model outputs that this term uses, without its targets."""
+        return self._lengths_of(
+            self._origins_behind(graph.reaches(reduction.edge, objective.edges) or [reduction.edge])
+        )
 
 
 def _first_length(reduction: Reduction) -> int:

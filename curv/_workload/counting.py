@@ -1,6 +1,6 @@
 """Counts the examples in the user's batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ class ExampleCounter:
     def __init__(self) -> None:
         self._paths: list[Path] = []  # where the lengths are read: one for each source
         self._distinct = 0  # how many different lengths the batch had in which they were found
+        self._has_equal_sources = False  # beside one of another length, in that batch
 
     def for_step(self, batch: Any, evaluate: Callable[[Batch], Objective]) -> Batch:
         """Parses a batch for a training step."""
@@ -39,8 +40,8 @@ class ExampleCounter:
         if isinstance(batch, tuple | list):  # it may be a plain list of examples
             lengths[()] = len(batch)
         if self._must_count(lengths):
-            self._paths = _paths_of(_lengths_that_count(parsed, lengths, evaluate), lengths)
-        return _with_lengths(parsed, [lengths[path] for path in self._paths])
+            self._paths = _paths_of(_lengths_that_count(lengths, parsed, lambda: self._run(parsed, evaluate)), lengths)
+        return self._counted(parsed, lengths)
 
     def for_loss(self, batch: Any, evaluate: Callable[[Batch], Objective]) -> Batch:
         """Parses a batch for a `loss`."""
@@ -51,8 +52,29 @@ class ExampleCounter:
         if self._must_count(lengths):
             self._paths = []
             with attempt():  # the call itself will report what is wrong
-                self._paths = _paths_of(_run(parsed, evaluate)[1], lengths)
-        return _with_lengths(parsed, [lengths[path] for path in self._paths]) if self._paths else parsed
+                self._paths = _paths_of(self._run(parsed, evaluate)[1], lengths)
+        return self._counted(parsed, lengths)
+
+    def _counted(self, batch: Batch, lengths: dict[Path, int]) -> Batch:
+        found = [lengths[path] for path in self._paths]
+        is_list_of_examples = any(_inside(path, lengths) for path in self._paths)
+        has_equal_sources = (self._has_equal_sources and not is_list_of_examples) or 1 < len(set(found)) < len(found)
+        return replace(_with_lengths(batch, found) if found else batch, has_equal_sources=has_equal_sources)
+
+    def _run(self, batch: Batch, evaluate: Callable[[Batch], Objective]) -> tuple[list[int], tuple[int, ...]]:
+        """Runs a trial pass. Returns the lengths of the tensors that the loss adds up, and of the batch's sources."""
+        with SourceFinder((batch.inputs, batch.targets)) as finder:
+            try:
+                objective = evaluate(batch)
+            except InputError:  # a loss for each example of all sources does not fit the first guess of the size
+                if len(finder.concatenated) < 2:
+                    raise
+                objective = evaluate(_with_lengths(batch, finder.concatenated))
+        assert isinstance(objective, StepObjective)
+        summands = [part for reduction in objective.reductions for _, part in reduction.summands]
+        sources = finder.sources(objective)
+        self._has_equal_sources = finder.has_equal_sources(objective, sources)
+        return [len(part) if part.ndim else 1 for part in summands], sources
 
     def _must_count(self, lengths: dict[Path, int]) -> bool:
         """Whether a batch needs a new trial: it lacks a known path, or has more different lengths than any before.
@@ -62,8 +84,20 @@ class ExampleCounter:
         distinct = len({length for path, length in lengths.items() if path not in containers})
         if distinct <= self._distinct and lengths.keys() >= set(self._paths):
             return False
-        self._distinct = distinct
+        self._distinct, self._has_equal_sources = distinct, False
         return True
+
+
+def in_one_unit(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Yields the batches. Raises if sources differ in length in one and are equal, so count as pairs, in another."""
+    sources: dict[int, int] = {}  # by the number of tensors in a batch
+    for batch in batches:
+        if sources.setdefault(len(tensors_in((batch.inputs, batch.targets))), len(batch.sources)) != len(batch.sources):
+            raise InputError(
+                "The sources have equal lengths in some batches, where they count as pairs, and different lengths in "
+                "others, where each example counts. Leave out the odd batches, as `drop_last=True` does a short one."
+            )
+        yield batch
 
 
 def may_hold_sources(data: Any) -> bool:
@@ -74,22 +108,8 @@ def may_hold_sources(data: Any) -> bool:
     return all(len(each) == 1 for each in lengths) and len(set().union(*lengths)) > 1
 
 
-def _run(batch: Batch, evaluate: Callable[[Batch], Objective]) -> tuple[list[int], tuple[int, ...]]:
-    """Runs a trial pass. Returns the lengths of the tensors that the loss adds up, and of the batch's sources."""
-    with SourceFinder((batch.inputs, batch.targets)) as finder:
-        try:
-            objective = evaluate(batch)
-        except InputError:  # a loss for each example of all sources does not fit the first guess of the size
-            if len(finder.concatenated) < 2:
-                raise
-            objective = evaluate(_with_lengths(batch, finder.concatenated))
-    assert isinstance(objective, StepObjective)
-    summands = [part for reduction in objective.reductions for _, part in reduction.summands]
-    return [len(part) if part.ndim else 1 for part in summands], finder.sources(objective)
-
-
 def _lengths_that_count(
-    batch: Batch, lengths: dict[Path, int], evaluate: Callable[[Batch], Objective]
+    lengths: dict[Path, int], batch: Batch, run_trial: Callable[[], tuple[list[int], tuple[int, ...]]]
 ) -> tuple[int, ...]:
     """Returns the number of examples of each source.
 
@@ -101,7 +121,7 @@ def _lengths_that_count(
     if len(common) == 1 and not (len(lists) >= len(fields) and lists[0] <= _MOST_FIELDS):
         return tuple(common)
     lists = [length for length in lists if length > _MOST_FIELDS]
-    summands, sources = _run(batch, evaluate)
+    summands, sources = run_trial()
     if len(set(summands)) > 1 and lists:  # sequences of different lengths
         return (lists[0],)
     if sources and not lists:

@@ -28,10 +28,19 @@ _MIXING: dict[str, tuple[int, int | None]] = {  # their result has the example a
     **dict.fromkeys(["softmax", "log_softmax", "sort", "argsort"], (1, -1)),
     "normalize": (2, 1),
 }
+_POOLS = "max_pool", "avg_pool", "lp_pool", "adaptive_max_pool", "adaptive_avg_pool", "fractional_max_pool"
+# For each layer: the first axis that it combines values along. It combines along all later axes too.
+_LAYERS = {
+    **{f"{pool}{n}d{suffix}": -n for pool in _POOLS for n in (1, 2, 3) for suffix in ("", "_with_indices")},
+    **{f"{conv}{n}d": -n - 1 for conv in ("conv", "conv_transpose") for n in (1, 2, 3)},
+    **dict.fromkeys(["group_norm", "local_response_norm"], 1),
+    **dict.fromkeys(["instance_norm", "interpolate"], 2),
+}
+_OVER_LAST_AXES = {"layer_norm", "rms_norm"}  # their second argument is the shape of those axes
 _TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__"}
 _TO_PYTHON |= {"equal", "allclose"}
 _COMPARING = {"__eq__", "eq", "__ne__", "ne"}
-_WATCHED = {*_REDUCING, *_MIXING, *_TO_PYTHON, "__getitem__"}
+_WATCHED = {*_REDUCING, *_MIXING, *_LAYERS, *_OVER_LAST_AXES, *_TO_PYTHON, "__getitem__"}
 
 
 class Pooling:
@@ -74,7 +83,7 @@ class Pooling:
         if is_whole and name in ("any", "all"):
             self._note_conditions(source)
             return
-        self.found = name in _MIXING
+        self.found = name in _MIXING or name in _LAYERS or name in _OVER_LAST_AXES
         self._pooled |= {id(output): output for output in outputs}
         if is_whole and name in ("sum", "count_nonzero") and source.dtype == torch.bool:
             self._counted[id(outputs[0])] = source
@@ -87,11 +96,14 @@ class Pooling:
         return self._example_axis(tensor) is not None
 
     def _example_axis(self, tensor: Tensor) -> int | None:
-        """Guesses the example axis from the shape: the first, which may be flattened with the next, or the second."""
+        """Guesses the example axis from the shape: the first, which may be flattened with the next, or a later one.
+
+        Leading axes of length 1, as in `x[None]`, are skipped."""
         shape = () if tensor.is_nested else tensor.shape
-        if self._examples in shape[:2]:
-            return shape.index(self._examples)
-        return 0 if shape and shape[0] % self._examples == 0 else None
+        first = next((axis for axis, length in enumerate(shape) if length != 1), 0)
+        if shape and shape[first] % self._examples == 0 and self._examples not in shape[: first + 2]:
+            return first
+        return shape.index(self._examples) if self._examples in shape else None
 
     def _spans_examples(self, name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether the call reduces along the example axis of `tensor`, or picks one example from it."""
@@ -100,6 +112,10 @@ class Pooling:
             return type(first) is int and len(tensor) == self._examples
         if name not in _WATCHED:
             return False
+        if name in _LAYERS or name in _OVER_LAST_AXES:
+            last = args[1] if len(args) > 1 else kwargs.get("normalized_shape")
+            start = _LAYERS.get(name) or (-len(last) if isinstance(last, tuple | list) else -1)
+            return self._example_axis(tensor) in range(tensor.ndim)[start:]
         position, default = _REDUCING.get(name) or _MIXING[name]
         given = args[position] if len(args) > position else default
         axes = next((kwargs[key] for key in ("dim", "dims", "axis") if key in kwargs), given)

@@ -21,7 +21,7 @@ from curv._state.random_state import RandomState, draws_undone, rewinder
 from curv._state.reachable import Reachable
 from curv._tree import branches, tensors_in
 from curv._workload.batch import Batch, batches_in, is_batch
-from curv._workload.counting import ExampleCounter, may_hold_sources
+from curv._workload.counting import ExampleCounter, in_one_unit, may_hold_sources
 from curv._workload.grad_mode import differentiable
 from curv._workload.loss import LossFunction, OutputLoss, StepLoss
 from curv._workload.objective import Objective
@@ -190,7 +190,7 @@ class Workload:
         for owner in (data, data.sampler, getattr(data.batch_sampler, "sampler", None)) if is_loader else ():
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
                 self.cleanup.callback(rewinder(generator))
-        yield from map(self.batch, [data] if self.is_batch(data) else batches_in(data))
+        yield from in_one_unit(map(self.batch, [data] if self.is_batch(data) else batches_in(data)))
 
     def training_loss(self, batch: Batch) -> Tensor:
         """The scalar that the user's own loop descends, on the live model, with nothing restored."""

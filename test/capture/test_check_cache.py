@@ -284,3 +284,22 @@ def test_the_first_call_gives_the_same_norms_as_later_ones():
     batch = normal(N, 4), normal(N, 4)
     first = curv.per_example_sq_norms(model, batch, squared_error)
     torch.testing.assert_close(curv.per_example_sq_norms(model, batch, squared_error), first, rtol=0, atol=0)
+
+
+POOLED = {
+    "adaptive": lambda x: F.adaptive_max_pool2d(x[None], 1)[0],
+    "module": lambda x: nn.MaxPool2d(tuple(x.shape))(x[None, None])[0, 0],
+    "transposed": lambda x: F.adaptive_max_pool1d(x.T[None], 1)[0].T,
+    "flattened": lambda x: F.max_pool1d(x.view(1, 1, -1), x.numel())[0],
+    "sliding": lambda x: F.max_pool2d(x[None], (2 * len(x) - 1, 1), 1, (len(x) - 1, 0))[0],
+    "reduction": lambda x: x[None, None].amax(2)[0],
+}
+
+
+@pytest.mark.parametrize("name", POOLED)
+def test_a_statistic_from_a_pooling_layer_is_found_after_a_batch_that_hides_it(name):
+    model = Net(lambda m, x: m.a(x / POOLED[name](x.abs()).clamp(min=1)), a=nn.Linear(4, 4))
+    x, y = normal(N, 4), normal(N, 4)
+    curv.per_example_sq_norms(model, (x.tanh(), y), squared_error)
+    with pytest.raises(curv.CurvError, match="interact"):
+        curv.per_example_sq_norms(model, (5 * x, y), squared_error)

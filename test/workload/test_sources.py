@@ -175,10 +175,43 @@ def test_a_list_of_two_sources_is_one_batch_if_the_step_takes_it_so():
         assert curv.analyze(model, data, training_step=step).examples == 16
 
 
-def test_sources_whose_lengths_differ_only_in_the_last_batch():
-    model, data = network(), [(source(8), source(8)), (source(8), source(5))]
-    report = curv.analyze(model, data, training_step=lambda batch: sum(mean_loss(model, *each) for each in batch))
-    assert report.examples == 8 + 13
+@pytest.mark.parametrize("call", [curv.analyze, curv.critical_batch])
+@pytest.mark.parametrize(("usual", "last", "size"), [((8, 8), (8, 5), 8), ((8, 5), (5, 5), 13)])
+def test_pairs_and_single_examples_are_not_mixed_between_batches(call, usual, last, size):
+    model, data = network(), [tuple(map(source, lengths)) for lengths in (usual, usual, usual, last)]
+    options = {"training_step": lambda batch: sum(mean_loss(model, *each) for each in batch)}
+    with pytest.raises(InputError, match="drop_last"):
+        call(model, data, **options)
+    assert call(model, data[:-1], **options).examples == 3 * size
+
+
+@pytest.mark.parametrize("concatenated", [False, True])
+def test_equal_sources_beside_another_are_refused_until_they_are_joined(concatenated):
+    model, sources = network(), (source(8), source(8), source(4))
+
+    def joined(batch):
+        return tuple(map(torch.cat, zip(*batch, strict=True)))
+
+    def step(batch):
+        return sum(mean_loss(model, *each) for each in ([joined(batch)] if concatenated else batch))
+
+    sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+    for call, options in (curv.analyze, {}), (curv.critical_batch, {}), (curv.tune, {"optimizer": sgd}):
+        with pytest.raises(InputError, match="Concatenate the two"):
+            call(model, [sources] * 5, training_step=step, **options)
+    assert curv.curvature(model, sources, training_step=step, kind="hessian").top_eigenvalues()[0] > 0
+    remedy = joined(sources[:2]), sources[2]
+    expected = rows_of_added_means(model, [joined(sources)] if concatenated else remedy)
+    torch.testing.assert_close(found_rows(model, remedy, training_step=step), expected)
+
+
+def test_two_views_beside_another_source_are_one_source():
+    def step(batch):
+        (x, y), weak, strong = batch
+        return mean_loss(model, x, y) + mean_loss(model, strong, model(weak).argmax(1))
+
+    model = network()
+    assert len(found_rows(model, (source(4), source(8)[0], source(8)[0]), training_step=step)) == 12
 
 
 def test_two_sources_of_one_length_are_pairs_with_the_mean_of_their_gradients():
@@ -226,3 +259,14 @@ def test_a_loss_that_einsum_adds_up():
 
     expected = gradient_rows(model, F.nll_loss(model(x), y, reduction="none"))
     torch.testing.assert_close(found_rows(model, (x, y), training_step=step), expected)
+
+
+def test_views_whose_losses_are_added_for_each_example_are_one_source():
+    def step(batch):
+        views = sum(F.cross_entropy(model(x), y, reduction="none") for x, y in batch[:2])
+        return views.mean() + mean_loss(model, *batch[2])
+
+    model, sources = network(), (source(8), source(8), source(4))
+    rows = found_rows(model, sources, training_step=step)
+    assert len(rows) == 12
+    torch.testing.assert_close(rows.mean(0), gradient_rows(model, [step(sources)])[0])
