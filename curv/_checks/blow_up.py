@@ -47,6 +47,7 @@ def check(history: History) -> Answer:
 
 
 def _from_move(history: History, surge: Surge, moves: list[Move]) -> Finding | None:
+    """Blames the first layer that moved far shortly before the surge, if there is one."""
     move = next((move for move in moves if surge.last_usual - _LEAD_STEPS <= move.step <= surge.seen_at), None)
     if move is None:
         return None
@@ -64,7 +65,7 @@ def _from_move(history: History, surge: Surge, moves: list[Move]) -> Finding | N
 
 
 def _from_rate(history: History, surge: Surge) -> Finding | None:
-    """A learning rate that jumped to a new high just before the loss did. A warm-up and a restart set none."""
+    """Blames a learning rate that jumped to 3 times its earlier maximum just before the loss rose."""
     tags = {f" of group {number}": GROUP_RATE.format(number) for number in range(len(history))}
     tags = tags if GROUP_RATE.format(1) in history else {"": "train/learning_rate"}
     jumps = []
@@ -158,7 +159,7 @@ def _from_sudden_nan(history: History, loss: Series) -> Finding:
     shares = layer_table(history, "grad_share").between(step - 1, step - 1)
     affected = [shares.layers[index] for index in np.flatnonzero(~np.isfinite(shares.values).all(0))]
     if not len(shares.steps) and len(finite) and loss.steps[finite[-1]] == step - 1:
-        # A finite loss raises no alarm, so the gradient went unrecorded. NaN in the weights shows it too.
+        # The last step's loss was finite, so its gradients were not recorded. Look for NaN in the weights instead.
         scales = layer_table(history, "weight_scale").between(step, step)
         affected = [scales.layers[index] for index in np.flatnonzero(np.isnan(scales.values).any(0))]
         if affected and affected == scales.layers:

@@ -10,7 +10,7 @@ _WINDOW = 10  # steps, over which a median is taken
 _FEWEST = 3  # windows before the rise, and for which the loss must have stayed up
 _BEFORE, _RISING = 5, 6  # windows: that give the level before, and within which the loss must rise
 _PARTS = 20  # of a run, for a slow rise
-_WANDER = 30  # windows on either side, that show how far the level moves by itself
+_WANDER = 30  # windows on either side of the rise, from which the level's normal drift is estimated
 _NOISE = 5  # standard deviations of a window's median
 
 

@@ -1,7 +1,7 @@
-"""How far each layer's weights moved, in the order in which it happened.
+"""Finds large changes of a layer's weights, called moves, in the order in which they happened.
 
-The unit is the size of a weight that keeps its input's size, as in `weight_scale`. Against the layer's own weights,
-a layer that starts near zero would seem to race, and one that has raced would seem to rest.
+A move is measured in typical initial weights, as `weight_scale` is. Relative to the layer's own weights, a layer that
+starts near zero would seem to move fast, and one that has blown up would seem to be still.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from curv._checks.layer_figures import LayerTable, layer_table
 from curv._logs.history import History
 from curv._stats.estimate import rounded
 
-LARGE = 0.15
-STANDS_OUT = 8
+LARGE = 0.15  # the smallest move that counts
+STANDS_OUT = 8  # a layer is an outlier at this many times the other layers' upper quartile
 _JUMP = 1.3  # a weight that grows less between two records may have got there in small steps
 
 
@@ -25,14 +25,14 @@ class Move(NamedTuple):
 
 
 def upper_quartile_without(values: np.ndarray, index: int) -> float:
-    """Not the median, since half of a model's layers may be norms and embeddings, which move far less."""
+    """The upper quartile of the other values. The median may be a norm's or an embedding's, which move far less."""
     others = np.delete(values, index)
     others = others[np.isfinite(others)]
     return float(np.quantile(others, 0.75)) if len(others) else np.inf
 
 
 def large_moves(history: History) -> list[Move]:
-    """The layer that moved most, in each update and between each two records in which one moved far."""
+    """For each recorded update and each gap between records, the largest move, if it is at least `LARGE`."""
     scales, ratios = layer_table(history, "weight_scale"), layer_table(history, "update_ratio")
     with np.errstate(invalid="ignore", over="ignore"):
         updates = scales.values * _aligned(ratios, scales)

@@ -32,7 +32,7 @@ def check(history: History) -> Answer:
     ]
     if not silent:
         return None
-    column = silent[-1]  # what blocks the backward pass silences the layers before it too
+    column = silent[-1]  # a blocked gradient is also zero in all earlier layers, so name the last
     layer, step = shares.layers[column], int(shares.steps[np.argmax(silent_since[:, column])])
     others = len(silent) - 1
     before = f" So is that of {others} layer{'s' * (others > 1)} before it." if others else ""
@@ -49,9 +49,9 @@ def check(history: History) -> Answer:
 
 
 def _is_idle(history: History, layer: str, since: int) -> bool:
-    """False if it trains between the records, as a head or an expert does that has only some steps."""
+    """Whether the layer's weights stayed still. A head or an expert may train only on steps that were not recorded."""
     if (scales := history.get(f"{layer}/weight_scale")) is None:
-        # Beside layers inside it, a lone bias is a spare one, as some of Transformers' heads have.
+        # A module with only a bias and with child layers, like some Transformers heads, may never use that bias.
         return not any(tag.startswith(f"{layer}.") for tag in history)
     changes = np.diff(scales.values[scales.steps >= since])
     updates = history.get(f"{layer}/update_ratio")

@@ -19,7 +19,7 @@ class Surge(NamedTuple):
 
 
 def last_recovery(loss: Series) -> int:
-    """The last step that ends a long stretch under the first loss. A spike before it did not cause a later one."""
+    """The last step that ends 50 steps in a row below the first loss, or -1. Earlier spikes were recovered from."""
     under = np.cumsum(loss.values < loss.values[0])
     ends = np.flatnonzero(under[_RECOVERY_STEPS:] - under[:-_RECOVERY_STEPS] == _RECOVERY_STEPS)
     return int(loss.steps[ends[-1] + _RECOVERY_STEPS]) if len(ends) else -1

@@ -127,7 +127,7 @@ class Verdict:
 
 
 def _earliest(by_rank: dict[int, Finding], ranks: int) -> Finding:
-    """It names its rank, unless all ranks found it at the same step."""
+    """The earliest of the ranks' findings. It names its rank, unless all ranks found it at the same step."""
     rank, finding = min(by_rank.items(), key=lambda item: item[1].step or 0)
     is_everywhere = len(by_rank) == ranks and all(each.step == finding.step for each in by_rank.values())
     return finding if is_everywhere else finding._replace(rank=rank)

@@ -31,7 +31,7 @@ def printout(verdict: Verdict, problems: list[str], is_launched: bool = False) -
 
 
 def _run_lines(run: RunVerdict, runs: int) -> Iterator[str]:
-    """The more runs share the verdict, the less each gets."""
+    """The lines for one run. They get briefer as the number of `runs` in the verdict grows."""
     where = [*([run.folder] if run.folder != "." else []), *([f"{len(run.ranks)} ranks"] if run.ranks[1:] else [])]
     label = f" ({', '.join(where)})" if where else ""
     loss = f" The loss went from {rounded(run.loss[0])} to {rounded(run.loss[1])}." if run.loss else ""

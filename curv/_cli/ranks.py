@@ -1,6 +1,6 @@
-"""Which of a launch's reporters writes the verdict: on each machine, that of the last rank to end.
+"""Chooses which rank's reporter process writes the verdict: on each machine, that of the last rank to end.
 
-They talk through files in the log folder, and none waits for another's script.
+The reporters communicate through files in the log folder, and none waits for another rank's script to end.
 """
 
 import json
@@ -36,7 +36,7 @@ class LaunchedRanks:
                 self._save(folder)
 
     def end(self, folder: Path | None, failure: str, notes: list[str]) -> Outcome | None:
-        """Note how this rank has ended. Returns how the launch has, if this reporter is to write the verdict."""
+        """Records how this rank ended. Returns all ranks' outcome if this reporter writes the verdict, else None."""
         if self._settings.ranks == 1 or folder is None:
             return Outcome(failure, notes, True) if self._settings.rank == 0 else None
         self._own |= {"failure": failure, "notes": notes, "time": time.time()}

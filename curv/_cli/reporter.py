@@ -95,7 +95,7 @@ def _report(folder: Path | None, is_launched: bool, failure: str, notes: list[st
 
 
 def _say(text: str) -> None:
-    """A layer's name must not move the terminal's cursor."""
+    """Prints to standard error, without control characters that a layer's name may contain."""
     printable = "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
     with suppress(OSError, ValueError, AttributeError):  # standard error may be closed
         sys.stderr.write(printable + "\n")
@@ -108,7 +108,7 @@ def _await_exit(endings: Endings) -> None:
 
 
 def _await_sigterm(link: socket.socket, endings: Endings, is_done: threading.Event) -> None:
-    """The script dies once what it is writing to `link` has been read."""
+    """Waits for the script's SIGTERM. The script then stays alive until its message on `link` has been read."""
     with link, suppress(OSError):
         if link.recv(1, socket.MSG_PEEK):
             endings.put({"failure": _TERMINATED, "notes": []})

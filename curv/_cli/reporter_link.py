@@ -69,7 +69,10 @@ class ReporterLink:
             faulthandler.register(signal.SIGTERM, self._sigterm.fileno(), all_threads=False, chain=True)
 
     def _hold_again_after_handlers(self) -> None:
-        """A handler that has saved a checkpoint often restores the default, and raises the signal again."""
+        """Patches `signal.signal` to hold SIGTERM again if the script restores the default handler.
+
+        A handler often does that after saving a checkpoint, and then raises the signal again.
+        """
         install = signal.signal
 
         @wraps(install)
@@ -82,7 +85,7 @@ class ReporterLink:
         signal.signal = install_and_hold
 
     def _leave_out_of_forks(self) -> None:
-        """SIGTERM waits while a child still has the link, or else its death would pass for the script's."""
+        """Closes the link in forked children, with SIGTERM blocked until then, so a child's is not reported."""
         forking = threading.local()
 
         def block() -> None:

@@ -76,7 +76,7 @@ def _search_first(folder: str, always: bool = False) -> None:
 
 
 def _variables_in(frames: TracebackType | None) -> list[object]:
-    """Tensors only: holding any other object would put off its finalizer."""
+    """Only tensors are kept, since a reference to any other object would delay its finalizer."""
     values = [value for frame, _ in traceback.walk_tb(frames) for value in list(frame.f_locals.values())]
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     return [value for value in _with_items(values) if issubclass(type(value), tensor)]

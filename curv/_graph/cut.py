@@ -37,7 +37,7 @@ class Cut:
         return [shape_of(*edge) for edge in self.edges]
 
     def pull(self, cotangent: Cotangent, targets: Sequence[Any], **options: Any) -> tuple[Any, ...]:
-        """Backpropagates `cotangent` and returns the gradient of each target, or None. The graph is kept."""
+        """Backpropagates `cotangent` from the edges, and returns each target's gradient or None. The graph is kept."""
         roots = [GradientEdge(*edge) for edge in self.edges]
         seeds = [part.to(dtype_of(*edge)) for part, edge in zip(cotangent, self.edges, strict=True)]
         return torch.autograd.grad(roots, targets, seeds, retain_graph=True, allow_unused=True, **options)
@@ -88,7 +88,7 @@ def find_owners(
     precision = coarsest(dtype_of(*edge) for edge in (*cut.edges, *(site.edge for site in sites.values())))
     levels = 1 if precision == torch.float16 else 16  # halving a subnormal number rounds it; a change of sign does not
     choices = torch.tensor([sign * 0.5**level for level in range(levels) for sign in (1, -1)], device=cut.device)
-    # Shuffled, so that no regular pattern among the examples meets one in the weights.
+    # Shuffled, so that a periodic pattern among the examples cannot line up with the weights.
     numbers = torch.randperm(cut.examples, generator=torch.Generator().manual_seed(0), device="cpu").to(cut.device)
     plain = _sketches(cut, cotangent, sites)
     codes = {key: torch.zeros(len(sketch), dtype=torch.long, device=cut.device) for key, sketch in plain.items()}
@@ -172,7 +172,7 @@ def _sketches(cut: Cut, cotangent: Cotangent, sites: Mapping[Key, Site]) -> dict
     with ExitStack() as hooks:
         for key in sites.keys() - earliest:
             node, output = sites[key].edge
-            hooks.enter_context(node.register_prehook(partial(_pass_on, partial(see, key), output)))
+            hooks.enter_context(node.register_prehook(partial(_report_gradient, partial(see, key), output)))
         found = cut.pull(cotangent, [GradientEdge(*sites[key].edge) for key in earliest])
     for key, backprops in zip(earliest, found, strict=True):
         see(key, backprops)
@@ -181,5 +181,5 @@ def _sketches(cut: Cut, cotangent: Cotangent, sites: Mapping[Key, Site]) -> dict
     return sketches
 
 
-def _pass_on(see: Callable[[Tensor | None], None], output: int, gradients: tuple[Tensor | None, ...]) -> None:
+def _report_gradient(see: Callable[[Tensor | None], None], output: int, gradients: tuple[Tensor | None, ...]) -> None:
     see(gradients[output])

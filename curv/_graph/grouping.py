@@ -1,6 +1,9 @@
-"""Proposes ways to assign the summands of a loss to the examples that they come from.
+"""Guesses which example each element of the unreduced loss belongs to.
 
-An anchor is a module's output, shortly before the loss, that has an axis as long as the batch."""
+The *summands* are the tensors that the loss sums or averages, such as per-token losses. An *anchor* is a module output
+shortly before them that has an axis as long as the batch. A guess is returned as a `Cut`: the summands' autograd edges,
+each with an `Owners` that maps its elements to examples.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import product
@@ -17,14 +20,15 @@ from curv._graph.owners import NOBODY, Owners
 from curv._rows import working_dtype
 from curv._torch import dtype_of, sequence_number, shape_of
 
-# Where the examples are taken to lie, in the summands and in the last layer outputs before them.
+# A guess is (batch axis, method). "in order" reads the examples off a summand's shape. "by reach" traces each element
+# back to the anchors, which also works after masking or indexing.
 GUESSES = tuple(product((0, 1), ("in order", "by reach")))
 Guess = tuple[int, str]
 
 
 def anchors_of(summands: Collection[graph.Edge], outputs: Collection[graph.Edge], *lengths: int) -> set[graph.Edge]:
     """Returns the module `outputs` nearest to the summands whose first or second axis has one of the `lengths`."""
-    used = set(graph.walk(summands))  # older versions of torch free the other nodes
+    used = set(graph.walk(summands))  # skip other nodes, which older versions of torch have freed
     fitting = {edge for edge in outputs if edge[0] in used and any(n in lengths for n in shape_of(*edge)[:2])}
     return set().union(*(graph.reaches(edge, fitting) for edge in summands))
 
@@ -36,7 +40,7 @@ def groupings(
     device: torch.device,
     guesses: Collection[Guess] = GUESSES,
 ) -> Iterator[tuple[Guess, Cut]]:
-    """Yields each cut at `summands` that the shapes allow, the likeliest first. The caller must verify it."""
+    """Yields each assignment of `summands` to examples that fits the shapes, likeliest first and unverified."""
     for axis, method in guesses:
         shapes = {edge: shape_of(*edge) for edge in anchors}
         chosen = {
@@ -52,7 +56,7 @@ def groupings(
         owners = [reached.get(edge, known) for edge, known in zip(summands, owners, strict=True)]
         if all(owners) and (method == "in order" or reached):
             yield (axis, method), Cut(summands, [each for each in owners if each], examples, device)
-    if not anchors and (0, "by reach") in guesses and (cut := _call_after_call(summands, examples, device)):
+    if not anchors and (0, "by reach") in guesses and (cut := _in_creation_order(summands, examples, device)):
         yield (0, "by reach"), cut
 
 
@@ -61,7 +65,7 @@ def has_one_summand_each(summands: list[graph.Edge], examples: int) -> bool:
     return len(summands) == examples > 3 and any((shape_of(*edge) or (1,))[0] % examples for edge in summands)
 
 
-def _call_after_call(summands: list[graph.Edge], examples: int, device: torch.device) -> Cut | None:
+def _in_creation_order(summands: list[graph.Edge], examples: int, device: torch.device) -> Cut | None:
     """Assigns summands in the order of their creation, for a step that runs one example or chunk at a time."""
     ordered = sorted(summands, key=lambda edge: sequence_number(edge[0]))
     lengths = [(shape_of(*edge) or (1,))[0] for edge in ordered]
@@ -78,7 +82,10 @@ def _call_after_call(summands: list[graph.Edge], examples: int, device: torch.de
 def source_groupings(
     summands: list[graph.Edge], outputs: Collection[graph.Edge], sources: tuple[int, ...], device: torch.device
 ) -> Iterator[Cut]:
-    """As `groupings`, for a batch of several sources. A tensor's length tells which source it holds, or all."""
+    """Like `groupings`, for a batch with groups of different sizes, such as `sources = (48, 16)`.
+
+    Those might be labelled and unlabelled examples. A tensor's length shows whether it holds one group or all.
+    """
     examples = sum(sources)
     numbers = torch.arange(examples, device=device)
     numbers_for = dict(zip(sources, numbers.split(sources), strict=True)) | {examples: numbers}
@@ -96,14 +103,15 @@ def source_groupings(
 
 
 def agrees_with(anchors: Collection[graph.Edge], owners: Mapping[graph.Edge, Owners]) -> bool:
-    """Whether some anchor has its examples along one axis.
+    """Whether `owners` puts the examples along a single axis of some anchor. True if there are no anchors.
 
-    A wrong grouping can pass the test for shared positions, but it then scatters the examples over the anchors."""
+    This rejects a wrong guess that `find_owners` accepts because it gives no position to two examples.
+    """
     return not anchors or any(edge in owners and owners[edge].axis_in(shape_of(*edge)) is not None for edge in anchors)
 
 
 def _in_order(shape: tuple[int, ...], axis: int, examples: int) -> Owners | None:
-    """Returns the regular layout with the examples on `axis`, 0 or 1, or None if `shape` does not allow it."""
+    """Gives each example an equal slice of `shape`, batch first (`axis` 0) or time first (1). None if it cannot."""
     if examples == 1:
         return Owners(1)
     if axis and shape[1:2] == (examples,):
@@ -116,33 +124,38 @@ def _in_order(shape: tuple[int, ...], axis: int, examples: int) -> Owners | None
 def by_reach(
     summands: list[graph.Edge], anchors: Mapping[graph.Edge, Owners], examples: int, device: torch.device
 ) -> dict[graph.Edge, Owners | None]:
-    """Finds the example of each summand's elements from the anchor positions that they depend on.
+    """Assigns each element of each summand to the example whose anchor elements it depends on.
 
-    For each bit of the examples' numbers, a Jacobian-vector product shows which elements depend on the examples with
+    For each bit of the example index, a Jacobian-vector product shows which elements depend on the examples with
     that bit set. A summand with an element that depends on two examples gets None. One that depends on no anchor is
     left out."""
     summands = [edge for edge in summands if graph.reaches(edge, anchors)]
     seeds = [torch.zeros(shape_of(*e), dtype=dtype_of(*e), device=device, requires_grad=True) for e in summands]
     index = [torch.zeros_like(seed, dtype=torch.long) for seed in seeds]
-    alone = [True] * len(seeds)
+    has_one_example = [True] * len(seeds)
     with attempt(), torch.enable_grad():  # the loss may have no second derivative
         roots, targets = ([GradientEdge(*edge) for edge in edges] for edges in (summands, anchors))
+        # Double backward: `pulled` is Jᵀ·seeds, so differentiating it by `seeds` gives Jacobian-vector products.
         pulled = torch.autograd.grad(roots, targets, seeds, create_graph=True, allow_unused=True)
         layouts = [owners for owners, part in zip(anchors.values(), pulled, strict=True) if part is not None]
         pulled = tuple(part for part in pulled if part is not None)
         generator = torch.Generator().manual_seed(0)
         noise = [(torch.rand(part.shape, generator=generator, device="cpu") + 1).to(part) for part in pulled]
 
-        def touched(chosen: Tensor) -> list[Tensor]:
+        def depends_on(chosen: Tensor) -> list[Tensor]:
             tangents = [owners.weighted(part, chosen) for owners, part in zip(layouts, noise, strict=True)]
             pushed = torch.autograd.grad(pulled, seeds, tangents, retain_graph=True, materialize_grads=True)
             return [part.to(working_dtype(part.dtype)).nan_to_num() != 0 for part in pushed]
 
         order = torch.arange(examples, device=device)
         for bit in range((examples - 1).bit_length()):
-            for k, (zero, one) in enumerate(zip(*(touched(order >> bit & 1 == side) for side in (0, 1)), strict=True)):
+            for k, (zero, one) in enumerate(
+                zip(*(depends_on(order >> bit & 1 == side) for side in (0, 1)), strict=True)
+            ):
                 index[k] = (index[k] + (one.long() << bit)).masked_fill(~(zero | one) | (index[k] < 0), NOBODY)
-                alone[k] = alone[k] and not (zero & one).any()
-        owners = (Owners.matching(each, examples) if ok else None for each, ok in zip(index, alone, strict=True))
+                has_one_example[k] = has_one_example[k] and not (zero & one).any()
+        owners = (
+            Owners.matching(each, examples) if ok else None for each, ok in zip(index, has_one_example, strict=True)
+        )
         return dict(zip(summands, owners, strict=True))
     return {}

@@ -12,7 +12,7 @@ NOBODY = -1  # a position that no example's loss reaches, such as padding
 
 @dataclass(frozen=True, eq=False)
 class Owners:
-    """Maps a tensor's positions to the examples of the batch.
+    """Maps a tensor's positions, such as its (batch, time) indices, to the examples of the batch.
 
     In a regular layout, the tensor reshaped to (`outer`, examples, -1) has the examples on its second axis. `outer` is
     1 if the examples come first, the sequence length if time comes first, and 2 for two concatenated views. Any other

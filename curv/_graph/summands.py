@@ -12,7 +12,9 @@ from curv._graph import graph
 from curv._torch import DDP_OUTPUT_NODE, backward_of, saved_axes, saved_by, shape_of
 
 _ADDING = graph.ORDER_PRESERVING | graph.kinds("Add", "Sub", "Rsub", "Neg", "Permute")
-_PIECEWISE_LINEAR = graph.kinds("Clamp", "ClampMin", "ClampMax", "NanToNum", "Abs", "Relu")  # clipping and flooding
+_PIECEWISE_LINEAR = graph.kinds(
+    "Clamp", "ClampMin", "ClampMax", "NanToNum", "Abs", "Relu"
+)  # as in a clipped loss, or |loss − b| + b
 _SUMS = graph.kinds("Sum", "Nansum", "Dot")
 _MEANS = graph.kinds("Mean")
 _FUSED = graph.kinds(
@@ -24,7 +26,7 @@ _FUSED_KINDS = {1: "mean", 2: "sum"}  # as those nodes record their `reduction`
 
 @dataclass(eq=False)
 class Reduction:
-    """One term of the loss, which enters it with the factor `slope`.
+    """One term of the loss. `slope` is the loss's derivative with respect to it.
 
     `kind` is `mean`, `sum` or `norm`; empty if the term is no known reduction; or `weight` for a learned factor of a
     term, whose gradient cannot be split by example."""

@@ -14,19 +14,19 @@ from torch import Tensor
 
 from curv._torch import as_real, is_sharded
 
-_PARAMETERS, _ENTRIES = 8, 16  # that are compared
+_PARAMETERS, _ENTRIES = 8, 16  # how many parameters are compared, and how many entries of each
 _TOLERANCE = 0.03  # bfloat16 rounds each sum by up to 0.4%
 
 
 class SampledEntries(NamedTuple):
-    """One rank's, by parameter name. Each list is the start of a gradient's first row."""
+    """One rank's sampled gradient entries, by parameter name. Each list is the start of a gradient's first row."""
 
     of_passes: dict[str, list[list[float]]]
     of_gradient: dict[str, list[float]]  # missing where another rank's shard has them
 
 
 def sampled(parameters: Mapping[str, Tensor]) -> list[str]:
-    """The largest, since compression spares the small ones."""
+    """Names the largest parameters, since gradient compression often leaves small ones unchanged."""
     return heapq.nlargest(_PARAMETERS, parameters, key=lambda name: parameters[name].numel())
 
 

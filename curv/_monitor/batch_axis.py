@@ -27,9 +27,10 @@ def owners_along(axis: int, shape: tuple[int, ...], examples: int) -> Owners | N
 
 
 def is_reusable(axis: int, owners: Owners, shape: tuple[int, ...], flattened: Container[int]) -> bool:
-    """Whether `axis` describes these owners, and not just by chance.
+    """Whether `axis` will also describe other batches.
 
-    Blocks may be equally long in this batch alone, unless the length of their axis is in `flattened`."""
+    A flattened axis may split evenly among the examples by chance, so its length must be in `flattened`.
+    """
     found = owners_along(axis, shape, owners.examples)
     is_regular = owners.index is None and found is not None and found.outer == owners.outer
     return is_regular and (axis != _BATCH_MAJOR or shape[0] in flattened)

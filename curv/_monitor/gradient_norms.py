@@ -14,7 +14,7 @@ from curv._rows.norms import MAX_SINGLE_SUM, chunk_norms, sq_norm
 
 
 def gradient_norms(gradients: Iterable[tuple[str, Tensor]]) -> NormSums:
-    """This rank's share of each. The plain gradients are taken together."""
+    """The squared norm of each gradient, or of this rank's shard. Ordinary tensors are batched."""
     sums = NormSums()
     groups: dict[Hashable, list[tuple[str, Tensor]]] = defaultdict(list)
     for name, gradient in gradients:

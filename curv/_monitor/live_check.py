@@ -30,7 +30,7 @@ _RESHAPING = graph.kinds("View", "UnsafeView", "ReshapeAlias")
 
 @dataclass
 class BatchLayout:
-    """The result of a check. It also holds for graphs of the same structure with other lengths."""
+    """The batch axis of each layer call. It is reused for graphs of the same structure with other sizes."""
 
     axes: list[int] = field(default_factory=list)  # of the examples, for each call
     guess: Guess = GUESSES[0]
@@ -52,7 +52,7 @@ class BatchLayout:
 
 
 class LiveGraph:
-    """The graph behind one `backward()`. `owners` and `examples` hold once it has been checked, or given a layout."""
+    """The graph of one of the user's `backward()` calls. `owners` is set by `check`, or from a cached layout."""
 
     def __init__(
         self, survey: GraphSurvey, roots: Sequence[tuple[graph.Edge, Tensor]], batches: list[MicroBatch]
@@ -102,10 +102,10 @@ class LiveGraph:
     def check(self) -> BatchLayout:
         """Try each way to count and group the examples, until each position that depends on them has one owner."""
         layout, first_count = BatchLayout(interaction="the loss is no sum of one term for each example"), self.examples
-        couplers = [node for node in self.nodes if graph.kind_of(node) in _BATCH_NORMS and _couples(node)]
+        couplers = [node for node in self.nodes if graph.kind_of(node) in _BATCH_NORMS and _mixes_examples(node)]
         outputs = {edge: Site.of_vectors(edge, self.examples) for edge in self._outputs if is_data(edge[0])}
         outputs |= {edge: Site(edge, 2) for edge in self._time_first}
-        with _uncoupled(couplers):
+        with _bypassing_batch_norms(couplers):
             for tried, (guess, cut, anchors) in enumerate(self._candidates()):
                 self.count(cut.examples)
                 is_plain = guess in GUESSES and guess[1] == "in order" and cut.examples == first_count
@@ -154,7 +154,7 @@ class LiveGraph:
         return all(not reached or (owners and owners.axis_in(shape) == 1) for (owners, reached), shape in each)
 
     def _is_data(self, key: object) -> bool:
-        """A broadcast call's input has no batch axis; if it is shared after all, it is not the examples that meet."""
+        """Whether the call or output depends on the batch. A broadcast call, such as a position embedding, does not."""
         return not isinstance(key, Call) or (not key.broadcast and is_data(self.survey.taps[key]))
 
     def _candidates(self) -> Iterator[tuple[Guess, Cut, set[graph.Edge]]]:
@@ -163,7 +163,7 @@ class LiveGraph:
             return
         lengths = {shape[0] for edge in summands if (shape := shape_of(*edge))}
         if len(self.batches) > 1:  # each call's examples are new, or else all calls have the same
-            if cut := self._one_after_the_other(summands):
+            if cut := self._cut_by_model_call(summands):
                 yield (0, "joined"), cut, set()
             counts = [min(batch.examples for batch in self.batches)]
         else:  # packed graphs and joined pairs have fewer examples than their input is long
@@ -180,7 +180,8 @@ class LiveGraph:
             for guess, cut in groupings(summands, anchors, count, self.device) if count > 1 and is_plausible else ():
                 yield guess, cut, anchors
 
-    def _one_after_the_other(self, summands: list[graph.Edge]) -> Cut | None:
+    def _cut_by_model_call(self, summands: list[graph.Edge]) -> Cut | None:
+        """Groups the summands on the guess that each call of the model has its own examples. None if that fails."""
         starts = dict(
             zip(self.batches, accumulate((batch.examples for batch in self.batches), initial=0), strict=False)
         )
@@ -222,14 +223,14 @@ def _interaction(shared: list[object]) -> str:
     return f"the examples interact after {layer}, or do not lie along the input's first axis"
 
 
-def _couples(batch_norm: graph.Node) -> bool:
-    """InstanceNorm runs the same operation on a batch of one."""
+def _mixes_examples(batch_norm: graph.Node) -> bool:
+    """Whether this batch norm mixes examples. InstanceNorm uses the same node with a batch of one, and does not."""
     return bool(saved_by(batch_norm, "training", True)) and shape_of(batch_norm)[0] > 1
 
 
 @contextmanager
-def _uncoupled(batch_norms: list[graph.Node]) -> Iterator[None]:
-    """Let the gradient pass through them unchanged, so that any other interaction shows."""
+def _bypassing_batch_norms(batch_norms: list[graph.Node]) -> Iterator[None]:
+    """Makes the batch norms' backward the identity, so that any other interaction between examples shows."""
 
     def pass_through(
         inputs: tuple[Tensor | None, ...], outputs: tuple[Tensor | None, ...]

@@ -1,4 +1,4 @@
-"""Taps and lineage for the user's own forward passes. They do nothing wherever the user's code could notice them."""
+"""Layer hooks (taps) and lineage for the user's own forward passes. They are off where they could alter results."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ def with_fast_path(model: nn.Module) -> set[nn.Module]:
 
 
 class LiveTaps(Taps):
-    """They ignore calls in a trace, a transform or a checkpoint. Without `tapping` they only name the parameters."""
+    """Taps that ignore calls in a trace, a transform or a checkpoint. With `tapping=False`, no hook is attached."""
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ class MonitorLog:
         warnings.warn(f"curv.Monitor {message}.", stacklevel=5)
 
     def explain(self, measurement: Measurement) -> None:
-        """Say, once, how a measurement falls short of all parameters and single examples."""
+        """Warns, once, that a measurement leaves out parameters or uses micro-batches instead of examples."""
         if measurement.fallback_reason:
             what = f"compares whole micro-batches, taken for {measurement.size:.3g} examples each, which is noisier"
             self.warn_once(f"{what}, because {measurement.fallback_reason}", measurement.fallback_reason)

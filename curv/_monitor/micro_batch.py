@@ -23,7 +23,7 @@ class MicroBatch:
 
     inputs: Any
     mixing: str  # the layer that mixes its examples, as BatchNorm does, if there is one
-    has_lineage: bool
+    has_lineage: bool  # whether `Lineage` marked which of its graph nodes depend on the batch
     obstacle: str  # why its graph may not be rerun, if that is known before it is built
     examples: int = 0
     tokens: Tensor | int = 0
@@ -45,12 +45,12 @@ class MicroBatch:
         return frozenset((k, len(shape)) for shape in self.shapes for k, size in enumerate(shape) if size == 1)
 
     def runs_along_first_axis(self, sequences: Tensor) -> bool:
-        """Whether a time-first layer's input has the axes of the model's, so that time would pass for the batch."""
+        """Whether a time-first layer gets the model's input axes unswapped, so that axis 0 is time, not the batch."""
         axes = sequences.shape[:2]
         return sequences.ndim == 3 and axes[0] != axes[1] and any(x.shape[:2] == axes for x in tensors_in(self.inputs))
 
     def end(self, outputs: Sequence[Tensor]) -> None:
-        """The batch axis is an input's first. Where the inputs disagree, the outputs decide, and later the graph."""
+        """Marks the outputs and counts the examples: the length of an input, preferably one as long as an output."""
         for output in outputs:
             if output.grad_fn:
                 graph.notes_on(output)[_OUTPUT, output.output_nr] = self

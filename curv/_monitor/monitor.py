@@ -352,6 +352,6 @@ class Monitor:
 
 
 def _identities(model: nn.Module) -> list[tuple[int, bool]]:
-    """What the choice of parameters depends on, and much quicker to find."""
+    """A cheap key that changes whenever the set of measured parameters may have changed."""
     tables = [_torch.own_parameters(module).values() for module in _torch.modules_in(model)]
     return [(id(value), value.requires_grad) for table in tables for value in table if value is not None]

@@ -102,15 +102,18 @@ class NoiseTracker:
                 self._keep(layer.register_forward_pre_hook(self.exit_hook(self._name_whole_parameters)))
 
     def entry_hook(self, work: Callable[..., None]) -> Callable[..., None]:
-        """A forward hook that cannot fail or be traced. `work` first gets the call's obstacle to a rerun, if any."""
+        """Wraps `work` as a hook that never raises and is not compiled.
+
+        The first argument of `work` is why extra backward passes are unsafe for this call, or an empty string.
+        """
         return _torch.untraced(partial(self._guarded, work, ""), partial(self._guarded, work, COMPILED))
 
     def exit_hook(self, work: Callable[..., None]) -> Callable[..., None]:
-        """The same without that argument."""
+        """Like `entry_hook`, but `work` gets only the hook's own arguments."""
         return _torch.untraced(guarded := partial(self._guarded, work), guarded)
 
     def listen(self, backward: _torch.BackwardCall) -> AbstractContextManager[None] | None:
-        """For `before_backward`."""
+        """The `before_backward` listener. Returns a context to run the user's backward pass in, or None."""
         return self._guarded(self._before_backward, backward) if self._taps.enabled else None
 
     def start_step(self) -> None:
@@ -206,7 +209,7 @@ class NoiseTracker:
         return self._running[0] if self._running else None
 
     def _name_whole_parameters(self, *_: Any) -> None:
-        """FSDP2 swaps them in just before this hook, and it is they that the graph holds."""
+        """Registers the unsharded parameters that FSDP2 has just swapped in, since the graph holds those."""
         for name, layer, local in self._swapped:
             if not _torch.is_sharded(whole := getattr(layer, local)):
                 self._taps.names[id(whole)], self._whole[name] = name, whole
@@ -240,7 +243,7 @@ class NoiseTracker:
         return self._measuring(survey, plan, batches)
 
     @property
-    def _is_alone(self) -> bool:
+    def _is_first_pass_on_only_rank(self) -> bool:
         """Whether the coming pass is the step's first, on the only rank."""
         return not self._totals.sizes and self._planner.ranks == 1
 
@@ -248,7 +251,7 @@ class NoiseTracker:
         """See, on this one parameter, whether `.grad` is still what the step's earlier passes left."""
         if self._is_sharded:
             return
-        gradient = self._held(name)
+        gradient = self._preconditioned_grad(name)
         if not (self._totals.sizes or self._uncounted):
             self._foreign_gradient = gradient is not None and bool(local_sq_norm(gradient))
             return
@@ -258,8 +261,8 @@ class NoiseTracker:
         elif abs(held - left) > 1e-3 * left:
             self._foreign_gradient = True
 
-    def _held(self, name: str) -> Tensor | None:
-        """`.grad`, in the optimizer's coordinates."""
+    def _preconditioned_grad(self, name: str) -> Tensor | None:
+        """The parameter's `.grad`, preconditioned if the optimizer is adaptive."""
         gradient, divisor = self.parameters[name].grad, self._divisors.get(name)
         if gradient is None or not divisor:
             return gradient
@@ -270,9 +273,9 @@ class NoiseTracker:
         """Around the user's backward pass, and so also around DDP's and FSDP's averaging of `.grad`."""
         totals, by_signs = self._totals, bool(plan.by_signs)
         absent = [name for name, value in self.parameters.items() if value.grad is None]
-        # `.grad` tells a lone pass's gradient only if it starts from nothing, and no hook then clears it.
+        # `.grad` equals a single pass's gradient only if it was None before, and no hook clears it afterwards.
         has_hooks = any(map(_torch.after_accumulation_hooks, self.parameters.values()))
-        is_grad_unusable = self._is_alone and (len(absent) < len(self.parameters) or has_hooks)
+        is_grad_unusable = self._is_first_pass_on_only_rank and (len(absent) < len(self.parameters) or has_hooks)
         needs_gradients = is_grad_unusable or bool(plan.left_out or totals.interaction)
         excess = self._scale * self._planner.ranks
         norms = PassNorms(
@@ -289,7 +292,7 @@ class NoiseTracker:
             totals.skip_reason, self._uncounted = "a backward pass failed half-way", True
             raise
         totals.by_signs &= by_signs or not plan.interaction
-        self._guarded(self._count, norms, plan, batches, {*survey.leaves, *norms.arrivals}, absent)
+        self._guarded(self._add_pass, norms, plan, batches, {*survey.leaves, *norms.arrivals}, absent)
 
     @contextmanager
     def _checking_ranks(self, survey: GraphSurvey, plan: PassPlan) -> Iterator[None]:
@@ -306,11 +309,11 @@ class NoiseTracker:
             totals.skip_reason = f"{collectives.node_name}, or a hook on it, exchanges gradients between the ranks"
 
     @torch.no_grad()
-    def _count(
+    def _add_pass(
         self, norms: PassNorms, plan: PassPlan, batches: list[MicroBatch], used: set[str], absent: list[str]
     ) -> None:
-        """`absent` had no `.grad` before the pass."""
-        totals, is_alone = self._totals, self._is_alone
+        """Adds a finished pass to the step's totals. `absent` names the parameters that had no `.grad` before it."""
+        totals, is_alone = self._totals, self._is_first_pass_on_only_rank
         norms.finish()
         totals.add_pass(batches, plan.examples, used)
         totals.of_examples.extend(norms.of_examples)
@@ -325,7 +328,11 @@ class NoiseTracker:
         if is_alone and norms.needs_gradients:
             totals.of_gradient = norms.of_pass
         else:
-            held = [(name, gradient) for name in self.parameters if (gradient := self._held(name)) is not None]
+            held = [
+                (name, gradient)
+                for name in self.parameters
+                if (gradient := self._preconditioned_grad(name)) is not None
+            ]
             totals.of_gradient = gradient_norms(held)
         if self._planner.ranks == 1:  # else another rank may have used them
             hidden = [name for name in absent if name not in used and self.parameters[name].grad is not None]

@@ -23,7 +23,9 @@ from curv._rows.precision import without_autocast
 
 
 class PassNorms:
-    """`receive` takes the taps' calls. If `takes_gradients`, the `hooks` take each parameter's gradient too.
+    """Accumulates one pass's squared norms. `receive` gets each layer's inputs and output gradients.
+
+    If `takes_gradients`, the `hooks` get each parameter's gradient too.
 
     `divisors` and `excess` are those of `PreconditionedNorms`. Verification does not change the order of the
     sums, so that a resumed run gives the same bits."""
@@ -56,13 +58,13 @@ class PassNorms:
         self._dtypes = {call.output_dtype for call in survey.taps}
         self._norms = ExampleNorms(rough=True)
         self._only_verified: set[str] = set()
-        # Those for which the examples' squares follow from their sum's, and from the signed sum's if there is one.
+        # Parameters whose per-example norms are computed from the total gradient, and the signed pass if there is one.
         self._from_sum = set(parameters if plan.examples == 1 else plan.by_signs)
         self._of_gradients: list[tuple[str, Tensor]] = []
         self._of_signed: list[tuple[str, Tensor]] = []
 
     def hooks(self) -> Iterator[tuple[Callable[..., RemovableHandle], Callable[..., None]]]:
-        """Each with the method that registers it."""
+        """Yields the (register function, hook) pairs to install for the backward pass."""
         if self.takes_gradients:
             for name, node in self._leaves.items():
                 yield node.register_prehook, partial(self._accumulate, name)
@@ -110,7 +112,7 @@ class PassNorms:
                 self._norms.add(name, rows)
 
     def _example_squares(self, name: str, squares: Tensor, signed: Tensor | None, rows: Rows | None) -> Tensor | None:
-        """For each coordinate, summed over the examples. `squares` are those of their sum."""
+        """The squared per-example gradients, summed over examples. `squares` is the squared total gradient."""
         if name not in self._from_sum:
             return None if rows is None else rows.column_sq_sums()
         of_mean = squares / self._plan.examples

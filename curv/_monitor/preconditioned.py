@@ -9,7 +9,7 @@ from torch import Tensor
 from curv._monitor.step_norms import NormSums
 from curv._optimizers import Divisor, as_rows
 
-_MOST_WAITING = 2**14  # numbers of a parameter; on a larger one the kernels' launches no longer count
+_MAX_BATCHED_NUMEL = 2**14  # parameters up to this many elements are batched, to save kernel launches
 
 
 class _Squares(NamedTuple):
@@ -20,9 +20,11 @@ class _Squares(NamedTuple):
 
 
 class PreconditionedNorms:
-    """Adds Σ squares / D to the two sums. Small parameters wait for `finish`, and go with the others of their shape.
+    """Adds Σ g² / D to `of_pass` and `of_examples`, where D is the optimizer's divisor, such as Adam's √v + ε.
 
-    The optimizer will get the gradients over `excess`: the loss scale, times the ranks that average."""
+    Small parameters are batched by shape until `finish`. `excess` is the factor by which these gradients exceed those
+    that the optimizer will see: the loss scale times the number of ranks.
+    """
 
     def __init__(
         self, divisors: Mapping[str, Divisor], excess: float, of_pass: NormSums, of_examples: NormSums
@@ -32,9 +34,9 @@ class PreconditionedNorms:
         self._waiting: dict[Hashable, list[_Squares]] = defaultdict(list)
 
     def add(self, name: str, of_gradient: Tensor, of_examples: Tensor | None) -> None:
-        """Each coordinate's square in the pass's gradient, and the sum of its squares in the examples'."""
+        """Both are elementwise: the pass's gradient squared, and the sum of the per-example gradients squared."""
         squares = _Squares(name, self._divisors[name].gathered(), of_gradient, of_examples)
-        if of_gradient.numel() > _MOST_WAITING:
+        if of_gradient.numel() > _MAX_BATCHED_NUMEL:
             self._add_up([squares])
         else:
             self._waiting[squares.divisor.kind, None if of_examples is None else of_examples.shape].append(squares)

@@ -40,7 +40,7 @@ class MonitorProbe:
         self.checked = False
 
     def check(self, names: list[str], planner: Planner) -> None:
-        """In the mode that the model trains in. What fails here can still be measured by micro-batches."""
+        """Runs the self-check in the model's current mode. On failure, the Monitor uses its other methods."""
         workload = Workload(self._model, self._loss, _literally(names), self._step, precise=False)
         with _full_precision(self._model), Capture(workload, Budget(None, workload.device)) as capture:
             self._batch = workload.batch(self._batch)
@@ -61,7 +61,7 @@ class MonitorProbe:
         with _full_precision(self._model):
             with log.failure_warns("log a report"), _evaluating(self._model):
                 run.report(step, analyze(*problem, **options))
-            # The optimizer meets the Hessian of the mode that trains. With BatchNorm, the other can be far from it.
+            # Stability depends on the Hessian in training mode. With BatchNorm, eval mode's can be very different.
             with log.failure_warns("log the sharpness and the spectral density"):
                 hessian = curvature(*problem, kind="hessian", **options)
                 run.scalars(step, {"hessian/sharpness": hessian.top_eigenvalues(1)[0]})
@@ -75,7 +75,7 @@ class MonitorProbe:
 
 
 def _rate(hessian: Operator, log: MonitorLog) -> float:
-    """`max_learning_rate`, with its warning of a young optimizer given once for the run."""
+    """`max_learning_rate`, warning only once in a run that the optimizer has taken too few steps."""
     rate, caveat = hessian._stable_rate()
     if caveat:
         log.warn_once(f"logs `hessian/max_learning_rate`, but {caveat}", "young optimizer")

@@ -1,6 +1,6 @@
-"""Which of the user's graphs may be backpropagated again, before their own backward pass.
+"""Decides whether it is safe to run extra backward passes through the user's graph.
 
-Only what is known to leave no trace is allowed: torch's own nodes, without hooks, and with memory to spare. Such a
+Only graphs without side effects are allowed: torch's own nodes, without hooks, and with memory to spare. Such a
 pass runs none of the user's code, draws no random number and writes to no tensor.
 """
 
@@ -71,7 +71,7 @@ def _foreign(node: graph.Node) -> str:
 
 
 def _bytes_needed(nodes: Iterable[graph.Node], twice: bool) -> int:
-    """Beyond what the graph holds, from the sizes of the tensors that its nodes made."""
+    """Estimates the memory for an extra pass, beyond what the graph already holds."""
     leaves, activations = 0, [0]
     for node in nodes:
         if (kind := graph.kind_of(node)) == "AccumulateGrad":

@@ -25,14 +25,14 @@ from curv._torch import BackwardCall, scaler_of
 
 _TOLERANCE = 0.03  # of the residual; the eigenvalue's own error is about its square
 _MAX_PRODUCTS = 60
-_MOST_VECTORS, _FEWEST_VECTORS = 20, 11  # of the parameters' size; Lanczos restarts to stay within them
+_MOST_VECTORS, _FEWEST_VECTORS = 20, 11  # parameter-sized Lanczos vectors; it restarts to stay within them
 _MOST_SCALE = 1024.0  # second derivatives overflow float16 before the gradients do
 _MAX_TRIES = 3  # in one step; a line search throws dozens of gradients away
 _NOT_CONVERGED = f"its search has not converged after {_MAX_PRODUCTS} Hessian products"
 
 
 class Sharpness(NamedTuple):
-    """What is not known is NaN."""
+    """One sharpness measurement. Values that are not known are NaN."""
 
     value: float
     shares: dict[str, float]  # each parameter's part of the top eigenvector's squared norm
@@ -83,7 +83,7 @@ class SharpnessListener:
         """For the sum of the step's losses. None if there was no finite one."""
         if (found := self._found) is None:
             return None
-        excess = self.passes / self._expected  # exact but for weight decay's part in the rate
+        excess = self.passes / self._expected  # corrects for the real number of passes; inexact with weight decay
         return found._replace(
             value=found.value * excess, preconditioned=found.preconditioned * excess, rate=found.rate / excess
         )
@@ -169,7 +169,7 @@ class SharpnessListener:
 
 
 class _Loss(NamedTuple):
-    """As much of an `Objective` as a Hessian product reads."""
+    """The fields of `Objective` that `HessianProduct` reads."""
 
     value: Tensor
     total: Tensor
@@ -219,7 +219,7 @@ class _WarmStarted(Matrix):
 
 
 def _top(matrix: Matrix, gradient: Tensor) -> Eigenpairs:
-    """The gradient lies largely along the sharpest directions, so a start near it saves products."""
+    """The top eigenpair, by Lanczos. It starts near the gradient, which lies mostly along the sharpest directions."""
     matrix = replace(_WarmStarted(**vars(matrix)), guide=gradient, capacity=matrix.capacity - 1)
     generator = torch.Generator("cpu").manual_seed(0)
     return lanczos(matrix, 1, largest=True, tol=_TOLERANCE, max_products=_MAX_PRODUCTS, generator=generator)

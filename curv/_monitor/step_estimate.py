@@ -75,7 +75,7 @@ def measure(ranks: Sequence[RankNorms], sharded: Mapping[str, bool]) -> Measurem
     else:
         units, size, of_units = sum(sizes), 1, [rank.of_examples for rank in ranks]
 
-    # A unit's share of the gradient, times the number of units, is the gradient of a small batch.
+    # A unit is an example or a micro-batch. Its part of the gradient, times `units`, is a small batch's gradient.
     moments = [
         (0, 0) if name in left_out else two_batch(units * sum(by_rank), large, size, units * size)
         for (name, large), *by_rank in zip(of_sum.items(), *of_units, strict=True)
@@ -88,7 +88,7 @@ def measure(ranks: Sequence[RankNorms], sharded: Mapping[str, bool]) -> Measurem
 
 
 def _of_sum(held: Sequence[float], in_shards: bool) -> float:
-    """The squared norm of the sum of the ranks' gradients, from those of what each holds of their mean."""
+    """The squared norm of the ranks' summed gradient. `held` has each rank's squared norm of the averaged `.grad`."""
     if not in_shards and max(held) - min(held) > 1e-3 * held[0]:
         raise SkippedStep(
             "the ranks hold different gradients after the last backward pass. Use DDP or FSDP2, or pass "

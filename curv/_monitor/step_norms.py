@@ -12,7 +12,7 @@ from curv._monitor.micro_batch import MicroBatch
 
 
 class RankNorms(NamedTuple):
-    """One rank's step, ready to send. The first three have a squared norm for each parameter."""
+    """One rank's totals for a step, to send to the others. The first three have a squared norm for each parameter."""
 
     of_examples: list[float]  # summed over examples
     of_passes: list[float]  # summed over backward passes
@@ -23,7 +23,7 @@ class RankNorms(NamedTuple):
     left_out: dict[str, str]  # why a parameter has no per-example norms
     in_parts: set[str]  # parameters whose gradient for one batch arrived in several pieces
     interaction: str
-    by_signs: bool  # whether `of_examples` holds in spite of the interaction
+    by_signs: bool  # whether the signed pass gave `of_examples`, which is then usable although examples interact
     has_passes: bool  # whether `of_passes` was taken
     skip_reason: str  # why the step cannot be used
     entries: SampledEntries  # for the check that the ranks average
@@ -87,7 +87,7 @@ class StepNorms:
         self.joined |= len(batches) > 1 and examples == sum(batch.examples for batch in batches)
         for batch in batches:
             seen = self.batches.setdefault(batch, set())
-            self.in_parts |= seen & names  # the products between the parts are lost
+            self.in_parts |= seen & names  # the norm of their sum would need the cross terms
             seen |= names
 
     def read(self, names: Sequence[str], scale: float, failed_rules: Mapping[str, str]) -> RankNorms:

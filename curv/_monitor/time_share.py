@@ -13,12 +13,12 @@ from curv._distributed import Ranks
 Period = int | Literal["auto"]
 
 DEFAULT_SHARE = 0.05
-PLANNED = 0.7  # of a share; the rest is for writing logs, and for errors of timing
+PLANNED = 0.7  # the fraction of the time budget that is scheduled; the rest covers logging and timing errors
 MINUTE = 60.0  # a shorter run may spend more than its share
-_PLAIN_STEPS = 3  # the fewest whose median is not the step that compiled
-_SLOWEST = 10  # a measured step that takes longer than this many plain ones also held an evaluation or a checkpoint
+_PLAIN_STEPS = 3  # unmeasured steps to time first, so that their median ignores a slow compiling step
+_SLOWEST = 10  # the most plain steps charged for a measured one; more is likely an evaluation or a checkpoint
 _SET_UP_SECONDS = 0.1
-_PARTS = {"sharpness_every": 3}  # of the share, where other kinds have one: it costs as much as dozens of those
+_PARTS = {"sharpness_every": 3}  # weights for dividing the time budget, by default 1; sharpness costs far more
 
 
 class _Clock:
@@ -57,7 +57,7 @@ class TimeAllowance:
         training_time.spent += seconds
 
     def set_share(self, share: float) -> None:
-        """From now on: what was earned at the old share stays."""
+        """Changes the share for future training time. The budget earned so far is kept."""
         self._earn()
         self.share = share
 
@@ -65,7 +65,7 @@ class TimeAllowance:
         """The seconds of training until the allowance covers another measurement that costs as much as the last."""
         self._earn()
         cost = self.spent - self._spent_at_start
-        # Unused time is not spent all at once, since neighbouring steps give the same result.
+        # Space measurements out even if there is unused budget, since neighbouring steps give the same result.
         lacking = max(self.spent + cost - self._earned, cost / 2 - (self._earned - self._earned_at_start))
         needed = self._credited + lacking / self.share
         if 0 < needed < self._advance:

@@ -1,4 +1,4 @@
-"""One `backward()` of the script: its loss, and what the nodes of its graph tell."""
+"""One `backward()` call of the script: its loss value and its autograd graph."""
 
 import inspect
 import math
@@ -17,7 +17,7 @@ _SCALING = ("MulBackward", "DivBackward", "NegBackward", "SumBackward", "MeanBac
 
 
 class WalkedGraph(NamedTuple):
-    """`parts` has the ids of the leaves of each part of the loss that shares nothing with the other parts."""
+    """A graph's nodes and leaves. `parts` groups the leaves' ids by loss terms that share no node with the others."""
 
     nodes: list[Any]
     leaves: dict[int, Tensor]
@@ -25,7 +25,7 @@ class WalkedGraph(NamedTuple):
 
 
 class RecordedBackward:
-    """It holds the graph only until `release`, which comes when `backward()` returns.
+    """One `backward()` call. It holds the graph only until `release`, which is called when `backward()` returns.
 
     Attributes:
         terms: the values of the roots, times their gradients; None if one is not a real scalar.
@@ -58,7 +58,7 @@ class RecordedBackward:
 
 
 def call_site() -> tuple[tuple[int, int], ...]:
-    """The code and the line of each frame outside curv. Micro-batches come from the same one."""
+    """The call stack outside curv, as (code id, line) pairs. The micro-batches of one loop have equal stacks."""
     frame, site = inspect.currentframe(), []
     while frame:
         if not frame.f_globals.get("__name__", "").startswith("curv."):

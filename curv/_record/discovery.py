@@ -1,4 +1,4 @@
-"""From some parameters to the model that holds them, among the objects that the script has made."""
+"""Finds the `nn.Module` that holds given parameters, by searching the script's live objects."""
 
 import gc
 from collections import Counter
@@ -106,7 +106,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _container(owned: dict[nn.Module, set[int]], held: dict[int, Tensor]) -> nn.Module:
-    """Holds the fewest modules that have the parameters between them, by their classes' names, and the loose ones."""
+    """A stand-in model that holds the modules with these parameters, named by class, and parameters of no module."""
     container, missing, names = nn.Module(), set(held), Counter[str]()
     place = {key: index for index, key in enumerate(held)}
     for module in sorted(owned, key=lambda module: (min(map(place.__getitem__, owned[module])), -_size(module))):

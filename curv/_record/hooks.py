@@ -1,6 +1,6 @@
-"""The four places at which torch tells the recorder what the script does, and the rules for reading there.
+"""Hooks into torch that report the script's training to the recorder.
 
-They are the making of an optimizer, a backward pass, an optimizer's step and a GradScaler's unscaling or step.
+They cover the creation of an optimizer, a backward pass, an optimizer's step and a GradScaler's unscaling or step.
 """
 
 import sys
@@ -56,7 +56,7 @@ class RecorderHooks:
         self._lock, self._busy = threading.RLock(), False
 
     def end(self, failure: str, variables: Iterable[object]) -> list[str]:
-        """Complete the logs, and return the notes that are in none."""
+        """Finishes the logs, and returns the notes that no log holds."""
         self._read(Recorder.end, failure, variables)
         self._is_on = False
         return self._recorder.notes

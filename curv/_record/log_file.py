@@ -22,7 +22,7 @@ def rank_and_count(settings: RunSettings) -> tuple[int, int]:
 
 
 class LogFile:
-    """Takes the first optimizer's folder in which this rank has no log yet."""
+    """One rank's log. It is created in the first optimizer folder in which this rank has no log yet."""
 
     def __init__(self, settings: RunSettings, name: str, note: Callable[[str], None]) -> None:
         rank, ranks = rank_and_count(settings)

@@ -1,4 +1,4 @@
-"""Giving each backward pass and each optimizer step of one process to the run that it belongs to."""
+"""Routes each backward pass and optimizer step of one process to the `RecordedRun` that it belongs to."""
 
 import os
 import threading
@@ -29,7 +29,7 @@ _NO_UPDATE = "saw backward passes, but no optimizer's step and no change of the 
 
 
 class Recorder:
-    """There is a run for each optimizer, and for each model that gets gradients without one."""
+    """Keeps one `RecordedRun` for each optimizer, and one for each model that gets gradients without an optimizer."""
 
     def __init__(self, settings: RunSettings) -> None:
         self._settings, self.transfers = settings, Transfers()
@@ -60,7 +60,7 @@ class Recorder:
     # Optimizers
 
     def add_optimizer(self, optimizer: Optimizer, forget: Callable[[Any], None] | None = None) -> None:
-        """It gets its run at the next event, since it may not have its parameters yet."""
+        """Registers an optimizer. Its run starts at the next backward pass or step: it may have no parameters yet."""
         if (known := self._optimizers.get(id(optimizer))) is None or known[0]() is not optimizer:
             self._optimizers[id(optimizer)] = weakref.ref(optimizer, forget), None
             self._has_new_optimizers = True
@@ -94,7 +94,7 @@ class Recorder:
 
     def note_scale(self, scaler: Any, optimizer: Any) -> RecordedStep | None:
         """Give the step of this optimizer, or of the one that it wraps, the GradScaler's factor."""
-        if (scale := _torch.current_scale(scaler)) is None or not (run := self._run_behind(optimizer)):
+        if (scale := _torch.current_scale(scaler)) is None or not (run := self._run_of_wrapped(optimizer)):
             return None
         if run.step.scaler is None:
             run.step.scaler, run.step.scaler_scale = weakref.ref(scaler), self.transfers.number(scale)
@@ -102,12 +102,12 @@ class Recorder:
 
     def after_scaled_step(self, optimizer: Any, step: RecordedStep) -> None:
         """A step that the GradScaler skips still counts, as it does for the script and for a fused optimizer."""
-        run = self._run_behind(optimizer)
+        run = self._run_of_wrapped(optimizer)
         if run and run.step is step and step.passes and (inner := run.trained.optimizers()):
             self.before_step(inner[0])
             self.after_step(inner[0])
 
-    def _run_behind(self, optimizer: Any) -> RecordedRun | None:
+    def _run_of_wrapped(self, optimizer: Any) -> RecordedRun | None:
         if id(optimizer) in self._optimizers:
             return self._run_for_step(optimizer, False, is_over=False)
         first = next((value for group in optimizer.param_groups for value in group["params"]), None)
@@ -142,7 +142,7 @@ class Recorder:
         run.trained.is_direct = False
 
     def _source_of_gradients(self, run: RecordedRun, is_over: bool) -> RecordedRun | None:
-        """The model whose gradients the script copies to an optimizer that no backward pass reaches."""
+        """For an optimizer of master weights, which no backward pass reaches: the run of the model that they copy."""
         own = run.trained.parameters()
         if not (is_over or any(value.grad is not None for value in own)):  # its closure may still reach it
             return None
@@ -220,15 +220,16 @@ class Recorder:
 
     def after_backward(self, backward: RecordedBackward) -> None:
         try:
-            self._give_out(backward)
+            self._assign_to_runs(backward)
         finally:
             self.after_failed_backward(backward)
 
     def _runs_of(self, backward: RecordedBackward) -> list[RecordedRun]:
-        """Those whose gradients only this pass can change. Other threads change theirs at any time."""
+        """The runs to check for this pass. With several threads, only those that this pass's thread trains."""
         return [run for run in self._runs if run.thread == backward.thread] if self._is_threaded else self._runs
 
-    def _give_out(self, backward: RecordedBackward) -> None:
+    def _assign_to_runs(self, backward: RecordedBackward) -> None:
+        """Adds a finished backward pass to each run whose parameters it gave gradients to."""
         runs = self._runs_of(backward)
         reached = {run: slots for run in runs if (slots := run.reached()) or run.step.is_in_backward}
         if not reached or (self._is_threaded and any(run.thread is None for run in self._runs)):
@@ -269,7 +270,7 @@ class Recorder:
         return earlier
 
     def _separate_losses(self, backward: RecordedBackward, runs: list[RecordedRun]) -> set[int]:
-        """The ids of the runs for which this loss includes a part that is only another run's."""
+        """The ids of the runs for which this loss includes a term that trains only other runs."""
         key = tuple(map(id, runs))
         if key not in self._separate or any(run.wants_detail for run in runs):
             held = {id(run): set(map(id, run.trained.parameters())) for run in runs}
@@ -293,7 +294,7 @@ class Recorder:
             self._note(_NO_UPDATE)
 
     def give_up(self, error: Exception) -> None:
-        """Says so at once too, since the run may have days to go."""
+        """Stops recording after an error. It prints the reason at once, since the verdict may be days away."""
         self._note(note := f"stopped recording: {type(error).__name__}: {error}")
         with suppress(OSError):
             os.write(2, os.fsencode(f"curv {note.splitlines()[0]}. The script goes on.\n"))

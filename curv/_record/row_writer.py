@@ -1,4 +1,4 @@
-"""From a run's steps to the lines of its log, as their values arrive from the device."""
+"""Writes a run's steps to its log, as their values arrive from the device."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from curv._record.transfers import Transfers
 
 
 class RowWriter:
-    """The file is made with the first row."""
+    """Queues each row until its values are on the host. The file is created with the first row."""
 
     def __init__(self, settings: RunSettings, trained: Trained, transfers: Transfers) -> None:
         self._settings, self._trained, self._transfers = settings, trained, transfers

@@ -1,7 +1,9 @@
-"""One optimizer's run: from its backward passes and updates to steps.
+"""Groups one optimizer's backward passes and weight updates into training steps, and logs each step.
 
-An optimizer's `step()` announces most steps. One that is written by hand, or compiled, shows at the next backward
-pass, because the weights have changed.
+A step usually ends with a call of `optimizer.step()`. A hand-written or compiled update makes no call that can be
+hooked. Its step is inferred at the next backward pass, from the changed weights and cleared gradients.
+
+Every step logs its loss and rates. On a *detailed* step the readers also log per-layer statistics, the `figures`.
 """
 
 import math
@@ -23,23 +25,27 @@ from curv._record.tensors import have_nan
 from curv._record.trained import Trained
 from curv._record.transfers import Number, Transfers
 
-# Changes of the weights without a step() that are taken for trial weights, such as SAM's ascent. More are steps.
-_MOST_CANDIDATES = 8
-_MOST_PASSES = 1 << 14  # of one step; an optimizer that has stopped would else collect them for ever
-_LEAST_SCALE = 64  # a smaller factor may be part of the loss, whose gradients were then only clipped
-_IDLE = 4  # times in a row that its passes led to no step of its own, after which it is not read in detail
+# Up to this many weight changes without a step() count as temporary, like SAM's ascent. With more, all are steps.
+_MAX_POSSIBLE_STEPS = 8
+_MOST_PASSES = 1 << 14  # in one step; bounds the memory if the optimizer never steps again
+_LEAST_SCALE = 64  # the smallest loss scale; a smaller factor may be part of the loss
+_MAX_UNUSED_PASSES = 4  # passes dropped without a step of this run, after which detailed logging pauses
 
 
-class _Candidate(NamedTuple):
-    """Passes after which the weights seem to have changed, with no call of an optimizer so far."""
+class _PossibleStep(NamedTuple):
+    """Backward passes that seem to have been followed by a weight update, though `step()` was not called."""
 
     step: RecordedStep
     figures: list[Tags]
-    weights_norm: Number  # of the sample parameters afterwards, where nothing else has shown a change
+    weights_norm: Number  # of the sample parameters afterwards, to detect the update later; 0 if it was seen already
 
 
 class RecordedRun:
-    """`step` is the one under way, `steps` counts those before it, and `thread` is the one that trains the run."""
+    """Tracks the training of one optimizer, or of one model that is updated without an optimizer.
+
+    `step` is the current step, `steps` the number of finished ones, and `thread` the id of the training thread.
+    `was_called` says that `optimizer.step()` has run, and `was_reached` that a backward pass gave the run gradients.
+    """
 
     def __init__(self, trained: Trained, settings: RunSettings, transfers: Transfers) -> None:
         self.trained, self._transfers = trained, transfers
@@ -49,23 +55,21 @@ class RecordedRun:
         self.was_called = self.was_reached = self.is_ended = self.shares_parameters = False
         self.readers = Readers(ReaderContext(trained, transfers, settings, self.rows.add_now, self.rows.note))
         self._schedule, self._sample = DetailSchedule(len(trained.slots)), SampleParameters(transfers)
-        self.wants_detail = True  # for the step under way
-        self._last = RecordedStep()  # the last counted one
+        self.wants_detail = True  # whether the current step is a detailed one
+        self._last = RecordedStep()  # the last finished step
         self._updating: RecordedStep | None = None  # counted, but further calls of step() may belong to it
-        self._candidates: list[_Candidate] = []
-        self._sites: set[object] = set()  # of the `backward()` calls that were followed by an update
-        self._late_steps: deque[RecordedStep] = deque()  # whose losses the schedule has yet to get
-        self._watched: list[Slot] = []
+        self._possible_steps: list[_PossibleStep] = []
+        self._sites: set[object] = set()  # call stacks of the `backward()` calls that an update followed
+        self._late_steps: deque[RecordedStep] = deque()  # their losses may still be on the accelerator
+        self._watched: list[Slot] = []  # the parameters whose `.grad` is compared before and after a pass
         self._stamps: list[Stamp] = []
-        self._touched: dict[
-            Slot, Stamp
-        ] = {}  # the sample parameters that the step's passes reached, as the last left them
+        self._sample_stamps: dict[Slot, Stamp] = {}  # of the sample parameters' gradients, after the last pass
         self._weights: list[object] = []
-        self._by_value = True
-        self._carried: Number = 1.0
-        self._idle = 0
-        self._has_foreign_gradients = False  # from another optimizer's loss, which it clears
-        self._is_inferred = False
+        self._compare_values = True  # whether weights are compared by value, and not only by version counter
+        self._prior_gradient: Number = 1.0  # zero if `.grad` was cleared before the current pass
+        self._unused_passes = 0
+        self._has_foreign_gradients = False  # whether another optimizer's loss leaves gradients here
+        self._infers_steps = False  # whether steps are being inferred, without calls of `step()`
 
     @property
     def is_updating(self) -> bool:
@@ -74,28 +78,31 @@ class RecordedRun:
     # Backward passes
 
     def before_backward(self) -> None:
-        """Any backward pass: whether it reaches this run shows only afterwards."""
+        """Called before every backward pass, since it is not yet known which runs the pass gives gradients to."""
         if self._updating:
             self._finish_update()
         if self.wants_detail or not self._last.is_called or self._last.hides_groups:
             self._follow_groups()
         if self.step.passes and not self.step.is_closed:
-            self._review_passes()
-            self._plan()
+            self._classify_passes()
+            self._update_wants_detail()
         sample, is_due = self._sample, self.wants_detail
         if not self.step.passes:
-            self._carried = sample.gradient_size(sample.slots) if is_due else 0.0
-        # A step without a pass may have had one that missed the sample parameters.
-        self._watched = self.trained.slots if is_due or not (self._last.passes or self._idle) else sample.slots
+            self._prior_gradient = sample.gradient_size(sample.slots) if is_due else 0.0
+        # If the last step showed no pass, the pass may have missed the sample parameters, so check all parameters.
+        self._watched = self.trained.slots if is_due or not (self._last.passes or self._unused_passes) else sample.slots
         self._stamps = list(map(gradient_stamp, self._watched))
 
     def reached(self) -> dict[Slot, Stamp]:
-        """Those of the parameters that were looked at before the pass to which it has given a gradient."""
+        """Returns the checked parameters whose `.grad` the pass has changed, each with its new stamp."""
         pairs, self._watched = zip(self._watched, self._stamps, strict=False), []
         return {slot: stamp for slot, before in pairs if (stamp := gradient_stamp(slot)) and stamp != before}
 
     def add_pass(self, backward: RecordedBackward, reached: dict[Slot, Stamp], is_own: bool = True) -> None:
-        """With no `reached` parameters, the pass has left no gradients to read."""
+        """Adds a finished backward pass to the current step. `reached` is empty if it left no gradients to read.
+
+        `is_own` is False if the loss also includes the loss of an unrelated model.
+        """
         step, self.was_reached = self.step, True
         if not self.was_called:
             self.thread = backward.thread
@@ -105,22 +112,23 @@ class RecordedRun:
         if len(step.passes) >= _MOST_PASSES:
             self._discard()
             step = self.step
-        step.passes.append(StepPass(backward, self._carried, is_own))
-        step.least_loss_scale, self._carried = self._last.least_loss_scale, 1.0
+        step.passes.append(StepPass(backward, self._prior_gradient, is_own))
+        step.least_loss_scale, self._prior_gradient = self._last.least_loss_scale, 1.0
         if step.is_in_backward:
             self.after_step(is_pass_over=True)
         elif reached:
             self._read_pass(step, reached)
 
     def _read_pass(self, step: RecordedStep, reached: dict[Slot, Stamp]) -> None:
+        """Saves what is needed to detect an update after this pass, and runs the readers on a detailed step."""
         last = self._last
-        self._touched.update(self._sample.among(reached))
-        # Comparing values is slow, so a loop of plain steps has that on detailed steps only.
-        self._by_value = self.wants_detail or last.has_other_passes or not last.is_called
-        self._weights = self._sample.weights(self._by_value)
+        self._sample_stamps.update(self._sample.among(reached))
+        # Comparing values is slow, so an ordinary backward-then-step loop does it only on detailed steps.
+        self._compare_values = self.wants_detail or last.has_other_passes or not last.is_called
+        self._weights = self._sample.weights(self._compare_values)
         may_be_last = len(step.passes) >= len(last.passes)
-        if may_be_last and not (last.scaler or last.has_other_passes):  # else the optimizer's call tells
-            self._look_for_jump(step)
+        if may_be_last and not (last.scaler or last.has_other_passes):  # else `before_step` checks
+            self._check_loss_jump(step)
         if not (last.is_called and self.trained.is_direct) or last.hides_groups:
             step.rates = self._rates()
         if self.wants_detail:
@@ -130,22 +138,27 @@ class RecordedRun:
                 self.readers.tell("before_update", step, None)
         if not last.is_called:
             step.site = call_site()
-        if self._is_inferred and may_be_last and self._was_step(is_moved=False, is_cleared=True):
-            step.written_passes = len(step.passes)  # now, since a kill may come before the next pass
+        if self._infers_steps and may_be_last and self._was_step(is_moved=False, is_cleared=True):
+            step.written_passes = len(step.passes)  # log now: the process may be killed before the next pass
             self.rows.add(self.steps, step, [])
 
-    def _review_passes(self) -> None:
-        """Decide what the passes so far were for, from what the script has done since the last."""
-        step, touched, backward = self.step, self._touched, self.step.passes[-1].backward
-        self._carried = carried = self._sample.gradient_size(list(touched)) if touched else 1.0
-        is_changed = any(gradient_stamp(slot) != stamp for slot, stamp in touched.items())
-        is_cleared = carried == 0 if isinstance(carried, float) else is_changed  # a device's answer comes too late
-        is_moved = bool(touched) and not self.trained.is_sharded
-        is_moved = is_moved and self._sample.weights(self._by_value) != self._weights
+    def _classify_passes(self) -> None:
+        """Keeps, discards or ends the current step's passes, by how the gradients and weights changed since the last.
+
+        Untouched gradients mean accumulation. Changed weights mean an update, unless another optimizer has stepped on
+        the pass. Cleared gradients without an update mean that the passes were thrown away.
+        """
+        step, stamps, backward = self.step, self._sample_stamps, self.step.passes[-1].backward
+        self._prior_gradient = prior = self._sample.gradient_size(list(stamps)) if stamps else 1.0
+        is_changed = any(gradient_stamp(slot) != stamp for slot, stamp in stamps.items())
+        is_cleared = prior == 0 if isinstance(prior, float) else is_changed  # a value on an accelerator is late
+        is_moved = bool(stamps) and not self.trained.is_sharded
+        is_moved = is_moved and self._sample.weights(self._compare_values) != self._weights
         if backward.is_used and not step.is_called:
-            if is_moved or carried == 0:
+            if is_moved or prior == 0:
                 self._discard()
-                self._candidates, self._idle, self._has_foreign_gradients = [], self._idle + 1, True
+                self._possible_steps, self._has_foreign_gradients = [], True
+                self._unused_passes += 1
         elif self._was_step(is_moved, is_cleared):
             if step.is_called:
                 step.is_closed = step.has_other_passes = True
@@ -154,47 +167,49 @@ class RecordedRun:
         else:
             step.is_plain_sum &= not is_changed
             step.is_recombined |= is_cleared and backward.keeps_graph and backward.runs == 1
-            if carried == 0:
+            if prior == 0:
                 self._discard()
-                self._idle += not self.trained.optimizer_name
+                self._unused_passes += not self.trained.optimizer_name
 
     def _was_step(self, is_moved: bool, is_cleared: bool) -> bool:
         """Whether the script seems to have updated the weights on the passes so far."""
         has_optimizer = bool(self.trained.optimizer_name)
-        if is_moved:  # between the passes of an optimizer's step, `Embedding(max_norm=)` changes weights too
+        if is_moved:  # `Embedding(max_norm=)` also changes weights, so with an optimizer require cleared gradients
             return is_cleared or not has_optimizer
-        # An update may be too small to see. On an accelerator, one through `.data` shows only later.
+        # No change was seen, but the update may be tiny, or made through `.data` on an accelerator. Assume one if this
+        # call stack was followed by updates before, or if there is no optimizer and the weights are on an accelerator.
         is_expected = (
-            self.step.site in self._sites if self._is_inferred else not has_optimizer and self._transfers.delay
+            self.step.site in self._sites if self._infers_steps else not has_optimizer and self._transfers.delay
         )
         return bool(is_cleared and is_expected and self.step.passes[-1].backward.runs == 1)
 
     def _discard(self) -> None:
         step = self.step
-        step.passes, step.is_plain_sum, step.has_other_passes, self._touched = [], True, True, {}
+        step.passes, step.is_plain_sum, step.has_other_passes, self._sample_stamps = [], True, True, {}
         step.examined_passes = step.written_passes = 0
 
     def _infer_step(self, is_moved: bool) -> None:
-        step, self.step, self._touched = self.step, RecordedStep(), {}
-        candidates = self._candidates
-        if not (self._is_inferred or self.trained.parameters()):  # the script has dropped the model
+        """Ends the current step without a call of `step()`. It is logged once the updates are known to be real."""
+        step, self.step, self._sample_stamps = self.step, RecordedStep(), {}
+        possible = self._possible_steps
+        if not (self._infers_steps or self.trained.parameters()):  # the script has dropped the model
             return
-        candidates.append(_Candidate(step, self._figures(step), 0.0 if is_moved else self._sample.weights_norm()))
-        if self._is_inferred or (len(candidates) > _MOST_CANDIDATES if self.trained.optimizer_name else is_moved):
-            self._count_candidates()
-        elif not self.trained.optimizer_name and len(candidates) > self._transfers.delay + 1:
-            if _differ(candidates[0], candidates[1]):
-                self._count_candidates()
+        possible.append(_PossibleStep(step, self._figures(step), 0.0 if is_moved else self._sample.weights_norm()))
+        if self._infers_steps or (len(possible) > _MAX_POSSIBLE_STEPS if self.trained.optimizer_name else is_moved):
+            self._log_possible_steps()
+        elif not self.trained.optimizer_name and len(possible) > self._transfers.delay + 1:
+            if _weights_differ(possible[0], possible[1]):
+                self._log_possible_steps()
             else:
-                del candidates[0]
-                self._idle += 1
+                del possible[0]
+                self._unused_passes += 1
 
-    def _count_candidates(self) -> None:
-        candidates, self._candidates, self._is_inferred = self._candidates, [], True
-        self._idle = 0
-        for step, figures, _ in candidates:
+    def _log_possible_steps(self) -> None:
+        possible, self._possible_steps, self._infers_steps = self._possible_steps, [], True
+        self._unused_passes = 0
+        for step, figures, _ in possible:
             self._sites.add(step.site)
-            self._count(step, figures)
+            self._log_step(step, figures)
 
     # Calls of an optimizer
 
@@ -210,10 +225,10 @@ class RecordedRun:
         step.is_called, step.is_in_backward = True, in_backward
         if step.passes and step.passes[-1].backward.factor != 1 and not (step.least_loss_scale or step.scaler):
             step.least_loss_scale = self._least_loss_scale()
-        if self._idle:
-            self._idle = 0
-            self._plan()
-        self._look_for_jump(self._candidates[0].step if self._candidates else step)
+        if self._unused_passes:
+            self._unused_passes = 0
+            self._update_wants_detail()
+        self._check_loss_jump(self._possible_steps[0].step if self._possible_steps else step)
         if self.wants_detail:
             step.is_detailed = True
             self.readers.tell("before_update", step, optimizer)
@@ -224,20 +239,19 @@ class RecordedRun:
             return
         for each in step.passes:
             each.backward.is_used = True
-        if (
-            self._candidates and self.trained.is_direct
-        ):  # the step's loss is the one at the weights that it started from
-            step.passes, step.has_other_passes = self._candidates[0].step.passes, True
-        step.is_called, self.was_called, self._is_inferred = True, True, False
-        self.step, self._touched, self._candidates = RecordedStep(), {}, []
+        if self._possible_steps and self.trained.is_direct:
+            # As in SAM: log the loss at the weights from before the temporary change.
+            step.passes, step.has_other_passes = self._possible_steps[0].step.passes, True
+        step.is_called, self.was_called, self._infers_steps = True, True, False
+        self.step, self._sample_stamps, self._possible_steps = RecordedStep(), {}, []
         if step.is_in_backward or not step.passes or (self.trained.is_direct and not step.hides_groups):
-            self._count(step, self._figures(step))
+            self._log_step(step, self._figures(step))
         else:  # the script copies master weights back, or steps the next group, after this call
             self._updating = step
-            self._count(step, [])
+            self._log_step(step, [])
 
     def alternates_with(self, other: "RecordedRun") -> bool:
-        """Whether `other` has stepped on a loss of its own since this run's last step. Asked before the next."""
+        """Whether `other` last stepped on a different loss than this run, as in a GAN. Call it before `after_step`."""
         own = [each.backward for step in (self._last, self.step) for each in step.passes[-1:]]
         return bool(self.steps and other._last.passes) and other._last.passes[-1].backward not in own
 
@@ -250,14 +264,16 @@ class RecordedRun:
             self.rows.add(self.steps - 1, None, figures)
 
     def _least_loss_scale(self) -> int:
-        """From what size on a factor on the loss is a loss scale; 0 if the script does not undo it in the gradients."""
+        """The smallest factor on the loss that counts as a loss scale; 0 if the script never unscales gradients."""
         if not self.trained.is_direct:
             return 0 if self.step.is_in_backward else 2
-        return _LEAST_SCALE * any(gradient_stamp(slot) not in (stamp, None) for slot, stamp in self._touched.items())
+        return _LEAST_SCALE * any(
+            gradient_stamp(slot) not in (stamp, None) for slot, stamp in self._sample_stamps.items()
+        )
 
     def _follow_groups(self) -> None:
         if self.trained.follow_groups():
-            self._sample.slots, self._touched = [], {}
+            self._sample.slots, self._sample_stamps = [], {}
 
     def _rates(self) -> list[Number | None]:
         rates: list[Any] = []
@@ -269,21 +285,24 @@ class RecordedRun:
 
     # Counting and writing
 
-    def _look_for_jump(self, step: RecordedStep) -> None:
-        """A jump of the loss has its own step read in detail: one update later, every layer may be NaN."""
+    def _check_loss_jump(self, step: RecordedStep) -> None:
+        """If the loss has jumped, makes this very step a detailed one: after its update every layer may be NaN."""
         if not self._transfers.delay and step.examined_passes != len(step.passes):
             step.examined_passes = len(step.passes)
             if (loss := step.loss) is not None and self._schedule.consider(self.steps, loss):
-                self._plan()
+                self._update_wants_detail()
 
-    def _plan(self) -> None:
-        candidates = 0 if self._last.has_other_passes else len(self._candidates)  # which may yet be counted as steps
+    def _update_wants_detail(self) -> None:
+        """Decides whether the current step is a detailed one."""
+        # Possible steps may still be logged, which would raise the current step's number.
+        possible = 0 if self._last.has_other_passes else len(self._possible_steps)
         is_due = self._schedule.is_detailed(self.steps) or (
-            candidates > 0 and self._schedule.is_detailed(self.steps + candidates)
+            possible > 0 and self._schedule.is_detailed(self.steps + possible)
         )
-        self.wants_detail = is_due and self._idle < _IDLE
+        self.wants_detail = is_due and self._unused_passes < _MAX_UNUSED_PASSES
 
-    def _count(self, step: RecordedStep, figures: list[Tags]) -> None:
+    def _log_step(self, step: RecordedStep, figures: list[Tags]) -> None:
+        """Logs a finished step, and advances the step count and the schedule of detailed steps."""
         number, self._last = self.steps, step
         self.steps += 1
         self._schedule.advance(number)
@@ -295,7 +314,7 @@ class RecordedRun:
                 if not late.examined_passes:
                     self._schedule.consider(number, loss)
                 self._schedule.add(loss)
-        self._plan()
+        self._update_wants_detail()
         self.readers.tell("after_step", step, number)
 
     def _figures(self, step: RecordedStep) -> list[Tags]:
@@ -304,33 +323,33 @@ class RecordedRun:
     # The end
 
     def end(self, failure: str, refused: RecordedBackward | None, is_complete: bool) -> None:
-        """`refused` is a loss that is not finite, at which the script has stopped before `backward()`."""
+        """Finishes the log. `refused` holds a NaN or infinite loss at which the script stopped before `backward()`."""
         if not self.is_ended:
             self._finish_update()
-            self._count_last_steps()
-            self._add_untaken(refused)
+            self._log_last_steps()
+            self._log_non_finite_end(refused)
             self.readers.close()
         if failure or not (self.is_ended and is_complete):
             self.rows.end(self.steps, failure, is_complete)
         self.is_ended = True
 
-    def _count_last_steps(self) -> None:
+    def _log_last_steps(self) -> None:
         if self.step.passes and self.step.passes[-1].backward.is_used:
-            self.step, self._candidates = RecordedStep(), []
+            self.step, self._possible_steps = RecordedStep(), []
         if self.step.passes and not self.step.is_called and self.trained.parameters():
-            self._review_passes()
-        candidates = self._candidates
+            self._classify_passes()
+        possible = self._possible_steps
         if (
-            candidates
+            possible
             and not self.was_called
-            and (self.trained.optimizer_name or _differ(candidates[0], candidates[-1]))
+            and (self.trained.optimizer_name or _weights_differ(possible[0], possible[-1]))
         ):
-            self._count_candidates()
-        if self.step.passes and self._is_inferred and self._was_step(is_moved=False, is_cleared=True):
+            self._log_possible_steps()
+        if self.step.passes and self._infers_steps and self._was_step(is_moved=False, is_cleared=True):
             self._infer_step(is_moved=True)
 
-    def _add_untaken(self, refused: RecordedBackward | None) -> None:
-        """Log one step more if its loss is not finite, or the weights that it would have started from are NaN."""
+    def _log_non_finite_end(self, refused: RecordedBackward | None) -> None:
+        """Logs a final step that had no update, if its loss is not finite or the last update left NaN weights."""
         step = self.step
         if refused:
             step.passes, step.is_recombined = [StepPass(refused, 0.0, True)], False
@@ -341,7 +360,7 @@ class RecordedRun:
             self.rows.add(self.steps, step if has_bad_loss else None, self._figures(step))
 
 
-def _differ(first: _Candidate, second: _Candidate) -> bool:
+def _weights_differ(first: _PossibleStep, second: _PossibleStep) -> bool:
     return float(first.weights_norm) != float(second.weights_norm)
 
 

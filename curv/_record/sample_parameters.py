@@ -1,4 +1,4 @@
-"""Telling from a few parameters what has happened to a model's gradients and weights.
+"""Detects changes of a model's gradients and weights from a few sample parameters.
 
 Walking the graph of each backward pass, or looking at every parameter, would cost more than all other reading.
 """
@@ -33,7 +33,7 @@ class SampleParameters:
         self.slots: list[Slot] = []
 
     def among(self, reached: dict[Slot, Stamp]) -> dict[Slot, Stamp]:
-        """The sample parameters among these. If there is none, the last one and the smallest other one are added."""
+        """Returns the sample parameters in `reached`. If there are none, adds its last and its smallest other one."""
         if known := {slot: reached[slot] for slot in self.slots if slot in reached}:
             return known
         sizes = {slot: size for slot in reached if (value := slot()) is not None and (size := shard(value).numel())}
@@ -53,7 +53,7 @@ class SampleParameters:
         return self._transfers.number(norms(values).sum()) if values else 0.0
 
     def weights(self, by_value: bool) -> list[object]:
-        """Something that changes with the weights. A change through `.data` shows only `by_value`, on the CPU."""
+        """A fingerprint of the weights. It sees a change through `.data` only with `by_value`, and on the CPU."""
         values = _present(self.slots)
         marks: list[object] = list(map(version_of, values))
         if by_value:  # as text, in which NaN equals NaN

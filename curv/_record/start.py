@@ -31,7 +31,7 @@ class Recording:
             os.register_at_fork(after_in_child=self._start_anew)
 
     def end(self, variables: Iterable[object] = ()) -> list[str]:
-        """Complete the logs, and return the notes that are in none. `variables` are the script's last ones."""
+        """Finishes the logs, and returns the notes that no log holds. `variables` are the script's at its exit."""
         return self._notes + (self._hooks.end(self.failure, variables) if self._hooks else [])
 
     def _install(self) -> None:
@@ -39,7 +39,7 @@ class Recording:
             from curv._record.hooks import RecorderHooks
 
             self._hooks = RecorderHooks(self._settings)
-        except Exception as error:  # it would pass for a failure of the script's `import torch`
+        except Exception as error:  # else it would look like a failure of the script's `import torch`
             if from_signal_handler(error):
                 raise
             self._notes.append(f"could not start: {type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""One training step, as far as it has been seen."""
+"""What has been recorded of one training step."""
 
 import math
 from collections.abc import Callable
@@ -14,28 +14,28 @@ class StepPass(NamedTuple):
     """A backward pass that gave gradients to a run's parameters."""
 
     backward: RecordedBackward
-    carried: Number  # zero if it started from cleared gradients
+    carried: Number  # zero if `.grad` was cleared before this pass, nonzero if the pass accumulated
     is_own: bool  # False if its loss is a sum with that of an unrelated model
 
 
 class RecordedStep:
-    """Values from an accelerator arrive late, so `loss` and `scale` would wait for it before the step is written."""
+    """One step's backward passes and rates. Reading `loss` or `scale` too early synchronises the accelerator."""
 
     scaler: Callable[[], Any] | None = None  # a weak reference to the GradScaler
     scaler_scale: Number | None = None
-    least_loss_scale = 0  # if not 0, a power of two from this size on that multiplies the loss is a loss scale
-    site: object = None  # the lines that called `backward()`, where no optimizer announces the steps
+    least_loss_scale = 0  # a power-of-two factor on the loss of at least this is a loss scale; 0 disables that
+    site: object = None  # the call stack of `backward()`, for steps without a call of `step()`
     is_recombined = False  # whether it cleared the gradients of a graph that it kept, as gradient surgery does
-    is_detailed = False
-    is_called = False  # whether an optimizer's step() has announced it
+    is_detailed = False  # whether per-layer statistics are logged for it
+    is_called = False  # whether `optimizer.step()` was called for it
     is_in_backward = False  # whether that call came during the backward pass
     is_closed = False  # whether further passes are at trial weights, as in a line search, and no part of the loss
     has_other_passes = False  # whether it had such passes, or ones whose gradients were cleared
     is_plain_sum = True  # whether the script has left the gradients alone between the passes
-    hides_groups = False  # whether that call was for some of the optimizer's groups only
+    hides_groups = False  # whether `step()` ran with only some of the optimizer's parameter groups
     is_taken = True  # False for a last loss that no update followed
-    written_passes = examined_passes = 0  # how many it had when its loss was logged, and shown to the schedule
-    optimizers = 1  # in the process, at the time
+    written_passes = examined_passes = 0  # `len(passes)` when the loss was last logged, and last checked for a jump
+    optimizers = 1  # the number of runs in the process at this step
 
     def __init__(self) -> None:
         self.passes: list[StepPass] = []
@@ -43,7 +43,7 @@ class RecordedStep:
 
     @property
     def scale(self) -> float:
-        """By how much the losses and gradients are too large. NaN once overflows have halved it to nearly nothing."""
+        """The loss scale, or 1 without one. NaN once overflows have reduced it to nearly zero."""
         if self.scaler_scale is not None:
             return scale if (scale := float(self.scaler_scale)) > _SMALLEST_SCALE else math.nan
         factor = float(self.passes[-1].backward.factor) if self.least_loss_scale and self.passes else 0.0

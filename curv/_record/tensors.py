@@ -33,7 +33,7 @@ def sample(tensor: Tensor, most: int) -> Tensor:
 
 
 def have_nan(tensors: Sequence[Tensor]) -> bool:
-    """It waits for the device."""
+    """Whether any of the tensors has a NaN. This synchronises the device."""
     return bool(tensors) and bool(norms([real_values(tensor) for tensor in tensors]).isnan().any())
 
 

@@ -26,7 +26,7 @@ class Description(NamedTuple):
 
 
 class Trained:
-    """It keeps none of the script's objects alive.
+    """A run's parameters and optimizers, held by weak references.
 
     Attributes:
         slots: the parameters that backward passes give gradients to.
@@ -79,7 +79,7 @@ class Trained:
         return len(self._sizes) == 1 and len(optimizer.param_groups) < len(self._sizes[0])
 
     def follow_groups(self) -> bool:
-        """Follow `add_param_group` and its kin. Returns whether the slots have changed."""
+        """Updates `slots` after a change such as `add_param_group`. Returns whether they changed."""
         optimizer = self._optimizers[0]() if self.is_direct else None
         if optimizer is None or (sizes := group_sizes(optimizer)) == self._sizes[0]:
             return False

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_DELAY = 4  # steps; by then the device has long finished, or else it has three more steps to work on
+_DELAY = 4  # steps before a value is read; the device has then finished, or still has three steps queued
 _DELAY_WITHOUT_EVENTS = 32  # such a device cannot say that a copy is done, so many steps share one wait
 _MOST_UNREAD = 1 << 13
 
 
 class Late:
-    """Numbers on their way to the host. Reading them before they have arrived waits for them."""
+    """Numbers that are being copied to the host. Reading them blocks until the copy is done."""
 
     def __init__(self, transfers: "Transfers", tensor: Tensor, event: Any) -> None:
         self._transfers = transfers
@@ -39,7 +39,7 @@ class Transfers:
 
     def __init__(self) -> None:
         self._under_way: deque[Late] = deque()
-        self._modules: dict[str, Any] = {}  # `torch.cuda` and its kin, by the type of device
+        self._modules: dict[str, Any] = {}  # such as `torch.cuda`, by device type
         self.started = 0
         self.delay = 0  # the steps after which a value may be read
 

@@ -54,7 +54,7 @@ class RandomState:
         generators.numpy.set_state(self._numpy)
 
     def _has_moved_on_device(self) -> bool:
-        """False if only other threads can have moved it."""
+        """Whether the accelerator's generator has advanced, and this thread may have drawn from it."""
         draws = private_generators.device_draws()
         if self._on_device is None or (draws is not None and draws == self._device_draws):
             return False

@@ -1,4 +1,7 @@
-"""Finds the state that the user's code can reach through attributes, containers, closures and global variables."""
+"""Finds the mutable state that the user's code can reach, so that curv can restore it after running that code.
+
+The search follows attributes, containers, closures and global variables.
+"""
 
 import dis
 import os
@@ -21,8 +24,8 @@ from torch.utils.data import Dataset
 from curv._state.random_state import GENERATORS
 from curv._state.variables import PLAIN_TYPES, Slots, Variables, entries
 
-_MOST_OBJECTS, _LONGEST_CONTAINER = 50_000, 5_000  # more than this is data, not state
-_LONGEST_NESTED = 64  # in a longer container, only the entries themselves are looked at, to keep a call quick
+_MOST_OBJECTS, _LONGEST_CONTAINER = 50_000, 5_000  # limits on the search; a longer container is assumed to be data
+_LONGEST_NESTED = 64  # in a longer container, only tensors, modules and arrays are followed, for speed
 _MAPPINGS = dict, OrderedDict, defaultdict
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
@@ -30,16 +33,17 @@ _LIBRARY_FOLDERS = (
     site.getusersitepackages(),
     f"{Path(__file__).parents[1]}{os.sep}",
 )
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {
+# The attributes that every `nn.Module` has, which are not searched, except for the forward and backward hooks.
+_SKIPPED_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {
     f"_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")
 }
 
 
 class Reachable:
-    """The modules, other tensors, arrays, variables and random generators that `roots` and `hooks` lead to.
+    """The modules, tensors, arrays, variables and random generators that are reachable from `roots` and `hooks`.
 
-    `hooks` are the objects that an optimizer's step runs. They often keep averages of the weights, so their counters
-    and lists count as state too. The search does not pass through `ignored`.
+    `hooks` are what `optimizer.step()` runs, such as an EMA update. They are searched first, with `_in_hook` set, since
+    changes to their counters and lists must be undone too. The search does not pass through `ignored`.
     """
 
     def __init__(self, roots: Iterable[Any], hooks: Iterable[Any] = (), ignored: Iterable[Any] = ()) -> None:
@@ -56,14 +60,15 @@ class Reachable:
                     waiting += self._visit(value)
 
     def _visit(self, value: Any) -> Iterable[Any]:
-        """Notes the value, and returns what it refers to. Types are tested, as a proxy may compute its `__class__`."""
+        """Records `value`, and returns the objects that it refers to."""
+        # Not `isinstance`, which reads `__class__`: on a proxy object, that runs the user's code.
         kind = type(value)
         if issubclass(kind, Tensor):
             self.tensors.append(value)
             return ()
         if issubclass(kind, nn.Module):
             self.modules.append(value)
-            own = [item for name, item in vars(value).items() if name not in _OF_EVERY_MODULE]
+            own = [item for name, item in vars(value).items() if name not in _SKIPPED_MODULE_ATTRIBUTES]
             return *value.children(), *[item for item in own if type(item) not in _MAPPINGS or item], kind
         if kind in GENERATORS or kind is np.ndarray:
             (self.arrays if kind is np.ndarray else self.generators).append(value)
@@ -84,7 +89,7 @@ class Reachable:
         if slots := _slots(kind):
             found.append(Variables(Slots(value, slots), in_hook=self._in_hook))
         attributes = [item for each in found for item in entries(each.read())]
-        if any(issubclass(type(item), threading.Thread) for item in attributes):  # it changes at any time
+        if any(issubclass(type(item), threading.Thread) for item in attributes):  # its thread may be changing it
             return ()
         self.variables += found
         return *attributes, kind
@@ -103,6 +108,7 @@ class Reachable:
     def _visit_function(self, function: FunctionType) -> Iterable[Any]:
         read, assigned = _outer_names(function.__code__)
         found = [
+            # A cell is read as a list of one item, so its key is 0.
             Variables(cell, counters=(0,) if name in assigned else ())
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         ]
@@ -113,7 +119,7 @@ class Reachable:
 
 
 def _may_hold_state(kind: type) -> bool:
-    """False for sources of data, and for the objects of Python's and curv's own classes."""
+    """Whether to search instances of `kind`. Not datasets, iterables, Python modules, or stdlib and curv classes."""
     package = str(kind.__module__).partition(".")[0]
     if package in sys.stdlib_module_names or package == "curv" or issubclass(kind, ModuleType | Dataset | Iterable):
         return kind is SimpleNamespace
@@ -126,13 +132,13 @@ def _slots(kind: type) -> list[MemberDescriptorType]:
 
 
 def _methods(kind: type) -> list[FunctionType]:
-    """The methods of the class that the user wrote."""
+    """Those methods of `kind` and its bases that are defined in the user's code, not in an installed library."""
     bases = (base for base in kind.__mro__ if str(base.__module__).partition(".")[0] not in ("torch", "builtins"))
     members = (member for base in bases for member in vars(base).values())
-    return [member for member in members if type(member) is FunctionType and _is_users(member.__code__)]
+    return [member for member in members if type(member) is FunctionType and _is_user_code(member.__code__)]
 
 
-def _is_users(code: CodeType) -> bool:
+def _is_user_code(code: CodeType) -> bool:
     return not code.co_filename.startswith(_LIBRARY_FOLDERS)
 
 
@@ -141,7 +147,7 @@ def _outer_names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The global variables that the user's function uses, and the `global` or `nonlocal` ones that it assigns.
 
     Both include those of the functions that are defined inside it."""
-    if not _is_users(code):
+    if not _is_user_code(code):
         return (), ()
     instructions = list(dis.get_instructions(code))
     used = [op.argval for op in instructions if op.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]

@@ -62,10 +62,11 @@ class TensorCopy:
 
 
 def _state_arrays(arrays: list[np.ndarray], tensors: list[Tensor]) -> list[np.ndarray]:
-    """The arrays to compare before and after a pass, since NumPy's writes cannot be watched. Others count as data.
+    """The NumPy arrays to copy and compare after a pass, since writes to them cannot be intercepted.
 
-    They have the size of a parameter or of all together, as an average of the weights does. Or they are small, and no
-    other thread exists that could be filling them."""
+    Those are arrays with the size of one parameter or of all together, such as an EMA of the weights. Small arrays
+    count too, if no other thread could be filling them. The rest are assumed to be data.
+    """
     if not (arrays := [array for array in arrays if array.flags.writeable]):
         return []
     sizes = {id(t): t.numel() for t in tensors if isinstance(t, nn.Parameter) and not nn.parameter.is_lazy(t)}

@@ -1,4 +1,4 @@
-"""The places outside modules that the user's code can assign to, and which of those assignments are undone."""
+"""Variables outside modules that the user's code may assign to, and the rules for which assignments are undone."""
 
 import operator
 from collections import deque
@@ -24,11 +24,12 @@ class Slots(NamedTuple):
 
 
 class Variables(NamedTuple):
-    """The entries of a dict, list or deque, a closure's cell, or `Slots`.
+    """A group of variables: the entries of a dict, list or deque, a closure's cell, or `Slots`.
 
-    An assignment is undone if it involves a tensor, array, module or optimizer. So is any that is `in_hook` or to
-    one of `counters`, and that of a number which is stored beside such an object. Appending to a list is taken for
-    logging and is kept, unless it is `in_hook` and adds such an object.
+    An assignment is undone if the old or new value is state: a tensor, array, module or optimizer. It is also undone if
+    `in_hook` is set, if its key is in `counters`, or if it stores a number in a holder that has state.
+
+    Appending to a list is assumed to be logging and is kept, unless `in_hook` is set and the list holds state.
     """
 
     holder: Any

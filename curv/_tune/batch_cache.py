@@ -39,7 +39,7 @@ def looks_sorted(batch: Batch) -> bool:
 
 
 def _layout(batch: Batch) -> object:
-    """Equal for batches that can be joined: they differ only along the first axis of their tensors."""
+    """A key that is equal for batches that can be concatenated, as they differ only along their first axis."""
     if not has_examples_first(batch):
         return object()
     return repr(map_tensors(lambda tensor: (tensor.shape[1:], tensor.dtype), (batch.inputs, batch.targets)))  # type: ignore[arg-type, return-value]
@@ -55,7 +55,7 @@ def join(batches: list[Batch]) -> Batch:
 
 
 def joined(batches: list[Batch], most: int, deadline: Deadline) -> list[Batch]:
-    """The same examples in as few batches as their shapes allow, where a join has at most `most` examples."""
+    """Concatenates batches where their shapes allow, up to `most` examples in each result."""
     if len(batches) == 1:
         return batches
     groups: list[list[Batch]] = []

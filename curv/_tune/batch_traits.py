@@ -87,7 +87,7 @@ def _inexact(
     if not can_split:
         return ""
     with ExitStack() as stack:
-        if workload.device.type == "cuda":  # its rounding would pass for a difference
+        if workload.device.type == "cuda":  # TF32 rounding would look like a difference
             stack.enter_context(_torch.without_tf32)
         for module in workload.modules:  # dropout would hide the difference
             stack.callback(setattr, module, "training", module.training)

@@ -114,7 +114,7 @@ class BranchTrainer:
                 if run.diverged or loss <= request.level or step == request.limit:
                     break
                 checks.add(run.expected_at(request.level) or step)
-        run.step_seconds, run.finished = float(np.quantile(seconds, 0.1)), True  # other work only adds time
+        run.step_seconds, run.finished = float(np.quantile(seconds, 0.1)), True  # a low quantile ignores other load
         return run
 
     def _step(self, rate: float, passes: list[Batch], seconds: list[float]) -> float:

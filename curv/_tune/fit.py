@@ -8,7 +8,7 @@ import numpy as np
 from curv._stats.estimate import Estimate
 
 GROWTH, GROWTH_ERROR = 0.5, 0.2  # B grows as the run's length to this power, with this error (Bergsma et al. 2025)
-LEAST_ERROR = 0.12  # of the logarithm of one branch's steps, from its order of examples
+LEAST_ERROR = 0.12  # the smallest standard error of log(steps); the data order alone causes this much
 
 
 def fitted(steps: Mapping[int, float], error: float = 0.0) -> Estimate:

@@ -71,7 +71,7 @@ class OptimizerSet:
         if set(map(id, self.parameters)).isdisjoint(map(id, model.parameters())):
             raise InputError("The optimizer trains none of this model's parameters. Pass this model's optimizer.")
         self.scheduled = any("initial_lr" in group for group in groups)
-        # Early in a warm-up or late in a decay, the rates tell neither where to start nor the groups' proportion.
+        # Early in a warm-up or late in a decay, the rates are near zero, so use `initial_lr` instead.
         self.uses_initial_rates = any(
             float(group.get("lr") or 0) < float(group.get("initial_lr") or 0) / 100 for group in groups
         )

@@ -15,18 +15,19 @@ from curv._tune.fit import GROWTH, extrapolated, fitted, vertex
 
 SIZE_RATIO = 4
 SHORTEST_BRANCH = 2 * WARM_UP
-MOST_DOUBLINGS = 14  # from the user's rate
-FEWEST_STEPS = 8  # a size that needs fewer is not followed by a larger one
-CHECKED_STRETCH = 4  # the longest horizon, in branches, that was compared with sweeps
-RATE_GROWTH = 0.2  # the best rate grows as this power of the length, up to that stretch
-REQUIRED_SHARE = 0.9  # another size must take less than this share of the time
+MOST_DOUBLINGS = 14  # rates are tried within a factor of 2 ** this of the user's
+FEWEST_STEPS = 8  # once a size reaches the target in fewer steps, no larger size is tried
+CHECKED_STRETCH = 4  # the largest horizon / branch length that was validated against full sweeps
+RATE_GROWTH = 0.2  # the best rate is scaled by (horizon / branch length) ** this, with that ratio capped as above
+REQUIRED_SHARE = 0.9  # another size is advised only if it takes under this fraction of the user's size's time
 
 
 class BranchSearch:
     """Finds each batch size's best rate, and the steps that it needs to reach the target loss, `level`.
 
-    The target is the loss that the user's `size` reaches in `steps`. A rate is stored as its power: it is the user's
-    rate times 2 ** power. A branch arrives when it reaches the target.
+    A branch is a short training run from the current weights. The target is the lowest loss that the user's batch size,
+    `size`, reaches in `steps`. `horizon` is the number of steps left in the user's run. A rate is stored as its
+    `power`: rate = user's rate * 2 ** power.
     """
 
     def __init__(
@@ -43,10 +44,12 @@ class BranchSearch:
         self.runs: dict[int, dict[float, BranchRun]] = defaultdict(dict)  # by size, then by power
         self.level = -math.inf
         self.settled: list[int] = []  # the sizes whose best rate is known
-        self.total: int | None = None  # the examples in the data, if they are known to be all
+        self.total: int | None = None  # the number of training examples, once the data has ended
         self.out_of_time = False
-        self.confirmations: list[BranchRun] = []
-        self._timed: dict[int, float] = {}
+        self.confirmations: list[BranchRun] = []  # longer reruns at the advised size
+        self._parallel_step_seconds: dict[
+            int, float
+        ] = {}  # by size, the seconds of a step that is split over the ranks
 
     def run(self) -> None:
         try:
@@ -62,43 +65,53 @@ class BranchSearch:
         return run.steps_to(self.level), math.inf if run.diverged else run.losses[-1]
 
     def best_power(self, size: int) -> float:
-        """The power of the branch that arrived first, or else ended lowest. If all diverged, the lowest power."""
+        """The power that reached the target first, or else ended with the lowest loss. If all diverged, the lowest."""
         return min(self.runs[size], key=lambda power: (self._sort_key(self.runs[size][power]), power))
 
     def best_run(self, size: int) -> BranchRun:
         return self.runs[size][self.best_power(size)]
 
-    def _neighbours(self, size: int) -> tuple[float, list[float]]:
-        """The step at which the best branch arrived, and the losses then at ½, 1 and 2 times its rate, if all ran."""
-        runs, power, best = self.runs[size], self.best_power(size), self.best_run(size)
-        arrival = min(best.steps_to(self.level), best.steps[-1])
-        powers = [power - 1, power, power + 1]
-        return arrival, [runs[power].loss_at(arrival) for power in powers] if runs.keys() >= set(powers) else []
+    def _losses_around_best(self, size: int) -> tuple[float, list[float]]:
+        """The step at which the best branch reached the target or ended, and the losses then at ½, 1 and 2× its rate.
 
-    def _has_headroom(self, size: int, at: float, above: float) -> bool:
-        """Whether twice the best rate still made a third of the best rate's progress."""
+        The list is empty unless all three rates were tried.
+        """
+        runs, power, best = self.runs[size], self.best_power(size), self.best_run(size)
+        steps_to_target = min(best.steps_to(self.level), best.steps[-1])
+        powers = [power - 1, power, power + 1]
+        return steps_to_target, [runs[power].loss_at(steps_to_target) for power in powers] if runs.keys() >= set(
+            powers
+        ) else []
+
+    def _tolerates_double_rate(self, size: int, at: float, above: float) -> bool:
+        """Whether the loss at twice the best rate, `above`, fell over a third as far as at the best rate, `at`."""
         start = self.best_run(size).losses[0]
         return start - above > (start - at) / 3
 
     def _is_near_divergence(self, size: int) -> bool:
-        """Whether half the best rate is much slower and twice it fails, so that the best may lie between."""
-        arrival, losses = self._neighbours(size)
-        if not losses or self._has_headroom(size, *losses[1:]):
+        """Whether half the best rate is much slower and twice it fails, so that √2 times it is worth trying."""
+        steps_to_target, losses = self._losses_around_best(size)
+        if not losses or self._tolerates_double_rate(size, *losses[1:]):
             return False
-        return losses[0] > self.best_run(size).loss_at(arrival / 1.4) > losses[1]
+        return losses[0] > self.best_run(size).loss_at(steps_to_target / 1.4) > losses[1]
 
     def best_rate(self, size: int) -> float:
-        """Interpolated between the rates tried. Short branches favour low rates, so it is raised if that is safe."""
+        """The rate to advise, interpolated between those tried.
+
+        Short branches favour low rates, so it is raised for a longer horizon if twice the rate also trained well.
+        """
         if confirmed := [run.rate for run in self.confirmations if run.size == size]:
             return confirmed[-1]
-        _, losses = self._neighbours(size)
+        _, losses = self._losses_around_best(size)
         if not losses:
             return self.best_run(size).rate
-        stretch = min(self.horizon / self.steps, CHECKED_STRETCH) if self._has_headroom(size, *losses[1:]) else 1
+        stretch = (
+            min(self.horizon / self.steps, CHECKED_STRETCH) if self._tolerates_double_rate(size, *losses[1:]) else 1
+        )
         return self.best_run(size).rate * 2 ** vertex(*losses) * stretch**RATE_GROWTH
 
     def needed(self, level: float | None = None) -> dict[int, float]:
-        """The fewest steps to the target, at each size that got there."""
+        """For each batch size that reached the loss `level` (by default the target), the fewest steps that it took."""
         level = self.level if level is None else level
         fewest = {size: min(run.steps_to(level) for run in self.runs[size].values()) for size in sorted(self.settled)}
         return {size: steps for size, steps in fewest.items() if steps < math.inf}
@@ -111,6 +124,7 @@ class BranchSearch:
         best = self.best_run(self.size)
         if best.diverged or not best.losses[-1] < best.losses[0]:
             return math.inf
+        # Evaluations are 1.4× apart in steps, so the fourth from last is about a third of the way in.
         fall = best.batch_losses[-4] - best.batch_losses[-1]
         if not fall.mean() > 0:
             return math.inf
@@ -118,7 +132,7 @@ class BranchSearch:
         return float(error / fall.mean() * math.log(best.steps[-1] / best.steps[-4]))
 
     def growth(self) -> float:
-        """The power of the length with which the critical size grew in the branches' second half, or else NaN."""
+        """The exponent p in critical size ∝ steps ** p, measured over the branches' second half. NaN if unknown."""
         now, earlier = self.needed(), self.needed(self.best_run(self.size).loss_at(self.steps / 2))
         if len(now) < 3 or earlier.keys() != now.keys() or not 1.2 * earlier[self.size] < now[self.size]:
             return math.nan
@@ -131,9 +145,10 @@ class BranchSearch:
         return extrapolated(fitted(self.needed(), error), self.horizon / self.steps, min(0.2 + growth_gap / 4, 0.5))
 
     def step_seconds(self, size: int) -> float:
-        return self._timed.get(size) or min(run.step_seconds for run in self.runs[size].values())
+        return self._parallel_step_seconds.get(size) or min(run.step_seconds for run in self.runs[size].values())
 
     def steps_at_horizon(self) -> dict[int, float]:
+        """For each batch size, the predicted steps to get as far as `horizon` steps at the user's size."""
         sizes = list(self.needed())
         critical = self.critical().value if len(sizes) > 1 else 0.0
         return {size: self.horizon * (1 + critical / size) / (1 + critical / self.size) for size in sizes}
@@ -149,7 +164,7 @@ class BranchSearch:
         )
 
     def _confirm(self, size: int) -> None:
-        """If the advised branch arrived just after its warm-up, train it longer, and halve a rate that then fails."""
+        """If `size` reached the target just after warm-up, retrains it for longer and halves the rate until stable."""
         if size == self.size or self.needed()[size] >= 2 * WARM_UP:
             return
         for _ in range(MOST_DOUBLINGS):
@@ -163,7 +178,7 @@ class BranchSearch:
         return [run for by_power in self.runs.values() for run in by_power.values()] + self.confirmations
 
     def _next_size(self) -> int | None:
-        """A larger or smaller size, until there are sizes on both sides of the critical one and of the quickest."""
+        """The next batch size to try, or None once the sizes tried bracket both the critical size and the fastest."""
         needed, seconds = self.needed(), self.seconds_at_horizon()
         sizes = list(needed)
         larger = min(sizes[-1] * SIZE_RATIO, self.total or math.inf)
@@ -190,31 +205,31 @@ class BranchSearch:
     def _try_size(self, size: int) -> None:
         needed = self.needed()
         nearest = min(needed, key=lambda other: abs(math.log(size / other)))
-        # No scaling rule is assumed: the guess only saves branches.
+        # Start at twice or half the nearest size's rate. This is only a starting point, not a scaling rule.
         guess = self.best_power(nearest) + (1 if size > nearest else -1)
         self._search_rates(size, guess, (1,), math.ceil(1.4 * needed[nearest] * max(nearest / size, 1)))
 
     def _search_rates(self, size: int, guess: float, strides: tuple[int, ...], limit: int) -> None:
-        """From the power `guess`, move by each stride in turn until both neighbours of the best power are worse."""
+        """Hill-climbs over powers from `guess`, once for each of `strides`. A branch runs at most `limit` steps."""
         for stride in strides:
-            while powers := self._untried(size, guess, stride):
+            while powers := self._next_powers(size, guess, stride):
                 self._train(size, powers[: self._ranks.count], limit)
         if self._is_near_divergence(size):
             self._train(size, [self.best_power(size) + 0.5], limit)
-        if self._ranks.count > 1:  # in the user's run each rank takes only its share of a step
+        if self._ranks.count > 1:  # time one rank's part of the batch, as in the user's data-parallel run
             share = BranchRequest(math.ceil(size / self._ranks.count), self.best_run(size).rate, FEWEST_STEPS, 1)
-            self._timed[size] = max(run.step_seconds for run in self._train_on_ranks(share))
+            self._parallel_step_seconds[size] = max(run.step_seconds for run in self._train_on_ranks(share))
         self.settled.append(size)
 
-    def _untried(self, size: int, guess: float, stride: int) -> list[float]:
-        """The powers that are still needed, most urgent first, and then some for idle ranks."""
+    def _next_powers(self, size: int, guess: float, stride: int) -> list[float]:
+        """The powers to try next, most useful first, followed by extras to occupy idle ranks. Empty when done."""
         runs = self.runs[size]
         best = self.best_power(size) if runs else guess
         wanted = [best, best + stride, best - stride]
         if runs and not runs[best].losses[-1] < runs[best].losses[0]:
             wanted = [min(runs) - stride]
         elif runs and size == self.size and stride > 1:
-            # Rates that kill the network all end alike, so look below until one is clearly too low.
+            # Rates that are far too high can all plateau at one loss, so go lower until a rate is clearly worse.
             start, end = runs[best].losses[0], runs[best].losses[-1]
             if runs[min(runs)].losses[-1] - end < 0.03 * (start - end) or runs[min(runs)].diverged:
                 wanted.append(min(runs) - stride)
@@ -223,13 +238,14 @@ class BranchSearch:
         return list(dict.fromkeys(needed + spare)) if needed else []
 
     def _train(self, size: int, powers: list[float], limit: int) -> None:
-        """One branch on each rank. A rate is given up once another has arrived in fewer steps."""
-        arrival = self.best_run(size).steps_to(self.level) if self.runs[size] else math.inf
-        span = 12 if size > self.size and arrival == math.inf else 4
+        """Trains one branch on each rank, for no more steps than the best so far took to reach the target."""
+        steps_to_target = self.best_run(size).steps_to(self.level) if self.runs[size] else math.inf
+        # The first evaluation is at 1 / span of the branch. A larger size may reach the target very early.
+        span = 12 if size > self.size and steps_to_target == math.inf else 4
         request = None
         if self._ranks.index < len(powers):
             rate = self._trainer.optimizers.rate * 2.0 ** powers[self._ranks.index]
-            request = BranchRequest(size, rate, math.ceil(min(arrival, limit)), span, self.level)
+            request = BranchRequest(size, rate, math.ceil(min(steps_to_target, limit)), span, self.level)
         self.runs[size].update(zip(powers, self._train_on_ranks(request), strict=True))
 
     def _train_on_ranks(self, request: BranchRequest | None) -> list[BranchRun]:

@@ -11,7 +11,7 @@ __all__ = ["ReaderContext", "Readers", "Tags"]
 
 
 class Readers:
-    """Those of one run. One that raises is dropped, with a note."""
+    """The readers of one run. One that raises is dropped, with a note."""
 
     def __init__(self, context: ReaderContext) -> None:
         self._note, self._readers = context.note, list[Reader]([LayerReader(context)])

@@ -1,4 +1,4 @@
-"""What a reader is told, and what it may use."""
+"""The base class of readers, which compute statistics from events in the training loop."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -22,9 +22,10 @@ class ReaderContext(NamedTuple):
 
 
 class Reader:
-    """It changes nothing, and reads values through `context.transfers`, so that it never waits for a device.
+    """Computes one kind of statistic. It modifies nothing, and reads through `context.transfers` to avoid syncs.
 
-    The first three events come on detailed steps alone."""
+    `after_backward`, `before_update` and `after_update` are called only on detailed steps.
+    """
 
     subject = ""  # what it measures, for the note if it fails
 
@@ -32,17 +33,17 @@ class Reader:
         self.context = context
 
     def after_backward(self, step: RecordedStep) -> None:
-        """The step's last pass still has its graph, and the script has not yet clipped its gradients."""
+        """Called after each backward pass, while its graph exists and before the script clips the gradients."""
 
     def before_update(self, step: RecordedStep, optimizer: Optimizer | None) -> None:
-        """With None, the update may come without a call of an optimizer, or may not come at all."""
+        """Called before the update. `optimizer` is None without a `step()` call; there may then be no update."""
 
     def after_update(self, step: RecordedStep) -> Tags | None:
-        """The step's figures."""
+        """Returns a function that gives the step's scalars by tag, or None."""
         return None
 
     def after_step(self, step: RecordedStep, number: int) -> None:
-        """On every step."""
+        """Called after every step, detailed or not."""
 
     def after_other_step(self, is_discarded: bool) -> None:
         """Another optimizer has stepped. `is_discarded`: the passes so far are expected to be cleared unused."""

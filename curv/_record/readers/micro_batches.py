@@ -30,7 +30,10 @@ class _PassReading(NamedTuple):
 
 
 class MicroBatchReader(Reader):
-    """Only for passes that run the same graph from the same line. A GAN's real and fake passes are no such pair."""
+    """Estimates the noise scale under gradient accumulation.
+
+    All of a step's passes must run the same graph from the same line, which excludes a GAN's real and fake passes.
+    """
 
     subject = "the noise scale"
 
@@ -64,7 +67,7 @@ class MicroBatchReader(Reader):
         if not (is_read and step.is_taken and step.is_plain_sum and len(batches) == len(step.passes) > 1):
             return None
         first, last = batches[0], batches[-1]
-        # Under DDP, the passes that skip the averaging often have a line of their own.
+        # Under DDP, the passes inside `no_sync()` often call `backward()` from another line.
         if any(each.kind != first.kind or (each.site != first.site and each.ranks == first.ranks) for each in batches):
             return None
         return partial(self._tags, step, first._replace(kind=None, site=None), last.norm, len(batches) * last.ranks)
@@ -113,7 +116,7 @@ def _shape(node: Any) -> tuple[int, ...] | None:
 
 
 def _examples(nodes: Sequence[Any]) -> int | None:
-    """The micro-batch's size, where the shapes leave no doubt. The rows of a product may also be tokens."""
+    """The micro-batch's size, or None if the shapes are ambiguous: a matrix product's rows may be tokens."""
     kinds = [type(node).__name__ for node in nodes]
     rows = {_torch.shape_of(node)[0] for node, kind in zip(nodes, kinds, strict=True) if kind in _PRODUCTS}
     firsts = [_torch.shape_of(node) for node, kind in zip(nodes, kinds, strict=True) if kind.startswith(_BATCH_FIRST)]

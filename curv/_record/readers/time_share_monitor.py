@@ -1,4 +1,4 @@
-"""The sharpness and the per-example noise, for `--time-share`. This reader alone does more than read."""
+"""The sharpness and per-example noise, for `--time-share`. It is the only reader that runs extra passes."""
 
 import weakref
 
