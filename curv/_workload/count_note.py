@@ -57,7 +57,7 @@ def count_note(workload: Workload, batch: Batch) -> str:
         # One loss for each example, or for each of its two views, confirms the count.
         is_confirmed = terms and {term.numel() for term in terms} <= {batch.size, 2 * batch.size} - {width * batch.size}
         if batch.size not in layers.found and (
-            width in layers.found or (not is_confirmed and _runs_narrower(workload, batch, width))
+            width in layers.found or (width > 1 and not is_confirmed and _runs_narrower(workload, batch, width))
         ):
             return (
                 f"{counted} If that axis is time and the batch has {width} examples, these sizes count time steps. "
@@ -80,5 +80,5 @@ def _runs_narrower(workload: Workload, batch: Batch, width: int) -> bool:
     with attempt(), workload.fresh() as trial:
         inputs, targets = map_tensors(narrowed, (batch.inputs, batch.targets))
         trial.step_objective(replace(batch, inputs=inputs, targets=targets))
-        return width > 1
+        return True
     return False
