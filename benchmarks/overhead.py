@@ -78,7 +78,7 @@ def side_by_side(case: str, options: list[str]) -> list[dict[str, float]]:
             for _ in range(5):
                 time.sleep(0.04)
                 exits |= {run: time.time() for run in runs if run not in exits and run.poll() is not None}
-        if any(run.returncode for run in runs):
+        if any(run.returncode for run in runs) or f"{CASES[case][1]:,} steps" not in Path(folder, "errors").read_text():
             sys.exit(Path(folder, "errors").read_text())
     figures = [map(float, run.stdout.read().split()) for run in runs]
     return [

@@ -103,7 +103,8 @@ class RecorderHooks:
 
         def run_backward(roots: Any, gradients: Any, *args: Any, **options: Any) -> Any:
             is_read = options.get("accumulate_grad") and not is_dynamo_compiling()
-            backward = read(Recorder.before_backward, roots, gradients, args) if is_read else None
+            is_plain = is_read and (loop := self._recorder.plain_loop) and loop.loss is None
+            backward = read(Recorder.before_backward, roots, gradients, args) if is_read and not is_plain else None
             try:
                 result = run(roots, gradients, *args, **options)
             except BaseException as error:
@@ -111,7 +112,9 @@ class RecorderHooks:
                     read(Recorder.after_failed_backward, backward)
                 _drop_own_frame(error)
                 raise
-            if backward:
+            if is_plain:
+                read(Recorder.after_plain_backward, roots, gradients, args)
+            elif backward:
                 read(Recorder.after_backward, backward)
             return result
 
@@ -131,7 +134,9 @@ class RecorderHooks:
         def before_step(optimizer: Optimizer, args: Any, options: Any) -> None:
             if not is_dynamo_compiling():  # a side effect would break the graph; the step is then seen by its update
                 self._may_nest, self._in_step = self._may_nest or self._in_step, True
-                if not (self._may_nest and _is_nested()):
+                if self._may_nest and _is_nested():
+                    return
+                if not ((loop := self._recorder.plain_loop) and loop.take_rates(optimizer)):
                     read(Recorder.before_step, optimizer)
 
         def after_step(optimizer: Optimizer, args: Any, options: Any) -> None:

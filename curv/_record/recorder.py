@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from curv import _torch
 from curv._record.backward import RecordedBackward
+from curv._record.plain_loop import PlainLoop
 from curv._record.run import RecordedRun
 from curv._record.sample_parameters import Stamp, gradient_stamp
 from curv._record.settings import RunSettings
@@ -34,6 +35,7 @@ class Recorder:
     def __init__(self, settings: RunSettings) -> None:
         self._settings, self.transfers = settings, Transfers()
         self.notes: list[str] = []
+        self.plain_loop: PlainLoop | None = None
         self._runs: list[RecordedRun] = []  # that may still take steps
         self._logged: dict[RecordedRun, None] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Optimizer], RecordedRun | None]] = {}  # by id
@@ -61,20 +63,27 @@ class Recorder:
 
     def add_optimizer(self, optimizer: Optimizer, forget: Callable[[Any], None] | None = None) -> None:
         """Registers an optimizer. Its run starts at the next backward pass or step: it may have no parameters yet."""
+        self._leave_plain_loop()
         if (known := self._optimizers.get(id(optimizer))) is None or known[0]() is not optimizer:
             self._optimizers[id(optimizer)] = weakref.ref(optimizer, forget), None
             self._has_new_optimizers = True
 
     def drop_optimizer(self, reference: object) -> None:
+        self._leave_plain_loop()
         self._optimizers = {key: known for key, known in self._optimizers.items() if known[0] is not reference}
         self._end_dead_runs()
 
     def before_step(self, optimizer: Optimizer) -> None:
+        self._leave_plain_loop()
         in_backward = _torch.in_backward() and bool(self._running)
         if run := self._run_for_step(optimizer, in_backward, is_over=False):
             run.before_step(optimizer, in_backward)
 
     def after_step(self, optimizer: Optimizer) -> None:
+        if (loop := self.plain_loop) and loop.log_step():
+            self.plain_loop = None if loop.run.wants_detail else loop
+            return
+        self._leave_plain_loop()
         if _torch.in_backward() and self._running:
             return
         if run := self._run_for_step(optimizer, False, is_over=True):
@@ -91,9 +100,13 @@ class Recorder:
                 if other is not run:
                     other.after_other_step()
             self._keep_if_logged(run)
+            is_alone = len(self._runs) == 1 and not (self._has_new_optimizers or self._is_threaded)
+            if is_alone and not (self.transfers.delay or self._settings.share) and run.is_plain:
+                self.plain_loop = PlainLoop(run, optimizer)
 
     def note_scale(self, scaler: Any, optimizer: Any) -> RecordedStep | None:
         """Give the step of this optimizer, or of the one that it wraps, the GradScaler's factor."""
+        self._leave_plain_loop()
         if (scale := _torch.current_scale(scaler)) is None or not (run := self._run_of_wrapped(optimizer)):
             return None
         if run.step.scaler is None:
@@ -192,11 +205,12 @@ class Recorder:
     # Backward passes
 
     def before_backward(
-        self, roots: Sequence[Any], gradients: Sequence[Any], flags: Sequence[Any]
+        self, roots: Sequence[Any], gradients: Sequence[Any], flags: Sequence[Any], is_over: bool = False
     ) -> RecordedBackward | None:
-        """`flags` are the engine's further arguments, which start with `retain_graph`."""
+        """`flags` are the engine's further arguments, which start with `retain_graph`. `is_over`: the pass has run."""
         if _torch.in_backward():  # as in a reentrant checkpoint; it is a part of the outer pass
             return None
+        self._leave_plain_loop()
         if isinstance(roots[0], Tensor) and not roots[0].is_cpu:
             if roots[0].is_meta:
                 return None
@@ -205,14 +219,29 @@ class Recorder:
                 return None
         if self._has_new_optimizers:
             self._start_runs()
-        backward = RecordedBackward(roots, gradients, self.transfers, with_factor=not self._has_unscaled_step)
+        backward = RecordedBackward(
+            roots, gradients, self.transfers, with_factor=not (self._has_unscaled_step or is_over)
+        )
         backward.keeps_graph = bool(flags and flags[0])
         self._is_threaded |= self._thread not in (None, backward.thread)
         self._thread, self._last_node = backward.thread, _torch.sequence_number()
         for run in self._runs_of(backward):
-            run.before_backward()
+            run.expect_unseen_pass() if is_over else run.before_backward()
         self._running.append(backward)
         return backward
+
+    def after_plain_backward(self, roots: Sequence[Any], gradients: Sequence[Any], flags: Sequence[Any]) -> None:
+        """Called instead of both `before_backward` and `after_backward`, while `plain_loop` has no pending pass."""
+        loop = self.plain_loop
+        if loop and loop.loss is None and not (flags[0] or _torch.in_backward()) and loop.take_pass(roots, gradients):
+            self._last_node = _torch.sequence_number()
+        elif backward := self.before_backward(roots, gradients, flags, is_over=True):
+            self.after_backward(backward)
+
+    def _leave_plain_loop(self) -> None:
+        loop, self.plain_loop = self.plain_loop, None
+        if loop and loop.loss is not None:
+            loop.run.add_plain_pass(loop.loss, loop.has_moved())
 
     def after_failed_backward(self, backward: RecordedBackward) -> None:
         self._running.remove(backward)
@@ -282,6 +311,7 @@ class Recorder:
 
     def end(self, failure: str, variables: Iterable[object]) -> None:
         """`variables` are searched for a loss that is not finite: many scripts stop at one before `backward()`."""
+        self._leave_plain_loop()
         losses = self._not_finite(variables)
         refused = [
             RecordedBackward([loss], [torch.ones_like(loss)], self.transfers, with_factor=False) for loss in losses

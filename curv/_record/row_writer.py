@@ -40,6 +40,12 @@ class RowWriter:
         else:
             self._write(number, step, figures)
 
+    def add_plain(self, number: int, loss: float, rates: list[float]) -> None:
+        """A row with only these, in a log that is open and waits for no device."""
+        assert self._file
+        self._file.write(number, {"train/loss": loss, **_rate_tags(rates)})
+        self._last_step = number
+
     def add_now(self, number: int, tags: Mapping[str, float]) -> None:
         self.add(number, None, [lambda: tags])
 
@@ -92,9 +98,11 @@ class RowWriter:
         tags = {} if loss is None else {"train/loss": loss}
         if step.scaler_scale is not None:
             tags["train/loss_scale"] = float(step.scaler_scale)
-        if len(step.rates) == 1:
-            if step.rates[0] is not None:
-                tags["train/learning_rate"] = float(step.rates[0])
-        elif rates := {GROUP_RATE.format(k): float(rate) for k, rate in enumerate(step.rates) if rate is not None}:
-            tags |= {"train/learning_rate": max(rates.values())} | rates
-        return tags
+        return tags | _rate_tags(step.rates)
+
+
+def _rate_tags(rates: list[Any]) -> dict[str, float]:
+    if len(rates) == 1 and rates[0] is not None:
+        return {"train/learning_rate": float(rates[0])}
+    groups = {GROUP_RATE.format(group): float(rate) for group, rate in enumerate(rates) if rate is not None}
+    return {"train/learning_rate": max(groups.values())} | groups if groups else {}

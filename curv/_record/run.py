@@ -54,7 +54,7 @@ class RecordedRun:
         self.thread: int | None = None
         self.was_called = self.was_reached = self.is_ended = self.shares_parameters = False
         self.readers = Readers(ReaderContext(trained, transfers, settings, self.rows.add_now, self.rows.note))
-        self._schedule, self._sample = DetailSchedule(len(trained.slots)), SampleParameters(transfers)
+        self.schedule, self._sample = DetailSchedule(len(trained.slots)), SampleParameters(transfers)
         self.wants_detail = True  # whether the current step is a detailed one
         self._last = RecordedStep()  # the last finished step
         self._updating: RecordedStep | None = None  # counted, but further calls of step() may belong to it
@@ -74,6 +74,41 @@ class RecordedRun:
     @property
     def is_updating(self) -> bool:
         return self._updating is not None
+
+    # The fast path, `PlainLoop`
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the last step was one backward pass and one call of `step()`, and the next is not detailed."""
+        last = self._last
+        is_special = last.has_other_passes or last.hides_groups or last.scaler or last.least_loss_scale
+        is_simple = len(last.passes) == 1 and not (last.has_closure or last.passes[0].backward.keeps_graph)
+        return (
+            is_simple and self.trained.is_direct and bool(self._sample.slots) and not (is_special or self.wants_detail)
+        )
+
+    @property
+    def sample_slot(self) -> Slot:
+        return self._sample.slots[-1]
+
+    def log_plain_step(self, loss: float, rates: list[Any]) -> None:
+        self.steps += 1
+        self.rows.add_plain(self.steps - 1, loss, rates)
+        self.schedule.add(loss)
+        self.wants_detail = self.schedule.is_detailed(self.steps)
+
+    def add_plain_pass(self, loss: float, has_moved: bool) -> None:
+        """Takes over a pass that the fast path has noted. `has_moved` says that the weights have changed since."""
+        backward = RecordedBackward((), (), self._transfers, with_factor=False)
+        backward.terms, backward.runs, backward.thread = [loss], 1, self.thread or 0
+        self.expect_unseen_pass()
+        self.add_pass(backward, {self.sample_slot: gradient_stamp(self.sample_slot)})
+        if has_moved:
+            self._weights = []
+
+    def expect_unseen_pass(self) -> None:
+        """Stands in for `before_backward`, which the fast path has skipped."""
+        self._prior_gradient, self._watched = 1.0, []
 
     # Backward passes
 
@@ -222,7 +257,7 @@ class RecordedRun:
         elif not step.is_in_backward:
             self._follow_groups()
             step.rates = self._rates()
-        step.is_called, step.is_in_backward = True, in_backward
+        step.is_called, step.is_in_backward, step.has_closure = True, in_backward, not step.passes
         if step.passes and step.passes[-1].backward.factor != 1 and not (step.least_loss_scale or step.scaler):
             step.least_loss_scale = self._least_loss_scale()
         if self._unused_passes:
@@ -289,15 +324,15 @@ class RecordedRun:
         """If the loss has jumped, makes this very step a detailed one: after its update every layer may be NaN."""
         if not self._transfers.delay and step.examined_passes != len(step.passes):
             step.examined_passes = len(step.passes)
-            if (loss := step.loss) is not None and self._schedule.consider(self.steps, loss):
+            if (loss := step.loss) is not None and self.schedule.consider(self.steps, loss):
                 self._update_wants_detail()
 
     def _update_wants_detail(self) -> None:
         """Decides whether the current step is a detailed one."""
         # Possible steps may still be logged, which would raise the current step's number.
         possible = 0 if self._last.has_other_passes else len(self._possible_steps)
-        is_due = self._schedule.is_detailed(self.steps) or (
-            possible > 0 and self._schedule.is_detailed(self.steps + possible)
+        is_due = self.schedule.is_detailed(self.steps) or (
+            possible > 0 and self.schedule.is_detailed(self.steps + possible)
         )
         self.wants_detail = is_due and self._unused_passes < _MAX_UNUSED_PASSES
 
@@ -305,15 +340,15 @@ class RecordedRun:
         """Logs a finished step, and advances the step count and the schedule of detailed steps."""
         number, self._last = self.steps, step
         self.steps += 1
-        self._schedule.advance(number)
+        self.schedule.advance(number)
         is_written = bool(step.passes) and step.written_passes == len(step.passes)
         self.rows.add(number, None if is_written else step, figures)
         self._late_steps.append(step)
         while len(self._late_steps) > self._transfers.delay:
             if (loss := (late := self._late_steps.popleft()).loss) is not None:
                 if not late.examined_passes:
-                    self._schedule.consider(number, loss)
-                self._schedule.add(loss)
+                    self.schedule.consider(number, loss)
+                self.schedule.add(loss)
         self._update_wants_detail()
         self.readers.tell("after_step", step, number)
 

@@ -30,7 +30,7 @@ class DetailSchedule:
 
     def consider(self, step: int, loss: float) -> bool:
         """Read `step` and the next ones in detail if this loss is far above the recent ones. Returns whether it is."""
-        if step < self._detailed_until - 1 or not self._is_jump(loss):
+        if step < self._detailed_until - 1 or not self.is_jump(loss):
             return False
         if self._jumps < _MAX_JUMPS + step // _STEPS_PER_EXTRA_JUMP:
             self._jumps += 1
@@ -48,7 +48,7 @@ class DetailSchedule:
             self._level, self._largest = level + (loss - level) / 10, max(self._largest, abs(loss))
             self._spread += (abs(loss - level) - self._spread) / 10
 
-    def _is_jump(self, loss: float) -> bool:
+    def is_jump(self, loss: float) -> bool:
         if not math.isfinite(loss):
             return self._was_finite
         return self._level is not None and loss - self._level > max(8 * self._spread, abs(self._level) / 2)

@@ -28,6 +28,7 @@ class RecordedStep:
     is_recombined = False  # whether it cleared the gradients of a graph that it kept, as gradient surgery does
     is_detailed = False  # whether per-layer statistics are logged for it
     is_called = False  # whether `optimizer.step()` was called for it
+    has_closure = False  # whether its backward passes came inside that call
     is_in_backward = False  # whether that call came during the backward pass
     is_closed = False  # whether further passes are at trial weights, as in a line search, and no part of the loss
     has_other_passes = False  # whether it had such passes, or ones whose gradients were cleared

@@ -98,7 +98,7 @@ def test_pieces_with_unequal_token_counts_give_the_gradients_of_the_whole_batch(
     def penalised(logits, y):
         return F.cross_entropy(logits, y) + model[2].bias.square().sum()
 
-    with pytest.raises(curv.CurvError, match="cannot be split.*penalty"):
+    with pytest.raises(curv.CurvError, match=r"cannot be split.*penalty"):
         curv.per_example_grads(model, tuple(part.flip(0) for part in batch), penalised, memory_limit=1e6)
 
 

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from followed import by_step, followed, following, printed, verdict_on
+from hypothesis import given
+from hypothesis import strategies as st
 from monitored import LanguageModel, examples, gradients, mlp, sequences
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -274,6 +276,35 @@ def test_the_log_has_every_loss_and_repeats(tmp_path):
     assert first == lines(tmp_path / "second")
     assert [line["step"] for line in first if "train/loss" in line] == list(range(400))
     assert 20 < sum("0/grad_share" in line for line in first) < 80
+
+
+@given(st.dictionaries(st.integers(12, 59), st.sampled_from(["twice", "discard", "other", "ascent", "group", "jump"])))
+def test_a_plain_loop_that_now_and_then_does_something_else(tmp_path_factory, oddities):
+    folder, model, other, losses, rates = tmp_path_factory.mktemp("run"), mlp(), mlp(), [], []
+    with following(folder):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(60):
+            oddity = oddities.get(step)
+            if oddity in ("discard", "other"):
+                (7 * loss_of(model if oddity == "discard" else other, 99)).backward()
+                optimizer.zero_grad()
+            parts = [loss_of(model, step) * (50 if oddity == "jump" else 1) for _ in range(1 + (oddity == "twice"))]
+            for part in parts:
+                part.backward()
+            if oddity == "ascent":
+                with torch.no_grad():
+                    for value in model.parameters():
+                        value += 0.1 * value.grad
+                optimizer.zero_grad()
+                loss_of(model, 99).backward()
+            if oddity == "group":
+                optimizer.add_param_group({"params": torch.ones(1, requires_grad=True), "lr": 0.0})
+            optimizer.param_groups[0]["lr"] = rate = 1 / (step + 50)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(sum(parts).item()), rates.append(rate)
+    assert logged_losses(folder) == [approx(losses)]
+    assert read_history(folder)["train/learning_rate"].values.tolist() == rates
 
 
 def test_a_step_that_the_scaler_skips_is_counted(tmp_path):
