@@ -14,6 +14,7 @@ class Finding(NamedTuple):
     check: str = ""  # its name, which the registry fills in
     source: str | None = None  # the line of the user's code, as "train.py:41"
     rank: int | None = None
+    is_certain: bool = False  # no later step can withdraw it, so it is printed while the script runs
 
 
 class NotChecked(NamedTuple):

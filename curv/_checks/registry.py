@@ -1,19 +1,23 @@
 """All checks by name, and the order in which their findings are read."""
 
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple
 
-from curv._checks import bad_init, blow_up, no_gradient, racing_layer, weights_never_change
 from curv._checks.finding import Answer, Finding, NotChecked
 from curv._logs.history import History
 
-# Of two findings at one step, the earlier one here comes first.
+# Of two findings at one step, the earlier one here comes first. Each has the module of its name.
+_NAMES = """
+    nll-on-logits squashed-logits loss-broadcast future-leak examples-mix not-in-optimizer
+    stale-gradients discarded-gradients misplaced-clipping uneven-accumulation schedule-misuse
+    stuck-in-eval eval-in-train-mode ranks-diverge ranks-same-data input-scale sorted-data bad-example drowned-term
+    bad-init racing-layer blow-up no-gradient updates-rounded-away weights-never-change rate-too-high rate-too-low
+""".split()  # noqa: SIM905
+_MODULES = {name: f"curv._checks.{name.replace('-', '_')}" for name in _NAMES}
 CHECKS: dict[str, Callable[[History], Answer]] = {
-    "bad-init": bad_init.check,
-    "racing-layer": racing_layer.check,
-    "blow-up": blow_up.check,
-    "no-gradient": no_gradient.check,
-    "weights-never-change": weights_never_change.check,
+    name: import_module(module).check for name, module in _MODULES.items() if find_spec(module)
 }
 
 

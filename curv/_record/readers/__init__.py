@@ -1,5 +1,7 @@
 """The readers: each adds one kind of figure to a run's log. To add one, write its file and list it in `Readers`."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from curv._errors import from_signal_handler
@@ -15,6 +17,9 @@ class Readers:
 
     def __init__(self, context: ReaderContext) -> None:
         self._note, self._readers = context.note, list[Reader]([LayerReader(context)])
+        for name in ("graph", "data", "rate", "probes"):
+            if find_spec(module := f"{__name__}.{name}"):
+                self._readers += import_module(module).readers(context)
         if context.settings.share:
             from curv._record.readers.time_share_monitor import MonitorReader  # it imports most of curv
 
