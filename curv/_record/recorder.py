@@ -226,7 +226,7 @@ class Recorder:
         self._is_threaded |= self._thread not in (None, backward.thread)
         self._thread, self._last_node = backward.thread, _torch.sequence_number()
         for run in self._runs_of(backward):
-            run.expect_unseen_pass() if is_over else run.before_backward()
+            run.expect_unseen_pass() if is_over else run.before_backward(backward)
         self._running.append(backward)
         return backward
 

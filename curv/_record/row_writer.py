@@ -43,8 +43,8 @@ class RowWriter:
     def add_plain(self, number: int, loss: float, rates: list[float]) -> None:
         """A row with only these, in a log that is open and waits for no device."""
         assert self._file
-        self._file.write(number, {"train/loss": loss, **_rate_tags(rates)})
-        self._last_step = number
+        self._file.write(number, {"train/loss": loss, **_rate_tags(rates)}, self._details)
+        self._last_step, self._details = number, {}
 
     def add_now(self, number: int, tags: Mapping[str, float]) -> None:
         self.add(number, None, [lambda: tags])
@@ -53,6 +53,10 @@ class RowWriter:
         if (text := text.encode(errors="replace").decode()) not in self._notes:
             self._notes.append(text)
             self._details[NOTES] = self._notes
+
+    def describe(self, tag: str, value: Any) -> None:
+        """Logs a value that is not a number with the next row. It must be JSON, and replaces the tag's last value."""
+        self._details[tag] = value
 
     def note_alternation(self) -> None:
         """Another optimizer steps on other losses between this one's steps."""
@@ -88,7 +92,7 @@ class RowWriter:
         tags = self._loss_and_rates(step) if step else {}
         for figure in figures:
             tags.update(figure())
-        if tags or step:
+        if tags or step or self._details:
             self._file.write(number, tags, self._details)
             self._last_step, self._details = number, {}
 

@@ -53,7 +53,8 @@ class RecordedRun:
         self.step, self.steps = RecordedStep(), 0
         self.thread: int | None = None
         self.was_called = self.was_reached = self.is_ended = self.shares_parameters = False
-        self.readers = Readers(ReaderContext(trained, transfers, settings, self.rows.add_now, self.rows.note))
+        writers = self.rows.add_now, self.rows.note, self.rows.describe
+        self.readers = Readers(ReaderContext(trained, transfers, settings, *writers, lambda: self.steps))
         self.schedule, self._sample = DetailSchedule(len(trained.slots)), SampleParameters(transfers)
         self.wants_detail = True  # whether the current step is a detailed one
         self._last = RecordedStep()  # the last finished step
@@ -112,7 +113,7 @@ class RecordedRun:
 
     # Backward passes
 
-    def before_backward(self) -> None:
+    def before_backward(self, backward: RecordedBackward) -> None:
         """Called before every backward pass, since it is not yet known which runs the pass gives gradients to."""
         if self._updating:
             self._finish_update()
@@ -127,6 +128,8 @@ class RecordedRun:
         # If the last step showed no pass, the pass may have missed the sample parameters, so check all parameters.
         self._watched = self.trained.slots if is_due or not (self._last.passes or self._unused_passes) else sample.slots
         self._stamps = list(map(gradient_stamp, self._watched))
+        if is_due:
+            self.readers.tell("before_backward", self.step, backward)
 
     def reached(self) -> dict[Slot, Stamp]:
         """Returns the checked parameters whose `.grad` the pass has changed, each with its new stamp."""

@@ -1,10 +1,11 @@
 """The base class of readers, which compute statistics from events in the training loop."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from curv._record.backward import RecordedBackward
 from curv._record.settings import RunSettings
 from curv._record.step import RecordedStep
 from curv._record.trained import Trained
@@ -19,18 +20,23 @@ class ReaderContext(NamedTuple):
     settings: RunSettings
     write: Callable[[int, Mapping[str, float]], None]
     note: Callable[[str], None]  # for the verdict; the text follows the word "curv"
+    describe: Callable[[str, Any], None]  # logs a dict, list or text under a tag; `History.details` has the latest
+    step_number: Callable[[], int]  # of the step in progress
 
 
 class Reader:
     """Computes one kind of statistic. It modifies nothing, and reads through `context.transfers` to avoid syncs.
 
-    `after_backward`, `before_update` and `after_update` are called only on detailed steps.
+    `before_backward`, `after_backward`, `before_update` and `after_update` are called only on detailed steps.
     """
 
     subject = ""  # what it measures, for the note if it fails
 
     def __init__(self, context: ReaderContext) -> None:
         self.context = context
+
+    def before_backward(self, step: RecordedStep, backward: RecordedBackward) -> None:
+        """Called before each backward pass of the process, which may turn out to belong to another run."""
 
     def after_backward(self, step: RecordedStep) -> None:
         """Called after each backward pass, while its graph exists and before the script clips the gradients."""
