@@ -1,6 +1,10 @@
-"""All checks by name, and the order in which their findings are read."""
+"""All checks by name, which findings explain which, and the order in which they are read.
 
-from collections.abc import Callable
+Each check is the module of its name. It defines `check(history)`, or `check_ranks(histories)` if it compares ranks.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -8,43 +12,95 @@ from typing import NamedTuple
 from curv._checks.finding import Answer, Finding, NotChecked
 from curv._logs.history import History
 
-# Of two findings at one step, the earlier one here comes first. Each has the module of its name.
-_NAMES = """
-    nll-on-logits squashed-logits loss-broadcast future-leak examples-mix not-in-optimizer
-    stale-gradients discarded-gradients misplaced-clipping uneven-accumulation schedule-misuse
-    stuck-in-eval eval-in-train-mode ranks-diverge ranks-same-data input-scale sorted-data bad-example drowned-term
-    bad-init racing-layer blow-up no-gradient updates-rounded-away weights-never-change rate-too-high rate-too-low
-""".split()  # noqa: SIM905
-_MODULES = {name: f"curv._checks.{name.replace('-', '_')}" for name in _NAMES}
+_RATE = "rate-too-high", "rate-too-low"
+_UNSTABLE = "racing-layer", "blow-up", *_RATE
+_STALLED = "no-gradient", "updates-rounded-away", "weights-never-change", *_RATE
+_SPIKES = "sorted-data", "bad-example"
+
+# Findings are read in this order: facts about the script, then about the data and the weights, then symptoms.
+# Beside each check are the findings that its bug can cause, which are not shown with it.
+_EFFECTS: dict[str, tuple[str, ...]] = {
+    "nll-on-logits": ("squashed-logits", "drowned-term", *_SPIKES, *_UNSTABLE, *_STALLED),
+    "squashed-logits": ("drowned-term", *_UNSTABLE, *_STALLED),
+    "loss-broadcast": ("examples-mix", "drowned-term", *_RATE),
+    "future-leak": _RATE,
+    "examples-mix": _RATE,
+    "not-in-optimizer": ("stale-gradients", "misplaced-clipping", *_STALLED),
+    "ranks-diverge": _RATE,
+    "ranks-same-data": _RATE,
+    "stale-gradients": ("uneven-accumulation", "misplaced-clipping", *_SPIKES, *_UNSTABLE, *_STALLED),
+    "discarded-gradients": ("uneven-accumulation", "misplaced-clipping", *_STALLED),
+    "misplaced-clipping": (*_UNSTABLE, *_STALLED),
+    "uneven-accumulation": _RATE,
+    "schedule-misuse": (*_UNSTABLE, "updates-rounded-away", "weights-never-change"),
+    "stuck-in-eval": _UNSTABLE,
+    "eval-in-train-mode": (),
+    "input-scale": ("bad-init", "drowned-term", "bad-example", *_UNSTABLE, *_STALLED),
+    "bad-init": ("drowned-term", "racing-layer", *_RATE),
+    "sorted-data": ("bad-example", *_UNSTABLE, "no-gradient"),
+    "bad-example": (*_UNSTABLE, *_STALLED),
+    "drowned-term": ("no-gradient", *_RATE),
+    "updates-rounded-away": ("weights-never-change", *_RATE),
+    "no-gradient": ("weights-never-change", "rate-too-low"),
+    "weights-never-change": _RATE,
+    "racing-layer": _RATE,
+    "rate-too-high": (),
+    "blow-up": ("racing-layer", "no-gradient", "updates-rounded-away", "weights-never-change", "rate-too-low"),
+    "rate-too-low": (),
+}
+# These happen at a step, so they explain nothing that began earlier in another layer. The rest hold for a whole run.
+_EVENTS = "bad-example", "blow-up"
+
+_PATHS = {name: f"curv._checks.{name.replace('-', '_')}" for name in _EFFECTS}
+_MODULES = {name: import_module(path) for name, path in _PATHS.items() if find_spec(path)}
+
+NAMES = tuple(_MODULES)
 CHECKS: dict[str, Callable[[History], Answer]] = {
-    name: import_module(module).check for name, module in _MODULES.items() if find_spec(module)
+    name: module.check for name, module in _MODULES.items() if hasattr(module, "check")
+}
+RANK_CHECKS: dict[str, Callable[[dict[int, History]], Answer]] = {
+    name: module.check_ranks for name, module in _MODULES.items() if hasattr(module, "check_ranks")
 }
 
 
 class Results(NamedTuple):
-    findings: list[Finding]  # causes before their effects
+    findings: list[Finding]  # causes first, without their effects
     clean: list[str]
     not_checked: dict[str, str]
 
 
-def run_checks(history: History) -> Results:
-    answers = {name: check(history) for name, check in CHECKS.items()}
-    found = {name: answer._replace(check=name) for name, answer in answers.items() if isinstance(answer, Finding)}
+def run_checks(history: History, ignore: Collection[str] = ()) -> Results:
+    """Run the checks of one log. An ignored check is in no part of the result, and hides nothing."""
+    return _results({name: check(history) for name, check in CHECKS.items() if name not in ignore})
+
+
+def run_rank_checks(histories: dict[int, History], ignore: Collection[str] = ()) -> Results:
+    """Run the checks that compare the logs of one optimizer, given by rank."""
+    return _results({name: check(histories) for name, check in RANK_CHECKS.items() if name not in ignore})
+
+
+def description(name: str) -> str:
+    """What a check finds and why that harms, with the bad and the good code."""
+    return inspect.getdoc(_MODULES[name]) or ""
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """The findings that no other one explains, in the order in which to read them."""
+    ordered = sorted(findings, key=lambda finding: list(_EFFECTS).index(finding.check))
+    return [finding for finding in ordered if not any(_explains(cause, finding) for cause in ordered)]
+
+
+def _results(answers: dict[str, Answer]) -> Results:
     return Results(
-        in_order([finding for finding in found.values() if not _is_explained(finding, found)]),
+        in_order(answer._replace(check=name) for name, answer in answers.items() if isinstance(answer, Finding)),
         [name for name, answer in answers.items() if answer is None],
         {name: answer.reason for name, answer in answers.items() if isinstance(answer, NotChecked)},
     )
 
 
-def in_order(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: (finding.step or 0, list(CHECKS).index(finding.check)))
-
-
-def _is_explained(finding: Finding, found: dict[str, Finding]) -> bool:
-    """Whether another finding says the same, or names its cause."""
-    if finding.check == "racing-layer" and (blown := found.get("blow-up")):
-        return finding.layer == blown.layer or (finding.step or 0) > (blown.step or 0)
-    if finding.check in ("no-gradient", "weights-never-change") and (blown := found.get("blow-up")):
-        return (finding.step or 0) >= (blown.step or 0)
-    return finding.check == "weights-never-change" and "no-gradient" in found
+def _explains(cause: Finding, effect: Finding) -> bool:
+    if effect.check not in _EFFECTS[cause.check]:
+        return False
+    if cause.check not in _EVENTS or cause.step is None or effect.step is None or effect.check in _RATE:
+        return True
+    return effect.step >= cause.step or (effect.layer is not None and effect.layer == cause.layer)
