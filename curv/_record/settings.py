@@ -1,9 +1,10 @@
-"""What `curv run` was asked for, and the folder that all processes of one launch agree on."""
+"""What `curv run` or `curv check` was asked for, and the folder that all processes of one launch agree on."""
 
 import hashlib
 import os
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +22,9 @@ _LAUNCH_VARIABLES = (
 class RunSettings(NamedTuple):
     """`folder` is the first choice: if another launch has it, this one takes `folder/run-2`, and so on.
 
-    `launch` identifies the launch. `rank` and `ranks` are what the launcher told this process."""
+    `launch` identifies the launch. `rank` and `ranks` are what the launcher told this process.
+    `probes` is true under `curv check`, which stops after `steps` or `seconds`, where zero means no limit.
+    `ignored` names the checks to leave out."""
 
     folder: str
     launch: str
@@ -29,6 +32,10 @@ class RunSettings(NamedTuple):
     ranks: int = 1
     wandb_project: str | None = None
     share: float = 0.0
+    probes: bool = False
+    steps: int = 0
+    seconds: float = 0.0
+    ignored: Sequence[str] = ()
 
     @classmethod
     def of(cls, name: str, logdir: Path | None, wandb_project: str | None, share: float) -> "RunSettings":
