@@ -82,7 +82,8 @@ def _children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in children if isinstance(child, nn.Module) and _torch.is_initialised(child)}
 
 
-def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Each module once, with the prefix of its parameters' names, and before its children."""
     seen, pending = set(), [("", model)]
     while pending:
         prefix, module = pending.pop()
@@ -94,7 +95,7 @@ def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _places(model: nn.Module) -> dict[int, Place]:
     places: dict[int, Place] = {}
-    for prefix, module in _named_modules(model):
+    for prefix, module in named_modules(model):
         for key, value in list(_torch.own_parameters(module).items()):
             if value is not None:
                 places.setdefault(id(value), Place(value, prefix + key, module, key))
@@ -102,7 +103,7 @@ def _places(model: nn.Module) -> dict[int, Place]:
 
 
 def _size(module: nn.Module) -> int:
-    return sum(1 for _ in _named_modules(module))
+    return sum(1 for _ in named_modules(module))
 
 
 def _container(owned: dict[nn.Module, set[int]], held: dict[int, Tensor]) -> nn.Module:

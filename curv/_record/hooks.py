@@ -55,6 +55,10 @@ class RecorderHooks:
         self._recorder = self._recorder.for_child()
         self._lock, self._busy = threading.RLock(), False
 
+    def steps(self) -> int | None:
+        """The most steps that one run has taken, or None once the recording has stopped."""
+        return self._recorder.steps if self._is_on else None
+
     def end(self, failure: str, variables: Iterable[object]) -> list[str]:
         """Finishes the logs, and returns the notes that no log holds."""
         self._read(Recorder.end, failure, variables)

@@ -34,7 +34,8 @@ class LogFile:
                 break
             except FileExistsError:
                 continue
-        self._details: dict[str, Any] = {START: {"name": name, "rank": rank, "ranks": ranks}}
+        options = {"probes": settings.probes, "ignored": list(settings.ignored)}
+        self._details: dict[str, Any] = {START: {"name": name, "rank": rank, "ranks": ranks, **options}}
         project = settings.wandb_project if number == 1 and rank == 0 else None  # two runs' tags would collide
         self._wandb = _Wandb(folder, project, note) if project else None
 

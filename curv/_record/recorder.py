@@ -54,6 +54,11 @@ class Recorder:
         child._optimizers = {key: (reference, None) for key, (reference, _) in self._optimizers.items()}
         return child
 
+    @property
+    def steps(self) -> int:
+        """The most steps that one run has taken."""
+        return max((run.steps for run in [*self._runs, *self._logged]), default=0)
+
     def is_capturing(self) -> bool:
         if is_capturing := self.transfers.is_capturing():
             self._note(_CAPTURED)
@@ -101,7 +106,8 @@ class Recorder:
                     other.after_other_step()
             self._keep_if_logged(run)
             is_alone = len(self._runs) == 1 and not (self._has_new_optimizers or self._is_threaded)
-            if is_alone and not (self.transfers.delay or self._settings.share) and run.is_plain:
+            needs_every_event = self.transfers.delay or self._settings.share or self._settings.probes
+            if is_alone and not needs_every_event and run.is_plain:
                 self.plain_loop = PlainLoop(run, optimizer)
 
     def note_scale(self, scaler: Any, optimizer: Any) -> RecordedStep | None:
@@ -119,6 +125,10 @@ class Recorder:
         if run and run.step is step and step.passes and (inner := run.trained.optimizers()):
             self.before_step(inner[0])
             self.after_step(inner[0])
+
+    def _live_optimizers(self) -> list[Optimizer]:
+        optimizers = (reference() for reference, _ in self._optimizers.values())
+        return [optimizer for optimizer in optimizers if hasattr(optimizer, "param_groups") and optimizer is not None]
 
     def _run_of_wrapped(self, optimizer: Any) -> RecordedRun | None:
         if id(optimizer) in self._optimizers:
@@ -178,7 +188,7 @@ class Recorder:
         if len(self._logged) >= MAX_RUNS:
             self._note(_TOO_MANY)
             return None
-        run = RecordedRun(trained(source), self._settings, self.transfers)
+        run = RecordedRun(trained(source), self._settings, self.transfers, self._live_optimizers)
         self._runs.append(run)
         for device in {value.device for value in run.trained.parameters() if not (value.is_cpu or value.is_meta)}:
             self.transfers.use(device)

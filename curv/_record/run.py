@@ -8,6 +8,7 @@ Every step logs its loss and rates. On a *detailed* step the readers also log pe
 
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,14 +48,17 @@ class RecordedRun:
     `was_called` says that `optimizer.step()` has run, and `was_reached` that a backward pass gave the run gradients.
     """
 
-    def __init__(self, trained: Trained, settings: RunSettings, transfers: Transfers) -> None:
+    def __init__(
+        self, trained: Trained, settings: RunSettings, transfers: Transfers, optimizers: Callable[[], list[Optimizer]]
+    ) -> None:
         self.trained, self._transfers = trained, transfers
-        self.rows = RowWriter(settings, trained, transfers)
+        self.rows = rows = RowWriter(settings, trained, transfers)
         self.step, self.steps = RecordedStep(), 0
         self.thread: int | None = None
         self.was_called = self.was_reached = self.is_ended = self.shares_parameters = False
-        writers = self.rows.add_now, self.rows.note, self.rows.describe
-        self.readers = Readers(ReaderContext(trained, transfers, settings, *writers, lambda: self.steps))
+        writers = rows.add_now, rows.note, rows.describe, rows.describe_step
+        context = ReaderContext(trained, transfers, settings, *writers, lambda: self.steps, rows.losses, optimizers)
+        self.readers = Readers(context)
         self.schedule, self._sample = DetailSchedule(len(trained.slots)), SampleParameters(transfers)
         self.wants_detail = True  # whether the current step is a detailed one
         self._last = RecordedStep()  # the last finished step

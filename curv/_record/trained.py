@@ -1,7 +1,7 @@
 """What a run trains: its parameters and optimizers, and their names."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from curv import _torch
-from curv._record.discovery import find_model
+from curv._record.discovery import find_model, named_modules
 from curv._record.slots import Slot, group_sizes, loose_slot, module_slot, optimizer_slots
 
 
@@ -23,6 +23,7 @@ class Description(NamedTuple):
     model_name: str
     parameters: list[Named]  # in the model's order
     replicas: list[Any]  # weak references to the DDP wrappers
+    modules: list[tuple[str, Callable[[], nn.Module | None]]]  # the model's, by name and weakly; parents come first
 
 
 class Trained:
@@ -93,4 +94,5 @@ class Trained:
         model = find_model(self.parameters())
         places = ((slots[key], place) for key, place in model.places.items() if key in slots)
         named = [Named(slot, place.name, type(place.owner)) for slot, place in places]
-        return Description(model.name, named, [weakref.ref(each) for each in model.replicas])
+        modules = [(prefix[:-1], weakref.ref(module)) for prefix, module in named_modules(model.module)]
+        return Description(model.name, named, [weakref.ref(each) for each in model.replicas], list(modules))

@@ -1,5 +1,6 @@
 """The base class of readers, which compute statistics from events in the training loop."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,7 +22,10 @@ class ReaderContext(NamedTuple):
     write: Callable[[int, Mapping[str, float]], None]
     note: Callable[[str], None]  # for the verdict; the text follows the word "curv"
     describe: Callable[[str, Any], None]  # logs a dict, list or text under a tag; `History.details` has the latest
+    describe_step: Callable[[str, Any], None]  # for use inside `Tags`: as `describe`, under `{tag}/{step}`
     step_number: Callable[[], int]  # of the step in progress
+    losses: deque[tuple[int, float, float]]  # each logged step with its loss and highest rate, until a reader takes it
+    all_optimizers: Callable[[], list[Optimizer]]  # the live ones of the process
 
 
 class Reader:
