@@ -1,5 +1,5 @@
-"""For tools that still look for a setup script. The metadata is in pyproject.toml."""
+"""Finds the packages, which pyproject.toml cannot do beside a renamed folder. The metadata is there."""
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
-setup()
+setup(packages=[*find_packages(include=["curv", "curv.*", "autograd_lib"]), "curv_experiments"])
