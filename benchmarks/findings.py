@@ -1,195 +1,180 @@
-"""How often `curv run` names a planted fault first, and how often it accuses a healthy run.
+"""How often curv names the bug in a training script, and how often it alarms on a healthy one.
 
-    python benchmarks/findings.py held-out --seeds 10 11
+    python benchmarks/findings.py check dev
+    python benchmarks/findings.py run dev 'stale*' healthy_gan --keep runs/findings
 
-The rules were settled on the `development` tasks. With `--keep DIR` the logs stay, to be scored again.
+A script in bugs/ is named after the check that should find its bug, and the argument `fixed` removes the bug. Fixed
+scripts and those named healthy_* should get no finding. `python` runs the scripts without curv, for their losses.
 """
 
 import argparse
+import ast
+import atexit
 import gc
 import json
-import math
-import random
+import os
+import re
+import runpy
+import shutil
+import sys
 import tempfile
-from collections import defaultdict
-from dataclasses import dataclass, replace
-from functools import cache
+import traceback
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from fault_tasks import SETS
-from torch import nn
-
-from curv._checks import run_checks
-from curv._logs.history import read_history
-from curv._record.hooks import RecorderHooks
-from curv._record.settings import RunSettings
-
-STEPS, LATE, WARM_UP = 120, 70, 40
+BUGS = Path(__file__).resolve().with_name("bugs")
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    rate: float = 1.0  # times the task's
-    warm_up: int = 0
-    batch: int = 0
-    full_batch: bool = False
-    layer: str = ""
-    change: str = ""
-    factor: float = 1.0
+class Case(NamedTuple):
+    script: Path
+    is_fixed: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.script.stem + ".fixed" * self.is_fixed
+
+    @property
+    def bug(self) -> str | None:
+        """The check that should find something."""
+        is_healthy = self.is_fixed or self.script.stem.startswith("healthy_")
+        return None if is_healthy else self.script.stem.replace("_", "-")
+
+    def arguments(self, command: str, logdir: Path) -> list[str]:
+        """What follows `python` on the command line."""
+        launcher = TORCHRUN if "init_process_group" in self.script.read_text() else []
+        curv = [] if command == "python" else ["-m", "curv", command, "--logdir", str(logdir)]
+        return [*launcher, *curv, str(self.script), *["fixed"] * self.is_fixed]
 
 
-def prepared(task, recipe, seed):
-    torch.manual_seed(seed)
-    model = task.model()
-    layer = model.get_submodule(recipe.layer)
-    with torch.no_grad():
-        if recipe.change == "scale":
-            layer.weight.mul_(recipe.factor)
-        elif recipe.change == "kill":
-            layer.bias.fill_(-20)
-        elif recipe.change == "detach":
-            layer.register_forward_hook(lambda layer, inputs, output: output.detach())
-        elif recipe.change == "freeze":
-            layer.requires_grad_(False)
-        elif recipe.change in ("small", "he"):
-            for weight in (value for value in model.parameters() if value.ndim > 1):
-                weight.normal_(0, 0.02 if recipe.change == "small" else math.sqrt(2 / weight[0].numel()))
-    return model, layer
+class Outcome(NamedTuple):
+    case: Case
+    found: list[str]  # the checks, in the order in which they are printed
+    failure: str | None = None
+
+    @property
+    def grade(self) -> str:
+        if self.failure:
+            return "failed"
+        if not self.case.bug:
+            return "false alarm" if self.found else "quiet"
+        if not self.found:
+            return "missed"
+        return "named first" if self.found[0] == self.case.bug else "wrong cause first"
 
 
-def train(task, recipe, seed):
-    """The mean of the last losses."""
-    (model, layer), (inputs, targets) = prepared(task, recipe, seed), task.data()
-    own = list(layer.parameters()) if recipe.change.endswith("rate") else []
-    rest = [value for value in model.parameters() if all(value is not other for other in own)]
-    optimizer = task.optimizer([{"params": rest}, {"params": own}], lr=task.rate)
-    losses = []
-    for step in range(STEPS):
-        rate = task.rate * recipe.rate * min(1, (step + 1) / (recipe.warm_up or 1))
-        optimizer.param_groups[0]["lr"] = rate
-        faulty = own and (recipe.change == "rate" or step >= LATE)
-        optimizer.param_groups[1]["lr"] = rate * (recipe.factor if faulty else 1)
-        size = recipe.batch or task.batch
-        chosen = torch.arange(2 * size) if recipe.full_batch else torch.randint(len(inputs), (size,))
-        loss = task.loss(model(inputs[chosen]), targets[chosen])
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    return np.nan_to_num(np.mean(losses[-20:]), nan=math.inf)
+def cases(folder: Path, patterns: list[str]) -> list[Case]:
+    """Those whose name, or whose script's, matches a pattern. Scripts that load no framework come first."""
+    scripts = [script for script in sorted(folder.glob("*.py")) if script.stem != "common"]
+    scripts.sort(key=lambda script: bool(re.search("import lightning|from transformers", script.read_text())))
+    every = [Case(script, is_fixed) for script in scripts for is_fixed in (False, True)[: 1 + bool(Case(script).bug)]]
+    patterns = [pattern.replace("-", "_") for pattern in patterns]
+    return [case for case in every if any(fnmatch(case.name, p) or fnmatch(case.script.stem, p) for p in patterns)]
 
 
-@cache
-def hottest(task, full_batch):
-    """The largest rate, doubling from the task's, that with a warm-up still trains about as well as the task's."""
-    recipe = Recipe(warm_up=WARM_UP, full_batch=full_batch)
-    usual = train(task, recipe, 0)
-    while recipe.rate < 64 and train(task, replace(recipe, rate=2 * recipe.rate), 0) < 1.1 * usual:
-        recipe = replace(recipe, rate=2 * recipe.rate)
-    return recipe
+def preload(script: Path) -> None:
+    """Import the script's libraries here, so that its forked process need not. They take longer than its training."""
+    import torch._dynamo  # noqa: F401  (the first optimizer imports it)
+
+    for node in ast.parse(script.read_text()).body:
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and node.module != "common"):
+            exec(ast.unparse(node), {})
+    gc.freeze()
 
 
-def lacking_warm_up(task, seed):
-    """A run from He's sharper start that ends 30% higher without its warm-up, at a rate that trains with one."""
-    usual = train(task, Recipe(change="he"), seed)
-    for rate in (2, 4, 8, 16, 32, 64):
-        cold = Recipe(rate=rate, change="he")
-        if (warm := train(task, replace(cold, warm_up=WARM_UP), seed)) > 2 * usual:
-            break
-        if train(task, cold, seed) > 1.3 * warm:
-            return cold
-    return None
+def launch(arguments: list[str], folder: Path, is_fresh: bool) -> int:
+    """Run `python ARGUMENTS` in `folder`, in a fork of this process or a fresh one, and return its exit status."""
+    sys.stdout.flush()
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    status = 1
+    try:
+        os.chdir(folder)
+        output = os.open("output.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        if is_fresh:
+            os.execv(sys.executable, [sys.executable, *arguments])
+        elif arguments[0] == "-m":
+            sys.argv = arguments[1:]
+            runpy.run_module(arguments[1], run_name="__main__")
+        else:
+            sys.argv, sys.path[0] = arguments, os.path.dirname(arguments[0])
+            runpy.run_path(arguments[0], run_name="__main__")
+        status = 0
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(status)
 
 
-def recipes(task, seed):
-    """The faulty runs and the healthy ones, by name. Layers and factors are drawn."""
-    draw, model = random.Random(f"{seed} {task.rate}").choice, task.model()
-    matrices = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    before_relu = [
-        f"{name}.{index}".lstrip(".")
-        for name, parent in model.named_modules()
-        if isinstance(parent, nn.Sequential)
-        for index, following in enumerate(list(parent)[1:])
-        if isinstance(following, nn.ReLU)
-    ]
-    faults = {
-        "one layer's rate, ×100 or ×1,000": Recipe(layer=draw(matrices), change="rate", factor=draw([100, 1000])),
-        "the same, from step 70": Recipe(layer=draw(matrices), change="late rate", factor=draw([100, 1000])),
-        "one layer's initial scale, ×30 or ×100": Recipe(layer=draw(matrices), change="scale", factor=draw([30, 100])),
-        "a layer's units all dead": Recipe(layer=draw(before_relu), change="kill"),
-        "a layer detached": Recipe(layer=draw(matrices[:-1]), change="detach"),
+def record(case: Case, command: str, folder: Path, is_fresh: bool) -> None:
+    """Leave the case's output, logs and exit status in `folder`, unless an earlier call has."""
+    if (folder / "status").exists():
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    if not is_fresh:
+        preload(case.script)
+    (folder / "status").write_text(str(launch(case.arguments(command, folder / "log"), folder, is_fresh)))
+
+
+def read_outcome(case: Case, logdir: Path, rescore: bool = False) -> Outcome:
+    """With `rescore`, today's checks first judge the log again."""
+    if not (file := logdir / "verdict.json").exists():
+        return Outcome(case, [], "there is no verdict")
+    if rescore:
+        from curv._checks.verdict import Verdict
+
+        Verdict.of(logdir, json.loads(file.read_text())["failure"] or "", []).save(logdir)
+    verdict = json.loads(file.read_text())
+    found = [finding["check"] for run in verdict["runs"] for finding in run["findings"]]
+    return Outcome(case, found, verdict["failure"] or (None if verdict["runs"] else "no step was recorded"))
+
+
+def summary(outcomes: list[Outcome]) -> str:
+    buggy, healthy = ([each for each in outcomes if bool(each.case.bug) == side] for side in (True, False))
+    rows = {
+        "Bugs named": [each.case.bug in each.found for each in buggy],
+        "Bugs named first": [each.grade == "named first" for each in buggy],
+        "Wrong causes named first": [each.grade == "wrong cause first" for each in buggy],
+        "Healthy runs alarmed": [bool(each.found) for each in healthy],
+        "Runs that failed": [each.grade == "failed" for each in outcomes],
     }
-    healthy = {
-        "as tuned": Recipe(),
-        "the highest rate that trains, warmed up": hottest(task, False),
-        "the same on one fixed batch": hottest(task, True),
-        "a quarter of the batch and the rate": Recipe(rate=0.25, batch=task.batch // 4),
-        "the head's rate ×3, the rest ×0.3": Recipe(rate=0.3, layer=matrices[-1], change="rate", factor=10),
-        "a head that starts at zero": Recipe(layer=matrices[-1], change="scale", factor=0),
-        "weights from N(0, 0.02²)": Recipe(change="small"),
-        "a frozen layer": Recipe(layer=draw(matrices), change="freeze"),
-    }
-    if cold := lacking_warm_up(task, seed):
-        faults["a warm-up is missing"] = cold
-        healthy["with the warm-up that a fault lacks"] = replace(cold, warm_up=WARM_UP)
-    return faults, healthy
+    lines = [f"| {name} | {sum(row)} of {len(row)} | {sum(row) / len(row):.0%} |" for name, row in rows.items() if row]
+    return "\n".join(["| | Runs | Share |", "| --- | --- | --- |", *lines])
 
 
-def record(name, task, seed, folder):
-    """Train each recipe under `curv run`'s recorder, and leave its truth beside its log."""
-    faults, healthy = recipes(task, seed)
-    gc.freeze()  # so that the search for the model passes over the libraries' objects
-    for index, (kind, recipe) in enumerate((faults | healthy).items()):
-        logdir = folder / f"{name}-{seed}-{index:02}"
-        hooks = RecorderHooks(RunSettings(str(logdir), "benchmark"))
-        loss = train(task, recipe, seed)
-        hooks.end("", [])
-        hooks.remove()
-        truth = {"kind": kind, "faulty": kind in faults, "layer": recipe.layer, "loss": loss}
-        (logdir / "truth.json").write_text(json.dumps(truth))
-
-
-def is_right(truth, found):
-    if not truth["faulty"]:
-        return not found
-    return bool(found) and (found[0].layer == truth["layer"] if truth["layer"] else "warm-up" in found[0].advice)
-
-
-def score(folder):
-    outcomes = defaultdict(list)
-    for file in sorted(folder.glob("*/truth.json")):
-        truth, history = json.loads(file.read_text()), read_history(file.parent)
-        found = run_checks(history).findings
-        if not truth["faulty"] and truth["loss"] > 0.9 * history["train/loss"].values[0]:
-            print(f"left out, since it did not train: {file.parent.name}: {truth['kind']}")
-            continue
-        outcomes[truth["faulty"], truth["kind"]].append(right := is_right(truth, found))
-        if not right:
-            print(f"wrong: {file.parent.name}: {truth}\n    {' '.join(found[0][:2]) if found else 'no finding'}")
-    for faulty, heading in ((True, "Fault | Named first"), (False, "Healthy run | No finding")):
-        rows = {kind: rights for (side, kind), rights in outcomes.items() if side == faulty}
-        print(f"\n| {heading} |\n| --- | --- |")
-        rows["all"] = [right for rights in rows.values() for right in rights]
-        for kind, rights in rows.items():
-            print(f"| {kind} | {sum(rights)} of {len(rights)} |")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", choices=SETS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--keep", type=Path)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=["check", "run", "python"])
+    parser.add_argument("set", choices=[each.name for each in sorted(BUGS.glob("[a-z]*")) if each.is_dir()])
+    parser.add_argument("names", nargs="*", default=["*"], help="patterns, such as 'healthy*' or '*.fixed'")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep logs and output here, and resume from them")
+    parser.add_argument("--rescore", action="store_true", help="run the checks again on the kept logs")
+    parser.add_argument("--fresh", action="store_true", help="start a new Python for each run, as a user does")
     options = parser.parse_args()
-    torch.set_num_threads(1)
+    if not (chosen := cases(BUGS / options.set, options.names)):
+        parser.error(f"no script in {BUGS / options.set} matches {' '.join(options.names)}")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep or Path(scratch)
-        for seed in options.seeds:
-            for name, task in SETS[options.tasks].items():
-                if not list(folder.glob(f"{name}-{seed}-*")):
-                    record(name, task, seed, folder)
-        score(folder)
+        for case in chosen:
+            folder = Path(options.keep or scratch, options.set, options.command, case.name).resolve()
+            record(case, options.command, folder, options.fresh)
+            if options.command == "python":
+                losses = re.findall("held-out loss .*", (folder / "output.txt").read_text())
+                print(f"{case.name:36}{losses[-1] if losses else 'failed'}")
+            else:
+                outcomes.append(outcome := read_outcome(case, folder / "log", options.rescore))
+                print(f"{case.name:36}{outcome.grade:20}{outcome.failure or ', '.join(outcome.found)}".rstrip())
+    if outcomes:
+        print(f"\n{summary(outcomes)}")
 
 
 if __name__ == "__main__":
