@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from curv._checks.finding import Finding
-from curv._logs.history import History, Series
+from curv._logs.history import History
 from curv._stats.estimate import Estimate, rounded
 
 # Each figure comes from the first of its tags that the log has.
@@ -51,15 +51,9 @@ def blow_up_step(findings: Sequence[Finding]) -> float:
 def interval(history: History, tag: str) -> tuple[np.ndarray, np.ndarray]:
     """The low and the high end of the tag's 95% interval at each of its steps. NaN where the log has none."""
     steps = history[tag].steps
-    low, high = (_values_at(steps, history.get(f"{tag}_{end}")) for end in ("low", "high"))
+    ends = (history.get(f"{tag}_{end}") for end in ("low", "high"))
+    low, high = (end.at(steps) if end else np.full(len(steps), np.nan) for end in ends)
     return low, high
-
-
-def _values_at(steps: np.ndarray, series: Series | None) -> np.ndarray:
-    if series is None:
-        return np.full(len(steps), np.nan)
-    places = np.searchsorted(series.steps, steps).clip(max=len(series.steps) - 1)
-    return np.where(series.steps[places] == steps, series.values[places], np.nan)
 
 
 def _figure(history: History, tag: str, index: int) -> Figure:

@@ -2,8 +2,10 @@
 
 import json
 import os
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,8 @@ from curv._files import check_version
 from curv._logs.folders import FILE_NAME
 from curv._logs.jsonl import RESERVED, VERSION
 
-NUMBERS = frozenset({float, int, type(None)})
+PLAIN_NUMBERS = frozenset({float, int})
+NUMBERS = PLAIN_NUMBERS | {type(None)}
 
 
 class Series(NamedTuple):
@@ -24,13 +27,18 @@ class Series(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
 
+    def at(self, steps: np.ndarray) -> np.ndarray:
+        """The values at these steps, with NaN where there is none."""
+        places = np.searchsorted(self.steps, steps).clip(max=len(self.steps) - 1)
+        return np.where(self.steps[places] == steps, self.values[places], np.nan)
+
 
 class History(Mapping[str, Series]):
     """A read-only mapping from each scalar's tag to its `Series`, in the order of first appearance.
 
     Attributes:
         details: the latest value of each tag that is not a number, such as a spectrum or a method.
-        details_step: the step of the last line that had any.
+        details_by_step: all values of those tags, by tag and step.
         restarts: the steps to which the run went back, as when it resumed from a checkpoint.
         damaged_lines: the numbers, from 1, of whole lines that could not be read.
     """
@@ -38,7 +46,7 @@ class History(Mapping[str, Series]):
     def __init__(self, series: Mapping[str, Series]) -> None:
         self._series = dict(series)
         self.details: dict[str, Any] = {}
-        self.details_step = 0
+        self.details_by_step: dict[str, dict[int, Any]] = {}
         self.restarts: list[int] = []
         self.damaged_lines: list[int] = []
 
@@ -66,24 +74,26 @@ def read_history(folder: str | os.PathLike[str]) -> History:
     path = Path(folder).expanduser()
     path = path / FILE_NAME if path.is_dir() else path
     damaged: list[int] = []
-    details: dict[str, Any] = {}
-    details_step = 0
-    # A run repeats a few sets of tags, and each set becomes one table: its line number, its step, then its values.
-    tables: dict[tuple[str, ...], list[np.ndarray]] = defaultdict(list)
+    details: dict[str, list[tuple[int, int, Any]]] = defaultdict(list)  # line, step and value
+    # A run repeats a few sets of keys, and each set becomes one flat table: a row has its values, then its line number.
+    tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
     for number, record in _records(path, damaged):
-        _, step, _ = (record.pop(key, None) for key in ("version", "step", "wall_time"))
-        if not NUMBERS.issuperset(map(type, record.values())):
-            others = [tag for tag, value in record.items() if type(value) not in NUMBERS]
-            details |= {tag: record.pop(tag) for tag in others}
-            details_step = step
-        tables[tuple(record)].append(np.array([number, step, *record.values()], dtype=np.float64))
+        if not PLAIN_NUMBERS.issuperset(map(type, record.values())):
+            for tag in [tag for tag, value in record.items() if type(value) not in NUMBERS]:
+                details[tag].append((number, int(record["step"]), record.pop(tag)))
+            record = {tag: np.nan if value is None else value for tag, value in record.items()}
+        tables[tuple(record)].extend([*record.values(), number])
     if damaged and not tables:
         raise InputError(f"{path} is not a curv log: no line is a JSON object with {', '.join(sorted(RESERVED))}")
 
     columns = _columns(tables)
     restart_lines, restart_steps = _restarts(columns)
     history = History({tag: s for tag, c in columns.items() if len((s := _series(c, restart_lines, restart_steps))[0])})
-    history.details, history.details_step, history.damaged_lines = details, details_step, damaged
+    history.details, history.damaged_lines = {tag: values[-1][2] for tag, values in details.items()}, damaged
+    for tag, values in details.items():
+        lines, steps, _ = zip(*values, strict=True)
+        kept = _is_kept(np.array(lines), np.array(steps), restart_lines, restart_steps)
+        history.details_by_step[tag] = {step: value for _, step, value in compress(values, kept)}
     history.restarts = [int(step) for step in restart_steps]
     return history
 
@@ -95,9 +105,10 @@ def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, An
     with file:
         for number, line in enumerate(file, 1):
             record = parsed_line(line)
-            if isinstance(record, dict) and type(version := record.get("version")) is int and version > 0:
+            version = record.get("version") if type(record) is dict else None
+            if type(version) is int and version > VERSION:
                 check_version(version, VERSION, path)
-            if _is_record(record):
+            if type(version) in PLAIN_NUMBERS and _has_position(record):
                 yield number, record
             elif line.endswith("\n") and line.strip():
                 damaged.append(number)
@@ -114,17 +125,18 @@ def parsed_line(line: str | bytes) -> Any:
             return None
 
 
-def _is_record(record: Any) -> bool:
-    return isinstance(record, dict) and all(type(record.get(key)) in (int, float) for key in RESERVED)
+def _has_position(record: dict[str, Any]) -> bool:
+    return type(record.get("step")) in PLAIN_NUMBERS and type(record.get("wall_time")) in PLAIN_NUMBERS
 
 
-def _columns(tables: dict[tuple[str, ...], list[np.ndarray]]) -> dict[str, np.ndarray]:
+def _columns(tables: "dict[tuple[str, ...], array[float]]") -> dict[str, np.ndarray]:
     """For each tag, an array [3, values] of line numbers, steps and values, in the file's order."""
     pieces = defaultdict(list)
-    for tags, rows in tables.items():
-        table = np.stack(rows, axis=1)
-        for index, tag in enumerate(tags, 2):
-            pieces[tag].append(table[[0, 1, index]])
+    for keys, rows in tables.items():
+        table, step = np.frombuffer(rows).reshape(-1, len(keys) + 1).T, keys.index("step")
+        for index, tag in enumerate(keys):
+            if tag not in RESERVED:
+                pieces[tag].append(table[[-1, step, index]])
     joined = {tag: np.concatenate(parts, axis=1) for tag, parts in pieces.items()}
     return {tag: column[:, np.argsort(column[0], kind="stable")] for tag, column in joined.items()}
 
@@ -139,7 +151,12 @@ def _restarts(columns: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 def _series(column: np.ndarray, restart_lines: np.ndarray, restart_steps: np.ndarray) -> Series:
     """A tag's last value at each step, without the values that a later restart discarded."""
     lines, steps, values = column
-    lowest_restart_ahead = np.minimum.accumulate(np.append(restart_steps, np.inf)[::-1])[::-1]
-    kept = steps <= lowest_restart_ahead[np.searchsorted(restart_lines, lines, side="right")]
+    kept = _is_kept(lines, steps, restart_lines, restart_steps)
     distinct_steps, latest = np.unique(steps[kept][::-1], return_index=True)
     return Series(distinct_steps.astype(np.int64), values[kept][::-1][latest])
+
+
+def _is_kept(lines: np.ndarray, steps: np.ndarray, restart_lines: np.ndarray, restart_steps: np.ndarray) -> np.ndarray:
+    """For each value, whether no later restart went back to before its step."""
+    lowest_restart_ahead = np.minimum.accumulate(np.append(restart_steps, np.inf)[::-1])[::-1]
+    return steps <= lowest_restart_ahead[np.searchsorted(restart_lines, lines, side="right")]

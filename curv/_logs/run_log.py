@@ -15,6 +15,7 @@ from curv._errors import CurvError, InputError, file_errors
 from curv._logs.glossary import SUMMARY
 from curv._logs.jsonl import RESERVED, JsonlLogger
 from curv._logs.log_entry import Entry, stored_tag, tagged_blocks
+from curv._logs.tags import STEP_UNIT
 from curv._report.report import Report
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class RunLog:
         wandb_project: also log to wandb: into the program's own run if it has one, or else a new run in this project.
         tags: globs such as `"total/*"`. TensorBoard and wandb then get only these tags and the summary tags.
             `log.jsonl` always gets all. The default is the comma-separated `CURV_TAGS` of the environment, or all.
+        step_unit: what `step` counts if it is not steps, such as `"examples"`. The report labels its axes with it.
 
     >>> import curv, tempfile
     >>> with tempfile.TemporaryDirectory() as folder, curv.RunLog(folder) as log:
@@ -48,7 +50,9 @@ class RunLog:
         *,
         wandb_project: str | None = None,
         tags: str | Iterable[str] | None = None,
+        step_unit: str | None = None,
     ) -> None:
+        self._first_details = {STEP_UNIT: str(step_unit)} if step_unit else {}
         self._is_chosen = tag_filter(tags)
         self._loggers = _Loggers(Path(logdir).expanduser().absolute(), wandb_project)
         self._written_at = time.monotonic()
@@ -119,6 +123,8 @@ class RunLog:
             raise InputError(f"the step must be an integer, not {step!r:.40}") from error
 
     def _add(self, entry: Entry) -> None:
+        if entry.scalars and self._first_details:  # only entries with numbers get a line in log.jsonl
+            entry.details, self._first_details = entry.details | self._first_details, {}
         self._loggers.add(entry, entry.only(self._is_chosen))
 
 

@@ -7,6 +7,7 @@ from curv._stats.estimate import Estimate
 
 # Tags of `curv run` whose values are not numbers.
 START, END, NOTES, ALTERNATES = "curv/start", "curv/end", "curv/notes", "curv/alternates"
+STEP_UNIT = "curv/step_unit"  # what a log's steps count, if not steps
 GROUP_RATE = "train/learning_rate/group_{}"
 SHARD = "shard_"  # the prefix of a per-layer statistic that was computed on one rank's shard
 

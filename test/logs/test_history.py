@@ -32,7 +32,7 @@ def test_a_log_of_version_1_opens():
     assert np.isnan(history["total/rho"].values).all()
     assert list(history.by_prefix("H_l2")) == ["fc=weight", "fc=bias", "total"]
     assert history.details["fc=bias/sigma"] == {"rank": [1], "value": [2 / 3]}
-    assert (history.details_step, history.damaged_lines) == (0, [])
+    assert (history.details_by_step["fc=bias/method"], history.damaged_lines) == ({0: "exact"}, [])
 
 
 def test_half_a_last_line_is_normal_and_a_broken_middle_one_is_counted(tmp_path):
@@ -53,6 +53,13 @@ def test_a_restart_drops_the_values_logged_after_its_step(tmp_path):
     history = read(tmp_path, *first, line(2, loss=3), line(3, loss=2))
     assert plain(history) == {"loss": {0: 5, 1: 4, 2: 3, 3: 2}, "rare": {1: 1}}
     assert history.restarts == [2]
+
+
+def test_details_are_kept_for_each_step_until_a_restart_drops_them(tmp_path):
+    first = [line(step, loss=1, note=[step], flag=True) for step in range(4)]
+    history = read(tmp_path, *first, line(1, loss=2, note=["again"]))
+    assert history.details_by_step == {"note": {0: [0], 1: ["again"]}, "flag": {0: True, 1: True}}
+    assert (list(history), history.details["note"]) == (["loss"], ["again"])
 
 
 def test_values_written_late_are_not_a_restart(tmp_path):
