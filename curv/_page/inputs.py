@@ -1,6 +1,5 @@
 """Finds and reads the logs, saved reports and saved tunings that the page shows."""
 
-import math
 import os
 import zipfile
 from collections.abc import Sequence
@@ -16,6 +15,8 @@ from curv._errors import InputError
 from curv._logs.folders import FILE_NAME, rank_logs
 from curv._logs.history import History, Series
 from curv._logs.log_entry import Entry, tagged_blocks
+from curv._logs.tags import STEP_UNIT
+from curv._page.style import run_colour
 from curv._report.report import Report, load_report
 from curv._tune.result import Tuning, load_tuning
 
@@ -25,6 +26,7 @@ class PageRun:
     """One run on the page: a log, or a saved `report` converted to a log with one step."""
 
     name: str
+    index: int  # its place on the page, which gives its colour
     history: History
     verdict: RunVerdict | None = None
     report: Report | None = None
@@ -32,6 +34,21 @@ class PageRun:
     @property
     def findings(self) -> list[Finding]:
         return self.verdict.findings if self.verdict else []
+
+    @property
+    def colour(self) -> str:
+        return run_colour(self.index)
+
+    @property
+    def unit(self) -> str:
+        """What the log's steps count."""
+        return str(self.history.details.get(STEP_UNIT, "steps"))
+
+    def position(self, step: int) -> str:
+        return f"step {step:,}" if self.unit == "steps" else f"{step:,} {self.unit}"
+
+    def when(self, step: int) -> str:
+        return f"at {self.position(step)}"
 
     @cached_property
     def last_step(self) -> int:
@@ -47,26 +64,21 @@ def read_sources(sources: Sequence[Path]) -> tuple[list[PageRun], dict[str, Tuni
     files = list(dict.fromkeys(file for source in sources for file in _files(source)))
     if not files:
         raise InputError("name at least one log folder or saved result")
-    read = {name: _read(file, name) for file, name in zip(files, _names(files), strict=True)}
-    runs = [each for each in read.values() if isinstance(each, PageRun)]
-    return runs, {name: each for name, each in read.items() if isinstance(each, Tuning)}
+    runs: list[PageRun] = []
+    tunings = {}
+    for file, name in zip(files, _names(files), strict=True):
+        if isinstance(read := _read(file, name, len(runs)), PageRun):
+            runs.append(read)
+        else:
+            tunings[name] = read
+    return runs, tunings
 
 
 def runs_in(verdict: Verdict, folder: Path) -> list[PageRun]:
     """The runs in this folder's verdict. Each is marked with the script's failure, if there was one."""
     names = _names([folder / run.folder / FILE_NAME for run in verdict.runs])
     failed = (replace(run, failure=verdict.failure) for run in verdict.runs)
-    return [PageRun(name, run.history, run) for name, run in zip(names, failed, strict=True)]
-
-
-def latest(series: Series, step: int | None = None) -> tuple[int, float]:
-    """(step, value) of the last finite value up to `step`, else of the first one after it. NaN if none is finite."""
-    finite = np.flatnonzero(np.isfinite(series.values))
-    if not len(finite):
-        return int(series.steps[-1]), math.nan
-    count = len(finite) if step is None else int(np.searchsorted(series.steps[finite], step, side="right"))
-    index = finite[max(count - 1, 0)]
-    return int(series.steps[index]), float(series.values[index])
+    return [PageRun(names[index], index, run.history, run) for index, run in enumerate(failed)]
 
 
 def _files(source: Path) -> list[Path]:
@@ -87,13 +99,13 @@ def _names(files: list[Path]) -> list[str]:
     return [os.path.relpath(path, above).encode(errors="replace").decode() for path in paths]
 
 
-def _read(file: Path, name: str) -> PageRun | Tuning:
+def _read(file: Path, name: str, index: int) -> PageRun | Tuning:
     if file.suffix == ".jsonl":
         verdict = RunVerdict.of(rank_logs(file.parent) if file.name == FILE_NAME else {0: file}, ".")
-        return PageRun(name, verdict.history, verdict)
+        return PageRun(name, index, verdict.history, verdict)
     if file.suffix == ".npz" or zipfile.is_zipfile(file):
         report = load_report(file)
-        return PageRun(name, _as_history(report), report=report)
+        return PageRun(name, index, _as_history(report), report=report)
     if file.suffix == ".json":
         return load_tuning(file)
     try:
@@ -108,4 +120,5 @@ def _as_history(report: Report) -> History:
         entry.add_block(prefix, block)
     history = History({tag: Series(np.zeros(1, np.int64), np.array([value])) for tag, value in entry.scalars.items()})
     history.details = entry.details
+    history.details_by_step = {tag: {0: value} for tag, value in entry.details.items()}
     return history

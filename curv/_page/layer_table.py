@@ -1,13 +1,16 @@
-"""The page's table of per-layer statistics, with a time series for each cell."""
+"""The page's table of per-layer statistics, at any recorded step."""
 
-import math
+import warnings
 
 import numpy as np
 
+from curv._checks.figures import interval
 from curv._logs.glossary import MEANINGS
+from curv._logs.history import History, Series
 from curv._logs.log_entry import tag_name
-from curv._page.charts import Json, downsample_series, plain_text
-from curv._page.inputs import PageRun, latest
+from curv._page.inputs import PageRun
+from curv._page.series import CLOSE_UP, breaks, four_digits, kept_indices
+from curv._page.style import Json, plain_text
 
 # In the order of preference: the table takes the first few that the log has.
 STATISTICS = {
@@ -27,7 +30,7 @@ STATISTICS = {
 }
 NOT_LAYERS = ("", "total", "subset")
 MAX_COLUMNS = 5
-TOTAL_POINTS = 100_000
+TOTAL_VALUES = 300_000  # over all runs
 
 
 def layer_prefixes(run: PageRun) -> list[str]:
@@ -36,58 +39,73 @@ def layer_prefixes(run: PageRun) -> list[str]:
     return list(dict.fromkeys(prefix for prefix, _, name in split if name in STATISTICS and prefix not in NOT_LAYERS))
 
 
-def layer_table(run: PageRun) -> Json | None:
-    """The table's columns and sorted rows, or None for a log without per-layer tags.
-
-    Values are taken at or before the first finding's step, since a fault later spreads to other layers. Layers named
-    by a finding come first, and the rest are sorted by the first column.
-    """
+def layer_table(run: PageRun, runs: int) -> Json | None:
+    """The table's rows, its columns and the step to open at. None for a log without per-layer tags."""
     prefixes = layer_prefixes(run)
     logged = [name for name in STATISTICS if any(f"{prefix}/{name}" in run.history for prefix in prefixes)]
-    if not (columns := logged[:MAX_COLUMNS]):
+    if not (names := logged[:MAX_COLUMNS]):
         return None
-    prefixes = [prefix for prefix in prefixes if any(f"{prefix}/{name}" in run.history for name in columns)]
-    step = next(iter(run.marked_steps), None)
-    points = int(np.clip(TOTAL_POINTS // (len(prefixes) * len(columns)), 20, 600))
-    rows = [_row(run, prefix, columns, step, points) for prefix in prefixes]
-    rows.sort(key=_rank)
+    prefixes = [prefix for prefix in prefixes if any(f"{prefix}/{name}" in run.history for name in names)]
+    points = int(np.clip(TOTAL_VALUES // (runs * len(prefixes) * len(names)), 20, 600))
+    columns = [_column(run, name, prefixes, points) for name in names]
+    steps = np.unique(np.concatenate([column["steps"] for column in columns]))
+    marked = [finding for finding in run.findings if finding.step is not None]
+    first = next((finding for finding in marked if finding.layer), marked[0] if marked else None)
     return {
-        "step": step,
+        "run": run.index,
+        "steps": steps,
+        "finding_step": first and first.step,
+        "opening_step": _nearest_after(steps, first.step or 0) if first else int(columns[0]["steps"][-1]),
         "charted": run.report is None,
-        "opening": _initial_column(rows),
-        "columns": [
-            {"title": STATISTICS[name], "meaning": MEANINGS[name], "share": name.endswith("_share")} for name in columns
-        ],
-        "rows": rows,
+        "columns": columns,
+        "rows": [_row(run, prefix) for prefix in prefixes],
     }
 
 
-def _row(run: PageRun, prefix: str, columns: list[str], step: int | None, points: int) -> Json:
+def _nearest_after(steps: np.ndarray, step: int) -> int:
+    """The first recorded step from `step` on, if it is close, since one before it shows no fault yet."""
+    after = int(np.searchsorted(steps, step))
+    is_close = after < len(steps) and steps[after] <= step + CLOSE_UP
+    return int(steps[after if is_close else max(after - 1, 0)])
+
+
+def _row(run: PageRun, prefix: str) -> Json:
     name = tag_name(prefix)
-    values, courses = [], []
-    for column in columns:
-        series = run.history.get(f"{prefix}/{column}")
-        # A step's weights are logged before its update, so the update that diverged shows one step later.
-        late = step is not None and column == "weight_scale" and run.findings[0].check == "blow-up"
-        values.append(latest(series, None if step is None else step + late)[1] if series else math.nan)
-        steps, course = (
-            downsample_series(series, points, run.marked_steps[:1]) if series else (np.empty(0), np.empty(0))
-        )
-        with np.errstate(over="ignore"):  # single precision halves the page
-            courses.append({"x": steps, "y": course.astype(np.float32)})
     named_by = [number for number, finding in enumerate(run.findings, 1) if finding.layer in (name, prefix)]
-    return {"name": name, "label": plain_text(name), "findings": named_by, "values": values, "courses": courses}
+    return {"name": name, "label": plain_text(name), "findings": named_by}
 
 
-def _initial_column(rows: list[Json]) -> int:
-    """The column to chart first: where the layer named by a finding differs most from the median, else 0."""
-    if not rows[0]["findings"]:
-        return 0
-    logs = np.log(np.array([row["values"] for row in rows]).clip(1e-30))
-    medians = [np.median(known) if len(known := column[np.isfinite(column)]) else math.nan for column in logs.T]
-    return int(np.nan_to_num(abs(logs[0] - medians)).argmax())
+def _column(run: PageRun, name: str, prefixes: list[str], points: int) -> Json:
+    """One statistic, as `values[layer][step]`. Where an estimate is not resolved, `bounds` has its low end instead."""
+    tags = [f"{prefix}/{name}" for prefix in prefixes]
+    steps = np.unique(np.concatenate([run.history[tag].steps for tag in tags if tag in run.history]))
+    values, bounds = np.full((2, len(tags), len(steps)), np.nan)
+    for row, tag in enumerate(tags):
+        if tag in run.history:
+            places = np.searchsorted(steps, run.history[tag].steps)
+            values[row, places], bounds[row, places] = _values_and_bounds(run.history, tag)
+    kept = kept_indices(Series(steps, _largest_rise(values)), points, run.marked_steps)
+    return {
+        "title": STATISTICS[name],
+        "meaning": MEANINGS[name],
+        "share": name.endswith("_share"),
+        "steps": steps[kept],
+        "breaks": breaks(steps, kept, run.marked_steps),
+        "values": four_digits(values[:, kept]),
+        "bounds": four_digits(bounds[:, kept]) if np.isfinite(bounds).any() else None,
+    }
 
 
-def _rank(row: Json) -> tuple[float, float]:
-    value = row["values"][0]
-    return min(row["findings"], default=math.inf), math.inf if math.isnan(value) else -value
+def _values_and_bounds(history: History, tag: str) -> tuple[np.ndarray, np.ndarray | float]:
+    values = history[tag].values
+    if f"{tag}_high" not in history:
+        return values, np.nan
+    low, high = interval(history, tag)
+    return np.where(np.isinf(high), np.nan, values), np.where(np.isinf(high) & (low > 0), low, np.nan)
+
+
+def _largest_rise(values: np.ndarray) -> np.ndarray:
+    """At each step, the largest ratio of a layer's value to its own median. Thinning by this keeps the spikes."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # a layer or a step may have no value at all
+        return np.nanmax(values / np.nanmedian(values, axis=1, keepdims=True), axis=0)

@@ -1,207 +1,230 @@
-"""The page's charts of loss, learning rate, sharpness and noise scale against the step."""
+"""The page's charts against the step: loss, rate, gradient, curvature, noise, and a menu of all other tags."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from curv._checks.figures import blow_up_step, interval
+from curv._logs.glossary import GLOSSARY, meaning
 from curv._logs.history import Series
-from curv._page.charts import ALARM, Json, axis, colour, curve, downsample_series, scale_for
-from curv._page.inputs import PageRun, latest
+from curv._logs.tags import GROUP_RATE
+from curv._page.blocks import block_prefixes
+from curv._page.inputs import PageRun
+from curv._page.layer_table import layer_prefixes
+from curv._page.series import breaks, kept_indices, running_median
+from curv._page.style import Json, plain_text
 
 POINTS = 2000
-GAP = 18  # pixels above each panel, where the findings are numbered
+MENU_POINTS = 100_000  # over all tags and runs
 
 
 class Line(NamedTuple):
     tag: str
     label: str
-    dash: str = "solid"
+    style: str = "solid"
+    is_reference: bool = False  # drawn only beside another line
 
 
-class Panel(NamedTuple):
-    """One subplot, with its own y axis.
+class Chart(NamedTuple):
+    """Its axis is logarithmic if the values span more than a factor of `log_from`."""
 
-    The axis is logarithmic if the values span more than a factor of `log_from`. It cuts off values far above those
-    of the run's start, and with `may_collapse` also those far below.
-    """
-
+    name: str
     title: str
-    height: int
+    reading: str
     lines: tuple[Line, ...]
-    may_collapse: bool = False
+    height: int = 190
     log_from: float = 10
-    in_view: str = ""  # a tag whose high values are never cut off
+    diverges: bool = False  # then it is smoothed if noisy, and values far above the first ones are cut off
+    ends_at_blow_up: bool = False
+    from_zero: bool = False
+    replaced_by: str = ""  # a tag that makes this chart needless
 
 
-TRAINING = (
-    Panel(
+CHARTS = (
+    Chart(
         "loss",
-        190,
+        "Loss",
+        "It should fall and level off. If it jumps, zoom in and see what moved first in the charts below.",
         (
             Line("train/loss", "loss"),
-            Line("train_loss", "train_loss"),
+            Line("train_loss", "training loss"),
             Line("loss", "loss"),
-            Line("val_loss", "val_loss", "dot"),
+            Line("val_loss", "held-out loss", "dash"),
         ),
+        height=260,
+        diverges=True,
     ),
-    Panel(
-        "learning rate",
-        170,
+    Chart(
+        "accuracy",
+        "Held-out accuracy",
+        "If it falls while the training loss still falls, the model overfits: stop earlier, or add data.",
+        (Line("val_accuracy", "held-out accuracy"),),
+    ),
+    Chart(
+        "rate",
+        "Learning rate",
+        "The rate that the optimizer used. If it is not the schedule that you meant, check where the scheduler steps.",
         (
             Line("train/learning_rate", "rate"),
-            Line("hessian/max_learning_rate", "ceiling", "dot"),
-            Line("total/step_div_inf", "ceiling for plain SGD", "dashdot"),
+            *(Line(GROUP_RATE.format(group), f"group {group}", "dot", is_reference=True) for group in range(8)),
         ),
-        may_collapse=True,
-        in_view="train/learning_rate",
+        log_from=100,
+        from_zero=True,
     ),
-    Panel("gradient norm", 120, (Line("train/grad_norm", "gradient norm"),)),
-    Panel("sharpness", 120, (Line("hessian/sharpness", "sharpness"), Line("total/H_l2", "H_l2", "dash"))),
-)
-NOISE = (
-    Panel(
-        "examples",
-        240,
+    Chart(
+        "balance",
+        "Progress and noise",
+        "How fast the loss falls, and how much of it is noise. A higher rate adds to both, and the best rate is near "
+        "where they meet. If the noise is far above, lower the rate.",
+        (Line("rate/progress", "progress"), Line("rate/noise_loss", "noise", "dash")),
+        log_from=3,
+        ends_at_blow_up=True,
+    ),
+    Chart(
+        "gradient",
+        "Gradient norm",
+        "Before clipping. If it has spikes that the loss then follows, clip the gradients or lower the rate.",
+        (Line("train/grad_norm", "gradient norm"),),
+        diverges=True,
+    ),
+    Chart(
+        "sharpness",
+        "Sharpness",
+        "The top eigenvalue of the Hessian. It often rises early and then levels off. If it climbs until the loss "
+        "jumps, lower the rate or warm up for longer.",
+        (
+            Line("hessian/sharpness", "sharpness"),
+            Line("hessian/preconditioned_sharpness", "preconditioned sharpness", "dash"),
+            Line("total/H_l2", "H_l2, of the Gauss-Newton Hessian", "dot"),
+        ),
+        ends_at_blow_up=True,
+    ),
+    Chart(
+        "ceiling",
+        "Stability ceiling",
+        "Above it, training can blow up: if the rate is near it and the loss spikes, lower the rate. A gap is not room "
+        "to raise the rate, since the best rate is often many times lower.",
+        (
+            Line("hessian/max_learning_rate", "ceiling", "dash"),
+            Line("train/learning_rate", "rate", is_reference=True),
+        ),
+        ends_at_blow_up=True,
+    ),
+    Chart(
+        "noise",
+        "Noise scale, in examples",
+        "In a batch smaller than this, most of the gradient is noise. The best batch is often several times larger: "
+        "`curv.tune` measures it.",
         (
             Line("total/noise_scale", "noise scale"),
             Line("subset/noise_scale", "noise scale of the optimizer's parameters"),
             Line("noise_scale", "noise scale from the ranks"),
-            Line("train/batch_size", "batch size", "dash"),
+            Line("train/batch_size", "batch size", "dash", is_reference=True),
         ),
         log_from=1,
+        ends_at_blow_up=True,
+    ),
+    Chart(
+        "noise-ratio",
+        "Noise scale, in batches",
+        "Above 1, most of a step's gradient is noise, and a larger batch may pay: `curv.tune` measures that.",
+        (Line("total/noise_ratio", "noise scale / batch size"),),
+        log_from=1,
+        replaced_by="total/noise_scale",
+        ends_at_blow_up=True,
     ),
 )
 
 
-def timeline(runs: Sequence[PageRun], panels: Sequence[Panel]) -> Json | None:
-    """A figure of the panels that any run has values for, stacked on one step axis; None if there are none."""
-    shown = [panel for panel in panels if _series(runs, panel)]
-    if not shown:
-        return None
-    height = sum(panel.height for panel in shown)
-    layout: Json = {"height": height + 90, "hoversubplots": "axis", "showlegend": True}
-    traces: list[Json] = []
-    top = height
-    for number, panel in enumerate(shown, 1):
-        suffix = str(number) if number > 1 else ""
-        domain = [(top - panel.height) / height, (top - GAP) / height]
-        layout[f"yaxis{suffix}"] = _value_axis(panel, runs) | {"domain": domain}
-        layout["xaxis"] = axis("step") | {"anchor": f"y{suffix}"}
-        traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(runs, panel)]
-        top -= panel.height
-    layout["grid"] = {"rows": len(shown), "columns": 1, "pattern": "coupled"}  # needed for hovering across subplots
-    layout["shapes"] = [mark for index, run in enumerate(runs) for mark in _marks(run, index, len(runs) == 1)]
-    return {"data": traces, "layout": layout}
-
-
-def not_finite_from(run: PageRun) -> int | None:
-    """The step from which the loss stayed NaN or infinite, if it did."""
-    for line in TRAINING[0].lines:
-        if line.tag in run.history:
-            steps, values = run.history[line.tag]
-            healthy = np.flatnonzero(np.isfinite(values)).max(initial=-1) + 1
-            return int(steps[healthy]) if healthy < len(steps) else None
-    return None
-
-
-def _series(runs: Sequence[PageRun], panel: Panel) -> list[Series]:
-    return [run.history[line.tag] for run in runs for line in panel.lines if line.tag in run.history]
-
-
-def _last_intervals(runs: Sequence[PageRun], panel: Panel) -> list[Series]:
-    """The ends of the latest intervals, for the axis range. Earlier intervals can be too wide to show."""
-    tags = [f"{line.tag}_{end}" for line in panel.lines for end in ("low", "high")]
-    ends = [latest(run.history[tag]) for run in runs for tag in tags if tag in run.history]
-    return [Series(np.array([step]), np.array([value])) for step, value in ends if value > 0]
-
-
-def _traces(runs: Sequence[PageRun], panel: Panel) -> list[Json]:
-    """The panel's traces. They are coloured by run, or by tag if there is only one run."""
-    traces: list[Json] = []
-    for index, run in enumerate(runs):
-        lines = [line for line in panel.lines if line.tag in run.history]
-        for position, line in enumerate(lines):
-            if len(runs) == 1:
-                line_colour, name, legend = (
-                    colour(position),
-                    line.label,
-                    {"showlegend": len(lines) > 1 or line.label != panel.title},
-                )
-            else:
-                line_colour, name = colour(index), f"{run.name}: {line.label}"
-                legend = {"showlegend": False}
-            steps, values = downsample_series(run.history[line.tag], POINTS, run.marked_steps)
-            traces += _band(run, line.tag, line_colour)
-            traces.append(curve(steps, values, name, line_colour, line.dash) | legend)
-    return traces
-
-
-def _band(run: PageRun, tag: str, line_colour: str) -> list[Json]:
-    """The interval of an estimate as a shaded area, where it is bounded."""
-    if f"{tag}_low" not in run.history or f"{tag}_high" not in run.history:
-        return []
-    low, high = run.history[f"{tag}_low"], run.history[f"{tag}_high"]
-    steps, in_low, in_high = np.intersect1d(low.steps, high.steps, return_indices=True)
-    ends = np.stack([low.values[in_low], high.values[in_high]])
-    every = max(len(steps) * 4 // POINTS, 1)
-    steps, ends = steps[::every], ends[:, ::every]
-    bounded = np.isfinite(ends).all(0) & (ends[0] > 0)
-    x: list[int | None] = []
-    y: list[float | None] = []
-    for stretch in np.split(np.arange(len(steps)), np.flatnonzero(np.diff(bounded)) + 1):
-        if bounded[stretch].any():
-            x += [*steps[stretch], *steps[stretch[::-1]], None]
-            y += [*ends[0, stretch], *ends[1, stretch[::-1]], None]
-    shade = {
-        "fill": "toself",
-        "fillcolor": line_colour,
-        "opacity": 0.15,
-        "mode": "lines",
-        "line": {"color": line_colour, "width": 1},
-    }
-    return [{"x": x, "y": y, "hoverinfo": "skip", "showlegend": False} | shade]
-
-
-def _value_axis(panel: Panel, runs: Sequence[PageRun]) -> Json:
-    """The panel's y axis. Diverging values are cut off, so that they do not flatten the earlier ones."""
-    series = _series(runs, panel) + _last_intervals(runs, panel)
-    values = np.concatenate([values for _, values in series])
-    scale = scale_for(values, panel.log_from)
-    usable = [v[np.isfinite(v) & (v > 0)] for _, v in series]
-    if scale == "linear":
-        return axis(panel.title)
-    everything = np.log10(np.concatenate(usable))
-    early = np.log10(np.concatenate([v[: max(len(v) // 4, 1)] for v in usable]))
-    high = early.max() + 2 if everything.max() > early.max() + 3 else everything.max()
-    for chosen in (run.history[panel.in_view].values for run in runs if panel.in_view in run.history):
-        high = max(high, np.log10(chosen.max(initial=1e-300, where=np.isfinite(chosen))))
-    low = early.min() - 2 if panel.may_collapse and everything.min() < early.min() - 3 else everything.min()
-    margin = 0.1 + 0.04 * (high - low)
-    spacings = ((0.5, "D1"), (2, "D2"), (5, 1))  # by the decades in view; D1 is every digit, D2 is 1, 2, 5, 10
-    ticks = next(({"dtick": spacing} for decades, spacing in spacings if high - low < decades), {})
-    return axis(panel.title, scale) | ticks | {"range": [low - margin, high + margin]}
-
-
-def _marks(run: PageRun, index: int, alone: bool) -> list[Json]:
-    """A vertical line at each step that a finding names, with the findings' numbers."""
-    numbers: dict[int, list[str]] = {}
-    for number, finding in enumerate(run.findings, 1):
-        if finding.step is not None:
-            numbers.setdefault(finding.step, []).append(str(number))
-    line_colour = ALARM if alone else colour(index)
+def timeline(runs: Sequence[PageRun]) -> list[Json]:
+    """The charts that any run has values for."""
     return [
-        {"type": "line", "x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
-        | {"line": {"color": line_colour, "width": 1, "dash": "dash"}}
-        | {
-            "label": {
-                "text": f" finding {', '.join(listed)} ",
-                "font": {"color": line_colour, "size": 12},
-                "textposition": "end",
-                "textangle": 0,
-                "xanchor": "right" if step > run.last_step / 2 else "left",
-                "yanchor": "top",
-            }
-        }
-        for step, listed in numbers.items()
+        chart._asdict() | {"lines": lines, "notes": _notes(chart, runs)}
+        for chart in CHARTS
+        if (lines := [line for run in runs for line in _chart_lines(chart, run)])
     ]
+
+
+def other_tags(runs: Sequence[PageRun]) -> list[Json]:
+    """A chart for each tag that belongs to no layer, and is in no other chart."""
+    charted = {line.tag for chart in CHARTS for run in runs for line in _logged(chart, run)}
+    charted |= {
+        f"total/{name}" for statistics in GLOSSARY.values() for name in statistics if any(map(block_prefixes, runs))
+    }
+    layers = {prefix for run in runs for prefix in layer_prefixes(run)}
+    tags = dict.fromkeys(tag for run in runs for tag in run.history if tag.rpartition("/")[0] not in layers)
+    ends = {f"{tag}_{end}" for tag in tags for end in ("low", "high") if f"{tag}_high" in tags}
+    others = [tag for tag in tags if tag not in charted and tag not in ends]
+    points = int(np.clip(MENU_POINTS // max(len(others) * len(runs), 1), 20, POINTS))
+    return [
+        {
+            "name": tag,
+            "meaning": meaning(tag),
+            "height": 240,
+            "log_from": 1000,
+            "lines": [line for run in runs if tag in run.history for line in _lines(run, Line(tag, tag), points)],
+        }
+        for tag in others
+    ]
+
+
+def _logged(chart: Chart, run: PageRun) -> list[Line]:
+    """The chart's lines that this run has."""
+    lines = [line for line in chart.lines if line.tag in run.history]
+    return [] if chart.replaced_by in run.history or all(line.is_reference for line in lines) else lines
+
+
+def _chart_lines(chart: Chart, run: PageRun) -> list[Json]:
+    until = blow_up_step(run.findings) if chart.ends_at_blow_up else np.inf
+    return [drawn for line in _logged(chart, run) for drawn in _lines(run, line, POINTS, until, chart.diverges)]
+
+
+def _lines(run: PageRun, line: Line, points: int, until: float = np.inf, smooths: bool = False) -> list[Json]:
+    """What is drawn for one tag: its values, with their running median, or with their intervals and lower bounds."""
+    steps, values = run.history[line.tag]
+    count = int(np.searchsorted(steps, until, side="right"))
+    steps, values = steps[:count], values[:count]
+
+    def drawn(label: str, style: str, kept: np.ndarray, y: np.ndarray) -> Json:
+        return {
+            "run": run.index,
+            "label": plain_text(label),
+            "style": style,
+            "x": steps[kept],
+            "y": np.where(np.isfinite(y), y.clip(-1e300, 1e300), np.nan),
+            "breaks": breaks(steps, kept, run.marked_steps),
+            "sparse": bool((np.diff(steps) > 1).any()),
+        }
+
+    def thinned(label: str, style: str, y: np.ndarray, **ends: np.ndarray) -> Json:
+        kept = kept_indices(Series(steps, y), points, run.marked_steps)
+        return drawn(label, style, kept, y[kept]) | {name: end[kept] for name, end in ends.items()}
+
+    if not count:
+        return []
+    if f"{line.tag}_high" in run.history:
+        low, high = (end[:count] for end in interval(run.history, line.tag))
+        is_unbounded = np.isinf(high) | np.isinf(values)
+        parts = [
+            thinned(line.label, line.style, np.where(np.isfinite(high), values, np.nan), low=low, high=high),
+            thinned("at least (not resolved)", "bound", np.where(is_unbounded & (low > 0), low, np.nan)),
+            thinned("from one step, no interval", "rough", np.where(np.isnan(high), values, np.nan)),
+        ]
+        return [part for part in parts if np.isfinite(part["y"]).any()]
+    if smooths and line.style == "solid" and (median := running_median(Series(steps, values))):
+        return [thinned(line.label, "faint", values), drawn("running median", "median", *median)]
+    return [thinned(line.label, line.style, values)]
+
+
+def _notes(chart: Chart, runs: Sequence[PageRun]) -> list[str]:
+    """What the chart leaves out."""
+    logged = [(run, line.tag) for run in runs for line in _logged(chart, run) if not line.is_reference]
+    notes = []
+    if any(len(run.history[tag].steps) > POINTS for run, tag in logged):
+        notes.append(f"Thinned to about {POINTS:,} points, with each stretch's highest and lowest.")
+    if chart.ends_at_blow_up and any(run.history[tag].steps[-1] > blow_up_step(run.findings) for run, tag in logged):
+        notes.append("Values from after the blow-up are left out.")
+    if any((np.isinf(high) & ~(low > 0)).any() for low, high in (interval(run.history, tag) for run, tag in logged)):
+        notes.append("Estimates whose interval is 0 to infinity are left out.")
+    return notes

@@ -1,39 +1,59 @@
-"""Draws the tuning figure with Plotly."""
+"""A result of `tune` on the page: its sentences, its table, and its figure for Plotly."""
 
-import numpy as np
-
-from curv._page.charts import ALARM, Json, axis, colour, curve
+from curv._page.style import ALARM, PART_COLOURS, Json, plain_text
 from curv._tune.panels import Guide, PanelSeries, TuningPanel
 from curv._tune.result import Tuning, panels_of
 
 GREY = "#8a94a2"
 _MARKERS: dict[str, Json] = {
+    "line": {"size": 5},
     "dot": {},
     "cross": {"symbol": "x", "color": ALARM},
     "star": {"symbol": "star", "size": 16},
 }
 
 
-def tuning_charts(tuning: Tuning) -> list[Json]:
-    """The cost of each batch size, its rates, and the branches that both come from."""
-    return [_chart(panel) for panel in reversed(panels_of(tuning)) if panel.series]
+def tuning_section(name: str, tuning: Tuning) -> Json:
+    """The template's variables for one result."""
+    return {
+        "name": name,
+        "headline": tuning._headline(),
+        "rows": tuning._rows(),
+        "footnotes": tuning._footnotes(),
+        "charts": [
+            {"title": panel.title, "reading": getattr(panel, "reading", ""), "figure": _figure(panel)}
+            for panel in reversed(panels_of(tuning))
+            if panel.series
+        ],
+    }
 
 
-def _chart(panel: TuningPanel) -> Json:
+def _figure(panel: TuningPanel) -> Json:
     names = [series.name for series in panel.series]
     data = [_trace(series) | {"showlegend": names.index(series.name) == i} for i, series in enumerate(panel.series)]
-    x_axis = axis(panel.x_label, "log") | ({"tickvals": list(panel.x_ticks)} if panel.x_ticks else {})
-    y_axis = axis(panel.y_label, panel.y_scale) | ({"range": list(panel.y_range)} if panel.y_range else {})
-    layout = {"height": 360, "hovermode": "closest", "showlegend": True, "xaxis": x_axis, "yaxis": y_axis}
+    x_axis = _axis(panel.x_label, "log") | ({"tickvals": list(panel.x_ticks)} if panel.x_ticks else {})
+    y_axis = _axis(panel.y_label, panel.y_scale) | ({"range": list(panel.y_range)} if panel.y_range else {})
+    layout = {"height": 340, "hovermode": "closest", "showlegend": True, "xaxis": x_axis, "yaxis": y_axis}
     return {"data": data, "layout": layout | {"shapes": list(map(_shape, panel.guides))}}
 
 
+def _axis(title: str, scale: str) -> Json:
+    return {"title": {"text": plain_text(title)}, "type": scale}
+
+
 def _trace(series: PanelSeries) -> Json:
-    ink = GREY if series.colour is None else colour(series.colour)
-    trace = curve(np.array(series.x), np.array(series.y), series.name, ink)
-    if series.style != "line":
-        trace |= {"mode": "markers", "marker": {"color": ink} | _MARKERS[series.style]}
-    return trace | {"legendgroup": series.name, "text": list(series.tooltips), "hovertemplate": "%{text}"}
+    ink = GREY if series.colour is None else PART_COLOURS[series.colour % len(PART_COLOURS)]
+    return {
+        "x": list(series.x),
+        "y": list(series.y),
+        "name": plain_text(series.name),
+        "mode": "lines+markers" if series.style == "line" else "markers",
+        "line": {"color": ink, "width": 1.5},
+        "marker": {"color": ink} | _MARKERS[series.style],
+        "legendgroup": series.name,
+        "text": list(series.tooltips),
+        "hovertemplate": "%{text}",
+    }
 
 
 def _shape(guide: Guide) -> Json:
