@@ -36,7 +36,7 @@ class RecordedBackward:
     """
 
     def __init__(self, roots: Sequence[Any], gradients: Sequence[Any], transfers: Transfers, with_factor: bool) -> None:
-        self._roots = roots
+        self.roots = roots
         self.thread, self.runs, self.is_used = threading.get_ident(), 0, False
         self.keeps_graph = False
         self.leaf_ids: set[int] = set()  # filled once the graph is walked
@@ -47,13 +47,13 @@ class RecordedBackward:
 
     @cached_property
     def graph(self) -> WalkedGraph:
-        nodes, parts = _walk([root.grad_fn if isinstance(root, Tensor) else root[0] for root in self._roots])
+        nodes, parts = _walk([root.grad_fn if isinstance(root, Tensor) else root[0] for root in self.roots])
         leaves = {id(node.variable): node.variable for node in nodes if _is_leaf(node)}
         self.leaf_ids.update(leaves)
         return WalkedGraph(nodes, leaves, parts)
 
     def release(self) -> None:
-        self._roots = ()
+        self.roots = ()
         vars(self).pop("graph", None)
 
 

@@ -48,7 +48,7 @@ def find_model(parameters: Sequence[Tensor]) -> FoundModel:
     )
 
 
-def _all_modules() -> list[nn.Module]:
+def all_modules() -> list[nn.Module]:
     kinds, pending = set(), [nn.Module]
     while pending:
         kinds.add(kind := pending.pop())
@@ -65,7 +65,7 @@ def _all_modules() -> list[nn.Module]:
 def _owners(held: dict[int, Tensor]) -> dict[nn.Module, set[int]]:
     """The modules that hold any of these parameters, at any depth, with the ids of those that they hold."""
     known: dict[int, set[int]] = {}
-    return {module: ids for module in _all_modules() if (ids := _owned_by(module, held, known))}
+    return {module: ids for module in all_modules() if (ids := _owned_by(module, held, known))}
 
 
 def _owned_by(module: nn.Module, held: dict[int, Tensor], known: dict[int, set[int]]) -> set[int]:

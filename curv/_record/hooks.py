@@ -1,6 +1,7 @@
 """Hooks into torch that report the script's training to the recorder.
 
-They cover the creation of an optimizer, a backward pass, an optimizer's step and a GradScaler's unscaling or step.
+They cover the creation of an optimizer, a backward pass, an optimizer's step, a GradScaler's unscaling or step, and
+the calls in `calls.py`.
 """
 
 import sys
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import wraps
+from operator import attrgetter
 from typing import Any
 
 from torch.amp import GradScaler
@@ -15,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from curv._errors import from_signal_handler
+from curv._record.calls import drop_own_frame, wrappers
 from curv._record.recorder import Recorder
 from curv._record.settings import RunSettings
 from curv._torch import (
@@ -31,6 +34,7 @@ from curv._torch import (
 )
 
 _LOCK_SECONDS = 30  # a signal handler that interrupts the recorder may wait for a thread that needs the lock
+_WANTS_DETAIL = attrgetter("wants_detail")
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -45,6 +49,9 @@ class RecorderHooks:
         self._wrap_backward()
         self._wrap_optimizers()
         self._wrap_scaler()
+        for places, wrapper in wrappers(self._read, self._is_detailed):
+            for owner, name in places:
+                self._replace(owner, name, wrapper)
 
     def remove(self) -> None:
         self._undo.close()
@@ -97,6 +104,10 @@ class RecorderHooks:
         finally:
             set_frame_compiler(compiler)
 
+    @skipped_by_compiler
+    def _is_detailed(self) -> bool:
+        return self._recorder.plain_loop is None and any(map(_WANTS_DETAIL, self._recorder.runs))
+
     def _replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         self._undo.callback(setattr, owner, name, original)
@@ -114,7 +125,7 @@ class RecorderHooks:
             except BaseException as error:
                 if backward:
                     read(Recorder.after_failed_backward, backward)
-                _drop_own_frame(error)
+                drop_own_frame(error)
                 raise
             if is_plain:
                 read(Recorder.after_plain_backward, roots, gradients, args)
@@ -163,7 +174,7 @@ class RecorderHooks:
                 try:
                     result = run(self, optimizer, *args, **options)
                 except BaseException as error:
-                    _drop_own_frame(error)
+                    drop_own_frame(error)
                     raise
                 if step and is_step:
                     read(Recorder.after_scaled_step, optimizer, step)
@@ -182,9 +193,3 @@ def _is_nested() -> bool:
     while frame := frame.f_back:  # type: ignore[assignment]
         depth += frame.f_code is _STEP_WRAPPER
     return depth > 1
-
-
-@skipped_by_compiler
-def _drop_own_frame(error: BaseException) -> None:
-    """So that the script's traceback reads as it does without curv."""
-    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

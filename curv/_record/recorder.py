@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 from curv import _torch
 from curv._record.backward import RecordedBackward
 from curv._record.plain_loop import PlainLoop
+from curv._record.readers.base import GradientCall
 from curv._record.run import RecordedRun
 from curv._record.sample_parameters import Stamp, gradient_stamp
 from curv._record.settings import RunSettings
 from curv._record.slots import Slot
+from curv._record.source import user_line
 from curv._record.step import RecordedStep
 from curv._record.trained import Trained
 from curv._record.transfers import Transfers
@@ -36,9 +38,10 @@ class Recorder:
         self._settings, self.transfers = settings, Transfers()
         self.notes: list[str] = []
         self.plain_loop: PlainLoop | None = None
-        self._runs: list[RecordedRun] = []  # that may still take steps
+        self.runs: list[RecordedRun] = []  # that may still take steps
         self._logged: dict[RecordedRun, None] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Optimizer], RecordedRun | None]] = {}  # by id
+        self._sources: dict[int, str | None] = {}  # the line that created each optimizer whose run has not started
         self._running: list[RecordedBackward] = []
         self._unclaimed: deque[RecordedBackward] = deque(maxlen=1024)
         self._separate: dict[tuple[int, ...], set[int]] = {}  # for runs that share a pass, those whose loss is a part
@@ -57,7 +60,7 @@ class Recorder:
     @property
     def steps(self) -> int:
         """The most steps that one run has taken."""
-        return max((run.steps for run in [*self._runs, *self._logged]), default=0)
+        return max((run.steps for run in [*self.runs, *self._logged]), default=0)
 
     def is_capturing(self) -> bool:
         if is_capturing := self.transfers.is_capturing():
@@ -71,7 +74,7 @@ class Recorder:
         self._leave_plain_loop()
         if (known := self._optimizers.get(id(optimizer))) is None or known[0]() is not optimizer:
             self._optimizers[id(optimizer)] = weakref.ref(optimizer, forget), None
-            self._has_new_optimizers = True
+            self._has_new_optimizers, self._sources[id(optimizer)] = True, user_line()
 
     def drop_optimizer(self, reference: object) -> None:
         self._leave_plain_loop()
@@ -92,7 +95,7 @@ class Recorder:
         if _torch.in_backward() and self._running:
             return
         if run := self._run_for_step(optimizer, False, is_over=True):
-            run.thread, run.step.optimizers = threading.get_ident(), len(self._runs)
+            run.thread, run.step.optimizers = threading.get_ident(), len(self.runs)
             if self._is_threaded:  # threads that share a model each have their own passes
                 passes = run.step.passes
                 run.step.passes = [each for each in passes if each.backward.thread == run.thread] or passes
@@ -101,11 +104,11 @@ class Recorder:
             if last and last is not run and last.thread == run.thread and run.alternates_with(last):
                 run.rows.note_alternation()
             run.after_step()
-            for other in self._runs:
+            for other in self.runs:
                 if other is not run:
                     other.after_other_step()
             self._keep_if_logged(run)
-            is_alone = len(self._runs) == 1 and not (self._has_new_optimizers or self._is_threaded)
+            is_alone = len(self.runs) == 1 and not (self._has_new_optimizers or self._is_threaded)
             needs_every_event = self.transfers.delay or self._settings.share or self._settings.probes
             if is_alone and not needs_every_event and run.is_plain:
                 self.plain_loop = PlainLoop(run, optimizer)
@@ -117,6 +120,9 @@ class Recorder:
             return None
         if run.step.scaler is None:
             run.step.scaler, run.step.scaler_scale = weakref.ref(scaler), self.transfers.number(scale)
+            if run.wants_detail:
+                run.readers.tell("before_call", run.step)
+                run.readers.tell("after_call", run.step, GradientCall("unscale", scale))
         return run.step
 
     def after_scaled_step(self, optimizer: Any, step: RecordedStep) -> None:
@@ -134,7 +140,7 @@ class Recorder:
         if id(optimizer) in self._optimizers:
             return self._run_for_step(optimizer, False, is_over=False)
         first = next((value for group in optimizer.param_groups for value in group["params"]), None)
-        return next((run for run in self._runs if run.trained.slots and run.trained.slots[0]() is first), None)
+        return next((run for run in self.runs if run.trained.slots and run.trained.slots[0]() is first), None)
 
     def _run_for_step(self, optimizer: Optimizer, in_backward: bool, is_over: bool) -> RecordedRun | None:
         reference, run = self._optimizers.get(id(optimizer), (None, None))
@@ -148,7 +154,7 @@ class Recorder:
             self._join_optimizers(run, self._running[-1])
         elif not run.was_reached and (source := self._source_of_gradients(run, is_over)):
             source.trained.add(optimizer)
-            self._runs.remove(run)
+            self.runs.remove(run)
             self._optimizers[id(optimizer)] = reference, source
             return source
         return run
@@ -160,7 +166,7 @@ class Recorder:
             is_new = other and other is not run and other.trained.is_direct and not other.steps
             if other and is_new and any(id(value) in leaves for value in other.trained.parameters()):
                 run.trained.absorb(other.trained)
-                self._runs.remove(other)
+                self.runs.remove(other)
                 self._optimizers[key] = reference, run
         run.trained.is_direct = False
 
@@ -169,7 +175,7 @@ class Recorder:
         own = run.trained.parameters()
         if not (is_over or any(value.grad is not None for value in own)):  # its closure may still reach it
             return None
-        models = [each for each in self._runs if not each.trained.is_direct and (each.step.passes or each.is_updating)]
+        models = [each for each in self.runs if not each.trained.is_direct and (each.step.passes or each.is_updating)]
         size = sum(value.numel() for value in own)
         alike = [each for each in models if sum(value.numel() for value in each.trained.parameters()) == size]
         return next((found[0] for found in (models, alike) if len(found) == 1), None)
@@ -178,9 +184,11 @@ class Recorder:
         self._has_new_optimizers = False
         for key, (reference, run) in self._optimizers.items():
             if run is None and (optimizer := reference()) is not None and hasattr(optimizer, "param_groups"):
-                self._optimizers[key] = reference, self._new_run(Trained.of_optimizer, optimizer)
+                self._optimizers[key] = reference, (run := self._new_run(Trained.of_optimizer, optimizer))
+                if run:
+                    run.trained.source = self._sources.pop(key, None)
         owners: dict[int, RecordedRun] = {}
-        for run in self._runs:
+        for run in self.runs:
             for other in {owners.setdefault(id(value), run) for value in run.trained.parameters()} - {run}:
                 run.shares_parameters = other.shares_parameters = True
 
@@ -189,7 +197,7 @@ class Recorder:
             self._note(_TOO_MANY)
             return None
         run = RecordedRun(trained(source), self._settings, self.transfers, self._live_optimizers)
-        self._runs.append(run)
+        self.runs.append(run)
         for device in {value.device for value in run.trained.parameters() if not (value.is_cpu or value.is_meta)}:
             self.transfers.use(device)
         return run
@@ -199,8 +207,8 @@ class Recorder:
             self._logged[run] = None
 
     def _end_dead_runs(self) -> None:
-        dead = [run for run in self._runs if not _is_alive(run.trained)]
-        self._runs = [run for run in self._runs if run not in dead]
+        dead = [run for run in self.runs if not _is_alive(run.trained)]
+        self.runs = [run for run in self.runs if run not in dead]
         for run in dead:
             self._end(run)
 
@@ -211,6 +219,24 @@ class Recorder:
         self._keep_if_logged(run)
         if run.trained.optimizer_name and run.was_reached and not (run.steps or run.shares_parameters or failure):
             self._note(f"saw an optimizer ({run.trained.optimizer_name}) get gradients, but never take a step")
+
+    # Other calls of the script
+
+    def before_call(self) -> None:
+        for run in self._detailed_runs():
+            run.readers.tell("before_call", run.step)
+
+    def after_call(self, call: GradientCall) -> None:
+        for run in self._detailed_runs():
+            run.readers.tell("after_call", run.step, call)
+
+    def after_loader_start(self, dataset: int) -> None:
+        for run in self.runs:
+            run.readers.tell("after_loader_start", dataset)
+
+    def _detailed_runs(self) -> list[RecordedRun]:
+        thread = threading.get_ident()
+        return [run for run in self.runs if run.wants_detail and (run.thread == thread or not self._is_threaded)]
 
     # Backward passes
 
@@ -265,17 +291,17 @@ class Recorder:
 
     def _runs_of(self, backward: RecordedBackward) -> list[RecordedRun]:
         """The runs to check for this pass. With several threads, only those that this pass's thread trains."""
-        return [run for run in self._runs if run.thread == backward.thread] if self._is_threaded else self._runs
+        return [run for run in self.runs if run.thread == backward.thread] if self._is_threaded else self.runs
 
     def _assign_to_runs(self, backward: RecordedBackward) -> None:
         """Adds a finished backward pass to each run whose parameters it gave gradients to."""
         runs = self._runs_of(backward)
         reached = {run: slots for run in runs if (slots := run.reached()) or run.step.is_in_backward}
-        if not reached or (self._is_threaded and any(run.thread is None for run in self._runs)):
-            others = [run for run in self._runs if run not in reached and (not reached or run.thread is None)]
+        if not reached or (self._is_threaded and any(run.thread is None for run in self.runs)):
+            others = [run for run in self.runs if run not in reached and (not reached or run.thread is None)]
             reached |= {run: slots for run in others if (slots := _slots_in(backward, run))}
         if not reached:  # a hook may have moved the gradients away, as DeepSpeed's do
-            holders = [run for run in self._runs if backward.graph.leaves.keys() & map(id, run.trained.parameters())]
+            holders = [run for run in self.runs if backward.graph.leaves.keys() & map(id, run.trained.parameters())]
             holders = holders or [run for run in [self._run_without_optimizer(backward)] if run]
             reached = {run: _slots_in(backward, run) for run in holders if not run.trained.is_direct}
         backward.runs = len(reached)
@@ -290,7 +316,7 @@ class Recorder:
 
     def _run_without_optimizer(self, backward: RecordedBackward) -> RecordedRun | None:
         leaves: list[Tensor] = [leaf for leaf in backward.graph.leaves.values() if isinstance(leaf, nn.Parameter)]
-        if any(run.trained.is_sharded for run in self._runs):  # FSDP2 keeps these gradients until the step's last pass
+        if any(run.trained.is_sharded for run in self.runs):  # FSDP2 keeps these gradients until the step's last pass
             self._unclaimed.append(backward)
             return None
         if not (leaves or self._optimizers):  # else they are inputs, as in an adversarial attack
@@ -326,7 +352,7 @@ class Recorder:
         refused = [
             RecordedBackward([loss], [torch.ones_like(loss)], self.transfers, with_factor=False) for loss in losses
         ]
-        for run in list(dict.fromkeys([*self._logged, *self._runs])):
+        for run in list(dict.fromkeys([*self._logged, *self.runs])):
             own = (each for each in refused if each.graph.leaves.keys() & map(id, run.trained.parameters()))
             self._end(run, failure, next(own, None))
             run.rows.close()
@@ -338,7 +364,7 @@ class Recorder:
         self._note(note := f"stopped recording: {type(error).__name__}: {error}")
         with suppress(OSError):
             os.write(2, os.fsencode(f"curv {note.splitlines()[0]}. The script goes on.\n"))
-        for run in dict.fromkeys([*self._logged, *self._runs]):
+        for run in dict.fromkeys([*self._logged, *self.runs]):
             run.readers.close()
             run.rows.give_up(note)
 

@@ -88,9 +88,8 @@ class RecordedRun:
         last = self._last
         is_special = last.has_other_passes or last.hides_groups or last.scaler or last.least_loss_scale
         is_simple = len(last.passes) == 1 and not (last.has_closure or last.passes[0].backward.keeps_graph)
-        return (
-            is_simple and self.trained.is_direct and bool(self._sample.slots) and not (is_special or self.wants_detail)
-        )
+        is_wanted = self.wants_detail or self.readers.want_every_step
+        return is_simple and self.trained.is_direct and bool(self._sample.slots) and not (is_special or is_wanted)
 
     @property
     def sample_slot(self) -> Slot:
@@ -370,6 +369,7 @@ class RecordedRun:
             self._finish_update()
             self._log_last_steps()
             self._log_non_finite_end(refused)
+            self.readers.tell("at_end")
             self.readers.close()
         if failure or not (self.is_ended and is_complete):
             self.rows.end(self.steps, failure, is_complete)

@@ -37,7 +37,7 @@ def have_nan(tensors: Sequence[Tensor]) -> bool:
     return bool(tensors) and bool(norms([real_values(tensor) for tensor in tensors]).isnan().any())
 
 
-def norms(tensors: Sequence[Tensor]) -> Tensor:
+def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     """Their norms as one vector. Half-precision tensors are summed in float32, where their norms do not overflow."""
     found: list[Any] = [None] * len(tensors)
     places: dict[tuple[torch.dtype, torch.device], list[int]] = {}
@@ -46,7 +46,7 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     home = next((device for _, device in places if device.type != "cpu"), tensors[0].device)
     for (dtype, device), alike in places.items():
         wide = torch.promote_types(dtype, torch.float32)
-        group = _torch.norms_of([tensors[place] for place in alike], wide)
+        group = _torch.norms_of([tensors[place] for place in alike], wide, order)
         for place, norm in zip(alike, group, strict=True):
             found[place] = norm if device == home else norm.to(home, non_blocking=True)
     return torch.stack(found)

@@ -40,6 +40,7 @@ class Trained:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._sizes: list[list[int]] = []
         self.optimizer_name = ""
+        self.source: str | None = None  # the line of the user's code that created the optimizer
 
     @classmethod
     def of_optimizer(cls, optimizer: Optimizer) -> "Trained":

@@ -177,9 +177,9 @@ def needs_every_rank(ddp: DistributedDataParallel) -> bool:
     return not ddp._join_config.enable and ddp.process_group.size() == torch.distributed.get_world_size()
 
 
-def norms_of(tensors: list[Tensor], dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+def norms_of(tensors: list[Tensor], dtype: torch.dtype | None = None, order: float = 2) -> Sequence[Tensor]:
     """In one call, and on an accelerator in few kernels. They are summed in `dtype`, if it is given."""
-    return torch._foreach_norm(tensors, dtype=dtype)
+    return torch._foreach_norm(tensors, order, dtype=dtype)
 
 
 def after_accumulation_hooks(tensor: Tensor) -> dict[int, Any] | None:

@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 import signal
+import traceback
 import warnings
 import weakref
 from contextlib import ExitStack
@@ -166,13 +167,18 @@ def test_the_compiler_gets_the_same_graphs(tmp_path):
         torch.compiler.reset()
         model, (x, y), found = mlp(), examples(), []
         optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu")
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10)
 
         @torch.compile(backend=lambda graph, inputs: found.append(len(graph.graph.nodes)) or graph)
         def step():
             scaler.scale(F.cross_entropy(model(x), y)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1e5)
+            nn.utils.clip_grad_value_(model.parameters(), 1e5)
             scaler.step(optimizer)
             scaler.update()
+            scheduler.step()
             optimizer.zero_grad()
+            model.zero_grad()
 
         step(), step(), step()
         torch.compiler.reset()
@@ -182,6 +188,33 @@ def test_the_compiler_gets_the_same_graphs(tmp_path):
     with following(tmp_path):
         assert graphs() == plain
     assert read_history(tmp_path)["train/loss"].values.max() < 5
+
+
+def test_the_calls_that_are_noted_fail_warn_and_pickle_as_without_curv(tmp_path):
+    def outcomes():
+        optimizer, found = torch.optim.SGD((model := mlp()).parameters(), 0.1), []
+        (model(examples()[0]).sum() * torch.inf).backward()
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            scheduler.step()
+            nn.utils.clip_grad_norm_((each for each in ()), 1)
+        for fail in (
+            lambda: nn.utils.clip_grad_norm_(model.parameters(), "one"),
+            lambda: nn.utils.clip_grad_value_(model.parameters()),
+            lambda: optimizer.zero_grad(1, 2),
+            lambda: torch.optim.lr_scheduler.StepLR(model, 1),
+            lambda: list(torch.utils.data.DataLoader([1, 2, None])),
+        ):
+            with pytest.raises((TypeError, ValueError)) as error:
+                fail()
+            found.append((str(error.value), [frame.name for frame in traceback.extract_tb(error.tb)]))
+        pickled = pickle.dumps([nn.utils.clip_grad_value_, nn.utils.clip_grads_with_norm_, scheduler.state_dict()])
+        return found, pickled, [(str(each.message), each.filename, each.lineno) for each in caught]
+
+    plain = outcomes()
+    with following(tmp_path):
+        assert outcomes() == plain and plain[2]
 
 
 def test_the_profiler_sees_the_same_operations(tmp_path):

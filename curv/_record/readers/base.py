@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from curv._record.backward import RecordedBackward
@@ -28,13 +29,20 @@ class ReaderContext(NamedTuple):
     all_optimizers: Callable[[], list[Optimizer]]  # the live ones of the process
 
 
+class GradientCall(NamedTuple):
+    name: str  # "clip", "zero_grad" or "unscale"
+    number: Tensor | float | None = None  # a clip's limit, or a GradScaler's scale
+    parameters: list[Tensor] | None = None  # that a clip was given
+
+
 class Reader:
     """Computes one kind of statistic. It modifies nothing, and reads through `context.transfers` to avoid syncs.
 
-    `before_backward`, `after_backward`, `before_update` and `after_update` are called only on detailed steps.
+    The events up to `after_update` come only on detailed steps.
     """
 
     subject = ""  # what it measures, for the note if it fails
+    wants_every_step = False  # keeps the loop off the fast path, which does not call `after_step`
 
     def __init__(self, context: ReaderContext) -> None:
         self.context = context
@@ -45,6 +53,12 @@ class Reader:
     def after_backward(self, step: RecordedStep) -> None:
         """Called after each backward pass, while its graph exists and before the script clips the gradients."""
 
+    def before_call(self, step: RecordedStep) -> None:
+        """Called before the script clips, clears or unscales any gradients, which may be another run's."""
+
+    def after_call(self, step: RecordedStep, call: GradientCall) -> None:
+        """Called after that call. For "unscale" it comes before the gradients are divided."""
+
     def before_update(self, step: RecordedStep, optimizer: Optimizer | None) -> None:
         """Called before the update. `optimizer` is None without a `step()` call; there may then be no update."""
 
@@ -53,10 +67,16 @@ class Reader:
         return None
 
     def after_step(self, step: RecordedStep, number: int) -> None:
-        """Called after every step, detailed or not."""
+        """Called after every step that is not on the fast path, detailed or not."""
 
     def after_other_step(self, is_discarded: bool) -> None:
         """Another optimizer has stepped. `is_discarded`: the passes so far are expected to be cleared unused."""
+
+    def after_loader_start(self, dataset: int) -> None:
+        """A DataLoader is asked for the second batch of a pass. `dataset` is the id of its dataset."""
+
+    def at_end(self) -> None:
+        """Called once the last step is logged, and before `close`."""
 
     def close(self) -> None:
         """The run is over."""

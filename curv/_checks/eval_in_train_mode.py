@@ -1,0 +1,49 @@
+"""The model is evaluated in train mode.
+
+Dropout then makes the results noisy and too poor. BatchNorm normalises each batch by its own statistics, and mixes the
+validation data into the statistics that it saves. `torch.no_grad()` does not change the mode. `curv run` finds this
+with BatchNorm, and with dropout if the batches come from a DataLoader; `curv check` finds it for any dropout.
+
+    with torch.no_grad(): validate()                                # bad
+    model.eval()
+    with torch.no_grad(): validate()                                # good, with model.train() afterwards
+"""
+
+from curv._checks.finding import Answer, Finding, NotChecked
+from curv._checks.gradient_steps import FEWEST_STEPS, TOO_FEW
+from curv._checks.run_end import was_stopped
+from curv._logs.history import History
+from curv._logs.loop_records import EVAL_MODE, EVALUATIONS, by_step, evaluations_of
+from curv._logs.tags import ALTERNATES, START
+
+
+def check(history: History) -> Answer:
+    if EVALUATIONS not in history.details:  # the model has no layer whose mode matters
+        return None if len(by_step(history.details, EVAL_MODE)) >= FEWEST_STEPS else TOO_FEW
+    if history.details.get(ALTERNATES):
+        return NotChecked("models that take turns, as in a GAN, are often run in train mode on purpose")
+    record = evaluations_of(history.details[EVALUATIONS])
+    counted, observed = record.counted, record.observed
+    if found := counted or observed:
+        first = found[0]
+        batches = f"{first.batches:,} batch{'es' * (first.batches > 1)}" if first.batches else "a DataLoader's batches"
+        harm = "mixed them into its running statistics" if first.is_norm else "dropped values at random"
+        again = f" It happened again before step {found[1].step:,}." if found[1:] else ""
+        return Finding(
+            "The model is evaluated in train mode",
+            f"Before step {first.step:,}, it ran on {batches} without training on them, while `{first.layer}` was in "
+            f"train mode and {harm}.{again}",
+            "Call model.eval() before evaluating, and model.train() afterwards. no_grad() does not change the mode.",
+            first.step,
+            first.layer,
+            source=observed[0].source if observed else None,
+            is_certain=bool(counted),
+        )
+    if record.has_proper:
+        return None
+    if was_stopped(history):
+        return NotChecked("the script was stopped before it evaluated the model")
+    if record.has_counter or record.has_hook:
+        return None
+    is_probed = history.details.get(START, {}).get("probes")
+    return NotChecked("a hook does not see the model's calls" if is_probed else "needs curv check")

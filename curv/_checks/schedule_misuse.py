@@ -1,0 +1,185 @@
+"""The learning-rate schedule does not fit the loop that steps it.
+
+A schedule counted in epochs and stepped after every batch takes the rate to nothing at once, and a cosine that runs
+past its end takes it back up. One counted in batches and stepped once an epoch never leaves its start. So does one
+that is never stepped, or that belongs to another optimizer.
+
+    scheduler = StepLR(optimizer, step_size=30)          # 30 epochs
+    for epoch in range(90):
+        for batch in loader:
+            train_step(batch); scheduler.step()          # bad
+        scheduler.step()                                 # good
+"""
+
+import numpy as np
+
+from curv._checks.finding import Answer, Finding, NotChecked
+from curv._checks.rate_shapes import dead_stretch, rebound, stair_length
+from curv._checks.run_end import was_stopped
+from curv._logs.history import History, Series
+from curv._logs.loop_records import CALLS, EPOCHS, SCHEDULERS, Scheduler, by_step
+
+_FEWEST_STEPS = 20
+_FEWEST_EPOCHS = 3  # begun without a step of the scheduler, in a run that has not ended
+_LONGEST_WARM_UP = 50  # epochs
+_PER_BATCH = "If the schedule is counted in epochs, call scheduler.step() once an epoch."
+_PER_EPOCH = (
+    'Call scheduler.step() after every optimizer.step(); in Lightning, set "interval": "step". Or count the schedule '
+    "in epochs."
+)
+
+
+def check(history: History) -> Answer:
+    if "train/learning_rate" not in history:
+        return NotChecked("the log has no learning rate")
+    rates = history["train/learning_rate"]
+    if len(rates.steps) < _FEWEST_STEPS:
+        return NotChecked(f"it needs {_FEWEST_STEPS} steps")
+    schedulers = [Scheduler(**each) for each in history.details.get(SCHEDULERS, [])]
+    own = [each for each in schedulers if each.is_own]
+    stepped = [each for each in own if each.stepped is not None or each.count > 0]
+    scheduler = max(stepped, key=lambda each: each.count, default=None)
+    if scheduler and scheduler.is_given_metric:
+        return _finding(
+            scheduler,
+            "The scheduler is given a metric in place of an epoch",
+            f"`{scheduler.name}.step()` takes its argument for the epoch, so the schedule stays near epoch "
+            f"{scheduler.count:,}.",
+            "Call scheduler.step() without an argument. Only ReduceLROnPlateau takes a metric.",
+        )._replace(is_certain=True)
+    if np.ptp(rates.values) == 0 and not stepped:
+        return _unused(history, rates, schedulers)
+    return (
+        _negative(rates, scheduler)
+        or _past_its_end(rates, scheduler)
+        or _over_too_soon(history, rates, scheduler)
+        or (_too_slow(history, rates, scheduler) if scheduler else None)
+    )
+
+
+def _finding(scheduler: Scheduler | None, title: str, evidence: str, advice: str, step: int | None = None) -> Finding:
+    return Finding(title, evidence, advice, step, source=scheduler and (scheduler.stepped or scheduler.created))
+
+
+def _progress(scheduler: Scheduler | None) -> str:
+    if scheduler is None:
+        return ""
+    length = f", and was made for {scheduler.length:,}" if scheduler.length else ""
+    return f" `{scheduler.name}` was stepped {scheduler.count:,} times in {scheduler.step:,} steps{length}."
+
+
+def _is_per_batch(scheduler: Scheduler | None) -> bool:
+    return scheduler is not None and scheduler.count >= 0.9 * scheduler.step - 1
+
+
+def _length_advice(scheduler: Scheduler | None) -> str:
+    if scheduler and scheduler.count >= 1.5 * scheduler.step:
+        return "Call scheduler.step() once for each optimizer.step(), and not for each micro-batch or rank."
+    if scheduler and not _is_per_batch(scheduler):
+        return "Make the schedule as long as the run."
+    if scheduler:
+        return f"{_PER_BATCH} Otherwise make it as long as the run, in steps."
+    return "Check whether the code that sets the rate counts epochs or steps, and make the schedule as long as the run."
+
+
+def _unused(history: History, rates: Series, schedulers: list[Scheduler]) -> Answer:
+    stays = f"The rate stayed at {rates.values[0]:.3g} for all {len(rates.steps):,} steps."
+    if other := next((each for each in schedulers if not each.is_own), None):
+        return _finding(
+            other,
+            "The scheduler belongs to another optimizer",
+            f"{stays} `{other.name}`, made at {other.created}, changes the rate of an optimizer that takes no steps.",
+            "Create the scheduler after the optimizer that trains the model, and give it that one.",
+        )
+    if not schedulers:
+        return None
+    scheduler = schedulers[-1]
+    is_known = scheduler.is_final or scheduler.name != "ReduceLROnPlateau"  # whose steps show only in its count
+    has_had_time = history.details.get(EPOCHS, {}).get("count", 0) >= _FEWEST_EPOCHS or rates.values[0] == 0
+    if not (has_had_time or (is_known and not was_stopped(history))):
+        return NotChecked("the scheduler has not been stepped yet")
+    return _finding(
+        scheduler,
+        "The scheduler is never stepped",
+        f"{stays} `{scheduler.name}` was created, but its step() was not called.",
+        "Call scheduler.step() after each optimizer.step(), or after each epoch if the schedule is counted in epochs. "
+        "In Lightning, return the scheduler from configure_optimizers().",
+    )
+
+
+def _negative(rates: Series, scheduler: Scheduler | None) -> Finding | None:
+    below = np.flatnonzero(rates.values < -1e-6 * rates.values.max())
+    if len(below) < 3 or rates.values.max() <= 0:
+        return None
+    return _finding(
+        scheduler,
+        "The learning rate becomes negative",
+        f"It crossed zero at step {rates.steps[below[0]]:,} and fell to {rates.values.min():.3g}, so the updates raise "
+        f"the loss.{_progress(scheduler)}",
+        _length_advice(scheduler),
+        int(rates.steps[below[0]]),
+    )._replace(is_certain=True)
+
+
+def _past_its_end(rates: Series, scheduler: Scheduler | None) -> Finding | None:
+    if (found := rebound(rates.values)) is None:
+        return None
+    low, high = found
+    return _finding(
+        scheduler,
+        "The cosine schedule runs past its end",
+        f"The rate reached its minimum of {rates.values[low]:.3g} at step {rates.steps[low]:,}, and then climbed back "
+        f"to {rates.values[high]:.3g} by step {rates.steps[high]:,}.{_progress(scheduler)}",
+        f"{_length_advice(scheduler)} For cycles, use CosineAnnealingWarmRestarts.",
+        int(rates.steps[low]),
+    )._replace(is_certain=True)
+
+
+def _over_too_soon(history: History, rates: Series, scheduler: Scheduler | None) -> Finding | None:
+    if scheduler and scheduler.name == "ReduceLROnPlateau" and not (_is_per_batch(scheduler) and _is_noisy(history)):
+        return None  # it has lowered the rate because training had converged
+    if (stretch := dead_stretch(rates.values, is_scheduled=_is_per_batch(scheduler))) is None:
+        return None
+    step, peak = int(rates.steps[stretch.start]), rates.values[: stretch.start].max()
+    return _finding(
+        scheduler,
+        "The learning rate decays to nothing" if stretch.level < 0.1 else "The schedule is over almost at once",
+        f"It fell from {peak:.3g} to {rates.values[stretch.start]:.3g} by step {step:,}, and stayed that low or lower "
+        f"for {stretch.length:,} of the {len(rates.steps):,} steps. It ended at {rates.values[-1]:.3g}."
+        f"{_progress(scheduler)}",
+        _length_advice(scheduler),
+        step,
+    )._replace(is_certain=stretch.is_certain)
+
+
+def _is_noisy(history: History) -> bool:
+    """Whether the loss varies from step to step at the end. Without mini-batches, each step is an epoch."""
+    last = history["train/loss"].values[-_FEWEST_STEPS:] if "train/loss" in history else np.zeros(1)
+    return bool(np.isfinite(last).all() and np.ptp(last) > 1e-3 * np.abs(last).max())
+
+
+def _too_slow(history: History, rates: Series, scheduler: Scheduler) -> Finding | None:
+    steps, values, length = len(rates.steps), rates.values, scheduler.length or 0
+    has_ended, stair = not was_stopped(history), stair_length(values)
+    title, advice = "A schedule counted in batches is stepped once an epoch", _PER_EPOCH
+    if stair >= 4 and not _is_per_batch(scheduler):
+        rises = np.diff(values)
+        gap = (scheduler.base_rate or 0) - values[-1]
+        is_warming = rises.min() >= 0 and gap > values[-1]
+        is_found = is_warming and gap > _LONGEST_WARM_UP * rises.max()
+        if has_ended:
+            is_found |= abs(length - steps) <= 0.1 * steps
+        # A length in batches is a multiple of an epoch's, and one in epochs is round.
+        is_found |= length >= steps and length % stair == 0 and length > 100 and (length > 1000 or length % 50 > 0)
+    elif has_ended and _is_per_batch(scheduler):
+        records = by_step(history.details, CALLS).values()
+        passes = np.median([sum(call["name"] == "backward" for call in calls) for calls in records] or [0])
+        is_found = passes >= 2 and abs(length - passes * steps) <= 0.02 * length
+        title = "The schedule is counted in micro-batches"
+        advice = f"Divide its length by the {passes:.0f} micro-batches of a step."
+    else:
+        return None
+    if not is_found:
+        return None
+    evidence = f"The rate only went from {values[0]:.3g} to {values[-1]:.3g}.{_progress(scheduler)}"
+    return _finding(scheduler, title, evidence, advice)

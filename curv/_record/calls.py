@@ -1,0 +1,117 @@
+"""Wrappers that note clipping, `zero_grad`, a DataLoader's passes and schedulers. They change no argument or result."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from curv._record import schedulers
+from curv._record.readers.base import GradientCall
+from curv._record.recorder import Recorder
+from curv._torch import loop_calls, skipped_by_compiler
+
+Function = Callable[..., Any]
+Places = list[tuple[Any, str]]  # the owners and names of one function
+
+
+def wrappers(read: Function, is_wanted: Callable[[], bool]) -> Iterator[tuple[Places, Function]]:
+    """`read` calls a method of the recorder. `is_wanted` says whether any run is at a detailed step."""
+    for places in loop_calls.CLIPPING:
+        yield places, _clipping(getattr(*places[0]), read, is_wanted)
+    for place in (Optimizer, "zero_grad"), (nn.Module, "zero_grad"):
+        yield [place], _clearing(getattr(*place), read, is_wanted)
+    for next_batch in loop_calls.NEXT_BATCH:
+        yield [next_batch], _loading(getattr(*next_batch), read)
+    for kind in LRScheduler, ReduceLROnPlateau:
+        yield [(kind, "__init__")], _creating_scheduler(kind.__init__, read)
+    yield [loop_calls.RATE_UPDATE], _updating_rate(getattr(*loop_calls.RATE_UPDATE), read)
+
+
+@skipped_by_compiler
+def drop_own_frame(error: BaseException) -> None:
+    """So that the script's traceback reads as it does without curv."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
+def _clipping(run: Function, read: Function, is_wanted: Callable[[], bool]) -> Function:
+    def clip(parameters: Any, *args: Any, **options: Any) -> Any:
+        is_read = not is_dynamo_compiling() and is_wanted()
+        try:
+            if is_read:
+                parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)  # as torch does
+                read(Recorder.before_call)
+            result = run(parameters, *args, **options)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        if is_read:
+            limit = args[0] if args else options.get("max_norm", options.get("clip_value"))
+            read(_after_clip, parameters, limit)
+        return result
+
+    return clip
+
+
+def _after_clip(recorder: Recorder, parameters: list[Tensor], limit: Any) -> None:
+    recorder.after_call(GradientCall("clip", limit, parameters))
+
+
+def _clearing(run: Function, read: Function, is_wanted: Callable[[], bool]) -> Function:
+    call = GradientCall("zero_grad")
+
+    def zero_grad(*args: Any, **options: Any) -> Any:
+        if is_read := not is_dynamo_compiling() and is_wanted():
+            read(Recorder.before_call)
+        try:
+            result = run(*args, **options)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        if is_read:
+            read(Recorder.after_call, call)
+        return result
+
+    return zero_grad
+
+
+def _loading(run: Function, read: Function) -> Function:
+    given, dataset = skipped_by_compiler(loop_calls.batches_given), skipped_by_compiler(loop_calls.dataset_of)
+
+    def next_batch(iterator: Any) -> Any:
+        # The first batch may be a mere look at the data, or be fetched before a framework has set the model's mode.
+        if not is_dynamo_compiling() and given(iterator) == 1:
+            read(Recorder.after_loader_start, id(dataset(iterator)))
+        try:
+            return run(iterator)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+
+    return next_batch
+
+
+def _creating_scheduler(run: Function, read: Function) -> Function:
+    def create(scheduler: Any, *args: Any, **options: Any) -> None:
+        try:
+            run(scheduler, *args, **options)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        if not is_dynamo_compiling():
+            read(lambda _: schedulers.note_creation(scheduler))
+
+    return create
+
+
+def _updating_rate(run: Function, read: Function) -> Function:
+    scheduler_of = skipped_by_compiler(loop_calls.scheduler_of)
+
+    def update(context: Any) -> Any:
+        if not is_dynamo_compiling() and id(scheduler_of(context)) in schedulers.unstepped:
+            read(lambda _: schedulers.note_step(scheduler_of(context)))
+        return run(context)
+
+    return update
