@@ -1,6 +1,7 @@
-"""The diagonal by which an adaptive optimizer divides its update."""
+"""What an optimizer is, how far it has got, and the diagonal by which an adaptive one divides its update."""
 
 import copy
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -19,13 +20,33 @@ class NoStepYet(InputError):
     """The optimizer has no second moments, because it has not taken a step."""
 
 
-def unwrapped(optimizer: Any) -> optim.Optimizer:
-    """The torch optimizer itself: accelerate's and Lightning's wrappers both keep it in `.optimizer`."""
+def innermost(optimizer: Any) -> Any:
+    """The optimizer itself: accelerate's and Lightning's wrappers both keep it in `.optimizer`."""
     while isinstance(getattr(optimizer, "optimizer", None), optim.Optimizer):
         if isinstance(optimizer, optim.lr_scheduler.LRScheduler):
             break
         optimizer = optimizer.optimizer
-    if not isinstance(optimizer, optim.SGD | optim.Adam | optim.AdamW | optim.RMSprop):
+    return optimizer
+
+
+def optimizer_kind(optimizer: optim.Optimizer) -> str:
+    """The name of the class of torch.optim that it is or extends. Any other class is named with its package."""
+    own = type(optimizer)
+    known = (
+        kind for kind in own.__mro__ if kind is not optim.Optimizer and kind is getattr(optim, kind.__name__, None)
+    )
+    return next((kind.__name__ for kind in known), f"{own.__module__.partition('.')[0]}.{own.__name__}")
+
+
+def steps_taken(optimizer: optim.Optimizer) -> Tensor | float:
+    """As its state shows them: infinite if it has a state but no count, and zero if it has no state."""
+    state = next(filter(None, optimizer.state.values()), None)
+    return state.get("step", math.inf) if isinstance(state, Mapping) else 0.0
+
+
+def unwrapped(optimizer: Any) -> optim.Optimizer:
+    """The innermost optimizer, which must be one whose divisor is known."""
+    if not isinstance(optimizer := innermost(optimizer), optim.SGD | optim.Adam | optim.AdamW | optim.RMSprop):
         raise InputError(
             f"curv does not know how {type(optimizer).__name__} scales its update. Pass a torch.optim SGD, "
             "Adam, AdamW or RMSprop, or leave optimizer= out to measure in plain coordinates."

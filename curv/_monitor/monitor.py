@@ -7,12 +7,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib import import_module
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from curv import _torch
+from curv._checks.rate_advice import RateAdvice, cannot_tell
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
 from curv._logs.tags import estimate_tags
@@ -21,6 +22,7 @@ from curv._monitor.log import MonitorLog, parameter_tags
 from curv._monitor.noise_tracker import NoiseTracker
 from curv._monitor.planner import Planner
 from curv._monitor.probe import MonitorProbe
+from curv._monitor.rate_tracker import RateTracker
 from curv._monitor.saved_state import MonitorState
 from curv._monitor.sharpness_log import SharpnessLog
 from curv._monitor.step_estimate import NOT_FINITE, SkippedStep, measure
@@ -30,6 +32,9 @@ from curv._monitor.wrappers import require_supported, reshard
 from curv._optimizers import Divisor, NoStepYet, divisors, unwrapped
 from curv._stats.estimate import Estimate, undefined
 from curv._workload.parameters import reusable, select_parameters
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _PARAMETER_LOG_STEPS = 10
 
@@ -41,8 +46,9 @@ class Monitor:
     are not changed. It measures one step in `every`, and estimates from the last `window` measured ones.
     Every `sharpness_every` steps it takes the sharpness of the loss that is being backpropagated. Either period
     may be "auto", which keeps their cost under 5% of the run.
-    `params` restricts it to some parameters, `optimizer` (Adam, AdamW, RMSprop) sets its coordinates, and
-    `scaler` is the loop's `GradScaler`. With `probe=(batch, loss)` it checks itself on that batch, and every
+    `params` restricts it to some parameters, and `scaler` is the loop's `GradScaler`. With `optimizer` it gives
+    `rate_advice`, and Adam, AdamW or RMSprop also sets its coordinates.
+    With `probe=(batch, loss)` it checks itself on that batch, and every
     `analyze_every` steps logs its report, sharpness and spectral density. Ranks are combined unless
     `distributed=False`, and rank 0 writes to `logdir`, and to wandb if `wandb_project` is given. A compiled model is
     measured by micro-batches or ranks, unless `eager=True` has the measured steps run uncompiled.
@@ -55,7 +61,7 @@ class Monitor:
     0.667
     """
 
-    _manual_calls = False
+    _manual_calls, _advises = False, True
     _share, _advance = DEFAULT_SHARE * PLANNED, 0.0
 
     def __init__(
@@ -119,6 +125,9 @@ class Monitor:
             every == "auto"
         ):  # the first interval needs it, and the import would be taken for the cost of every measurement
             import_module("scipy.special")
+        self._rate: RateTracker | None = None
+        self._listening = ExitStack()  # for `_rate`, until the Monitor is closed
+        self._follow_rate(optimizer)
         self._schedule = MeasurementSchedule(kinds, self._ranks, self._share, self._advance)
         self._start_step()
 
@@ -156,8 +165,13 @@ class Monitor:
 
     @property
     def max_learning_rate(self) -> float:
-        """The largest rate at which `optimizer` was stable on that step's Hessian."""
+        """The largest rate at which `optimizer` was stable on that step's Hessian. The best rate may be far lower."""
         return self._sharpness.last.rate
+
+    @property
+    def rate_advice(self) -> RateAdvice:
+        """What to multiply the learning rate by, in another run of the length that this one has so far."""
+        return self._rate.advice() if self._rate else cannot_tell("the Monitor has no optimizer", "Pass `optimizer=`.")
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -174,6 +188,15 @@ class Monitor:
         """Steps that were due but gave no measurement, such as those whose gradients overflowed."""
         return self._state.skipped
 
+    def to_pandas(self) -> "pd.DataFrame":
+        """The noise scale with its interval: a row for each covered parameter, then `total`."""
+        import pandas as pd
+
+        names, estimates = zip(*self.per_parameter.items(), ("total", self.noise_scale), strict=True)
+        rows = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
+        columns = ["noise_scale", "noise_scale_low", "noise_scale_high"]
+        return pd.DataFrame(rows, pd.Index(names, name="parameter"), columns)
+
     @_torch.uncompiled
     def step(self) -> None:
         """End an optimizer step. Clipping and unscaling may come before or after."""
@@ -184,6 +207,8 @@ class Monitor:
             if self._tracker or self._sharpness.listener:
                 with self._schedule.timing():
                     self._finish_step(step)
+            if self._rate:
+                self._rate.end_step()
             if self._probe and self._analyze_every and step % self._analyze_every == 0:
                 self._probe.analyze(step, self._log, list(self._parameters), self._optimizer)
                 self._barrier.wait()
@@ -195,12 +220,15 @@ class Monitor:
         self._start_step()
 
     def state_dict(self) -> dict[str, Any]:
-        """The step count and the window, as builtins with a version. It is the same on all ranks."""
-        return self._state.to_dict()
+        """The step count, the window and the losses' sums, as builtins with a version. It is the same on all ranks."""
+        return self._state.to_dict() | ({"rate": self._rate.to_dict()} if self._rate else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume between two steps. A state that is refused changes nothing."""
-        self._resume(self._state.resumed(state_dict))
+        state = self._state.resumed(state_dict)
+        if self._rate:
+            self._rate.resume(state_dict.get("rate"))
+        self._resume(state)
 
     def close(self) -> None:
         """Remove the hooks and finish the logs. The estimates stay readable."""
@@ -208,6 +236,7 @@ class Monitor:
             self._closed = True
             self._end_step()
             self._unhook()
+            self._listening.close()
             if self._unlogged:
                 self._log.scalars(self._unlogged[-1], lambda: parameter_tags(self.per_parameter))
             self._log.write(lambda run: run.close())
@@ -221,8 +250,9 @@ class Monitor:
 
     def __del__(self) -> None:
         """A Monitor that is dropped unclosed, with its model, must not leave torch patched."""
-        if "_patches" in vars(self):
+        if "_listening" in vars(self):
             self._end_step()
+            self._listening.close()
             self._patches.close()
 
     def __repr__(self) -> str:
@@ -251,12 +281,20 @@ class Monitor:
     def _continue_at(self, steps: int, read_state: Callable[[], Any], optimizer: Any) -> None:
         """For callbacks: the framework counts the steps, and a checkpoint need not hold a usable state."""
         self._sharpness.optimizer = self._optimizer or optimizer
+        self._follow_rate(optimizer)
         with self._log.failure_warns("resume its window from the checkpoint"):
             if saved := read_state():
                 self.load_state_dict(saved)
         self._resume(replace(self._state, steps=steps))
 
+    def _follow_rate(self, optimizer: Any) -> None:
+        if self._advises and optimizer is not None and not self._rate:
+            self._rate = RateTracker(optimizer, self._scaler, self._ranks, self._log)
+            self._listening.enter_context(_torch.before_backward(self._rate.listen))
+
     def _start_step(self) -> None:
+        if self._rate:
+            self._rate.start_step(self._state.steps)
         noise = self._schedule.is_due("every", self._state.steps)
         sharpness = self._schedule.is_due("sharpness_every", self._state.steps)
         if not noise:

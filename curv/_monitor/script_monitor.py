@@ -102,6 +102,7 @@ class _PartsMonitor(Monitor):
     a part to the backward pass."""
 
     _manual_calls, _advance = True, MINUTE
+    _advises = False  # the recorder's own reader does
 
     def __init__(
         self,

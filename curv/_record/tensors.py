@@ -1,6 +1,5 @@
 """Views and norms of weights and gradients of any kind: dense, sparse, complex or sharded."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,28 +7,9 @@ import torch
 from torch import Tensor
 
 from curv import _torch
+from curv._torch import real_values, sample
 
-
-def real_values(tensor: Tensor) -> Tensor:
-    """A dense, real tensor with the numbers that this rank holds."""
-    tensor = _torch.shard(tensor)
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    if tensor.layout != torch.strided:
-        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-    return _torch.as_real(tensor) if tensor.is_complex() else tensor
-
-
-def sample(tensor: Tensor, most: int) -> Tensor:
-    """At most `most` evenly spaced elements, at a stride that visits every column. It is a view."""
-    values = real_values(tensor)
-    if (count := values.numel()) <= most:
-        return values
-    # In the order of memory, so that channels-last and transposed weights need no copy.
-    ordered = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-    stride = -(-count // most)
-    while math.gcd(stride, count) > 1:
-        stride += 1
-    return ordered.reshape(-1)[::stride]
+__all__ = ["have_nan", "norms", "real_values", "sample"]
 
 
 def have_nan(tensors: Sequence[Tensor]) -> bool:

@@ -96,3 +96,4 @@ from curv._torch.reading import (
     shard,
     unobserved,
 )
+from curv._torch.sampling import real_values, sample

@@ -1,0 +1,33 @@
+"""What a log holds for the advice on the learning rate."""
+
+from typing import NamedTuple
+
+from curv._stats.rate_balance import RunProfile
+
+NOISE_LOSS, PROGRESS, FACTOR = "rate/noise_loss", "rate/progress", "rate/factor"
+STEP_NOISE_LOSS = "rate/step_noise_loss"
+SETUP = "curv/rate_setup"  # not a number: the fields of `Setup`
+
+MEANINGS = {
+    STEP_NOISE_LOSS: "the part of the loss that gradient noise adds, as one step shows it",
+    NOISE_LOSS: "the part of the loss that gradient noise adds, averaged over the steps that the advice uses",
+    PROGRESS: "the fall of the loss over those steps, each time the run gets 2.7 times as long",
+    FACTOR: "the multiple of the learning rate that balances noise and progress, if the run ended at this step",
+}
+
+
+class Setup(NamedTuple):
+    """The facts about a loop that decide whether the advice applies to it."""
+
+    optimizer: str = ""  # from `optimizer_kind`; empty for updates by hand
+    earlier_steps: float | None = 0  # that the optimizer had taken before the log began; None if some, but uncounted
+    has_sparse_gradients: bool = False
+    shares_loss: bool = False  # whether another optimizer trains other weights on the same loss
+    has_other_losses: bool = False  # whether the loop also minimises other losses, as a GAN does
+
+
+def rate_curves(profile: RunProfile) -> dict[str, float]:
+    """The curves' values for the run so far."""
+    if (balance := profile.balance()) is None or balance.noise <= 0:
+        return {}
+    return {NOISE_LOSS: balance.noise, PROGRESS: balance.progress, FACTOR: balance.factor}

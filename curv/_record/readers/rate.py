@@ -1,0 +1,76 @@
+"""The loss that gradient noise adds, and its balance with progress, from which the learning rate is advised."""
+
+import math
+from functools import partial
+
+from torch.optim import Optimizer
+
+from curv._logs.rate_tags import SETUP, STEP_NOISE_LOSS, Setup, rate_curves
+from curv._optimizers import optimizer_kind, steps_taken
+from curv._record.readers.base import Reader, ReaderContext, Tags
+from curv._record.step import RecordedStep
+from curv._record.transfers import Number
+from curv._stats.noise_loss import StepSample
+from curv._stats.rate_balance import FIRST_READING, RunProfile
+
+
+def readers(context: ReaderContext) -> list[Reader]:
+    return [RateReader(context)]
+
+
+class RateReader(Reader):
+    subject = "the loss that noise adds"
+
+    def __init__(self, context: ReaderContext) -> None:
+        super().__init__(context)
+        self._profile, self._setup = RunProfile(), Setup()
+        self._earlier_steps: Number = 0.0
+        self._step: RecordedStep | None = None  # the one that `_sample` and `_number` belong to
+        self._sample, self._number = StepSample(), 0
+        self._is_from_step_call = False  # whether the weights were read at an optimizer's step()
+
+    def after_backward(self, step: RecordedStep) -> None:
+        if self._is_read(step):
+            self._sample.read_gradients(self.context.trained.parameters())
+
+    def before_update(self, step: RecordedStep, optimizer: Optimizer | None) -> None:
+        is_read = self._is_read(step)
+        if optimizer and self._number == 0 and not step.is_in_backward and not self._is_from_step_call:
+            self._earlier_steps = self.context.transfers.number(steps_taken(optimizer))
+        # SAM moves the weights after its pass, and back before step().
+        if is_read and (not self._sample.weights or (optimizer and not self._is_from_step_call)):
+            self._sample.read_weights(self.context.trained.parameters())
+        self._is_from_step_call |= optimizer is not None
+
+    def after_update(self, step: RecordedStep) -> Tags | None:
+        if step is not self._step or not step.is_taken:
+            return None
+        trained, sample, self._sample, self._step = self.context.trained, self._sample, StepSample(), None
+        noise = sample.noise_loss(trained.parameters(), optimizers := trained.optimizers())
+        setup = self._setup._replace(
+            optimizer=optimizer_kind(optimizers[0]) if optimizers else "",
+            has_sparse_gradients=self._setup.has_sparse_gradients or sample.has_sparse,
+            shares_loss=any(each.backward.runs > 1 for each in step.passes),
+        )
+        return partial(
+            self._tags, step, self._number, setup, None if noise is None else self.context.transfers.number(noise)
+        )
+
+    def _is_read(self, step: RecordedStep) -> bool:
+        if step is not self._step:
+            self._step, self._number = step, self.context.step_number()
+            self._sample, self._is_from_step_call = StepSample(), False
+        return self._number >= FIRST_READING and not step.is_in_backward
+
+    def _tags(self, step: RecordedStep, number: int, setup: Setup, scaled_noise: Number | None) -> dict[str, float]:
+        earlier = float(self._earlier_steps)
+        if (setup := setup._replace(earlier_steps=earlier if math.isfinite(earlier) else None)) != self._setup:
+            self._setup = setup
+            self.context.describe(SETUP, setup._asdict())
+        if scaled_noise is None or not math.isfinite(noise := float(scaled_noise) / step.scale):
+            return {}
+        if losses := self.context.losses:
+            self._profile.add_steps(*zip(*losses, strict=True))
+            losses.clear()
+        self._profile.add_noise(number, noise)
+        return {STEP_NOISE_LOSS: noise} | rate_curves(self._profile)

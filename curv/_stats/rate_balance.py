@@ -1,0 +1,149 @@
+"""Weighs the loss that gradient noise adds, N, against the progress P = −dL / d ln t.
+
+A higher learning rate gets further along the same path, which gains P for each factor of e, and costs in proportion
+to N. The best rate is near the one at which the two are equal. The time t is the sum of the rates so far.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+FIRST_READING = 20  # earlier steps are never used
+LEAST_FACTOR, MOST_FACTOR = 1 / 4, 16
+_BALANCE, _POWER = 0.8, 0.8
+_WIDEST_GAP = 1000  # between readings
+
+_COUNT, _LOSS, _RATE, _PAIRS, _SCATTER, _READINGS, _NOISE = _COLUMNS = range(7)
+_EDGES = np.unique(np.ceil(2 ** (np.arange(8 * 40) / 8)) - 1)  # each block's first step
+_BLOCKS, _FIRST_STEPS = len(_EDGES), frozenset(map(int, _EDGES))
+
+
+def rate_factor(noise: float, progress: float) -> float:
+    """What to multiply the learning rate by, given N > 0 and P."""
+    return min(max((_BALANCE * max(progress, 0) / noise) ** _POWER, LEAST_FACTOR), MOST_FACTOR)
+
+
+def is_read(step: int) -> bool:
+    """Whether to read N at this step, so that each of a `RunProfile`'s blocks has a reading."""
+    return step >= FIRST_READING and (step in _FIRST_STEPS or step % _WIDEST_GAP == 0)
+
+
+class Balance(NamedTuple):
+    """N and P over the steps `first` to `last`."""
+
+    noise: float
+    progress: float
+    progress_error: float  # its standard error
+    loss: float  # its mean
+    first: int
+    last: int
+
+    @property
+    def factor(self) -> float:
+        return rate_factor(self.noise, self.progress)
+
+
+class Blocks(NamedTuple):
+    """Means over blocks of steps, one array element for each block."""
+
+    first: np.ndarray  # its first step
+    count: np.ndarray
+    loss: np.ndarray
+    variance: np.ndarray  # of one batch's loss
+    rate: np.ndarray
+    time: np.ndarray  # the sum of the rates up to its middle
+    noise: np.ndarray  # NaN without a reading
+
+    def where(self, chosen: np.ndarray | slice) -> "Blocks":
+        return Blocks(*(column[chosen] for column in self))
+
+    def mean(self, values: np.ndarray) -> float:
+        """Over the steps of the blocks that have a value. NaN if none has."""
+        known = ~np.isnan(values)
+        return float(values[known] @ self.count[known] / self.count[known].sum()) if known.any() else math.nan
+
+    @property
+    def end(self) -> int:
+        """The number of steps up to the end of the last block."""
+        return int(self.first[-1] + self.count[-1]) if len(self.first) else 0
+
+
+class RunProfile:
+    """A run's losses, rates and readings of N, summed over blocks of steps that grow by 9% each. Its size is fixed.
+
+    >>> profile, steps = RunProfile(), np.arange(1000)
+    >>> profile.add_steps(steps, 3 - 0.2 * np.log(steps + 0.5), np.full(1000, 0.01))
+    >>> for step in filter(is_read, range(1000)):
+    ...     profile.add_noise(step, 0.05)
+    >>> balance = profile.balance()
+    >>> round(balance.noise, 3), round(balance.progress, 3), balance.factor > 2
+    (0.05, 0.2, True)
+    """
+
+    def __init__(self) -> None:
+        self.sums = np.zeros((_BLOCKS, len(_COLUMNS)))
+
+    @classmethod
+    def from_list(cls, rows: list[list[float]]) -> "RunProfile":
+        profile = cls()
+        profile.sums[: len(rows)] = np.array(rows, dtype=float).reshape(len(rows), len(_COLUMNS))
+        if not np.isfinite(profile.sums).all():
+            raise ValueError("a sum of losses is not finite")
+        return profile
+
+    def to_list(self) -> list[list[float]]:
+        return self.sums[: np.flatnonzero(self.sums.any(1)).max(initial=-1) + 1].tolist()
+
+    def add_steps(self, steps: ArrayLike, losses: ArrayLike, rates: ArrayLike) -> None:
+        """Steps count from 0, and ascend. Those with a loss that is not finite are left out."""
+        table = np.array([steps, losses, rates], dtype=float)
+        kept_steps, kept_losses, kept_rates = table[:, (np.abs(table) < 1e100).all(0)]
+        blocks = _block_of(kept_steps)
+        for column, values in (_COUNT, None), (_LOSS, kept_losses), (_RATE, kept_rates):
+            self.sums[:, column] += np.bincount(blocks, values, _BLOCKS)
+        # Successive differences show the batches' variance, whatever the trend.
+        for column, values in (_PAIRS, None), (_SCATTER, np.diff(kept_losses) ** 2 / 2):
+            self.sums[:, column] += np.bincount(blocks[1:], values, _BLOCKS)
+
+    def add_noise(self, step: int, noise: float) -> None:
+        """One step's N."""
+        if math.isfinite(noise):
+            self.sums[_block_of(step), [_READINGS, _NOISE]] += 1, noise
+
+    def blocks(self) -> Blocks:
+        """Those that have a loss."""
+        seen = np.flatnonzero(self.sums[:, _COUNT])
+        count, loss, rate, pairs, scatter, readings, noise = self.sums[seen].T
+        first, rate = _EDGES[seen], rate / count
+        spent = np.diff(first + count, prepend=0) * rate  # steps without a loss count at the next known rate
+        with np.errstate(invalid="ignore"):
+            time = spent.cumsum() - count * rate / 2
+            return Blocks(first, count, loss / count, scatter / pairs, rate, time, noise / readings)
+
+    def balance(self) -> Balance | None:
+        """None if the run has too few steps near its full rate."""
+        return balance_of(self.blocks())
+
+
+def balance_of(blocks: Blocks) -> Balance | None:
+    if not len(blocks.rate) or not blocks.rate.max() > 0:
+        return None
+    # The steps after warm-up and before most of the decay: the last three quarters of a constant run.
+    last = np.flatnonzero(blocks.rate >= 0.999 * blocks.mean(blocks.rate))[-1]
+    warm = np.argmax(blocks.rate >= 0.9 * blocks.rate.max())
+    first = max(warm, np.searchsorted(blocks.first, (blocks.first[last] + blocks.count[last]) / 4))
+    used = blocks.where(slice(first, last + 1))
+    if len(used.first) < 4 or not used.time[0] > 0 or math.isnan(noise := used.mean(used.noise)):
+        return None
+    time = np.log(used.time)
+    time -= used.mean(time)
+    spread = used.mean(time * time)
+    error = math.sqrt(used.mean(used.variance) / (spread * used.count.sum()))
+    progress = -used.mean(time * used.loss) / spread
+    return Balance(noise, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1)
+
+
+def _block_of(steps: ArrayLike) -> np.ndarray:
+    return np.searchsorted(_EDGES, steps, side="right") - 1
