@@ -1,5 +1,7 @@
-"""The sharpness and per-example noise, for `--time-share`. It is the only reader that runs extra passes."""
+"""The sharpness and per-example noise, for `--time-share` and `curv check`. It runs extra passes."""
 
+import math
+import time
 import weakref
 
 from curv import _torch
@@ -7,9 +9,12 @@ from curv._monitor.script_monitor import ScriptMonitor
 from curv._record.discovery import find_model
 from curv._record.log_file import rank_and_count
 from curv._record.readers.base import Reader, ReaderContext
+from curv._record.schedule import DetailSchedule
 from curv._record.step import RecordedStep
 
 _IDLE_STEPS = 50  # of other optimizers, after which a measurement is called off
+_TRIAL_SHARE, _FIRST_TRIAL_STEP = 0.2, 18
+_SHARPNESS_STEPS, _FREE_SECONDS = 150, 5.0  # it takes about this many steps' time, which slow steps must have earned
 
 
 class MonitorReader(Reader):
@@ -67,3 +72,30 @@ class MonitorReader(Reader):
             write=self.context.write,
             note=note,
         )
+
+
+class TrialMonitorReader(MonitorReader):
+    """For `curv check`. It measures only on steps at which no other reader or probe looks at the graph."""
+
+    def __init__(self, context: ReaderContext) -> None:
+        def note(text: str) -> None:
+            if "hessian/max_learning_rate" not in text:  # a trial's optimizer is always young at its first measurement
+                context.note(text)
+
+        super().__init__(context._replace(settings=context.settings._replace(share=_TRIAL_SHARE), note=note))
+        self._schedule = DetailSchedule(len(context.trained.slots))
+        self._last_time, self._fastest = time.monotonic(), math.inf
+
+    def after_trial_step(self, step: RecordedStep, number: int, is_next_free: bool) -> None:
+        """`is_next_free` says that no probe wants the next step."""
+        self._schedule.advance(number)
+        is_next_free &= not self._schedule.is_detailed(number + 1)
+        if self._slots is None:  # the first two steps measure the noise and the sharpness, whatever they cost
+            now = time.monotonic()
+            self._fastest, self._last_time = min(self._fastest, now - self._last_time) if number else math.inf, now
+            is_cheap = (_SHARPNESS_STEPS - number) * self._fastest < _FREE_SECONDS
+            if number < _FIRST_TRIAL_STEP or not is_cheap or not is_next_free or self._schedule.is_detailed(number + 2):
+                return
+        self.after_step(step, number)
+        if self._monitor and not is_next_free:
+            self._monitor.pause()
