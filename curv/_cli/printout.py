@@ -1,14 +1,16 @@
-"""The verdict as the lines that `curv run` prints."""
+"""The verdict as the lines that `curv run` and `curv check` print."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from curv._checks.figures import Figure, latest_figures
+from curv._checks.finding import Finding
 from curv._checks.verdict import RunVerdict, Verdict
 from curv._logs.history import History
-from curv._stats.estimate import Estimate, rounded
+from curv._stats.estimate import rounded
 
-_FINDINGS, _NOTES, _NOTE_LENGTH = 2, 3, 240
+_FINDINGS, _REASONS, _NOTES, _NOTE_LENGTH = 3, 3, 3, 240
 _RUNS_WITH_FIGURES, _RUNS_WITHOUT_FINDINGS, _RANKS = 2, 16, 8
 _LEADERS = {"grad_share": "gradient", "noise_share": "noise", "sharpness_share": "sharpest direction"}
 
@@ -30,24 +32,44 @@ def printout(verdict: Verdict, problems: list[str], is_launched: bool = False) -
     return "\n".join(lines)
 
 
+def early_printout(run: RunVerdict, finding: Finding) -> str:
+    """A certain finding, while the script runs."""
+    heading = f"curv: a fault in the first {run.steps:,} steps of {_one_line(run.name)}. The script goes on."
+    return "\n".join(["", heading, *_finding_lines(finding)])  # a progress bar may be on the current line
+
+
+def _finding_lines(finding: Finding) -> Iterator[str]:
+    rank = "" if finding.rank is None else f" on rank {finding.rank}"
+    layer = f" in `{finding.layer}`" if finding.layer else ""
+    source = f" at {finding.source}" if finding.source else ""
+    yield _one_line(f"  ! {finding.title}{rank}. {finding.evidence}")
+    yield _one_line(f"    {finding.advice}")
+    yield _one_line(f"    [{finding.check}{layer}{source}]")
+
+
 def _run_lines(run: RunVerdict, runs: int) -> Iterator[str]:
     """The lines for one run. They get briefer as the number of `runs` in the verdict grows."""
     where = [*([run.folder] if run.folder != "." else []), *([f"{len(run.ranks)} ranks"] if run.ranks[1:] else [])]
     label = f" ({', '.join(where)})" if where else ""
     loss = f" The loss went from {rounded(run.loss[0])} to {rounded(run.loss[1])}." if run.loss else ""
     yield f"curv: {run.steps:,} step{'s' * (run.steps != 1)} of {_one_line(run.name)}{label}.{loss}"
-    most = 1 if runs > 1 else _FINDINGS
+    most = len(run.findings) if run.is_trial else 1 if runs > 1 else _FINDINGS
     shown = [each for place, each in enumerate(run.findings) if place < most or each.check == "blow-up"]
     for finding in shown:
-        rank = "" if finding.rank is None else f" on rank {finding.rank}"
-        yield _one_line(f"  ! {finding.title}{rank}. {finding.evidence}")
-        yield _one_line(f"    {finding.advice}")
+        yield from _finding_lines(finding)
     if others := [each.title for each in run.findings if each not in shown]:
         yield _one_line(f"  ! Also, on the page: {'; '.join(others)}.")
+    says_same = any(each.check.startswith("rate-too-") for each in shown)
+    if not says_same and (runs <= _RUNS_WITH_FIGURES or run.rate.factor):
+        yield _one_line(f"  {run.rate.text}")
     if runs <= _RUNS_WITH_FIGURES:
-        history = run.history
-        figures = [_sharpness(history), _noise(history), "" if runs > 1 else _leaders(history), _cost(history)]
-        yield from (_one_line(f"  {line}") for line in figures if line)
+        figures = latest_figures(run.history, run.findings)
+        leaders = "" if runs > 1 else _leaders(run.history)
+        cost = "" if run.is_trial else _cost(figures)
+        if run.is_trial and "sharpness" not in figures:
+            yield "  Sharpness: not measured. It takes a graph that can be run again, and 21 steps or 160 slow ones."
+        lines = _sharpness(run.history, figures), _noise(figures), leaders, cost
+        yield from (_one_line(f"  {line}") for line in lines if line)
 
 
 def _conclusion(verdict: Verdict, is_launched: bool) -> Iterator[str]:
@@ -63,49 +85,61 @@ def _conclusion(verdict: Verdict, is_launched: bool) -> Iterator[str]:
     is_cut_short = not all(run.is_complete for run in verdict.runs)
     if is_cut_short and not verdict.failure:
         yield "The log was cut short, and lacks the end of the training."
-    if any(run.findings for run in verdict.runs):
+    yield from _coverage(verdict, is_whole=not (verdict.failure or missing or is_cut_short))
+
+
+def _coverage(verdict: Verdict, is_whole: bool) -> Iterator[str]:
+    """What is clean and what was not checked. `curv check` gives all of it, and `curv run` a summary."""
+    runs, is_trial = verdict.runs, verdict.runs[0].is_trial
+    has_findings = any(run.findings for run in runs)
+    if has_findings and not is_trial:
         return
-    skipped = {check: reason for run in verdict.runs for check, reason in run.not_checked.items()}
-    if verdict.failure or missing or is_cut_short:
+    clean = [check for check in runs[0].clean if all(check in run.clean for run in runs)]
+    skipped = {check: reason for run in runs for check, reason in run.not_checked.items()}
+    if not (has_findings or is_whole):
         yield "The checks show nothing in the steps that were recorded."
-    elif "blow-up" in skipped:
+    elif not has_findings and "blow-up" in skipped:
         yield "The checks that could be made show nothing."
-    else:
-        clean = [check for check in verdict.runs[0].clean if check not in skipped]
-        yield f"No fault found by the checks {', '.join(clean)}."
-    for reason in dict.fromkeys(skipped.values()):
-        yield f"Not checked: {', '.join(check for check in skipped if skipped[check] == reason)} ({reason})."
+    elif not has_findings:
+        yield f"No fault found by {len(clean)} checks."
+    if is_trial and clean:
+        yield f"Clean{'' if is_whole else ' in the steps that were recorded'}: {', '.join(clean)}."
+    by_reason: dict[str, list[str]] = {}
+    for check in sorted(skipped, key=lambda check: check != "blow-up"):  # without it, the loss was not watched
+        by_reason.setdefault(skipped[check], []).append(check)
+    groups = list(by_reason.items())
+    most = len(groups) if is_trial or len(groups) <= _REASONS else _REASONS - 1
+    for reason, checks in groups[:most]:
+        yield _one_line(f"Not checked: {', '.join(checks)} ({reason}).")
+    if others := [check for _, checks in groups[most:] for check in checks]:
+        yield f"Not checked: {', '.join(others)} (verdict.json says why)."
+    if runs[0].ignored:
+        yield f"Ignored: {', '.join(runs[0].ignored)}."
 
 
-def _sharpness(history: History) -> str:
-    if "hessian/sharpness" not in history:
+def _sharpness(history: History, figures: dict[str, Figure]) -> str:
+    """The stable rate is shown only if it is exceeded: it does not say how far a rate can be raised."""
+    if not (sharpness := figures.get("sharpness")):
         return ""
-    step, value = (column[-1] for column in history["hessian/sharpness"])
-    text = f"Sharpness {rounded(value)} at step {step:,}"
-    limits = history.get("hessian/max_learning_rate")
-    if limits is not None and limits.steps[-1] == step and "train/learning_rate" in history:
-        steps, rates = history["train/learning_rate"]
-        own = rates[max(np.searchsorted(steps, step, side="right") - 1, 0)]
-        text += (
-            f": stable on that batch up to a learning rate of {rounded(limits.values[-1])}; yours was {rounded(own)}"
-        )
-    return f"{text}."
+    text = f"Sharpness {sharpness.text} at step {sharpness.step:,}."
+    limits, rates = history.get("hessian/max_learning_rate"), history.get("train/learning_rate")
+    if limits is not None and rates is not None and sharpness.step in limits.steps:
+        limit, own = (float(np.interp(sharpness.step, *series)) for series in (limits, rates))
+        if own > limit:
+            text += f" Your rate of {rounded(own)} is above the {rounded(limit)} that was stable on that batch."
+    return text
 
 
-def _noise(history: History) -> str:
-    units = {"total/noise_scale": "", "subset/noise_scale": " of these parameters", "total/noise_ratio": ""}
-    tag = next((tag for tag in units if tag in history), None)
-    if tag is None:
+def _noise(figures: dict[str, Figure]) -> str:
+    if not (noise := figures.get("noise_scale") or figures.get("noise_ratio")):
         return ""
-    value, low, high = (history[f"{tag}{end}"].values[-1] for end in ("", "_low", "_high"))
-    if np.isnan(value) or (np.isnan(low) and np.isinf(value)) or (low == 0 and np.isinf(high)):
-        return "Noise scale: not resolved by the steps that were measured."
-    size = Estimate(value, low, high, bool(np.isfinite(high)), "from one step")
-    batch = " in units of your batch"
-    if tag != "total/noise_ratio":
-        batch = f" at a batch of {rounded(history['train/batch_size'].values[-1])}"
-    advice = "The best batch is often larger: `curv.tune` measures it."
-    return f"Noise scale{units[tag]} at step {history[tag].steps[-1]:,}: {size},{batch}. {advice}"
+    subset = " of these parameters" if noise.tag.startswith("subset/") else ""
+    text = f"Noise scale{subset} at step {noise.step:,}: {noise.text}"
+    if "noise_scale" not in figures:
+        text += ", in units of your batch"
+    elif batch := figures.get("batch_size"):
+        text += f", at a batch of {batch.text}"
+    return f"{text}." if noise.value is None else f"{text}. The best batch is often larger: `curv.tune` measures it."
 
 
 def _leaders(history: History) -> str:
@@ -118,11 +152,10 @@ def _leaders(history: History) -> str:
     return f"Largest share {'; '.join(parts)}." if parts else ""
 
 
-def _cost(history: History) -> str:
-    if "curv/overhead" not in history:
+def _cost(figures: dict[str, Figure]) -> str:
+    if not (cost := figures.get("cost")):
         return ""
-    step, share = (column[-1] for column in history["curv/overhead"])
-    return f"These measurements had added {share:.1%} to the run's time by the last one, at step {step:,}."
+    return f"These measurements had added {cost.text} to the run's time by the last one, at step {cost.step:,}."
 
 
 def _shortened(note: str) -> str:

@@ -9,9 +9,13 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from curv._record.settings import RunSettings
+
+if TYPE_CHECKING:
+    from curv._checks.verdict import Verdict
+    from curv._cli.early_findings import EarlyFindings
 
 Endings = SimpleQueue[dict[str, Any]]  # the first one counts
 
@@ -51,15 +55,18 @@ def _follow(settings: RunSettings, keeps_folder: bool, endings: Endings) -> None
     from curv._cli.ranks import LaunchedRanks
 
     ranks = LaunchedRanks(settings)
+    from curv._checks.verdict import Verdict
+    from curv._cli.early_findings import EarlyFindings
     from curv._logs.event_copy import EventCopy
 
-    events, ending = EventCopy(), None
+    events, early, ending = EventCopy(), EarlyFindings(), None
     while ending is None:
         try:
             ending = endings.get(timeout=_COPY_SECONDS)
         except Empty:
             if settings.rank == 0 and (folder := settings.claimed()):
                 events.update(folder)
+                _say_new_findings(early, folder)
     folder = settings.claimed()
     if folder and settings.rank == 0:
         events.update(folder)
@@ -67,30 +74,37 @@ def _follow(settings: RunSettings, keeps_folder: bool, endings: Endings) -> None
         with suppress(OSError):
             folder = settings.claim()
     if outcome := ranks.end(folder, ending["failure"], ending["notes"] + events.notes):
-        _report(folder, settings.ranks > 1, *outcome)
+        report(folder, Verdict.of(folder, outcome.failure, outcome.notes), settings.ranks > 1, outcome.is_last)
         ranks.release(folder)
 
 
-def _report(folder: Path | None, is_launched: bool, failure: str, notes: list[str], is_last: bool) -> None:
-    from curv._checks.verdict import Verdict
+def _say_new_findings(early: "EarlyFindings", folder: Path) -> None:
+    from curv._cli.printout import early_printout
+
+    with suppress(Exception):  # the verdict at the end must still be written, and will name an error that lasts
+        for run, finding in early.new(folder):
+            _say(early_printout(run, finding))
+
+
+def report(folder: Path | None, verdict: "Verdict", is_launched: bool, is_last: bool) -> None:
+    """Writes verdict.json and the page. The verdict is printed unless another machine will write it again."""
     from curv._cli.printout import printout
     from curv._page import write_page
 
-    verdict = Verdict.of(folder, failure, notes)
-    problems, page = [], ""
+    problems, page, is_printed = [], "", is_last or verdict.failure
     if folder:
         try:
             verdict.save(folder)
         except OSError as error:
             problems.append(f"could not write verdict.json: {error.strerror}")
-    if is_last or failure:
+    if is_printed:
         _say(printout(verdict, problems, is_launched))
     if folder and verdict.runs:
         try:
             page = f"Report: {write_page([folder], folder / 'report.html', verdict)}"
         except Exception as error:
             page = f"No report: {error}"
-    if page and (is_last or failure):
+    if page and is_printed:
         _say(f"  {page}")
 
 

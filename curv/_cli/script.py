@@ -19,7 +19,7 @@ class Script:
     """After `run`, `failure` says how it failed, as in "raised ValueError", or is empty."""
 
     def __init__(self, name: str, arguments: list[str], is_module: bool) -> None:
-        self.name, self._arguments, self.is_module = name, arguments, is_module
+        self.name, self.arguments, self.is_module = name, arguments, is_module
         self.failure = ""
         self._module = ModuleType("__main__")
         self._exit_variables: list[object] = []
@@ -51,7 +51,7 @@ class Script:
 
     def _run(self) -> None:
         run_module: Callable[..., None] = runpy._run_module_as_main  # type: ignore[attr-defined]  # as `python` calls
-        sys.argv = ["-m" if self.is_module else self.name, *self._arguments]
+        sys.argv = ["-m" if self.is_module else self.name, *self.arguments]
         path = os.path.join(os.getcwd(), self.name)
         if self.is_module:
             _search_first(os.getcwd())

@@ -66,8 +66,10 @@ class RecorderHooks:
         """The most steps that one run has taken, or None once the recording has stopped."""
         return self._recorder.steps if self._is_on else None
 
-    def end(self, failure: str, variables: Iterable[object]) -> list[str]:
-        """Finishes the logs, and returns the notes that no log holds."""
+    def end(self, failure: str, variables: Iterable[object], is_stopped: bool = False) -> list[str]:
+        """Finishes the logs, and returns the notes that no log holds. `is_stopped`: `curv check` ends the script."""
+        if is_stopped:
+            self._read(Recorder.mark_stopped)
         self._read(Recorder.end, failure, variables)
         self._is_on = False
         return self._recorder.notes

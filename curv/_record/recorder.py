@@ -345,6 +345,10 @@ class Recorder:
 
     # The end
 
+    def mark_stopped(self) -> None:
+        for run in self._runs:
+            run.rows.is_stopped = True
+
     def end(self, failure: str, variables: Iterable[object]) -> None:
         """`variables` are searched for a loss that is not finite: many scripts stop at one before `backward()`."""
         self._leave_plain_loop()

@@ -24,6 +24,7 @@ class RowWriter:
         self._notes: list[str] = []
         self._details: dict[str, Any] = {}  # for the next line
         self._last_step, self._writing, self._alternates = 0, 0, False
+        self.is_stopped = False  # by `curv check`, and not at the script's own end
         self.losses: deque[tuple[int, float, float]] = deque(maxlen=2048)  # step, loss and highest rate, for a reader
 
     @property
@@ -73,7 +74,7 @@ class RowWriter:
         """It may be called again, if the script fails later."""
         if self._file:
             self._write_until(steps)
-            end = {END: {"steps": steps, "failure": failure, "complete": is_complete}}
+            end = {END: {"steps": steps, "failure": failure, "complete": is_complete, "stopped": self.is_stopped}}
             self._file.write(self._last_step, {}, self._details | end)
 
     def give_up(self, note: str) -> None:

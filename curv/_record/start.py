@@ -39,10 +39,18 @@ class Recording:
             from curv._record.hooks import RecorderHooks
 
             self._hooks = RecorderHooks(self._settings)
+            if self._settings.probes:
+                from curv._record.step_limit import StepLimit
+
+                StepLimit(self._settings, self._hooks.steps, self._stop)
         except Exception as error:  # else it would look like a failure of the script's `import torch`
             if from_signal_handler(error):
                 raise
             self._notes.append(f"could not start: {type(error).__name__}: {error}")
+
+    def _stop(self) -> list[str]:
+        assert self._hooks
+        return self._notes + self._hooks.end(self.failure, (), is_stopped=True)
 
     def _start_anew(self) -> None:
         self.failure = ""

@@ -136,7 +136,8 @@ def test_the_verdict_file_of_a_loop_that_stops_at_a_nan(tmp_path):
     (run,) = verdict["runs"]
     assert (verdict["format"], verdict["version"], run["steps"], run["rate_factor"]) == ("curv-verdict", 1, 30, None)
     assert [(each["check"], each["step"], each["layer"]) for each in run["findings"]] == [("blow-up", 30, None)]
-    assert {"source", "title", "evidence", "advice"} <= run["findings"][0].keys() and run["not_checked"] == {}
+    assert {"source", "title", "evidence", "advice"} <= run["findings"][0].keys()
+    assert run["not_checked"]["future-leak"] == "needs curv check"
     assert sorted(path.name.split(".")[0] for path in (tmp_path / "log").iterdir()) == [
         *("events", "log", "report", "verdict")
     ]
@@ -231,6 +232,10 @@ def test_a_folder_that_another_launch_has_is_not_written_to(tmp_path):
         (["run"], "name the script"),
         (["run", "python", "train.py"], "Leave out `python`"),
         (["run", "--time-share", "5", "train.py"], "0.05 or 5%"),
+        (["run", "--ignore", "blowup", __file__], "no check 'blowup'. Did you mean blow-up?"),
+        (["check", "--steps", "0", __file__], "above 0"),
+        (["check", "--seconds", "nan", __file__], "above 0"),
+        (["check", "--logdir", f"{__file__}/log", __file__], "cannot make the log folder"),
         (["report", "nowhere"], "does not exist"),
     ],
 )
