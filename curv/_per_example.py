@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,11 +15,17 @@ from torch.utils.data import Dataset
 
 from curv._budget import Budget
 from curv._capture import Capture, TappedPass
+from curv._capture.preconditioning import scales_for
+from curv._distributed import Ranks
 from curv._errors import CurvError, InputError, MemoryLimitError, attempt, from_signal_handler, is_out_of_memory
+from curv._optimizers import divisors
 from curv._planning import Demand, Splitter, Trial
-from curv._rows import Rows, concatenate
+from curv._planning.trial import finite_objective
+from curv._rows import Rows, concatenate, scale_columns
+from curv._state.random_state import draws_undone
 from curv._tree import tensors_in
 from curv._workload import Batch, LossFunction, Patterns, TrainingStep, Workload, require_targets
+from curv._workload.gradient import step_gradient
 
 _FEWER = "Pass fewer examples, choose fewer `params`, use `per_example_sq_norms`"
 _SMALL_CHUNKS = 2**24  # bytes of scratch while rows are written out for their norms, or into the result
@@ -100,6 +107,7 @@ class _PerExampleCall:
         loss: LossFunction | None,
         training_step: TrainingStep | None,
         params: Patterns,
+        optimizer: Any,
         check: bool,
         memory_limit: float | None,
         precise: bool,
@@ -108,6 +116,12 @@ class _PerExampleCall:
         self._capture = Capture(workload, Budget(memory_limit, workload.device), check)
         self._loss, self._limited = training_step or loss, memory_limit is not None
         self.shapes = {name: parameter.shape for name, parameter in workload.parameters.items()}
+        self._divisors = divisors(optimizer, workload.parameters)
+        self.scales: dict[str, Tensor] = {}
+        """The optimizer's flat D^-½ for each parameter, once `run` has begun. Empty if it has none."""
+
+    def preconditioned(self, name: str, rows: Rows) -> Rows:
+        return scale_columns(rows, self.scales[name]) if self.scales else rows
 
     def run(
         self,
@@ -120,6 +134,12 @@ class _PerExampleCall:
         with self._capture, _refusing_several_batches(self._workload, batch):
             batch = self._workload.batch(batch)
             pieces = self._pieces(batch, demand_of)
+            if self._divisors:
+                with draws_undone(self._workload.device):
+                    objectives = (finite_objective(self._workload, piece) for piece in pieces)
+                    gradients = step_gradient(objectives, self._workload.parameters, Ranks(False))
+                self.scales, for_norms = scales_for(self._divisors, gradients), False
+                del gradients
             if len(pieces) == 1:
                 tapped = self._capture.run(batch, for_norms)
                 require_targets(not tapped.objective.empty)
@@ -147,6 +167,8 @@ class _PerExampleCall:
         known, setting = _planned.setdefault(self._workload.model, {}), _setting(self._workload, batch, self._loss)
         trial, default = known.pop(setting) if setting in known else (Trial.run(capture, batch, roots=False), None)
         demand = demand_of(trial, batch.size)
+        if self._divisors:  # the second moments, the scales, and the gradient that they are found from
+            demand = replace(demand, held=demand.held + 3 * trial.gradient_bytes)
         budget.require(demand.held, f"The result for {batch.size} examples", _FEWER)
         if not self._limited and demand.held <= _LARGE_CHUNKS:  # a larger result is worth a look at what is free now
             capture.budget = default = default or budget
@@ -171,6 +193,7 @@ def per_example_grads(
     *,
     training_step: TrainingStep | None = None,
     params: Patterns = None,
+    optimizer: Any = None,
     check: bool = True,
     memory_limit: float | None = None,
 ) -> dict[str, Tensor]:
@@ -180,13 +203,14 @@ def per_example_grads(
     loss their sum is. A mean over tokens divides each by the whole batch's count, so that it depends on the
     lengths of the others. `params` selects by name or glob, and `check=False` skips the self-check.
     `training_step`, from a batch to its scalar loss, takes the place of `loss`. The batch is split to fit
-    in `memory_limit` bytes, by default half of what is free.
+    in `memory_limit` bytes, by default half of what is free. With an Adam, AdamW or RMSprop `optimizer`, which
+    divides by D, each gradient g becomes D^-½g.
 
     >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.tensor([0, 1, 1, 0, 1])
     >>> per_example_grads(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([5, 2, 3])
     """
-    call = _PerExampleCall(model, loss, training_step, params, check, memory_limit, precise=False)
+    call = _PerExampleCall(model, loss, training_step, params, optimizer, check, memory_limit, precise=False)
     gradients: dict[str, Tensor] = {}
 
     def demand(trial: Trial, examples: int) -> Demand:
@@ -194,7 +218,7 @@ def per_example_grads(
         return Demand(examples * trial.gradient_bytes, trial.pass_bytes(), scratch_each=copied)
 
     def write(piece: _BatchPiece, name: str, rows: Rows) -> None:
-        values = rows.dense()
+        values = call.preconditioned(name, rows).dense()
         if not piece.start:
             gradients[name] = values if piece.is_whole else values.new_empty(piece.total, rows.size)
         if not piece.is_whole:
@@ -211,6 +235,7 @@ def per_example_sq_norms(
     *,
     training_step: TrainingStep | None = None,
     params: Patterns = None,
+    optimizer: Any = None,
     check: bool = True,
     memory_limit: float | None = None,
 ) -> dict[str, Tensor]:
@@ -222,14 +247,18 @@ def per_example_sq_norms(
     >>> per_example_sq_norms(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([5])
     """
-    call = _PerExampleCall(model, loss, training_step, params, check, memory_limit, precise=False)
+    call = _PerExampleCall(model, loss, training_step, params, optimizer, check, memory_limit, precise=False)
     parts: dict[str, list[Tensor]] = defaultdict(list)
 
     def demand(trial: Trial, examples: int) -> Demand:
         return Demand(0, trial.pass_bytes(), 8 * _largest(trial), _SMALL_CHUNKS)
 
     def collect(tapped: TappedPass, piece: _BatchPiece) -> None:
-        for name, norms in tapped.gradient_sq_norms().items():
+        if call.scales:
+            found = tapped.gradient_rows(lambda name, rows: call.preconditioned(name, rows).sq_norms())
+        else:
+            found = tapped.gradient_sq_norms()
+        for name, norms in found.items():
             parts[name].append(_times(norms, piece.scale**2))
 
     factor = call.run(batch, demand, collect, for_norms=True)
@@ -243,6 +272,7 @@ def per_example_gram(
     *,
     training_step: TrainingStep | None = None,
     params: Patterns = None,
+    optimizer: Any = None,
     check: bool = True,
     memory_limit: float | None = None,
 ) -> Tensor:
@@ -252,7 +282,7 @@ def per_example_gram(
     >>> per_example_gram(model, (x, y), nn.CrossEntropyLoss()).shape
     torch.Size([5, 5])
     """
-    call = _PerExampleCall(model, loss, training_step, params, check, memory_limit, precise=True)
+    call = _PerExampleCall(model, loss, training_step, params, optimizer, check, memory_limit, precise=True)
     parts: dict[str, list[Rows]] = defaultdict(list)
     gram: Any = 0
 
@@ -265,7 +295,7 @@ def per_example_gram(
         nonlocal gram
         parts[name].append(rows if piece.is_whole else rows.compact())
         if piece.stop == piece.total:
-            gram += concatenate(parts.pop(name)).in_float64().gram()
+            gram += call.preconditioned(name, concatenate(parts.pop(name)).in_float64()).gram()
 
     factor = call.run(batch, demand, lambda tapped, piece: tapped.gradient_rows(partial(collect, piece), piece.scale))
     return _times(gram, factor**2)
@@ -278,6 +308,7 @@ def gradient_variance(
     *,
     training_step: TrainingStep | None = None,
     params: Patterns = None,
+    optimizer: Any = None,
     check: bool = True,
     memory_limit: float | None = None,
 ) -> dict[str, Tensor]:
@@ -287,7 +318,7 @@ def gradient_variance(
     >>> gradient_variance(model, (x, y), nn.CrossEntropyLoss())["weight"].shape
     torch.Size([2, 3])
     """
-    call = _PerExampleCall(model, loss, training_step, params, check, memory_limit, precise=True)
+    call = _PerExampleCall(model, loss, training_step, params, optimizer, check, memory_limit, precise=True)
     means: dict[str, Tensor] = {}
     variances: dict[str, Tensor] = {}
 
@@ -299,7 +330,7 @@ def gradient_variance(
         return Demand(16 * (size + largest), trial.pass_bytes() + factors, 20 * largest, 2 * _LARGE_CHUNKS)
 
     def add(piece: _BatchPiece, name: str, rows: Rows) -> None:
-        mean, squares = rows.in_float64().column_moments()
+        mean, squares = call.preconditioned(name, rows.in_float64()).column_moments()
         if piece.start:  # merge with the earlier pieces (Chan et al. 1979)
             shift = mean.sub_(means[name])
             means[name].add_(shift, alpha=rows.examples / piece.stop)

@@ -18,11 +18,12 @@ _SOLVER_VECTORS = 24  # parameter-sized vectors that the iterative solvers hold 
 class AnalysisPlan:
     """Which parameters are exact or Kronecker-factored, and which use sampled labels.
 
-    The choice depends only on shapes, so repeated calls during a training run use the same method.
+    The choice depends only on shapes, so repeated calls during a training run use the same method. Rows that are
+    `preconditioned` have no Kronecker factors.
     """
 
-    def __init__(self, trial: Trial, examples: int, method: str, samples: int | None) -> None:
-        self.trial, self.examples = trial, examples
+    def __init__(self, trial: Trial, examples: int, method: str, samples: int | None, preconditioned: bool) -> None:
+        self.trial, self.examples, self._preconditioned = trial, examples, preconditioned
         if samples is None and method == "auto" and trial.root_rows > MAX_EXACT_ROWS:
             samples = DEFAULT_SAMPLES
         self.samples = samples or DEFAULT_SAMPLES
@@ -33,7 +34,7 @@ class AnalysisPlan:
         for name, footprint in trial.footprints.items():
             small = min(count, footprint.size) <= MAX_EXACT_SIDE
             wanted = method if method != "auto" else "exact" if small else "kron"
-            self.methods[name] = wanted if footprint.factor_numbers else "exact"
+            self.methods[name] = wanted if footprint.factor_numbers and not preconditioned else "exact"
             too_large = self.methods[name] != wanted and not small and trial.root_rows > self.samples
             if samples or too_large:
                 self.sampled.add(name)
@@ -68,7 +69,7 @@ class AnalysisPlan:
 
         The estimate assumes that all examples are as long as the trial's.
         """
-        kept, workspace = data_bytes, 0.0
+        kept, workspace = data_bytes + 3 * self.trial.gradient_bytes * self._preconditioned, 0.0
         for name, footprint in self.trial.footprints.items():
             stacks, factored = self._stacks(name), self.methods[name] != "exact"
             rows = self.examples * footprint.kept(stacks + self.samples * (name in self.also_sampled), factored)

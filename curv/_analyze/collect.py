@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from curv._analyze.analysis_plan import AnalysisPlan
 from curv._analyze.summaries import BlockRows
 from curv._capture import TappedPass, root_of
 from curv._capture.activity import Activity
-from curv._rows import Rows, Stacks, coarsest, concatenate
+from curv._rows import Rows, Stacks, coarsest, concatenate, scale_columns
 
 
 class CollectedRows:
@@ -32,6 +32,7 @@ class CollectedRows:
         self.precision = torch.float64  # the coarsest dtype that the model computed in
         self.weight = 0.0  # what the loss's mean divides by, over all passes
         self.has_targets = False
+        self.scales: dict[str, Tensor] = {}  # an optimizer's flat D^-½, by which `pop` scales the columns
 
     def add_pass(self, tapped: TappedPass, plan: AnalysisPlan, seed: int, first_example: int) -> None:
         """Adds the gradients and the root of one pass. `first_example` is its offset in the data, and seeds labels."""
@@ -73,11 +74,27 @@ class CollectedRows:
             for name, rows in gathered.joined().items():
                 parts[name].append(rows)
 
+    def gradient_sum(self, name: str) -> Tensor:
+        """The sum (P,) of the parameter's per-example gradients, which are the first stack of each part."""
+        gradients = (rows.take(slice(1)) for rows in self.rows[name])
+        return reduce(Tensor.add_, (rows.rmatvec(torch.ones(len(rows), device=rows.device)) for rows in gradients))
+
     def pop(self, name: str, parameter: Tensor, method: str) -> BlockRows:
         """Concatenates the parameter's rows over all examples, and frees the parts."""
         sampled_roots = concatenate(self.sampled_roots.pop(name)) if name in self.sampled_roots else None
-        masses = self.gradient_mass[name], self.root_mass[name]
-        return BlockRows(parameter, concatenate(self.rows.pop(name)), *masses, method, sampled_roots)
+        rows, gradient_mass, root_mass = (
+            concatenate(self.rows.pop(name)),
+            self.gradient_mass[name],
+            self.root_mass[name],
+        )
+        if self.scales:
+            plain, rows = rows, scale_columns(rows, self.scales[name])
+            sampled_roots = None if sampled_roots is None else scale_columns(sampled_roots, self.scales[name])
+            # The masses say how large rounding errors are, and those grow with the rows.
+            before, after = (each.sq_norms().view(rows.stacks, -1).sum(1).tolist() for each in (plain, rows))
+            gradient_mass *= after[0] / (before[0] or 1)
+            root_mass *= sum(after[1:]) / (sum(before[1:]) or 1)
+        return BlockRows(parameter, rows, gradient_mass, root_mass, method, sampled_roots)
 
     @classmethod
     def joined(cls, shards: list["CollectedRows"], device: torch.device) -> "CollectedRows":

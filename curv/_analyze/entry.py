@@ -16,8 +16,10 @@ from curv._analyze.summaries import Summariser
 from curv._budget import Budget
 from curv._capture import Capture
 from curv._capture.activity import count_not_positive
+from curv._capture.preconditioning import scales_for
 from curv._distributed import Ranks
 from curv._errors import InputError
+from curv._optimizers import divisors
 from curv._options import choice, integer, number
 from curv._planning import Data, Demand, PieceMismatch, Splitter, Trial
 from curv._report.report import Block, Report
@@ -37,6 +39,7 @@ def analyze(
     training_step: TrainingStep | None = None,
     method: str = "auto",
     params: str | Iterable[str] | None = None,
+    optimizer: Any = None,
     rcond: float = 1e-6,
     lmb: float = 1e-3,
     samples: int | None = None,
@@ -54,6 +57,8 @@ def analyze(
         method: `exact`, `kron`, `ekfac`, or `auto`: exact up to 2,048 rows or parameters, else `kron`
             with the sharpness and the step sizes measured on the exact H.
         params: Names or globs. By default, all parameters that require gradients.
+        optimizer: With Adam, AdamW or RMSprop, which divide by D, g becomes D^-½g and H becomes D^-½HD^-½.
+            These have no Kronecker factors, so `auto` draws labels for the large blocks instead.
         rcond: Eigenvalues of H up to this share of the largest are left out of H⁺ and X.
         lmb: The damping in `iH_l2` and `iH_fro`.
         samples: Estimate H from this many drawn labels for each example. `auto` draws 4 above 100 outputs.
@@ -74,8 +79,16 @@ def analyze(
         samples = None if samples is None else integer("samples", samples)
         workload = Workload(model, loss, params, training_step)
         capture = Capture(workload, Budget(memory_limit, workload.device), check, count_not_positive)
-    ranks.require_same((list(capture.parameters), method, samples, seed), "`params`, `method`, `samples` and `seed`")
-    make_plan = partial(AnalysisPlan, method=method, samples=samples)
+        found = divisors(optimizer, workload.parameters)
+        if found and method in ("kron", "ekfac"):
+            raise InputError(
+                f'An optimizer\'s scaling leaves no Kronecker factors for method="{method}". Use method="auto".'
+            )
+    ranks.require_same(
+        (list(capture.parameters), bool(found), method, samples, seed),
+        "`params`, `optimizer`, `method`, `samples` and `seed`",
+    )
+    make_plan = partial(AnalysisPlan, method=method, samples=samples, preconditioned=bool(found))
     with capture:
         with ranks.together():
             batches = Data(workload, data, capture.budget)
@@ -90,6 +103,12 @@ def analyze(
         if ranks.count > 1:
             collection = CollectedRows.joined(ranks.gather(collection), capture.device)
         require_targets(collection.has_targets and collection.weight)
+        if found:
+            divisor = ranks.count if plan.trial.summed else collection.weight  # as in one step on all the data
+            step = {
+                name: collection.gradient_sum(name).view(p.shape) / divisor for name, p in workload.parameters.items()
+            }
+            collection.scales = scales_for(found, step)
         gradient_curvature = GradientCurvature(workload, collection, passes, ranks) if plan.exact_product else None
         options = StatisticsOptions(rcond, lmb, collection.precision)
         return _report(capture, collection, plan, options, gradient_curvature)

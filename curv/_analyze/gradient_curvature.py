@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from curv._analyze.collect import CollectedRows
 from curv._analyze.forward_mode import forward_tangents
@@ -15,7 +13,7 @@ from curv._curvature.products import GaussNewtonProduct, OutputProduct
 from curv._distributed import Ranks
 from curv._errors import attempt
 from curv._linalg.matrix import norm
-from curv._rows import Rows, is_half, tolerance
+from curv._rows import is_half, tolerance
 from curv._state.random_state import RandomState
 from curv._torch import plain_forms
 from curv._workload import Batch, Objective, Workload
@@ -32,9 +30,13 @@ class GradientCurvature:
     ) -> None:
         self._workload, self._pieces, self._ranks = workload, pieces, ranks
         self._weight, self._precision = collection.weight, collection.precision
-        gradient = [_summed(collection.rows[name]).view(p.shape) for name, p in workload.parameters.items()]
-        length = sum(norm(part.flatten()) ** 2 for part in gradient) ** 0.5
-        self._direction = [part.div_(length or 1) for part in gradient]
+        scales = collection.scales
+        gradient = {name: collection.gradient_sum(name).mul_(scales.get(name, 1)) for name in workload.parameters}
+        length = sum(norm(part) ** 2 for part in gradient.values()) ** 0.5
+        self._direction = [  # a unit vector in the optimizer's coordinates, mapped to the weights'
+            part.div_(length or 1).mul_(scales.get(name, 1)).view(workload.parameters[name].shape)
+            for name, part in gradient.items()
+        ]
         self._slope = length / self._weight  # of the loss along that direction
 
     def compute(self) -> float | None:
@@ -82,9 +84,3 @@ class GradientCurvature:
         product = GaussNewtonProduct(objective, self._workload.parameters)
         product.require_twice_differentiable(self._direction[0].dtype)
         return [product.along(self._direction) * objective.weight / piece.size]
-
-
-def _summed(parts: Sequence[Rows]) -> Tensor:
-    """The sum (P,) of the per-example gradients, which are the first stack of each part."""
-    gradients = (rows.take(slice(1)) for rows in parts)
-    return reduce(Tensor.add_, (rows.rmatvec(torch.ones(len(rows), device=rows.device)) for rows in gradients))

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from curv._capture.preconditioning import scales_for
 from curv._errors import InputError
 from curv._linalg import hutchinson
 from curv._linalg.matrix import Matrix
 from curv._optimizers import Divisor, unwrapped
-from curv._torch import as_real, decouples_weight_decay
+from curv._torch import decouples_weight_decay
 
 SETTLED_STEPS = 100  # before this many steps, an adaptive optimizer's second moments are unreliable
 _PEAK_OVER_MEAN = 1.4  # of the loss that noise adds during a run; fitted on the digits in benchmarks/stable_rate.py
@@ -140,22 +141,7 @@ def _between(matrix: Matrix, diagonal: Tensor) -> Matrix:
 
 def flat_scale(found: Mapping[str, Divisor], gradients: Mapping[str, Tensor | None]) -> Tensor | None:
     """Returns D^-½ for a step with these gradients, as (P,), or None if the optimizer has no divisor D."""
-    if not found:
-        return None
-    return torch.cat([_settled(divisor, gradients.get(name)).flatten() for name, divisor in found.items()]).rsqrt_()
-
-
-def _settled(divisor: Divisor, gradient: Tensor | None) -> Tensor:
-    """Returns D after this step. A coordinate with no history gets at least the parameter's root mean square D.
-
-    After one step such a coordinate's D is small, and tiny if its gradient cancels by chance. But that step is bounded
-    whatever D is, and later steps raise D to the usual size, so it does not limit the rate."""
-    stored = divisor.on(None)
-    if gradient is None:
-        return stored
-    stepped, used = divisor.on(gradient), as_real(gradient) != 0
-    usual = (stepped.where(used, 0).square().sum() / used.sum().clamp_min(1)).sqrt()
-    return stepped.where(stepped == stored, stepped.maximum(usual))
+    return torch.cat([*scales_for(found, gradients).values()]) if found else None
 
 
 def estimated_trace(matrix: Matrix, diagonal: Tensor, products: int, generator: torch.Generator) -> float:

@@ -13,6 +13,7 @@ from curv._rows.factor import Factor
 from curv._rows.joining import Stacks, concatenate, stack
 from curv._rows.precision import coarsest, is_half, tolerance, working_dtype
 from curv._rows.rows import Rows, second_moment
+from curv._rows.scaled import scale_columns
 from curv._rows.terms import DenseTerm, LookupTerm, OuterTerm, Term
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "coarsest",
     "concatenate",
     "is_half",
+    "scale_columns",
     "second_moment",
     "stack",
     "tolerance",
