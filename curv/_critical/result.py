@@ -5,11 +5,14 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from curv._critical.variance_ratio import examples_to_resolve
 from curv._html import html_table
-from curv._stats.estimate import Estimate, rounded
+from curv._stats.estimate import Estimate, columns_of, rounded
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _PRINTED_PARAMETERS = 24
 _TUNE = (
@@ -57,6 +60,14 @@ class BatchSizes:
 
         header, *rows = self._rows()
         return paragraphs(*self._summary(), self._title()) + html_table(header, rows) + paragraphs(*self.notes)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each parameter, then `total`, with `simple`, `noise` and the ends of their intervals."""
+        import pandas as pd
+
+        rows = [columns_of(simple=simple, noise=noise) for simple, noise in self.per_parameter.values()]
+        rows.append(columns_of(simple=self.simple, noise=self.noise))
+        return pd.DataFrame(rows, pd.Index([*self.per_parameter, "total"], name="parameter"))
 
     def _title(self) -> str:
         return f"Critical batch size for one step, from {self.examples:,} examples"

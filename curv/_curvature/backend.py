@@ -60,9 +60,14 @@ class Backend(ABC):
     def spectrum(self, scale: Tensor | None) -> BlockDiagonalMatrix | None:
         return None
 
+    @property
+    def is_summed(self) -> bool:
+        """Whether the training loss is a sum over the examples."""
+        return bool(self._summed_examples)
+
     def loss_scale(self, batch_size: int | None = None) -> float:
         """Returns the ratio of the training loss to the mean loss: the batch size for a summed loss, and else 1."""
-        if not self._summed_examples:
+        if not self.is_summed:
             return 1
         return batch_size / self.ranks.count if batch_size else self._summed_examples
 

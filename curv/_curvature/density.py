@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curv._curvature.density_figure import density_figure
+from curv._curvature.density_figure import DensityCurve, density_figure
 from curv._stats.estimate import Estimate, mean_estimate
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -71,10 +72,19 @@ class Density:
         falling = 1 - (1 - left) * (1 - offsets / above).nan_to_num(0).clamp(0, 1).square()
         return (torch.where(offsets > 0, falling, rising) * self.weights).sum(2)
 
-    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each node of each probe, with the columns `probe`, `node` and `weight`."""
+        import pandas as pd
+
+        probes = np.arange(len(self.nodes)).repeat(self.nodes.shape[1])
+        nodes, weights = (each.flatten().tolist() for each in (self.nodes, self.weights))
+        return pd.DataFrame({"probe": probes, "node": nodes, "weight": weights})
+
+    def plot(self, *, ax: "Axes | None" = None, label: str | None = None) -> "Figure":
         """Draw the density on a signed log axis, into `ax` or a new figure, and return the figure.
 
-        The axis is linear as far from zero as eigenvalues are not told apart. More `steps` resolve finer."""
+        The axis is linear as far from zero as eigenvalues are not told apart. More `steps` resolve finer.
+        Densities drawn into one `ax` share their axes, and its legend has each one's `label`."""
         probes, steps = self.nodes.shape
         title = f"{self.kind}: {self.size:,} eigenvalues ({probes} probes, {steps} Lanczos steps)"
         below, above = self._reach()
@@ -87,4 +97,5 @@ class Density:
             parts = torch.from_numpy(values).split(64)
             return torch.cat([self._shares_below(part).mean(1) for part in parts]).numpy() * self.size
 
-        return density_figure(counts_below, (float(lowest.min()), float(highest.max())), float(unresolved), title, ax)
+        span = float(lowest.min()), float(highest.max())
+        return density_figure(DensityCurve(counts_below, span, float(unresolved), title, label), ax)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from curv._curvature import landscape
 from curv._curvature.backend import Backend
 from curv._curvature.density import Density
 from curv._curvature.stability import UpdateRule, estimated_trace, rate_from
@@ -21,6 +22,9 @@ from curv._stats.estimate import Estimate, exact
 from curv._workload.grad_mode import differentiable
 
 if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
     from scipy.sparse.linalg import LinearOperator
 
 _TRACE_PRODUCTS = 32  # a few percent of error, which is far less than the formula's own
@@ -33,6 +37,12 @@ class Diagonal(NamedTuple):
     low: Tensor
     high: Tensor
     exact: bool
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each coordinate, with `value`, `low` and `high`."""
+        import pandas as pd
+
+        return pd.DataFrame({name: getattr(self, name).cpu().numpy() for name in ("value", "low", "high")})
 
 
 class Operator:
@@ -84,22 +94,53 @@ class Operator:
         k: int = 1,
         *,
         which: Literal["largest", "smallest"] = "largest",
+        start: Eigenpairs | Tensor | None = None,
         tol: float | None = None,
         max_products: int | None = None,
     ) -> Eigenpairs:
         """The k eigenpairs at one end of the spectrum, with their residuals. Warns if they do not converge.
 
         Args:
+            start: An earlier result, or vectors (P, j), to start from. It saves products if the matrix is similar.
             tol: The largest ‖Av − λv‖/|λ|; by default 1e-8 in float64, 1e-4 in float32, 1e-2 in half precision.
             max_products: By default 300·k.
         """
         if which not in ("largest", "smallest"):
             raise InputError(f'`which` must be "largest" or "smallest", not {which!r}.')
+        guesses = None if start is None else self._rows_of(start)
         with self._matrix() as matrix:
-            pairs = self._eigenpairs(matrix, k, which == "largest", tol, max_products)
+            pairs = self._eigenpairs(matrix, k, which == "largest", tol, max_products, guesses)
         if not pairs.converged:
             warnings.warn(_unconverged(pairs), RuntimeWarning, stacklevel=2)
         return pairs
+
+    def to_weights(self, vectors: Eigenpairs | Tensor) -> Tensor:
+        """Maps vectors v, (P,) or (P, k), from the optimizer's coordinates to the weights': D^-½v.
+
+        An eigenvector of D^-½AD^-½ becomes one of D⁻¹A, along which the weights move. It is not normalised. Without
+        an adaptive optimizer, the vectors stay as they are."""
+        return self._by_columns(vectors, lambda rows: rows.to(self.dtype) * (1 if self._scale is None else self._scale))
+
+    def alignment(self, vectors: Eigenpairs | Tensor) -> Tensor:
+        """The squared cosine (k,) of the gradient with each vector, in the operator's coordinates.
+
+        For eigenpairs, the sum is the share of the gradient's squared norm that lies in their span."""
+        with self._matrix():
+            return landscape.alignment(self._backend, self._scale, self._rows_of(vectors))
+
+    def loss_along(self, vectors: Eigenpairs | Tensor, distances: Any) -> Tensor:
+        """The mean loss (k, m) at the weights θ + t·`to_weights(v)`, for each vector v and each of m distances t."""
+        with self._matrix():
+            return landscape.losses_along(self._backend, self._rows_of(self.to_weights(vectors)), distances)
+
+    def plot_loss(self, pairs: Eigenpairs, distances: Any = None, *, ax: "Axes | None" = None) -> "Figure":
+        """Draw `loss_along` each eigenvector, and dashed the parabola that its slope and eigenvalue predict.
+
+        By default there are 21 distances, as far as the sharpest parabola takes to add the present loss."""
+        if not isinstance(pairs, Eigenpairs):
+            raise InputError(f"`plot_loss` takes the result of `eigenpairs`, not a {type(pairs).__name__}.")
+        with self._matrix():
+            return landscape.figure(self._backend, self._rows_of(self.to_weights(pairs)), pairs.values, distances, ax)
 
     def max_learning_rate(
         self, *, batch_size: int | None = None, tol: float | None = None, max_products: int | None = None
@@ -215,8 +256,18 @@ class Operator:
         return torch.Generator().manual_seed(self._backend.seed % 2**63)
 
     def _by_columns(self, vectors: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """Validates `vectors`, (P,) or (P, k), and applies `function`, which maps (k, P) to (k, P)."""
-        size = self.shape[0]
+        """Applies `function`, which maps (k, P) to (k, P), to `vectors` of shape (P,) or (P, k)."""
+        block = self._checked(vectors)
+        if block.ndim == 1:
+            return function(block.contiguous()[None])[0]
+        return function(block.T.contiguous()).T if block.numel() else block.to(self.dtype)
+
+    def _rows_of(self, vectors: Any) -> Tensor:
+        """Returns `vectors`, (P,) or (P, k), as (k, P)."""
+        return self._checked(vectors).to(self.dtype).reshape(self.shape[0], -1).T
+
+    def _checked(self, vectors: Any) -> Tensor:
+        size, vectors = self.shape[0], vectors.vectors if isinstance(vectors, Eigenpairs) else vectors
         with self._backend.ranks.together():
             if not hasattr(vectors, "shape") or len(vectors.shape) not in (1, 2) or len(vectors) != size:
                 found = f"shape {tuple(vectors.shape)}" if hasattr(vectors, "shape") else type(vectors).__name__
@@ -228,28 +279,32 @@ class Operator:
             if block.is_complex() or not block.isfinite().all():
                 raise InputError("The vector must be real and finite.")
         self._backend.require_common(block)
-        if block.ndim == 1:
-            return function(block.contiguous()[None])[0]
-        return function(block.T.contiguous()).T if block.numel() else block.to(self.dtype)
+        return block
 
     def _tolerance(self, tol: float | None, in_float64: float) -> float:
         if tol is None:
             return {8: in_float64, 4: 1e-4}.get(self._backend.precision.itemsize, 1e-2)
         return number("tol", tol)
 
-    def _eigenpairs(self, matrix: Matrix, k: int, largest: bool, tol: float | None, limit: int | None) -> Eigenpairs:
+    def _eigenpairs(
+        self, matrix: Matrix, k: int, largest: bool, tol: float | None, limit: int | None, start: Tensor | None = None
+    ) -> Eigenpairs:
         k = integer("k", k)
         if k > matrix.size:
             raise InputError(f"`k` is {k}, but the matrix has only {matrix.size} eigenvalues.")
         if (spectrum := self._backend.spectrum(self._scale)) is not None:
             return spectrum.eigenpairs(k, largest)
-        return self._lanczos(matrix, k, largest, tol, limit)
+        return self._lanczos(matrix, k, largest, tol, limit, start)
 
-    def _lanczos(self, matrix: Matrix, k: int, largest: bool, tol: float | None, limit: int | None) -> Eigenpairs:
+    def _lanczos(
+        self, matrix: Matrix, k: int, largest: bool, tol: float | None, limit: int | None, start: Tensor | None = None
+    ) -> Eigenpairs:
         limit = 300 * k if limit is None else limit
         limit = integer("max_products", limit, least=k)
         tol = self._tolerance(tol, in_float64=1e-8)
-        return lanczos(matrix, k, largest=largest, tol=tol, max_products=limit, generator=self._generator())
+        return lanczos(
+            matrix, k, largest=largest, tol=tol, max_products=limit, generator=self._generator(), start=start
+        )
 
     def _scalar(self, known: float | None, sampler: hutchinson.Sampler, products: int) -> Estimate:
         """Returns the `known` value, or else estimates it by Hutch++."""

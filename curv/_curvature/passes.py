@@ -1,9 +1,11 @@
 """Repeatable passes over one rank's data, in pieces that fit in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
+
+from torch import Tensor
 
 from curv._budget import Budget
 from curv._capture import Capture, TappedPass, root_of
@@ -71,13 +73,21 @@ class Passes:
             return Trial.run(self.capture, self.data.widest, roots=False).row_bytes(factored=True)
 
     @contextmanager
-    def pinned(self) -> Iterator[None]:
-        """Within this, the model is as it was when the operator was made."""
-        with self.model.applied(), self.capture, self._attention():
-            yield
+    def pinned(self, shift: Tensor | None = None) -> Iterator[None]:
+        """Within this, the model is as it was when the operator was made, plus a flat `shift` of its parameters."""
+        with self.model.applied():
+            if shift is not None:
+                parameters = list(self.capture.parameters.values())
+                for parameter, part in zip(parameters, shift.split([p.numel() for p in parameters]), strict=True):
+                    parameter.data = (parameter.data + part.view(parameter.shape)).to(parameter.dtype)
+            with self.capture, self._attention():
+                yield
 
     def __iter__(self) -> Iterator[Batch]:
-        return (piece for batch in self.data for piece in self._pieces(batch))
+        return self.pieces_of(self.data)
+
+    def pieces_of(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        return (piece for batch in batches for piece in self._pieces(batch))
 
     def evaluate(self, batch: Batch) -> Objective:
         return finite_objective(self.capture.workload, batch)

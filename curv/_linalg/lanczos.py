@@ -1,16 +1,23 @@
 """The eigenpairs at one end of a symmetric matrix's spectrum, by thick-restart block Lanczos."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from curv._errors import CurvError
-from curv._linalg.matrix import Matrix, extend, inner
+from curv._linalg.matrix import Matrix, extend, inner, norm
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # A start vector can look converged: when nearly all eigenvalues are equal (a strong L2 penalty), its residual
 # is small although it barely touches the outliers. A few steps bring them out.
 _MIN_STEPS = 5
+# The length of the random part of a given start vector. Without it, a larger eigenvalue that is orthogonal to the
+# start would never be found.
+_START_NOISE = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,12 @@ class Eigenpairs:
     converged: bool
     products: int
 
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each pair, with its `value` and `residual`."""
+        import pandas as pd
+
+        return pd.DataFrame({"value": self.values.tolist(), "residual": self.residuals.tolist()})
+
 
 def lanczos(
     matrix: Matrix,
@@ -40,11 +53,13 @@ def lanczos(
     tol: float,
     max_products: int,
     generator: torch.Generator,
+    start: Tensor | None = None,
 ) -> Eigenpairs:
     """The k largest or smallest eigenpairs, with residuals under `tol`·|λ| or rounding (Wu and Simon 2000).
 
     The block has k vectors, since a narrower one cannot see an eigenvalue that is repeated k times.
-    Convergence is tested after every block, where ARPACK first fills its basis.
+    Convergence is tested after every block, where ARPACK first fills its basis. The rows of `start`, (j, size),
+    are guesses for the first eigenvectors.
     """
     wanted = min(matrix.size, max(12 * k, 64))
     room = min(wanted, matrix.capacity - 2 * k)
@@ -55,6 +70,8 @@ def lanczos(
         )
     basis = matrix.empty(room)
     basis[:k] = matrix.uniform(k, generator)
+    for vector, guess in zip(basis[:k], () if start is None else start, strict=False):
+        vector.mul_(_START_NOISE / norm(vector)).add_(guess, alpha=1 / (norm(guess) or 1))
     for count in range(k):
         extend(matrix, basis, count, generator)
     # A·basis[j] = Σᵢ projected[i, j]·basis[i] for j < done; basis[done:count] is yet to be multiplied.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import pandas as pd
     from torch import Tensor
 
 _WITHOUT_H = frozenset(
@@ -62,6 +63,12 @@ class Block(Mapping[str, float]):
         for name in self:
             lines.append(f"  {name:<20} {format_value(self, name, 5):<12} {self.reasons.get(name, '')}".rstrip())
         return "\n".join(lines)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """One row, with the columns `method` and `size`, and one for each statistic."""
+        import pandas as pd
+
+        return pd.DataFrame([{"method": self.method, "size": self.size, **self}])
 
 
 def format_value(block: Block, statistic: str, digits: int) -> str:

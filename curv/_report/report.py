@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from curv._report.archive import read_archive, write_archive
 from curv._report.block import Block, LabelledBlocks
 from curv._report.table import as_html, as_text
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 __all__ = ["Block", "Report", "load_report"]
@@ -50,6 +51,17 @@ class Report(Mapping[str, Block]):
 
     def _repr_html_(self) -> str:
         return as_html(self._title(), self._labelled())
+
+    def __array__(self, *options: object, **named: object) -> NoReturn:
+        """`pd.DataFrame(report)` calls this. Without it, the frame would hold only the names."""
+        raise TypeError("A Report is no array. Call `report.to_pandas()` for a table of its statistics.")
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each parameter, then `total`, with the columns `method` and `size`, and one for each statistic."""
+        import pandas as pd
+
+        labels, blocks = zip(*self._labelled(), strict=True)
+        return pd.concat([block.to_pandas() for block in blocks]).set_axis(pd.Index(labels, name="parameter"))
 
     def plot(self) -> "Figure":
         """Draw the spectra on log-log axes in a new pyplot figure, and return it.

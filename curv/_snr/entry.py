@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,7 +23,23 @@ from curv._snr.weighted_sums import CHUNK_NUMBERS
 from curv._state.random_state import draws_undone
 from curv._workload import Workload
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 __all__ = ["gradient_snr", "policy_gradient_loss", "rollout_snr"]
+
+
+class Curves(dict[str, dict[int, Point]]):
+    """The result of `rollout_snr`: `{estimator: {N: point}}`."""
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each estimator and number of rollouts, with a column for each entry of a point."""
+        import pandas as pd
+
+        rows = [
+            {"estimator": name, "rollouts": n, **point} for name, curve in self.items() for n, point in curve.items()
+        ]
+        return pd.DataFrame(rows).set_index(["estimator", "rollouts"])
 
 
 def rollout_snr(
@@ -40,7 +56,7 @@ def rollout_snr(
     seed: int = 0,
     memory_limit: float | None = None,
     check: bool = True,
-) -> dict[str, dict[int, Point]]:
+) -> Curves:
     """The SNR of `policy_gradient_loss`'s gradient on a fixed batch, as `{estimator: {N: point}}`.
 
     A point has "mean" (‖E gradient‖²), "var" (the total variance over the draws) and "snr" (their ratio).
@@ -97,7 +113,7 @@ def rollout_snr(
             RuntimeWarning,
             stacklevel=2,
         )
-    return {name: {n: found[n, name] for n in counts} for name in named}
+    return Curves({name: {n: found[n, name] for n in counts} for name in named})
 
 
 def _named(estimators: Any) -> dict[str, Advantage]:

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from operator import mul
-from typing import SupportsFloat
+from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
 
 from curv._html import html_table
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 NO_INTERVAL = "an interval needs at least two independent samples"
 
@@ -40,7 +43,7 @@ class Estimate:
         if math.isnan(self.low):
             return f"{rounded(self.value)} ({self.reason})"
         if not self.resolved:
-            return f"not resolved (at least {rounded(self.low)})"
+            return f"not resolved: {self.reason}" if self.reason else f"not resolved (at least {rounded(self.low)})"
         if self.low == self.high:
             return f"{rounded(self.value)} (no sampling error)"
         return f"{rounded(self.value)} (95%: {rounded(self.low)} to {rounded(self.high)})"
@@ -49,6 +52,21 @@ class Estimate:
         numbers = [rounded(x) for x in (self.value, self.low, self.high)]
         status = "yes" if self.resolved else f"no: {self.reason}" if self.reason else "no"
         return html_table(["value", "low (95%)", "high (95%)", "resolved"], [[*numbers, status]])
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """One row, with a column for each field."""
+        import pandas as pd
+
+        return pd.DataFrame([asdict(self)])
+
+
+def columns_of(**estimates: Estimate) -> dict[str, float]:
+    """One row of a table: each estimate's value under its name, and its interval under `{name}_low` and `_high`."""
+    return {
+        name + suffix: number
+        for name, estimate in estimates.items()
+        for suffix, number in (("", estimate.value), ("_low", estimate.low), ("_high", estimate.high))
+    }
 
 
 def undefined(reason: str) -> Estimate:
@@ -67,7 +85,7 @@ def mean_estimate(samples: Iterable[SupportsFloat], *, offset: float = 0.0) -> E
     mean = offset + float(values.mean())
     if len(values) < 2:
         return Estimate(mean, math.nan, math.nan, False, NO_INTERVAL)
-    radius = _student(len(values)) * float(values.std(ddof=1)) / math.sqrt(len(values))
+    radius = student_quantile(len(values)) * float(values.std(ddof=1)) / math.sqrt(len(values))
     return Estimate(mean, mean - radius, mean + radius, True)
 
 
@@ -101,7 +119,7 @@ def ratio_estimate(
 
     unit = max(abs(numerator), abs(denominator))  # fourth powers follow, which could underflow
     tops, bottoms = _centred(tops, unit), _centred(bottoms, unit)
-    width = (quantile or _student(groups)) ** 2 * covariance_scale * (groups - 1) / groups
+    width = (quantile or student_quantile(groups)) ** 2 * covariance_scale * (groups - 1) / groups
     # The truth is not negative, so a denominator below zero is no stronger evidence than one at zero.
     top, bottom = numerator / unit, max(denominator, 0.0) / unit
     a = bottom * bottom - width * sum(map(mul, bottoms, bottoms))  # the interval is where a r² − 2 b r + c ≤ 0
@@ -126,7 +144,7 @@ def _centred(values: list[float], unit: float) -> list[float]:
 
 
 @cache
-def _student(samples: int) -> float:
+def student_quantile(samples: int) -> float:
     """The 97.5% quantile of Student's t for a mean of this many samples."""
     from scipy.special import stdtrit
 
