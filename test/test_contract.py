@@ -37,6 +37,19 @@ def snr(model, batch, loss, **options):
     return torch.tensor(curv.rollout_snr(model, batch, "grpo", 4, **options)["grpo"][4]["snr"])
 
 
+def scores(*arguments, **options):
+    return flat(curv.example_scores(*arguments, samples=1, params="0.bias", **options))
+
+
+def influence(model, batch, *loss, **options):
+    return curv.influence(model, batch, *loss, query=batch, samples=1, params="0.bias", **options)
+
+
+def comparison(model, batch, *loss, **options):
+    found = curv.compare_gradients(model, {"once": batch, "twice": [batch, batch]}, *loss, **options)
+    return torch.tensor([found.norm["once"].high, found.variance["twice"].value])
+
+
 CALLS = {
     "per_example_grads": lambda *arguments, **options: flat(curv.per_example_grads(*arguments, **options)),
     "per_example_sq_norms": lambda *arguments, **options: flat(curv.per_example_sq_norms(*arguments, **options)),
@@ -48,8 +61,11 @@ CALLS = {
     "ggn": product,
     "diag": partial(product, kind="diag"),
     "rollout_snr": snr,
+    "example_scores": scores,
+    "influence": influence,
+    "compare_gradients": comparison,
 }
-SEEDED = ["analyze", "critical_batch", "ggn", "rollout_snr"]
+SEEDED = ["analyze", "critical_batch", "ggn", "rollout_snr", "example_scores", "influence", "compare_gradients"]
 EXAMPLES, LIMIT = 41, 2.5e6  # the whole batch needs several times that
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 

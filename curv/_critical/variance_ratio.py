@@ -40,7 +40,7 @@ class GroupMoments:
 class GradientSums:
     """Group sums of one parameter's gradients. With `sketch_seed`, CountSketches of them and the exact total."""
 
-    def __init__(self, size: int, device: torch.device, sketch_seed: int | None = None) -> None:
+    def __init__(self, size: int, device: torch.device, sketch_seed: int | None, groups: int) -> None:
         self.signs = None
         if sketch_seed is not None:
             shape, generator = (-(-size // SKETCH_WIDTH), SKETCH_WIDTH), torch.Generator().manual_seed(sketch_seed)
@@ -49,7 +49,7 @@ class GradientSums:
             )
         # The last column holds the squares, so that one tensor has all that is kept by group.
         width = size if self.signs is None else SKETCH_WIDTH
-        self.by_group = torch.zeros(GROUPS, width + 1, dtype=torch.float64, device=device)
+        self.by_group = torch.zeros(groups, width + 1, dtype=torch.float64, device=device)
         self.total = self.by_group.new_zeros(0 if self.signs is None else size)
 
     def add(self, group: int, vector_sum: Tensor, square_sum: Tensor) -> None:
@@ -69,12 +69,13 @@ class GradientSums:
 class ParameterSums(dict[str, GradientSums]):
     """The group sums of each parameter, by its name."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], sketched: Collection[str], seed: int) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], sketched: Collection[str], seed: int, groups: int = GROUPS
+    ) -> None:
         self.device = float64_device(next(iter(parameters.values())).device)
         for index, (name, parameter) in enumerate(parameters.items()):
-            self[name] = GradientSums(
-                parameter.numel(), self.device, (seed + index) % 2**63 if name in sketched else None
-            )
+            sketch_seed = (seed + index) % 2**63 if name in sketched else None
+            self[name] = GradientSums(parameter.numel(), self.device, sketch_seed, groups)
 
     def shifted(self, offset: int) -> list[Tensor]:
         """All sums, to add over ranks, with the groups renumbered as if `offset` vectors had come first."""
@@ -102,7 +103,7 @@ class GradientOrder(OrderTest):
 
 def renumbered(by_group: Tensor, offset: int) -> Tensor:
     """`by_group` itself, with each group moved on by `offset`."""
-    return by_group.copy_(by_group.roll(offset, 0)) if offset % GROUPS else by_group
+    return by_group.copy_(by_group.roll(offset, 0)) if offset % len(by_group) else by_group
 
 
 class ProjectedSums:

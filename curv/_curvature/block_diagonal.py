@@ -19,13 +19,20 @@ from curv._linalg.kronecker import KroneckerFactors
 from curv._rows import Rows, concatenate
 
 _DECOMPOSITION = 6  # a matrix, its float64 copy, its eigenvectors and LAPACK's workspace, in its own size
+_MAX_DENSE = 4096  # with `bounded`, an exact block has at most the square of this many elements
 
 
 class BlockDiagonalBackend(Backend):
-    """An approximation of the Gauss-Newton matrix with one block for each parameter."""
+    """An approximation of the Gauss-Newton matrix with one block for each parameter.
 
-    def __init__(self, kind: str, passes: Passes, ranks: Ranks, samples: int | None, seed: int) -> None:
+    A parameter without Kronecker factors gets its exact block. With `bounded`, it gets the diagonal if that is large.
+    """
+
+    def __init__(
+        self, kind: str, passes: Passes, ranks: Ranks, samples: int | None, seed: int, bounded: bool = False
+    ) -> None:
         super().__init__(kind, passes, ranks, samples, seed)
+        self._bounded = bounded
         counts, per_position = zip(*ranks.gather((passes.root_count, passes.per_position)), strict=True)
         self._stacks, self._expand = samples or max(counts), any(per_position)
         self._roots = partial(passes.roots, samples, seed, self.first_example)
@@ -92,7 +99,9 @@ class BlockDiagonalBackend(Backend):
 
         def add(name: str, rows: Rows) -> None:
             if rows.terms:
-                key = name, form_of(rows, count, self._expand)
+                form = form_of(rows, count, self._expand)
+                is_large = form != "kron" and min(count, rows.size) * rows.size > _MAX_DENSE**2
+                key = name, "diagonal" if self._bounded and is_large else form
                 if key not in reserved:
                     self._reserve(*key, rows, count)
                     reserved.add(key)
@@ -117,7 +126,7 @@ class BlockDiagonalBackend(Backend):
             inputs = term.inputs.stored_width if self._expand else term.inputs.width
             square = term.layout[0] * (term.backprops.width**2 + inputs**2)
         else:
-            square = min(count, rows.size) ** 2
+            square = 0 if form == "diagonal" else min(count, rows.size) ** 2
         kept = self.dtype.itemsize * ((2 + self.ranks.count) * square + 2 * rows.size)
         if form == "rows":
             kept += 2 * rows.compact().nbytes * count // rows.examples

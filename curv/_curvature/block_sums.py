@@ -24,12 +24,15 @@ class BlockSums:
         self._expand, self._stacks = expand, Stacks()
         self._bands: dict[Key, list[Tensor]] = {}
         self._inputs: dict[Key, tuple[Rows, Tensor]] = {}  # any one stack, and the positions that some stack reached
+        self._squares: dict[Key, Tensor] = {}
         self._last: tuple[Tensor, list[Tensor]] | None = None
 
     def add(self, key: Key, rows: Rows) -> None:
         name, form = key
         if form == "rows":
             self._stacks.add(name, rows)
+        elif form == "diagonal":
+            add_to(self._squares, key, rows.column_sq_sums())
         elif form == "dense":
             self._add_moment(key, rows.dense().T[None])
         else:
@@ -57,4 +60,6 @@ class BlockSums:
                 add_to(self.sums, key, KroneckerFactors.completed(moment, *self._inputs[key], self._expand))
             else:
                 add_to(self.sums, key, KroneckerFactors.dense(moment[0]))
-        self._bands, self._inputs, self._last = {}, {}, None
+        for key, squares in self._squares.items():
+            add_to(self.sums, key, KroneckerFactors.diagonal(squares.mul_(share)))
+        self._bands, self._inputs, self._squares, self._last = {}, {}, {}, None

@@ -13,7 +13,7 @@ from torch import Tensor
 from curv._errors import CurvError
 from curv._linalg.kronecker import KroneckerBasis, KroneckerFactors, has_factors
 from curv._linalg.lanczos import Eigenpairs
-from curv._rows import Rows, second_moment
+from curv._rows import Rows, scale_columns, second_moment
 from curv._torch import in_float64
 
 
@@ -53,6 +53,15 @@ class KroneckerBlock:
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
         return self.basis.rotate(self.basis.rotate(vectors) / (self.values + damping), back=True)
+
+    def inverse_sq_norms(self, rows: Rows, damping: float) -> Tensor:
+        """gᵀ(A + damping·I)⁻¹g for each row g, without forming the rows if they have the block's factors."""
+        basis, scale = self.basis, (self.values + damping).rsqrt_()
+        if basis.inputs is None and basis.backprops.numel() == 1:  # a diagonal matrix
+            return scale_columns(rows, scale).sq_norms()
+        if self._corrected and rows.factored:
+            return torch.cat([scale_columns(basis.rotate_rows(chunk), scale).sq_norms() for chunk in rows.chunks()])
+        return torch.cat([basis.rotate(c.dense()).mul_(scale).square_().sum(1) for c in rows.chunks(extra=rows.size)])
 
     def pseudo_solve(self, vectors: Tensor, rcond: float) -> Tensor:
         return self.basis.rotate(self.basis.rotate(vectors) * _kept_inverses(self.values, rcond), back=True)
@@ -99,6 +108,12 @@ class LowRankBlock:
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
         return self._remainder(in_float64(vectors), damping) / damping  # Woodbury's identity
+
+    def inverse_sq_norms(self, rows: Rows, damping: float) -> Tensor:
+        """gᵀ(A + damping·I)⁻¹g for each row g."""
+        wide, (values, basis) = rows.in_float64(), self._gram
+        inside = (wide.gram(self._wide) @ basis).square_() @ (values + damping).reciprocal()
+        return ((wide.sq_norms() - inside) / damping).to(rows.dtype).to(rows.device)
 
     def pseudo_solve(self, vectors: Tensor, rcond: float) -> Tensor:
         return self._through_rows(in_float64(vectors), _kept_inverses(self._gram[0], rcond).square())

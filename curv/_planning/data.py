@@ -117,7 +117,7 @@ class RepeatedData(Data):
         if self.count == 1 or isinstance(self._data, Iterator):
             self._budget.require(self.nbytes, "Holding the data", "Pass a DataLoader that repeats smaller batches")
         elif self.nbytes > _SMALL_DATA or not self._budget.fits(4 * self.nbytes):
-            self._checksums += map(_checksum, self.held)
+            self._checksums += map(checksum_of, self.held)
             self.held.clear()
 
     def _read(self) -> Iterator[Batch]:
@@ -133,7 +133,7 @@ class RepeatedData(Data):
     def __iter__(self) -> Iterator[Batch]:
         yield from self.held
         for batch, expected in zip_longest(self._read(), self._checksums) if self._checksums else ():
-            if batch is None or _checksum(batch) != expected:
+            if batch is None or checksum_of(batch) != expected:
                 raise CurvError(
                     "The data gave other batches than on its first pass, so the matrix would change between products. "
                     "Turn off its shuffling and augmentation, or pass `iter(loader)` to hold one pass in memory."
@@ -145,7 +145,7 @@ def _tensors(batch: Batch) -> list[Tensor]:
     return [part for tensor in tensors_in((batch.inputs, batch.targets)) for part in strided_parts(tensor)]
 
 
-def _checksum(batch: Batch) -> int:
+def checksum_of(batch: Batch) -> int:
     checksum = 0
     for tensor in _tensors(batch):
         flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)

@@ -117,7 +117,7 @@ class OutputLoss:
         follows_outputs = graph.Ancestry({node for node, _ in met}.__contains__)
         outputs, points = [tensor for tensor, _ in used], [point for _, point in used]
         find = partial(self._find_reduction, output, batch)
-        inner = [copies[point[:2]] for point in points], watcher.terms, watcher.students
+        inner = [copies[point[:2]] for point in points], watcher.terms, watcher.students, watcher.unreduced
         return Objective(batch.size, value, outputs, points, *inner, find, follows_outputs)
 
     def _find_reduction(self, output: Any, batch: Batch, objective: Objective) -> str:
@@ -179,7 +179,8 @@ class StepLoss:
         outputs, entered = [output for output, _ in kept], [gated for _, gated in kept]
         points = [GradientEdge(*edge) for edge in last]
         find = partial(self._find_reduction, again, batch)
-        common = batch.size, value, outputs, points, entered, watcher.terms, watcher.students, find, is_data
+        watched = watcher.terms, watcher.students, watcher.unreduced
+        common = batch.size, value, outputs, points, entered, *watched, find, is_data
         return StepObjective(*common, gates, self._parameters, self.guesses, batch.sources)
 
     def _find_reduction(self, again: Callable[[Batch], Objective], batch: Batch, objective: Objective) -> str:

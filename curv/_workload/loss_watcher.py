@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from curv._graph import graph
 from curv._rows import tolerance
 from curv._state.undo_log import overwrites
 from curv._torch import widest_float
@@ -22,6 +24,15 @@ _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type, Te
 _LOSSES: dict[Any, bool] = dict.fromkeys([F.cross_entropy, F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss], True)
 _LOSSES |= dict.fromkeys([F.binary_cross_entropy_with_logits, F.binary_cross_entropy, F.poisson_nll_loss], True)
 _LOSSES |= dict.fromkeys([F.nll_loss, F.kl_div, F.ctc_loss], False)
+_ELEMENTWISE = {func for func, begins in _LOSSES.items() if begins} - {F.cross_entropy}
+_REDUCING = {Tensor.mean, Tensor.sum, torch.mean, torch.sum}
+
+
+class Unreduced(NamedTuple):
+    """What one mean or sum in the loss adds up."""
+
+    values: Callable[[], Tensor]
+    counts: Tensor | None = None  # for a mean cross-entropy: what each value adds to the divisor
 
 
 @dataclass
@@ -46,21 +57,27 @@ def is_normalised(logits: Tensor, axis: int, precision: torch.dtype) -> bool:
 class LossWatcher(TorchFunctionMode):
     """Within `with`, computes each cross-entropy in `dtype` and records it in `terms`.
 
-    `students` records the first argument of each `kl_div` whose target takes no gradient. With `widen`, all other
-    arithmetic is cast to `dtype` too, since class weights and targets still have the model's type. Calls of loss
-    functions go through `gates`, if given."""
+    `students` records the first argument of each `kl_div` whose target takes no gradient, and `unreduced` the values
+    behind each scalar mean or sum, by its edge. With `widen`, all other arithmetic is cast to `dtype` too, since class
+    weights and targets still have the model's type. Calls of loss functions go through `gates`, if given."""
 
     def __init__(self, dtype: torch.dtype, widen: bool, gates: Gates | None = None) -> None:
         super().__init__()
         self._dtype, self._widen, self._gates = dtype, widen, gates
         self.terms: list[SoftmaxTerm] = []
         self.students: list[Tensor] = []
+        self.unreduced: dict[graph.Edge, Unreduced] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._gates and func in _LOSSES and args and args[0].grad_fn:
-            return self._gates.around_loss(lambda x: self._run(func, (x, *args[1:]), kwargs), args[0], _LOSSES[func])
-        return self._run(func, args, kwargs)
+            result = self._gates.around_loss(lambda x: self._run(func, (x, *args[1:]), kwargs), args[0], _LOSSES[func])
+        else:
+            result = self._run(func, args, kwargs)
+        if (func in _REDUCING or func in _ELEMENTWISE) and args and not result.ndim and result.grad_fn:
+            values = args[0].detach if func in _REDUCING else partial(_elementwise, func, args, kwargs, result.dtype)
+            self.unreduced[graph.edge_of(result)] = Unreduced(values)
+        return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in (F.cross_entropy, F.nll_loss) and kwargs.get("size_average") is kwargs.get("reduce") is None:
@@ -103,18 +120,29 @@ class LossWatcher(TorchFunctionMode):
             return per_position(uniform) / math.log(classes)
 
         result = losses = per_position(self._widened(logits))
+        counts = losses.new_ones(()).expand(losses.shape)
         count = float(losses.numel())
         if not target.is_floating_point():
-            counted = target != options["ignore_index"]
-            count = float(counted.sum() if weight is None else weight[target[counted].long()].sum())
+            counts = target != options["ignore_index"]
+            counts = counts if weight is None else weight[target.where(counts, 0).long()] * counts
+            count = float(counts.sum())
         if reduction != "none":
             result = losses.sum()
+            if result.grad_fn:
+                unreduced = Unreduced(losses.detach, counts if reduction == "mean" else None)
+                self.unreduced[graph.edge_of(result)] = unreduced
         if reduction == "mean" and count:
             result = result / count
         if losses.requires_grad:
             edge, softmax = get_gradient_edge(losses), func is F.cross_entropy
             self.terms.append(SoftmaxTerm(logits, edge, target_mass, softmax, reduction, result, not count))
         return result
+
+
+def _elementwise(func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """Calls a loss function again, in `dtype` and without its reduction."""
+    args, kwargs = map_tensors(lambda tensor: tensor.detach().to(dtype), (args, kwargs))
+    return func(*args, **kwargs | {"reduction": "none"})
 
 
 def _is_float(value: Any) -> bool:

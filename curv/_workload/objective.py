@@ -11,15 +11,17 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from curv._errors import CurvError, InputError, InteractionError
 from curv._graph import graph
-from curv._graph.cut import Cotangent, Cut
+from curv._graph.cut import Cotangent, Cut, Site, find_owners
 from curv._graph.last_operations import ends_nonlinearly
 from curv._graph.owners import Owners
-from curv._graph.summands import Reduction, reductions_in
+from curv._graph.summands import Reduction, reductions_in, summands_of
 from curv._rows import coarsest
+from curv._torch import shape_of
 from curv._workload.log_probabilities import CURVED_IN_LOSS, LogProbabilities, log_probabilities_in
-from curv._workload.loss_watcher import SoftmaxTerm
+from curv._workload.loss_watcher import SoftmaxTerm, Unreduced
 
 USE_HESSIAN = 'For the true Hessian of any loss, use `curv.curvature(..., kind="hessian")`.'
+ON_LABELS = graph.ORDER_PRESERVING | graph.kinds("LogSoftmax", "NllLoss", "NllLoss2D")  # a plain cross-entropy's nodes
 
 
 @dataclass(eq=False)
@@ -33,6 +35,7 @@ class Objective:
     entered: list[Tensor]  # the tensor at each of those edges; the loss may have overwritten it
     softmax_terms: list[SoftmaxTerm]
     students: list[Tensor]  # the first argument of each `kl_div` whose target takes no gradient
+    unreduced: dict[graph.Edge, Unreduced]  # the values behind the means and sums that were recognised
     find_reduction: Callable[["Objective"], str]
     is_data: Callable[[graph.Node], bool]  # whether a node of the loss depends on the batch
 
@@ -138,6 +141,20 @@ class Objective:
     @property
     def output_owners(self) -> list[Owners]:
         return self.cut.owners
+
+    @property
+    def summand_owners(self) -> dict[graph.Edge, Owners]:
+        """The example of each element that the loss adds up, by its tensor's edge. Empty if that is not known."""
+        edges, first = list(summands_of(self.reductions)), Owners(self.size)
+        if any((shape_of(*edge) or (1,))[0] % self.size for edge in edges):
+            return {}
+        cut = Cut(edges, [first] * len(edges), self.size, self.value.device)
+        if not set(map(graph.kind_of, graph.walk(edges, stop=self.edges))) <= ON_LABELS:
+            sites = {edge: Site.of_vectors(edge, self.size) for edge in self.edges}
+            found = find_owners(cut, cut.random(), sites, dict.fromkeys(sites, first))
+            if not all(each.owners and each.owners.first for each in found.values()):
+                return {}
+        return dict.fromkeys(edges, first)
 
     @property
     def passes_outputs(self) -> bool:

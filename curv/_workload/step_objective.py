@@ -18,9 +18,7 @@ from curv._graph.owners import Owners
 from curv._graph.summands import learned_weights, summands_of
 from curv._rows import working_dtype
 from curv._workload.gates import Gates
-from curv._workload.objective import USE_HESSIAN, Objective
-
-_ON_LABELS = graph.ORDER_PRESERVING | graph.kinds("LogSoftmax", "NllLoss", "NllLoss2D")
+from curv._workload.objective import ON_LABELS, USE_HESSIAN, Objective
 
 
 @dataclass(eq=False)
@@ -71,7 +69,7 @@ class StepObjective(Objective):
         if list(self._summands) != [term.losses[:2]] or term.logits.ndim < 2 or output.shape[:1] != (self.size,):
             return False
         kinds = set(map(graph.kind_of, graph.walk(self._summands, stop=self.edges)))
-        return kinds <= _ON_LABELS and self.steps_to(term.logits) <= graph.ORDER_PRESERVING
+        return kinds <= ON_LABELS and self.steps_to(term.logits) <= graph.ORDER_PRESERVING
 
     @cached_property
     def passes_outputs(self) -> bool:
@@ -86,6 +84,11 @@ class StepObjective(Objective):
     @property
     def output_owners(self) -> list[Owners]:
         return self._grouping[1]
+
+    @property
+    def summand_owners(self) -> dict[graph.Edge, Owners]:
+        cut = self._grouping[0]
+        return dict(zip(cut.edges, cut.owners, strict=True))
 
     def outputs_apart(self) -> AbstractContextManager[None]:
         return self.gates.closed()

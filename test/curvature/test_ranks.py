@@ -1,4 +1,4 @@
-"""`curv.curvature` and `curv.analyze` on three ranks with uneven shards, one of them empty."""
+"""`curv.curvature`, `curv.analyze` and the dataset calls on three ranks with uneven shards, one of them empty."""
 
 import pytest
 import ranks
@@ -6,6 +6,7 @@ import torch
 from operator_cases import KINDS, classifier, cut, dense
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import curv
 
@@ -45,12 +46,30 @@ def noisy_rate(cut_of):
     return curv.curvature(model, cut_of(x, targets), nn.MSELoss(), optimizer=adam).max_learning_rate(batch_size=4)
 
 
+def over_the_dataset(model, data, loss):
+    query = cut(problem()[1], 3)[0]
+    top = curv.influence(model, data, loss, query=query, top=5, samples=2)
+    return dict(curv.example_scores(model, data, loss)), curv.influence(model, data, loss, query=query), tuple(top)
+
+
+def compared(model, data, loss):
+    def terms(output, targets):
+        return {"a": loss(output, targets), "b": output.square().mean()}
+
+    found = curv.compare_gradients(model, {"a": data, "b": data}, loss), curv.compare_gradients(model, data, terms)
+    return [torch.tensor(each.to_pandas().to_numpy()).nan_to_num(0) for each in found]
+
+
 def cases(rank, world_size):
     model, (x, y), loss = problem()
     shard = [cut((x[:8], y[:8]), 5), [], (x[8:], y[8:])][rank]
     wrapped = nn.parallel.DistributedDataParallel(model)
     found = {"results": [results(curv.curvature(wrapped, shard, loss, **options)) for options in OPTIONS]}
     found["statistics"] = statistics(wrapped, shard, loss)
+    dataset = TensorDataset(x, y)
+    shuffled = DataLoader(dataset, 3, sampler=DistributedSampler(dataset))  # which repeats one of the 11 examples
+    found["dataset"] = [over_the_dataset(wrapped, data, loss) for data in (shard, shuffled)]
+    found["compared"] = compared(wrapped, shard, loss)
     found["rate"] = noisy_rate(lambda x, y: [cut((x[:8], y[:8]), 5), [], (x[8:], y[8:])][rank])
 
     def fails_later(output, targets):
@@ -65,6 +84,9 @@ def cases(rank, world_size):
         "product": ranks.caught(op.top_eigenvalues),
         "start": ranks.caught(lambda: curv.curvature(model, shard, fails_later, kind="kron")),
         "analyze": ranks.caught(lambda: curv.analyze(model, shard, fails_later)),
+        "scores": ranks.caught(lambda: curv.example_scores(model, shard, fails_later)),
+        "compare": ranks.caught(lambda: curv.compare_gradients(model, {"a": shard, "b": shard}, fails_later)),
+        "query": ranks.caught(lambda: curv.influence(model, shard, loss, query=(x + rank, y))),
         "vector": ranks.caught(lambda: op @ torch.full((39,), float(rank))),
         "kind": ranks.caught(lambda: curv.curvature(model, shard, loss, kind=KINDS[rank])),
     }
@@ -93,6 +115,12 @@ def test_every_rank_gets_the_single_process_report(launched):
         assert_close(found["statistics"], expected)
 
 
+def test_every_rank_gets_the_single_process_answers_over_the_dataset(launched):
+    for found in launched:
+        assert_close(found["dataset"], [over_the_dataset(*problem())] * 2)
+        assert_close(found["compared"], compared(*problem()))
+
+
 @pytest.mark.filterwarnings("ignore:.*too young")
 def test_every_rank_gets_the_single_process_learning_rate(launched):
     assert [found["rate"] for found in launched] == pytest.approx([noisy_rate(lambda x, y: (x, y))] * 3)
@@ -108,6 +136,9 @@ def test_one_rank_can_work_alone(launched):
         ("product", "only here"),
         ("start", "only here"),
         ("analyze", "only here"),
+        ("scores", "only here"),
+        ("compare", "only here"),
+        ("query", "same"),
         ("vector", "different"),
         ("kind", "same"),
         ("model", "different"),

@@ -138,6 +138,46 @@ def per_example(run, name):
     return getattr(curv, name)(run.model(), run.batch(), F.cross_entropy)
 
 
+@case("per_example_sq_norms", "per_example_gram", "analyze")
+def with_an_optimizer(run, name):
+    model = run.model(general=False)
+    result = getattr(curv, name)(model, run.batch(), F.cross_entropy, optimizer=run.adam(model))
+    return statistics(result) if name == "analyze" else result
+
+
+@case()
+def example_scores(run):
+    scores = shown(curv.example_scores(run.model(), run.batches(size=4), F.cross_entropy, damping=10))
+    return scores["loss"], scores["grad_norm"], scores["self_influence"]
+
+
+@case()
+def influence(run):
+    return curv.influence(run.model(), run.batches(size=4), F.cross_entropy, query=run.batch(2), damping=10, top=3)
+
+
+@case("sources", "terms")
+def compare_gradients(run, variant):
+    model = run.model(general=False)
+
+    def terms(output, labels):
+        return {"a": F.cross_entropy(output, labels), "b": model.head.weight.square().sum()}
+
+    arguments = (
+        (run.batch(), terms) if variant == "terms" else (dict(zip("ab", run.batches(), strict=True)), F.cross_entropy)
+    )
+    found = shown(curv.compare_gradients(model, *arguments))
+    return found.cosine["a", "b"], found.norm, found.variance["a"]
+
+
+@case()
+def along_eigenvectors(run):
+    operator = run.operator("ggn", params="head.*")
+    pairs = operator.eigenpairs(1, start=run.vector(operator.shape[0]))
+    operator.plot_loss(pairs, [-1, 1])
+    return operator.alignment(pairs), operator.loss_along(pairs, [-1, 1]).sum(), pairs.to_pandas()["value"].tolist()
+
+
 @case("hessian", "ggn", "fisher", "kron", "ekfac", "diag")
 def curvature(run, kind):
     operator = run.operator(kind, params=["conv.weight", "activation.weight", "head.bias"])

@@ -1,0 +1,1 @@
+"""Answers over a whole dataset: `example_scores`, `influence` and `compare_gradients`."""

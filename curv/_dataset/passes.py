@@ -1,0 +1,40 @@
+"""The passes over a dataset that `example_scores` and `influence` make: in order, in eval mode, with a progress bar."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from curv._budget import Budget
+from curv._critical.progress import Progress
+from curv._curvature.passes import Passes
+from curv._dataset.order import in_dataset_order
+from curv._distributed import Ranks
+from curv._errors import InputError
+from curv._workload import Batch, Workload
+
+
+class DatasetPasses(Passes):
+    """All ranks construct it together. `stage` names the progress bar of the next passes.
+
+    Eval mode keeps dropout and batch statistics out of an example's score."""
+
+    def __init__(
+        self, call: str, workload: Workload, data: Any, budget: Budget, check: bool, kind: str, ranks: Ranks
+    ) -> None:
+        self.stage, self._progress = "curvature", Progress(None, ranks.index > 0, call)
+        data = in_dataset_order(data, ranks)
+        with ranks.together(), ExitStack() as undo:
+            for module in workload.modules:  # not `model.eval()`, in which some LoRA layers rewrite their weights
+                undo.callback(setattr, module, "training", module.training)
+                module.training = False
+            super().__init__(workload, data, budget, check, kind)  # its snapshot keeps the modes
+        shards = ranks.gather(self.data.examples)
+        self.examples, self.first_example = sum(shards), sum(shards[: ranks.index])
+        if not self.examples:
+            raise InputError("`data` holds no batches. An iterator that was already used up is one cause.")
+
+    def __iter__(self) -> Iterator[Batch]:
+        with self._progress.bar(self.stage, self.data.examples) as bar:
+            for piece in super().__iter__():
+                yield piece
+                bar.update(piece.size)

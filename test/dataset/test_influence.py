@@ -1,0 +1,100 @@
+"""`influence` against the dense float64 formula, and against retraining."""
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from operator_cases import classifier, cut, expected_matrix
+from problems import ClassesFirst, normal
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import curv
+
+
+def convolutional():
+    model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(9, 3)).double()
+    return model, (normal(12, 2, 4), torch.arange(12) % 3), nn.CrossEntropyLoss()
+
+
+def language_model():
+    model = nn.Sequential(nn.Embedding(4, 3), nn.LayerNorm(3), nn.Linear(3, 4), ClassesFirst()).double()
+    x, y = torch.randint(4, (2, 9, 5))
+    y[::2, 2:] = -100
+    return model, (x, y), nn.CrossEntropyLoss()
+
+
+def query_gradients(model, query, loss):
+    return torch.cat([oracle.gradient_matrix(model, each, loss) for each in cut(query, 1)])
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+@pytest.mark.parametrize("problem", [classifier, convolutional, language_model])
+def test_it_is_the_dense_formula(problem, queries):
+    model, batch, loss = problem()
+    query = cut(batch, queries)[1]
+    H = expected_matrix("ekfac", model, batch, loss, "expand" if problem is language_model else "reduce")
+    inverse = torch.linalg.inv(H + 0.03 * torch.eye(len(H), dtype=H.dtype))
+    expected = query_gradients(model, query, loss) @ inverse @ oracle.gradient_matrix(model, batch, loss).T
+    loader = DataLoader(TensorDataset(*batch), 4, shuffle=True)
+    assert_close(curv.influence(model, loader, loss, query=cut(query, 2), damping=0.03), expected)
+
+
+def test_it_predicts_leaving_one_example_out():
+    x, query = normal(200, 3), (normal(2, 3), normal(2, 1))
+    y, model = x.sum(1, keepdim=True) + normal(200, 1), nn.Linear(3, 1, bias=False).double()
+
+    def query_losses(kept):
+        model.weight.data = torch.linalg.lstsq(x[kept], y[kept]).solution.T
+        return (model(query[0]) - query[1]).square().detach()
+
+    without = torch.cat([query_losses(torch.arange(200) != index) for index in range(200)], 1)
+    rises = without - query_losses(slice(None))
+    predicted = curv.influence(model, (x, y), F.mse_loss, query=query, damping=1e-9) / 200
+    assert (predicted - rises).norm() < 0.05 * rises.norm()
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("top", [3, 50])
+def test_top_keeps_the_extremes(top, largest):
+    model, batch, loss = classifier()
+    expected = curv.influence(model, batch, loss, query=batch).topk(min(top, 11), largest=largest)
+    assert_close(
+        tuple(curv.influence(model, cut(batch, 4), loss, query=batch, top=top, largest=largest)), tuple(expected)
+    )
+
+
+def test_queries_that_do_not_fit_together_take_several_passes():
+    model, loss = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 2)).double(), nn.CrossEntropyLoss()
+    data, query = (normal(12, 40), torch.arange(12) % 2), (normal(90, 40), torch.arange(90) % 2)
+    expected, passes = curv.influence(model, data, loss, query=query), []
+    model.register_forward_hook(lambda module, args, output: passes.append(len(output)))
+    assert_close(curv.influence(model, data, loss, query=cut(query, 20), memory_limit=1.2e6), expected)
+    assert passes.count(12) > 3  # two for the curvature, and one for each group of queries
+
+
+def test_a_result_that_does_not_fit_is_refused_in_favour_of_top():
+    model, batch, loss = classifier(600)
+    options = {"query": cut(batch, 100), "memory_limit": 2.5e6}
+    with pytest.raises(curv.CurvError, match="Pass `top="):
+        curv.influence(model, cut(batch, 30), loss, **options)
+    assert curv.influence(model, cut(batch, 30), loss, top=2, **options).indices.shape == (600, 2)
+
+
+def test_a_large_parameter_without_factors_gets_its_diagonal(monkeypatch):
+    monkeypatch.setattr("curv._curvature.block_diagonal._MAX_DENSE", 4)
+    model, batch, loss = language_model()
+    model[2].weight = model[0].weight
+    model[1].requires_grad_(False), model[2].bias.requires_grad_(False)
+    H, G = oracle.gauss_newton(model, batch, loss), oracle.gradient_matrix(model, batch, loss)
+    expected = query_gradients(model, batch, loss) / (H.diag() + 0.03) @ G.T
+    assert_close(curv.influence(model, cut(batch, 5), loss, query=batch, damping=0.03), expected)
+    assert_close(curv.example_scores(model, cut(batch, 5), loss, damping=0.03)["self_influence"], expected.diag())
+
+
+@pytest.mark.parametrize(("options", "message"), [({"top": 0}, "`top`"), ({"query": []}, "`query` holds no")])
+def test_bad_arguments_are_named(options, message):
+    model, batch, loss = classifier()
+    with pytest.raises(curv.CurvError, match=message):
+        curv.influence(model, batch, loss, **{"query": batch} | options)
