@@ -346,7 +346,7 @@ class Recorder:
     # The end
 
     def mark_stopped(self) -> None:
-        for run in self._runs:
+        for run in self.runs:
             run.rows.is_stopped = True
 
     def end(self, failure: str, variables: Iterable[object]) -> None:
