@@ -78,7 +78,8 @@ class TrainingLogger:
         self.training = training
         self.batch = tuple(part[: flags.stats_batch_size] for part in training.data)
         self.folder = claim_folder(flags)
-        self.log = curv.RunLog(self.folder, wandb_project=WANDB_PROJECT if flags.wandb else None, tags=flags.tags)
+        project = WANDB_PROJECT if flags.wandb else None
+        self.log = curv.RunLog(self.folder, wandb_project=project, tags=flags.tags, step_unit="examples")
         self.progress = tqdm(total=flags.stats_steps, unit="round")
         self.latest_report: tuple[int, curv.Report] | None = None
         self.latest_validation: tuple[int, dict[str, float]] | None = None
@@ -129,7 +130,9 @@ class TrainingLogger:
             print(f"loss {values['val_loss']:.4f}, accuracy {values['val_accuracy']:.1%}")
         if self.training.noise_scale is not None:
             print(f"Gradient noise scale: {self.training.noise_scale.get_gns():.3g} examples")
-        print(f"To browse the run:\n\n  {tensorboard_command(self.folder, self.flags.stats_steps)}\n")
+        page = curv.write_page(self.folder, self.folder / "report.html")
+        print(f"\nTo browse the spectra and statistics, open\n\n  {page}\n")
+        print(f"or run\n\n  {tensorboard_command(self.folder, self.flags.stats_steps)}\n")
 
 
 def claim_folder(flags: argparse.Namespace) -> Path:

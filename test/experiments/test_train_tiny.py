@@ -48,6 +48,8 @@ def test_a_run_logs_every_block_and_repeats_without_overwriting(tmp_path, capsys
     pd.testing.assert_frame_equal(numbers(read_logs.frame(tmp_path / "a b-2")), numbers(first), check_exact=True)
     output = capsys.readouterr().out
     assert "3.weight" in output and shlex.split(output.strip().splitlines()[-1])[2] == str(tmp_path / "a b-2")
+    page = tmp_path / "a b-2" / "report.html"
+    assert f"  {page}\n" in output and "at 640 examples" in page.read_text(encoding="utf-8")
     assert run(tmp_path / "seed", "--stats_steps 1 --skip_stats 1 --seed 1")["val_loss"][0] != first["val_loss"][0]
 
 
