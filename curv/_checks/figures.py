@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curv._checks import blow_up
 from curv._checks.finding import Finding
 from curv._logs.history import History
 from curv._stats.estimate import Estimate, rounded
@@ -33,19 +34,21 @@ class Figure(NamedTuple):
 
 def latest_figures(history: History, findings: Sequence[Finding]) -> dict[str, Figure]:
     """The last measurement of each figure in `TAGS`. Those of the model end at a blow-up."""
-    figures = {}
+    figures, end = {}, blow_up_step(history, findings)
     for name, tags in TAGS.items():
         if tag := next((tag for tag in tags if tag in history), None):
             steps, values = history[tag]
-            is_usable = ~np.isnan(values) & (steps <= (blow_up_step(findings) if name in _OF_THE_MODEL else math.inf))
+            is_usable = ~np.isnan(values) & (steps <= (end if name in _OF_THE_MODEL else math.inf))
             if is_usable.any():
                 figures[name] = _figure(history, tag, int(np.flatnonzero(is_usable)[-1]))
     return figures
 
 
-def blow_up_step(findings: Sequence[Finding]) -> float:
+def blow_up_step(history: History, findings: Sequence[Finding]) -> float:
     """The step after which curvature and noise are those of a ruined model. Infinite if the run did not blow up."""
-    return next((each.step for each in findings if each.check == "blow-up" and each.step is not None), math.inf)
+    listed = next((each for each in findings if each.check == "blow-up"), None)
+    found = listed or (findings and blow_up.check(history))  # the finding of its cause may have hidden it
+    return found.step if isinstance(found, Finding) and found.step is not None else math.inf
 
 
 def interval(history: History, tag: str) -> tuple[np.ndarray, np.ndarray]:

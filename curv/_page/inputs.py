@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from curv._checks import Finding
+from curv._checks.figures import blow_up_step
 from curv._checks.verdict import RunVerdict, Verdict
 from curv._errors import InputError
 from curv._logs.folders import FILE_NAME, rank_logs
@@ -53,6 +54,10 @@ class PageRun:
     @cached_property
     def last_step(self) -> int:
         return int(max((steps[-1] for steps, _ in self.history.values()), default=0))
+
+    @cached_property
+    def blow_up_step(self) -> float:
+        return blow_up_step(self.history, self.findings)
 
     @property
     def marked_steps(self) -> list[int]:

@@ -121,6 +121,8 @@ def _remarks(run: PageRun) -> list[str]:
     if lines := history.damaged_lines:
         more = f", and so are {len(lines) - 1:,} more" if len(lines) > 1 else ""
         sentences.append(f"Line {lines[0]:,} of the log is unreadable{more}.")
+    if run.verdict and (ranks := run.verdict.ranks)[1:]:
+        sentences.append(f"The checks cover {len(ranks):,} ranks, and the charts show rank {ranks[0]}.")
     return sentences
 
 

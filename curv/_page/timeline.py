@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from curv._checks.figures import blow_up_step, interval
+from curv._checks.figures import interval
 from curv._logs.glossary import GLOSSARY, meaning
 from curv._logs.history import Series
 from curv._logs.tags import GROUP_RATE
@@ -176,7 +176,7 @@ def _logged(chart: Chart, run: PageRun) -> list[Line]:
 
 
 def _chart_lines(chart: Chart, run: PageRun) -> list[Json]:
-    until = blow_up_step(run.findings) if chart.ends_at_blow_up else np.inf
+    until = run.blow_up_step if chart.ends_at_blow_up else np.inf
     return [drawn for line in _logged(chart, run) for drawn in _lines(run, line, POINTS, until, chart.diverges)]
 
 
@@ -223,7 +223,7 @@ def _notes(chart: Chart, runs: Sequence[PageRun]) -> list[str]:
     notes = []
     if any(len(run.history[tag].steps) > POINTS for run, tag in logged):
         notes.append(f"Thinned to about {POINTS:,} points, with each stretch's highest and lowest.")
-    if chart.ends_at_blow_up and any(run.history[tag].steps[-1] > blow_up_step(run.findings) for run, tag in logged):
+    if chart.ends_at_blow_up and any(run.history[tag].steps[-1] > run.blow_up_step for run, tag in logged):
         notes.append("Values from after the blow-up are left out.")
     if any((np.isinf(high) & ~(low > 0)).any() for low, high in (interval(run.history, tag) for run, tag in logged)):
         notes.append("Estimates whose interval is 0 to infinity are left out.")

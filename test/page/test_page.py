@@ -86,6 +86,14 @@ def test_a_loss_that_stays_nan_is_named(tmp_path, monkeypatch):
     assert "The loss is not finite from step 22 on." in page.text("findings")
 
 
+def test_a_ruined_models_curvature_is_left_out_where_its_cause_hides_the_blow_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("curv._checks.registry.CHECKS", {"stale-gradients": lambda _: Finding("Stale", "", "", 1)})
+    rows = [(step, {"train/loss": 1 if step < 30 else None}) for step in range(50)]
+    page = Page(write_log(tmp_path, [*rows, (20, {"hessian/sharpness": 7}), (40, {"hessian/sharpness": 1e-9})]))
+    assert page.lines()[0, "sharpness"] == {20: 7} and page.text("latest").endswith("7 at step 20")
+    assert "Values from after the blow-up are left out." in page.text("training")
+
+
 def test_an_old_value_is_shown_with_its_step(tmp_path):
     rows = [(2, {"hessian/sharpness": 7}), (50, {"hessian/sharpness": None}), (1000, {"train/loss": 3})]
     assert Page(write_log(tmp_path, rows)).text("latest").endswith("3 → 3 7 at step 2")

@@ -10,7 +10,7 @@ const STYLES = {
   bound: { symbol: "triangle-up-open" },
   rough: { symbol: "hexagon-open" },
 };
-const MOST_DOTS = { sparse: 400, dense: 60 };
+const MOST_DOTS = { sparse: 150, dense: 60 };
 const LEGEND_INK = "#5b6675";
 
 const colourOf = (line) => line.colour ?? RUNS[line.run].colour;
