@@ -1,5 +1,7 @@
 """A one-line description of each tag, and the tags of TensorBoard's summary group."""
 
+from curv._logs import probe_tags, rate_tags
+
 GLOSSARY = {
     "Curvature": {
         "H_l2": "sharpness, the top eigenvalue of H",
@@ -67,6 +69,7 @@ TRAINING = {
     "noise_scale_low": "lower end of the noise scale's 95% interval",
     "noise_scale_high": "upper end of the noise scale's 95% interval",
 }
+CHECKS = rate_tags.MEANINGS | probe_tags.MEANINGS
 LAYERS = {
     "grad_share": "the layer's share of the squared gradient norm",
     "noise_share": "the layer's share of the gradient's variance",
@@ -98,7 +101,8 @@ SUMMARY = {
     "total/hess": "4_log10_eigenvalues_of_H",
 }
 # Keyed by the whole tag, or by the part after its last slash.
-MEANINGS = TRAINING | LAYERS | SPECTRA | {name: line for group in GLOSSARY.values() for name, line in group.items()}
+MEANINGS = TRAINING | CHECKS | LAYERS | SPECTRA
+MEANINGS |= {name: line for group in GLOSSARY.values() for name, line in group.items()}
 INTRODUCTION = """\
 **H** is the Gauss-Newton Hessian, **g** the mean gradient, **Σ** the covariance of the examples' gradients,
 and **X** the solution of HX + XH = 2Σ. The histograms `hess`, `sigma` and `lyap` count the **log10** of their
@@ -115,6 +119,8 @@ def glossary_markdown() -> str:
     tables = [
         f"#### {group}\n\n| Statistic | Meaning |\n| --- | --- |\n"
         + "".join(f"| `{name}` | {line} |\n" for name, line in statistics.items())
-        for group, statistics in ({"Training": TRAINING, "Layers": LAYERS} | GLOSSARY).items()
+        for group, statistics in (
+            {"Training": TRAINING, "Advice and checks": CHECKS, "Layers": LAYERS} | GLOSSARY
+        ).items()
     ]
     return "\n".join([INTRODUCTION, *tables])

@@ -2,18 +2,18 @@
 
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
 from curv._checks import Finding
 from curv._checks.figures import blow_up_step
-from curv._checks.verdict import RunVerdict, Verdict
+from curv._checks.verdict import RunVerdict, Verdict, logs_by_optimizer
 from curv._errors import InputError
-from curv._logs.folders import FILE_NAME, rank_logs
+from curv._logs.folders import FILE_NAME
 from curv._logs.history import History, Series
 from curv._logs.log_entry import Entry, tagged_blocks
 from curv._logs.tags import STEP_UNIT
@@ -70,9 +70,9 @@ def read_sources(sources: Sequence[Path]) -> tuple[list[PageRun], dict[str, Tuni
     if not files:
         raise InputError("name at least one log folder or saved result")
     runs: list[PageRun] = []
-    tunings = {}
+    tunings, verdict_on = {}, cache(lambda root: Verdict.of(root, "", []))
     for file, name in zip(files, _names(files), strict=True):
-        if isinstance(read := _read(file, name, len(runs)), PageRun):
+        if isinstance(read := _read(file, name, len(runs), verdict_on), PageRun):
             runs.append(read)
         else:
             tunings[name] = read
@@ -104,9 +104,9 @@ def _names(files: list[Path]) -> list[str]:
     return [os.path.relpath(path, above).encode(errors="replace").decode() for path in paths]
 
 
-def _read(file: Path, name: str, index: int) -> PageRun | Tuning:
+def _read(file: Path, name: str, index: int, verdict_on: Callable[[Path], Verdict]) -> PageRun | Tuning:
     if file.suffix == ".jsonl":
-        verdict = RunVerdict.of(rank_logs(file.parent) if file.name == FILE_NAME else {0: file}, ".")
+        verdict = _of_folder(file.parent, verdict_on) if file.name == FILE_NAME else RunVerdict.of({0: file}, ".")
         return PageRun(name, index, verdict.history, verdict)
     if file.suffix == ".npz" or zipfile.is_zipfile(file):
         report = load_report(file)
@@ -117,6 +117,13 @@ def _read(file: Path, name: str, index: int) -> PageRun | Tuning:
         return load_tuning(file)  # `save` takes any name
     except InputError as error:
         raise InputError(f"{file} is not a log, a saved report or a saved result of curv.tune") from error
+
+
+def _of_folder(folder: Path, verdict_on: Callable[[Path], Verdict]) -> RunVerdict:
+    """This folder's part of the verdict on all of its script's optimizers, whose advice depends on each other."""
+    root = folder.parent if folder.name in logs_by_optimizer(folder.parent) else folder
+    verdict = verdict_on(root)
+    return next(replace(run, failure=verdict.failure) for run in verdict.runs if root / run.folder == folder)
 
 
 def _as_history(report: Report) -> History:

@@ -37,14 +37,13 @@ def overview(run: PageRun) -> Json:
     """The template's variables for one run. What verdict.json has is taken from there."""
     verdict = run.verdict.to_json() if run.verdict else {}
     is_checked = bool(run.findings) or START in run.history.details or "train/loss" in run.history
-    skipped = verdict["not_checked"] if is_checked else {}
+    skipped = verdict["not_checked"] | dict.fromkeys(verdict["ignored"], "ignored") if is_checked else {}
     is_clear = is_checked and not run.findings and bool(run.verdict and run.verdict.is_whole)
     is_clear = is_clear and "train/loss" in run.history
-    rate = verdict.get("rate") if is_checked else None
-    advice = rate and re.split(r"(?<=[.!?]) (?=[A-Z])", rate["text"], maxsplit=1)
+    advice = re.split(r"(?<=\.) (?=[A-Z])", verdict["rate"]["text"], maxsplit=1) if is_checked else []
     findings, remarks = verdict.get("findings", []), _remarks(run)
     summary = "" if is_checked else _summary_of_reports(run)
-    answers = [*(each["title"] for each in findings), *(advice or []), ALL_CLEAR * is_clear, *remarks, summary]
+    answers = [*(each["title"] for each in findings), *advice, ALL_CLEAR * is_clear, *remarks, summary]
     return {
         "index": run.index,
         "name": run.name,
@@ -52,7 +51,6 @@ def overview(run: PageRun) -> Json:
         "answer": next(filter(None, answers), "Not checked"),
         "findings": findings,
         "advice": advice,
-        "has_factor": bool(rate and rate["factor"]),
         "all_clear": ALL_CLEAR if is_clear else "",
         "summary": summary,
         "is_checked": is_checked or run.report is not None or not run.history,

@@ -8,6 +8,7 @@ import numpy as np
 from curv._checks.figures import interval
 from curv._logs.glossary import GLOSSARY, meaning
 from curv._logs.history import Series
+from curv._logs.rate_tags import NOISE_LOSS, PROGRESS
 from curv._logs.tags import GROUP_RATE
 from curv._page.blocks import block_prefixes
 from curv._page.inputs import PageRun
@@ -77,7 +78,7 @@ CHARTS = (
         "Progress and noise",
         "How fast the loss falls, and how much of it is noise. A higher rate adds to both, and the best rate is near "
         "where they meet. If the noise is far above, lower the rate.",
-        (Line("rate/progress", "progress"), Line("rate/noise_loss", "noise", "dash")),
+        (Line(PROGRESS, "progress"), Line(NOISE_LOSS, "noise", "dash")),
         log_from=3,
         ends_at_blow_up=True,
     ),

@@ -17,7 +17,8 @@ from sample_logs import sample_tuning, training_rows, write_log
 
 import curv
 from curv._checks import Finding
-from curv._checks.verdict import RunVerdict, Verdict
+from curv._checks.rate_advice import RateAdvice
+from curv._checks.verdict import Verdict
 from curv._cli.printout import printout
 from curv._logs.history import Series
 from curv._page import write_page
@@ -74,10 +75,21 @@ def test_the_page_gives_the_terminals_figures(tmp_path):
 
 
 def test_the_page_opens_with_the_advice_on_the_rate(tmp_path, monkeypatch):
-    rate = {"factor": 4.0, "text": "Try 4 times your rate (2 to 8). About 0.1 of the `loss` is noise."}
-    monkeypatch.setattr(RunVerdict, "to_json", lambda run, original=RunVerdict.to_json: original(run) | {"rate": rate})
+    rate = RateAdvice(4, 2, 8, 0.1, "Try 4 times your rate (2 to 8). About 0.1 of the `loss` is noise.")
+    monkeypatch.setattr("curv._checks.verdict.advise", lambda *_: rate)
     page = Page(write_log(tmp_path, training_rows(21)))
     assert "<h2>Try 4 times your rate (2 to 8).</h2><p>About 0.1 of the <code>loss" in page.sections["findings"]
+
+
+def test_curv_report_gives_each_optimizer_the_advice_of_the_whole_verdict(tmp_path, monkeypatch):
+    def advise(history, findings, others):
+        return RateAdvice(None, None, None, None, f"Beside {len(others)} others.")
+
+    monkeypatch.setattr("curv._checks.verdict.advise", advise)
+    for folder in (tmp_path / "run", tmp_path / "run" / "optimizer-2", tmp_path / "run" / "apart"):
+        write_log(folder, training_rows(3))
+    text = Page(tmp_path).text("findings")
+    assert re.findall(r"(run\S*) Beside (\d)", text) == [("run", "1"), ("run/apart", "0"), ("run/optimizer-2", "1")]
 
 
 def test_a_loss_that_stays_nan_is_named(tmp_path, monkeypatch):
