@@ -23,8 +23,7 @@ def check(history: History) -> Answer:
     if history.details.get(ALTERNATES):
         return NotChecked("models that take turns, as in a GAN, are often run in train mode on purpose")
     record = evaluations_of(history.details[EVALUATIONS])
-    counted, observed = record.counted, record.observed
-    if found := counted or observed:
+    if found := record.counted or record.observed:
         first = found[0]
         batches = f"{first.batches:,} batch{'es' * (first.batches > 1)}" if first.batches else "a DataLoader's batches"
         harm = "mixed them into its running statistics" if first.is_norm else "dropped values at random"
@@ -36,8 +35,8 @@ def check(history: History) -> Answer:
             "Call model.eval() before evaluating, and model.train() afterwards. no_grad() does not change the mode.",
             first.step,
             first.layer,
-            source=observed[0].source if observed else None,
-            is_certain=bool(counted),
+            source=first.source,
+            is_certain=bool(record.counted),
         )
     if record.has_proper:
         return None

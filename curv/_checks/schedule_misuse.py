@@ -21,7 +21,8 @@ from curv._logs.loop_records import CALLS, EPOCHS, SCHEDULERS, Scheduler, by_ste
 
 _FEWEST_STEPS = 20
 _FEWEST_EPOCHS = 3  # begun without a step of the scheduler, in a run that has not ended
-_LONGEST_WARM_UP = 50  # epochs
+_LONGEST_WARM_UP, _MOST_EPOCHS = 50, 1000  # a longer warm-up or schedule is not counted in epochs
+_LONG_EPOCH = 100  # steps
 _PER_BATCH = "If the schedule is counted in epochs, call scheduler.step() once an epoch."
 _PER_EPOCH = (
     'Call scheduler.step() after every optimizer.step(); in Lightning, set "interval": "step". Or count the schedule '
@@ -53,7 +54,7 @@ def check(history: History) -> Answer:
         _negative(rates, scheduler)
         or _past_its_end(rates, scheduler)
         or _over_too_soon(history, rates, scheduler)
-        or (_too_slow(history, rates, scheduler) if scheduler else None)
+        or ((_too_slow(history, rates, scheduler) or _in_warm_up(history, rates, scheduler)) if scheduler else None)
     )
 
 
@@ -95,15 +96,18 @@ def _unused(history: History, rates: Series, schedulers: list[Scheduler]) -> Ans
         return None
     scheduler = schedulers[-1]
     is_known = scheduler.is_final or scheduler.name != "ReduceLROnPlateau"  # whose steps show only in its count
-    has_had_time = history.details.get(EPOCHS, {}).get("count", 0) >= _FEWEST_EPOCHS or rates.values[0] == 0
-    if not (has_had_time or (is_known and not was_stopped(history))):
+    epochs, steps, length = history.details.get(EPOCHS, {}).get("count", 0), len(rates.steps), scheduler.length or 0
+    is_in_batches = length > _MOST_EPOCHS and steps >= _LONG_EPOCH
+    may_count_epochs = epochs == 1 and length < steps / 2  # and the run has ended within its first
+    has_ended = is_known and not (was_stopped(history) or may_count_epochs)
+    if not (has_ended or epochs >= _FEWEST_EPOCHS or is_in_batches or rates.values[0] == 0):
         return NotChecked("the scheduler has not been stepped yet")
     return _finding(
         scheduler,
         "The scheduler is never stepped",
         f"{stays} `{scheduler.name}` was created, but its step() was not called.",
         "Call scheduler.step() after each optimizer.step(), or after each epoch if the schedule is counted in epochs. "
-        "In Lightning, return the scheduler from configure_optimizers().",
+        'In Lightning, return it from configure_optimizers(), with "interval": "step" for the former.',
     )
 
 
@@ -122,7 +126,11 @@ def _negative(rates: Series, scheduler: Scheduler | None) -> Finding | None:
 
 
 def _past_its_end(rates: Series, scheduler: Scheduler | None) -> Finding | None:
-    if (found := rebound(rates.values)) is None:
+    found, length = rebound(rates.values), scheduler.length if scheduler else None
+    # With fewer than three steps, a cosine has no shape of its own.
+    if not found and scheduler and scheduler.name == "CosineAnnealingLR" and length and scheduler.count > 2 * length:
+        found = (low := int(rates.values.argmin())), low + int(rates.values[low:].argmax())
+    if not found:
         return None
     low, high = found
     return _finding(
@@ -160,17 +168,19 @@ def _is_noisy(history: History) -> bool:
 
 def _too_slow(history: History, rates: Series, scheduler: Scheduler) -> Finding | None:
     steps, values, length = len(rates.steps), rates.values, scheduler.length or 0
-    has_ended, stair = not was_stopped(history), stair_length(values)
+    has_ended, stair = not was_stopped(history), stair_length(values) or steps
     title, advice = "A schedule counted in batches is stepped once an epoch", _PER_EPOCH
     if stair >= 4 and not _is_per_batch(scheduler):
         rises = np.diff(values)
         gap = (scheduler.base_rate or 0) - values[-1]
-        is_warming = rises.min() >= 0 and gap > values[-1]
+        is_warming = rises.min() >= 0 and rises.max() > 0 and gap > values[-1]
         is_found = is_warming and gap > _LONGEST_WARM_UP * rises.max()
         if has_ended:
             is_found |= abs(length - steps) <= 0.1 * steps
         # A length in batches is a multiple of an epoch's, and one in epochs is round.
-        is_found |= length >= steps and length % stair == 0 and length > 100 and (length > 1000 or length % 50 > 0)
+        is_found |= (
+            length >= steps and length % stair == 0 and length > 100 and (length > _MOST_EPOCHS or length % 50 > 0)
+        )
     elif has_ended and _is_per_batch(scheduler):
         records = by_step(history.details, CALLS).values()
         passes = np.median([sum(call["name"] == "backward" for call in calls) for calls in records] or [0])
@@ -183,3 +193,16 @@ def _too_slow(history: History, rates: Series, scheduler: Scheduler) -> Finding 
         return None
     evidence = f"The rate only went from {values[0]:.3g} to {values[-1]:.3g}.{_progress(scheduler)}"
     return _finding(scheduler, title, evidence, advice)
+
+
+def _in_warm_up(history: History, rates: Series, scheduler: Scheduler) -> Finding | None:
+    values, base = rates.values, scheduler.base_rate or 0
+    is_rising = np.diff(values).min() >= 0 and values[-1] > values[0]
+    if was_stopped(history) or len(values) < _LONG_EPOCH or not is_rising or values[-1] >= base / 4:
+        return None
+    return _finding(
+        scheduler,
+        "The run ends early in its warm-up",
+        f"The rate rose only to {values[-1]:.3g}, of the {base:.3g} given to the optimizer.{_progress(scheduler)}",
+        "Shorten the warm-up to a small part of the run." if _is_per_batch(scheduler) else _PER_EPOCH,
+    )

@@ -51,12 +51,14 @@ def check(history: History) -> Answer:
 
 
 def _used_passes(calls: list[Call]) -> list[Call]:
-    """The passes since the gradients were last cleared; none if the optimizer got other gradients, or none."""
-    if calls[-1].is_replaced or calls[-1].norm_before == 0:
+    """The passes since the gradients were last cleared; none if the optimizer got no gradient."""
+    if calls[-1].norm_before == 0:
         return []
     found = passes(calls)
     return found[max((index for index, call in enumerate(found) if call.norm_before == 0), default=0) :]
 
 
 def _mixes(earlier: Call, later: Call) -> bool:
-    return earlier.is_for_other and not later.is_for_other and later.norm_before > 0
+    """An optimizer may also accumulate one loss over several steps of another."""
+    is_same_loss = later.is_shared and later.site == earlier.site
+    return earlier.is_for_other and not (later.is_for_other or is_same_loss) and later.norm_before > 0

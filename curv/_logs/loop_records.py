@@ -14,7 +14,7 @@ INPUT_SUMS = "curv/input_sums"  # with several ranks: a checksum of each input o
 EVALUATIONS = "curv/evaluations"  # `Evaluations`
 SCHEDULERS = "curv/schedulers"  # a list of `Scheduler`
 REPLICA = "curv/replica"  # `Replica`
-EPOCHS = "curv/epochs"  # {"count": how often training has started on one DataLoader's dataset}
+EPOCHS = "curv/epochs"  # {"count": the passes over one DataLoader that training has begun}
 
 
 class Call(NamedTuple):
@@ -31,6 +31,7 @@ class Call(NamedTuple):
     largest_after: float = math.nan
     # backward
     site: int = 0  # equal for the passes of a step that have the same call stack
+    is_shared: bool = False  # it also gave gradients to another optimizer
     is_for_other: bool = False  # it only passed through this model, to train another one, and that one has stepped
     kept_layers: list[str] = []  # noqa: RUF012  the first few whose gradient was left from the last update
     # clip
@@ -74,9 +75,9 @@ class Evaluation(NamedTuple):
 class Evaluations(NamedTuple):
     """What was seen of a model with dropout or BatchNorm outside its training steps."""
 
-    counted: list[Evaluation]  # the first few that a BatchNorm's counter showed
+    counted: list[Evaluation]  # the first few that a count of a layer's batches showed
     observed: list[Evaluation]  # the first few that a DataLoader or, under `curv check`, a hook showed
-    has_counter: bool  # whether a BatchNorm counts the same number of batches in most steps
+    has_counter: bool  # whether that layer has the same number of batches in most steps
     has_hook: bool  # whether a hook sees every call of the model
     has_proper: bool  # whether an evaluation in eval mode was seen
 

@@ -1,4 +1,4 @@
-"""Finds batches that went through a BatchNorm in train mode between training steps, from its `num_batches_tracked`."""
+"""Finds batches that went through a layer in train mode between training steps, from a count of its batches."""
 
 import statistics
 from collections import deque
@@ -36,7 +36,10 @@ class _Interval(NamedTuple):
 
 
 class BatchCounter:
-    """Compares the batches that a BatchNorm counts with the number that it usually counts for each backward pass."""
+    """Compares a layer's batches with the number that it usually has for each backward pass.
+
+    A BatchNorm counts them itself, in `num_batches_tracked`. For another layer, a hook must add to `calls`.
+    """
 
     def __init__(self, layer: ModeLayer, transfers: Transfers) -> None:
         self._layer, self._transfers = layer, transfers
@@ -48,6 +51,7 @@ class BatchCounter:
         self._suspected: Evaluation | None = None  # until the count is back to normal
         self._was_usual = True
         self.found: list[Evaluation] = []
+        self.calls = 0
 
     @property
     def is_regular(self) -> bool:
@@ -58,11 +62,12 @@ class BatchCounter:
         return len(self.found) >= _MOST_FOUND or (len(self._first) >= _FIRST_INTERVALS and not self.is_regular)
 
     def read(self, step: int, passes: int, other_steps: int) -> None:
-        if (module := self._layer.module()) is not None:
+        if self._layer.is_norm and (module := self._layer.module()) is not None:
             self._counter = batch_counter(module)
-        if self._counter is not None and not self.is_useless:
-            counts = self._transfers.number(self._counter), _torch.version_of(self._counter), _torch.sequence_number()
-            self._waiting.append(_Reading(step, passes, other_steps, *counts))
+        if not self.is_useless:
+            batches = self._transfers.number(self.calls if self._counter is None else self._counter)
+            writes = self.calls if self._counter is None else _torch.version_of(self._counter)
+            self._waiting.append(_Reading(step, passes, other_steps, batches, writes, _torch.sequence_number()))
         while self._waiting and self._waiting[0].step <= step - self._transfers.delay:
             self._take(self._waiting.popleft())
 
@@ -91,7 +96,7 @@ class BatchCounter:
                 self._learn()
 
     def _learn(self) -> None:
-        counts = [each.batches / each.passes for each in self._first]
+        counts = [each.batches / each.passes if each.is_comparable else 0 for each in self._first]
         if (batches := statistics.median(counts)) > 0 and counts.count(batches) >= 2 * len(counts) / 3:
             nodes = statistics.median(each.nodes / each.passes for each in self._first)
             self._usual = batches, nodes, statistics.median(each.passes for each in self._first)
@@ -106,7 +111,7 @@ class BatchCounter:
         is_many = extra >= _LEAST_WITH_GRAPH * batches * passes * interval.steps
         self._suspected = None
         if interval.is_comparable and extra >= 1 and self._was_usual and (has_no_graph or is_many):
-            self._suspected = Evaluation(interval.step, self._layer.name, True, round(extra))
+            self._suspected = Evaluation(interval.step, self._layer.name, self._layer.is_norm, round(extra))
         self._was_usual = extra <= 0
 
     def _confirm(self) -> None:

@@ -81,9 +81,8 @@ def _loading(run: Function, read: Function) -> Function:
     given, dataset = skipped_by_compiler(loop_calls.batches_given), skipped_by_compiler(loop_calls.dataset_of)
 
     def next_batch(iterator: Any) -> Any:
-        # The first batch may be a mere look at the data, or be fetched before a framework has set the model's mode.
-        if not is_dynamo_compiling() and given(iterator) == 1:
-            read(Recorder.after_loader_start, id(dataset(iterator)))
+        if not is_dynamo_compiling() and (count := given(iterator)).bit_count() == 1:
+            read(Recorder.after_batches, id(dataset(iterator)), count)
         try:
             return run(iterator)
         except BaseException as error:

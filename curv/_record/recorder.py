@@ -230,9 +230,9 @@ class Recorder:
         for run in self._detailed_runs():
             run.readers.tell("after_call", run.step, call)
 
-    def after_loader_start(self, dataset: int) -> None:
+    def after_batches(self, dataset: int, count: int) -> None:
         for run in self.runs:
-            run.readers.tell("after_loader_start", dataset)
+            run.readers.tell("after_batches", dataset, count)
 
     def _detailed_runs(self) -> list[RecordedRun]:
         thread = threading.get_ident()

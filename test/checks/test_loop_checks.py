@@ -243,6 +243,18 @@ def test_an_encoder_that_collects_the_gradients_of_two_heads(tmp_path):
     assert findings(tmp_path, train) == []
 
 
+def test_a_head_that_accumulates_over_two_steps_of_its_encoder(tmp_path):
+    def train():
+        model = nn.Sequential(nn.Linear(5, 5), network())
+        optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in model]
+        for step in range(STEPS):
+            loss_of(model).backward()
+            for optimizer in optimizers[: 1 + step % 2]:
+                optimizer.step(), optimizer.zero_grad()
+
+    assert findings(tmp_path, train) == []
+
+
 def test_gradients_that_are_clipped_and_summed_by_example(tmp_path):
     def train():
         optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)

@@ -15,6 +15,7 @@ from curv._logs.history import read_history
 from curv._logs.tags import NOTES
 
 BATCHES = 12
+VALIDATION = torch.linspace(-1, 2, 80).view(16, 5)
 
 
 class Functional(nn.Module):
@@ -102,7 +103,7 @@ def one_batch(model):
 
 @torch.inference_mode()
 def from_a_loader(model):
-    for batch in DataLoader(torch.randn(16, 5), 8):
+    for batch in DataLoader(VALIDATION, 8):
         model(batch)
 
 
@@ -127,6 +128,11 @@ def test_dropout_needs_a_loader_or_a_hook(tmp_path, monkeypatch):
     loaded = eval_in_train_mode.check(trained(tmp_path / "c", "dropout", after=from_a_loader))
     for finding in hooked, loaded:
         assert finding.step == BATCHES and "test_loop_modes.py:" in finding.source
+
+
+def test_a_hook_counts_an_evaluation_that_builds_graphs(tmp_path):
+    finding = eval_in_train_mode.check(trained(tmp_path, "dropout", after=with_graphs, probes=True))
+    assert finding.step == BATCHES and "4 batches" in finding.evidence and "dropped" in finding.evidence
 
 
 def in_eval_mode(model):
@@ -157,7 +163,7 @@ PROPER = {
     "eval mode with dropout": ("dropout", in_eval_mode, False),
     "a copy in eval mode": ("dropout", lambda model: in_eval_mode(copy.deepcopy(model)), False),
     "Monte Carlo dropout": ("dropout", sampled, True),
-    "Monte Carlo dropout over a loader": ("dropout", lambda model: [from_a_loader(model) for _ in range(3)], False),
+    "Monte Carlo dropout over a loader": ("dropout", lambda model: [from_a_loader(model) for _ in range(5)], False),
     "Monte Carlo dropout in eval mode": ("dropout", dropout_alone, True),
     "refreshed statistics": ("norm", refreshed, True),
     "a loaded checkpoint": ("norm", loaded, False),

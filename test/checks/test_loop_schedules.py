@@ -70,6 +70,8 @@ CASES = {
     ),
     "exponential": (lambda optimizer: schedules.ExponentialLR(optimizer, 0.9), "epoch", "loss", "given a metric"),
     "plateau": (lambda optimizer: schedules.ReduceLROnPlateau(optimizer, patience=2), None, "loss", "to nothing"),
+    "cosine of two": (lambda optimizer: schedules.CosineAnnealingLR(optimizer, 2), None, "batch", "past its end"),
+    "long warm-up": (lambda optimizer: get_linear_schedule_with_warmup(optimizer, 999, 9999), None, "batch", "warm-up"),
     "unused plateau": (schedules.ReduceLROnPlateau, None, "never", "never stepped"),
     "another optimizer": (other_optimizer, None, "epoch", "another optimizer"),
 }
@@ -88,11 +90,12 @@ def test_a_schedule_that_counts_micro_batches(tmp_path):
     assert "by the 2 micro-batches" in check(history).advice
 
 
-def test_one_epoch_is_too_short_to_miss_a_schedulers_step(tmp_path):
+def test_a_run_that_is_cut_short_may_not_have_reached_its_schedulers_step(tmp_path):
     def make(optimizer):
         return schedules.StepLR(optimizer, 1)
 
     assert check(trained(tmp_path / "ended", make, "epoch", epochs=2)) is None
+    assert "never stepped" in check(trained(tmp_path / "long", make, "never", epochs=3)).title
     history = trained(tmp_path / "stopped", make, "never", epochs=2)
     assert "never stepped" in check(history).title
     history.details[END]["stopped"] = True

@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from followed import by_step, followed, printed
 from monitored import examples, mlp
 
+from curv._checks.finding import Finding
+from curv._checks.registry import CHECKS
+
 STEPS = 40
 
 
@@ -85,6 +88,27 @@ def test_no_step_waits(tmp_path, device, backend, kind):
     loop(kind, device, lambda step: plain.append(backend.waits))
     followed(tmp_path, lambda: loop(kind, device, lambda step: watched.append(backend.waits)))
     assert watched[-1] - watched[0] == plain[-1] - plain[0]
+
+
+def test_bugs_of_the_loop_are_found_without_a_wait(tmp_path, device, backend):
+    def train(waits):
+        model = torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.BatchNorm1d(3)).to(device)
+        optimizer, (x, y) = torch.optim.SGD(model.parameters(), 0.01), (part.to(device) for part in examples())
+        for step in range(STEPS):
+            waits.append(backend.waits)
+            for part in slice(2), slice(2, 8):
+                F.cross_entropy(model(x[part]), y[part]).backward()
+            optimizer.step()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            with torch.no_grad():
+                step == 20 and model(x)
+
+    plain, watched = [], []
+    train(plain)
+    history = followed(tmp_path, lambda: train(watched))
+    assert watched[-1] - watched[0] == plain[-1] - plain[0]
+    for name in "stale-gradients", "misplaced-clipping", "uneven-accumulation", "eval-in-train-mode":
+        assert isinstance(CHECKS[name](history), Finding), name
 
 
 def test_a_device_without_events_waits_once_in_32_steps(tmp_path, device, backend, monkeypatch):

@@ -72,8 +72,8 @@ class Reader:
     def after_other_step(self, is_discarded: bool) -> None:
         """Another optimizer has stepped. `is_discarded`: the passes so far are expected to be cleared unused."""
 
-    def after_loader_start(self, dataset: int) -> None:
-        """A DataLoader is asked for the second batch of a pass. `dataset` is the id of its dataset."""
+    def after_batches(self, dataset: int, count: int) -> None:
+        """A DataLoader has given 1, 2, 4, 8... batches of a pass, and is asked for more. `dataset` is an id."""
 
     def at_end(self) -> None:
         """Called once the last step is logged, and before `close`."""

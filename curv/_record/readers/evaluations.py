@@ -22,7 +22,7 @@ from curv._record.step import RecordedStep
 
 _COUNTED_STEPS = 600  # the counter is read at each of these first steps, and later only at detailed ones
 _MOST_OBSERVED, _MOST_INPUTS = 4, 4096
-_SAMPLES = 3  # this many passes over the same input are Monte Carlo dropout
+_SAMPLES = 5  # this many passes over the same input are Monte Carlo dropout
 
 
 class EvaluationReader(Reader):
@@ -49,6 +49,8 @@ class EvaluationReader(Reader):
             return
         self._passes += len(step.passes) + number - self._steps  # a step that was not announced had one pass
         self._steps = number + 1
+        if step.is_closed:  # a line search runs the model as often as it likes
+            self._counter = None
         self.wants_every_step = number < _COUNTED_STEPS and bool(self._counter and not self._counter.is_useless)
         if self._counter and (self.wants_every_step or step.is_detailed):
             self._counter.read(number + 1, self._passes, self._other_steps)
@@ -59,11 +61,12 @@ class EvaluationReader(Reader):
     def after_other_step(self, is_discarded: bool) -> None:
         self._other_steps += 1
 
-    def after_loader_start(self, dataset: int) -> None:
-        if self._layer and not (torch.is_grad_enabled() or self._has_hook):
+    def after_batches(self, dataset: int, count: int) -> None:
+        """The first batch itself may be a mere look at the data, or come before a framework has set the mode."""
+        if count == 1 and self._layer and not self._has_hook:
             if self._open and self._open.step != self.context.step_number():
                 self._finish_open()
-            if self._is_in_train_mode() and not self._may_be_for_other_model():
+            if self._is_in_train_mode() and not (torch.is_grad_enabled() or self._may_be_for_other_model()):
                 self._note_call(dataset, batches=0)
 
     def at_end(self) -> None:
@@ -88,16 +91,21 @@ class EvaluationReader(Reader):
         if norm := next((each for each in active if each.is_norm), None):
             self._counter = BatchCounter(norm, self.context.transfers)
         if self._layer and self.context.settings.probes and (module := self._layer.module()) is not None:
+            self._counter = self._counter or BatchCounter(self._layer, self.context.transfers)
             self._hook.enter_context(_torch.uncopied(module.register_forward_pre_hook(_torch.untraced(self._on_call))))
 
     def _on_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._has_hook = True
         # A reentrant checkpoint runs its forward pass without gradients, inside a custom Function.
-        if not (torch.is_grad_enabled() or _torch.in_custom_function()) and self._is_in_train_mode():
+        if _torch.in_custom_function() or not self._is_in_train_mode():
+            return
+        if not torch.is_grad_enabled():
             key: object = object()
             with suppress(Exception):  # nothing may reach the script
                 key = next(float(each.float().square().sum()) for each in args if isinstance(each, Tensor))
             self._note_call(key, batches=1)
+        elif self._counter:
+            self._counter.calls += 1
 
     def _is_in_train_mode(self) -> bool:
         """Dropout that is switched on alone, in a model in eval mode, is on purpose."""
@@ -133,7 +141,9 @@ class EvaluationReader(Reader):
         # A BatchNorm's counter knows better: it leaves out a deliberate refresh of the statistics.
         is_known = bool(self._layer and self._layer.is_norm) or (self._has_proper and not self._has_hook)
         observed = self._observed if is_rare and not is_known else []
-        record = Evaluations(list(counted), observed, has_counter, self._has_hook, self._has_proper)
+        sources = {each.step: each.source for each in self._observed}
+        counted = [each._replace(source=sources.get(each.step)) for each in counted]
+        record = Evaluations(counted, observed, has_counter, self._has_hook, self._has_proper)
         if record != self._written:
             self._written = record
             self.context.describe(EVALUATIONS, to_json(record))

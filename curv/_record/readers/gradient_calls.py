@@ -69,9 +69,10 @@ class GradientCallReader(Reader):
         for earlier in self._calls.get(step, ()):
             if earlier.backward and earlier.backward.is_used:
                 earlier.call = earlier.call._replace(is_for_other=True)
-        call = Call("backward", user_line(), site=self._sites.setdefault(call_site(), len(self._sites)))
+        site = self._sites.setdefault(call_site(), len(self._sites))
+        call = Call("backward", user_line(), site=site, is_shared=backward.runs > 1)
         noted = _Noted(call, self._before_pass, self._size())
-        noted.backward = backward if backward.runs > 1 and self._has_last_layer(backward) else None
+        noted.backward = backward if call.is_shared and self._has_last_layer(backward) else None
         noted.left = self._left[1] if self._left[0] == self.context.step_number() else None
         self._before_pass, self._left = None, (-1, None)
         self._signs = self._read_signs(noted.after.slots[-4:] if noted.after else [])

@@ -38,20 +38,22 @@ class LossWeightReader(Reader):
         super().__init__(context)
         self._term: _Term | None = None  # of the pass in progress
         self._passes: list[tuple[Hashable, _Term | None]] = []
+        self._is_wanted = True  # until a detailed step has had only one pass
 
     def before_backward(self, step: RecordedStep, backward: RecordedBackward) -> None:
-        term = _main_term(backward.roots[0].grad_fn) if backward.terms and len(backward.terms) == 1 else None
+        is_read = self._is_wanted and backward.terms and len(backward.terms) == 1
+        term = _main_term(backward.roots[0].grad_fn) if is_read else None
         self._term = term and _on_host(term, self.context.transfers)
 
     def after_backward(self, step: RecordedStep) -> None:
         if len(step.passes) == 1:
             self._passes = []
-        if len(self._passes) < _MOST_PASSES:
+        if self._is_wanted and len(self._passes) < _MOST_PASSES:
             self._passes.append(((user_line(), frozenset(step.passes[-1].backward.graph.leaves)), self._term))
         self._term = None
 
     def after_update(self, step: RecordedStep) -> Tags | None:
-        passes, self._passes = self._passes, []
+        passes, self._passes, self._is_wanted = self._passes, [], len(step.passes) > 1
         kinds: set[Any] = {kind for kind, _ in passes}
         if len(passes) < 2 or len(kinds) > 1 or step.is_closed or not step.is_taken:
             return None

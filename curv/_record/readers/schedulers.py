@@ -5,7 +5,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts
 
@@ -27,7 +27,8 @@ class SchedulerReader(Reader):
         self._epochs: dict[NotedScheduler, float] = {}  # the last `last_epoch` that was no integer
         self._other_rates: dict[NotedScheduler, list[float]] = {}  # of other optimizers, when they were first seen
         self._is_alone = True  # no other optimizer has stepped during this run
-        self._starts, self._last_start = Counter[int](), -1
+        self._passes = Counter[int]()  # by dataset
+        self._starts: dict[int, int | None] = {}  # the step at which its pass began; None once that has been counted
 
     def after_step(self, step: RecordedStep, number: int) -> None:
         if step.is_detailed:
@@ -36,12 +37,17 @@ class SchedulerReader(Reader):
     def after_other_step(self, is_discarded: bool) -> None:
         self._is_alone &= not self.context.step_number()
 
-    def after_loader_start(self, dataset: int) -> None:
+    def after_batches(self, dataset: int, count: int) -> None:
+        """A pass is for training if steps are taken during it."""
         number, starts = self.context.step_number(), self._starts
-        if is_grad_enabled() and number != self._last_start and (dataset in starts or len(starts) < _MOST):
-            self._last_start = number
-            starts[dataset] += 1
-            self.context.describe(EPOCHS, {"count": max(starts.values())})
+        if dataset not in starts and len(starts) >= _MOST:
+            return
+        if count == 1 or dataset not in starts:
+            starts[dataset] = number
+        elif starts[dataset] not in (None, number):
+            starts[dataset] = None
+            self._passes[dataset] += 1
+            self.context.describe(EPOCHS, {"count": max(self._passes.values())})
 
     def at_end(self) -> None:
         self._read(self.context.step_number(), is_final=True)
