@@ -14,6 +14,7 @@ from curv._checks.level_shift import level_shift, slow_rise
 from curv._checks.moves import STANDS_OUT, Move, describe, large_moves
 from curv._checks.surges import EARLY_STEPS, Surge, find_surges, last_recovery
 from curv._logs.history import History, Series
+from curv._logs.model_tags import LOSS_FORM
 from curv._logs.tags import ALTERNATES, GROUP_RATE
 from curv._stats.estimate import rounded
 
@@ -26,6 +27,18 @@ _ANOMALY = "`torch.autograd.detect_anomaly()` names the operation."
 
 
 def check(history: History) -> Answer:
+    found = _blow_up(history)
+    if not isinstance(found, Finding):
+        return found
+    scales = layer_table(history, "weight_scale").values
+    # Only a reloaded checkpoint brings weights back from NaN.
+    is_lost = not np.isfinite(history["train/loss"].values[-1]) and len(scales) and np.isnan(scales[-1]).any()
+    fragile = [name.lower() for name in history.details.get(LOSS_FORM, {}).get("fragile", [])]
+    hint = f" The graph has: {', '.join(fragile)}." if fragile and found.advice.endswith(_ANOMALY) else ""
+    return found._replace(advice=found.advice + hint, is_certain=bool(is_lost))
+
+
+def _blow_up(history: History) -> Answer:
     if "train/loss" not in history:
         return NotChecked("the log has no loss")
     loss, moves = history["train/loss"], large_moves(history)

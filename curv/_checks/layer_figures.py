@@ -33,3 +33,10 @@ def layer_table(history: History, figure: str) -> LayerTable:
     for column, each in enumerate(series.values()):
         values[np.searchsorted(steps, each.steps), column] = each.values
     return LayerTable(list(series), steps, values)
+
+
+def listed(layers: list[str]) -> str:
+    """Such as "`a`, `b` and 3 other layers"."""
+    names = [f"`{layer}`" for layer in layers[: 3 if len(layers) == 3 else 2]]
+    names += [f"{len(layers) - len(names):,} other layers"] * (len(layers) > len(names))
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -64,6 +64,8 @@ def level_shift(loss: Series) -> Shift | None:
     wander = np.median(np.abs(np.diff(levels[max(risen - _WANDER, 0) :][: 2 * _WANDER], 2)))
     noise = max(1.3 * np.median(np.abs(np.diff(scatter))) / np.sqrt(width), 0.8 * wander)
     is_large = _is_large(rise, before, start, noise)
+    # Near zero, a loss doubles easily, and comes back by itself.
+    is_large &= rise >= (start - before) / 10 or len(later) >= 2 * _FEWEST
     is_sudden = np.median(later[:_RISING]) - before >= 0.7 * rise
     half = later[len(later) // 2 :]
     is_recovering = np.median(half[: len(half) // 2 or 1]) - np.median(half[len(half) // 2 :]) > rise / 5

@@ -12,19 +12,25 @@ from curv._checks.finding import Answer, Finding
 from curv._checks.layer_figures import NO_LAYERS, layer_table
 from curv._checks.moves import STANDS_OUT, describe, large_moves
 from curv._logs.history import History
+from curv._logs.tags import GROUP_RATE
 
 
 def check(history: History) -> Answer:
-    if not len(layer_table(history, "weight_scale").steps):
+    if not (records := len(layer_table(history, "weight_scale").steps)):
         return NO_LAYERS
     moves = large_moves(history)
-    counts = Counter(move.layer for move in moves)
-    for move in moves:
-        if move.size >= STANDS_OUT * move.others and counts[move.layer] > 1:
+    outliers = [move for move in moves if move.size >= STANDS_OUT * move.others]
+    # With one rate for all layers, a short dash of the head comes from that rate or from the data.
+    has_groups = GROUP_RATE.format(1) in history
+    counts = Counter(move.layer for move in (moves if has_groups else outliers))
+    for move in outliers:
+        if counts[move.layer] > (1 if has_groups else max(1, records / 3)):
             return Finding(
                 f"`{move.layer}` moves too fast",
                 f"At step {move.step:,} it moved {describe(move)}.",
-                "Lower its learning rate: check its parameter group and its schedule.",
+                "Lower its learning rate: check its parameter group and its schedule."
+                if has_groups
+                else "Look for what scales its gradient up, or give it a parameter group with a lower rate.",
                 move.step,
                 move.layer,
             )

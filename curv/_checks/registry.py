@@ -7,10 +7,13 @@ import inspect
 from collections.abc import Callable, Collection, Iterable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from curv._checks.finding import Answer, Finding, NotChecked
+from curv._checks.surges import EARLY_STEPS
 from curv._logs.history import History
+
+FAILED = "curv's check failed with"
 
 _RATE = "rate-too-high", "rate-too-low"
 _UNSTABLE = "racing-layer", "blow-up", *_RATE
@@ -36,20 +39,20 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
     "stuck-in-eval": _UNSTABLE,
     "eval-in-train-mode": (),
     "input-scale": ("bad-init", "drowned-term", "bad-example", *_UNSTABLE, *_STALLED),
-    "bad-init": ("drowned-term", "racing-layer", *_RATE),
+    "bad-init": ("drowned-term", *_UNSTABLE, *_STALLED),
     "sorted-data": ("bad-example", *_UNSTABLE, "no-gradient"),
     "bad-example": (*_UNSTABLE, *_STALLED),
     "drowned-term": ("no-gradient", *_RATE),
     "updates-rounded-away": ("weights-never-change", *_RATE),
     "no-gradient": ("weights-never-change", "rate-too-low"),
     "weights-never-change": _RATE,
-    "racing-layer": _RATE,
-    "rate-too-high": (),
-    "blow-up": ("racing-layer", "no-gradient", "updates-rounded-away", "weights-never-change", "rate-too-low"),
+    "racing-layer": ("no-gradient", *_RATE),
+    "rate-too-high": ("no-gradient",),
+    "blow-up": ("racing-layer", *_STALLED),
     "rate-too-low": (),
 }
 # These happen at a step, so they explain nothing that began earlier in another layer. The rest hold for a whole run.
-_EVENTS = "bad-example", "blow-up"
+_EVENTS = "bad-example", "racing-layer", "rate-too-high", "blow-up"
 
 _PATHS = {name: f"curv._checks.{name.replace('-', '_')}" for name in _EFFECTS}
 _MODULES = {name: import_module(path) for name, path in _PATHS.items() if find_spec(path)}
@@ -71,12 +74,12 @@ class Results(NamedTuple):
 
 def run_checks(history: History, ignore: Collection[str] = ()) -> Results:
     """Run the checks of one log. An ignored check is in no part of the result, and hides nothing."""
-    return _results({name: check(history) for name, check in CHECKS.items() if name not in ignore})
+    return _results({name: _answer(check, history) for name, check in CHECKS.items() if name not in ignore})
 
 
 def run_rank_checks(histories: dict[int, History], ignore: Collection[str] = ()) -> Results:
     """Run the checks that compare the logs of one optimizer, given by rank."""
-    return _results({name: check(histories) for name, check in RANK_CHECKS.items() if name not in ignore})
+    return _results({name: _answer(check, histories) for name, check in RANK_CHECKS.items() if name not in ignore})
 
 
 def description(name: str) -> str:
@@ -87,7 +90,18 @@ def description(name: str) -> str:
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
     """The findings that no other one explains, in the order in which to read them."""
     ordered = sorted(findings, key=lambda finding: list(_EFFECTS).index(finding.check))
-    return [finding for finding in ordered if not any(_explains(cause, finding) for cause in ordered)]
+    shown = [finding for finding in ordered if not any(_explains(cause, finding) for cause in ordered)]
+    # A run that is lost for certain must be reported at once, under the name of its cause.
+    lost = [finding for finding in ordered if finding.check == "blow-up" and finding.is_certain]
+    return [each._replace(is_certain=True) if any(_explains(each, end) for end in lost) else each for each in shown]
+
+
+def _answer(check: Callable[[Any], Answer], logs: object) -> Answer:
+    """A check that fails, as on a damaged log, must not cost the whole verdict."""
+    try:
+        return check(logs)
+    except Exception as error:
+        return NotChecked(f"{FAILED} {type(error).__name__}: {error}")
 
 
 def _results(answers: dict[str, Answer]) -> Results:
@@ -101,6 +115,11 @@ def _results(answers: dict[str, Answer]) -> Results:
 def _explains(cause: Finding, effect: Finding) -> bool:
     if effect.check not in _EFFECTS[cause.check]:
         return False
-    if cause.check not in _EVENTS or cause.step is None or effect.step is None or effect.check in _RATE:
+    if (cause.check, effect.check) == ("blow-up", "rate-too-high"):  # in the first steps, the rate is the cause
+        return (cause.step or 0) >= EARLY_STEPS
+    if cause.check not in _EVENTS or effect.step is None or effect.check in _RATE:
         return True
-    return effect.step >= cause.step or (effect.layer is not None and effect.layer == cause.layer)
+    if effect.check == "no-gradient" and effect.step == 0:  # no update has caused that
+        return False
+    # A blow-up is dated by the last step whose loss was usual, which is the one before a bad batch.
+    return effect.step + 1 >= (cause.step or 0) or (effect.layer is not None and effect.layer == cause.layer)

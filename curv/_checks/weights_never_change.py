@@ -1,7 +1,9 @@
-"""No step changes any weight, so the run learns nothing.
+"""No step changes any weight.
 
-loss.backward(); optimizer.zero_grad(); optimizer.step()   # bad
-optimizer.zero_grad(); loss.backward(); optimizer.step()   # good
+The run learns nothing, and its loss only wanders with the batches.
+
+    loss.backward(); optimizer.zero_grad(); optimizer.step()   # bad
+    optimizer.zero_grad(); loss.backward(); optimizer.step()   # good
 """
 
 import numpy as np

@@ -45,9 +45,15 @@ class RecordedBackward:
         factor = _torch.constant_factor(roots[0].grad_fn) if with_factor and self.terms else None
         self.factor = 1.0 if factor is None else transfers.number(factor)
 
+    @property
+    def edges(self) -> list[tuple[Any, int]]:
+        """Where the pass starts: each root's node, with the number of its output."""
+        edges = ((root.grad_fn, root.output_nr) if isinstance(root, Tensor) else root[:2] for root in self.roots)
+        return [edge for edge in edges if edge[0] is not None]
+
     @cached_property
     def graph(self) -> WalkedGraph:
-        nodes, parts = _walk([root.grad_fn if isinstance(root, Tensor) else root[0] for root in self.roots])
+        nodes, parts = _walk([node for node, _ in self.edges])
         leaves = {id(node.variable): node.variable for node in nodes if _is_leaf(node)}
         self.leaf_ids.update(leaves)
         return WalkedGraph(nodes, leaves, parts)
@@ -89,7 +95,7 @@ def _sources(node: Any) -> list[Any]:
 def _walk(roots: list[Any]) -> tuple[list[Any], list[set[int]]]:
     """All nodes, and the leaves' ids for each set of the loss's summands that shares no node with the others."""
     top: dict[Any, None] = {}
-    summands, pending = [], [root for root in roots if root is not None]
+    summands, pending = [], list(roots)
     while pending:
         if (node := pending.pop()) in top:
             continue

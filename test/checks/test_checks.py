@@ -15,11 +15,14 @@ from torch import nn
 
 import curv
 from curv._checks import run_checks
+from curv._checks.registry import FAILED
 from curv._logs.history import History, Series, read_history
 
 
 def findings(history):
-    return run_checks(history).findings
+    results = run_checks(history)
+    assert not [reason for reason in results.not_checked.values() if reason.startswith(FAILED)]
+    return results.findings
 
 
 def network():
@@ -124,12 +127,11 @@ def test_a_lost_loss_that_no_step_follows_is_still_a_blow_up(tmp_path, reaction)
     assert (found.step, found.layer) == (61, "2")
 
 
-def test_the_verdict_keeps_the_blow_up_behind_lesser_findings(tmp_path):
+def test_the_verdict_keeps_a_lost_run_beside_lesser_findings(tmp_path):
     model = network()
-    model[0].weight.data.mul_(40)
     model[0].unused = nn.Linear(2, 2)
-    assert len(run(tmp_path, model, lambda step, groups, x: step == 23 and x[0].fill_(torch.nan), rate=1e-5)) == 3
-    assert "! The run blew up at step 23." in printed(tmp_path)
+    assert len(run(tmp_path, model, lambda step, groups, x: step == 23 and x[0].fill_(torch.nan), rate=1e-5)) == 2
+    assert "! The batch of step 23 holds a bad example." in printed(tmp_path)
 
 
 def test_weights_that_never_change(tmp_path):
