@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep logs and output here, and resume from them")
     parser.add_argument("--rescore", action="store_true", help="run the checks again on the kept logs")
     parser.add_argument("--fresh", action="store_true", help="start a new Python for each run, as a user does")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if not (chosen := cases(BUGS / options.set, options.names)):
         parser.error(f"no script in {BUGS / options.set} matches {' '.join(options.names)}")
     os.environ["OMP_NUM_THREADS"] = "1"
