@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from curv import _torch
 from curv._budget import Budget
 from curv._errors import CurvError
-from curv._state.model_state import ModelState
+from curv._state.model_state import ModelState, gradients_set_aside
 from curv._state.random_state import RandomState
 from curv._tree import strided_parts
 
@@ -43,6 +43,8 @@ class ModelSnapshot:
             raise CurvError("A frozen parameter changed after the operator was made. Make a new operator.")
         with ExitStack() as undo:
             undo.enter_context(self._random.replayed())
+            # First, since a gradient can only be put back once its parameter has its own type and device again.
+            undo.enter_context(gradients_set_aside(parameter for parameter, _, _ in self._values))
             for parameter, value, trainable in self._values:
                 undo.callback(_assign, parameter, parameter.data, parameter.requires_grad)
                 _assign(parameter, value, trainable)

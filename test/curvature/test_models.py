@@ -193,10 +193,22 @@ def test_later_changes_to_attributes_and_layers_do_not_reach_it(kind):
 @pytest.mark.parametrize("options", [{"kind": "hessian"}, {"kind": "fisher"}, {"samples": 2}])
 def test_randomness_that_cannot_be_pinned_is_refused(options):
     model, batch, loss = classifier()
-    draws = random.Random(0)
+    draws = random.SystemRandom()
     model[1].register_forward_hook(lambda module, args, output: output * draws.random())
     with pytest.raises(curv.CurvError, match="would change between products"):
         dense(curv.curvature(model, cut(batch, 6), loss, check=False, **options))
+
+
+def test_a_generator_of_the_users_own_gives_one_matrix_until_they_draw_from_it():
+    model, batch, loss = classifier()
+    draws = random.Random(0)
+    model[1].register_forward_hook(lambda module, args, output: output * draws.random())
+    op = curv.curvature(model, cut(batch, 6), loss, kind="hessian", check=False)
+    first = dense(op)
+    assert_close(op @ first[0], first @ first[0])
+    assert draws.random() == random.Random(0).random()
+    with pytest.raises(curv.CurvError, match="would change between products"):
+        op @ first[0]
 
 
 def test_sparse_inputs_and_buffers_and_params_from_a_generator():
