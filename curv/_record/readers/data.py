@@ -78,7 +78,7 @@ class LabelReader(FirstPassReader):
     A single output has two "classes": 1 where the targets are above the predictions, and 0 where they are below.
     """
 
-    subject = "the labels"
+    subject, reads_every_pass = "the labels", True
     _bias: Slot | None = None
 
     def read(self, step: RecordedStep) -> Tags | None:
@@ -109,7 +109,7 @@ def _gradient(slot: Slot) -> Any:
 
 def _label_tags(step: RecordedStep, numbers: Numbers) -> dict[str, float]:
     place, lowest = numbers
-    excess = -lowest * len(step.passes) / step.scale  # each of several passes has a part of the step's loss
+    excess = -lowest / step.scale
     return {TOP_CLASS: place, TOP_CLASS_EXCESS: excess} if math.isfinite(excess) else {}
 
 

@@ -12,9 +12,10 @@ from curv._record.transfers import Numbers
 
 
 class FirstPassReader(Reader):
-    """`readings` counts the steps that it has read before this one."""
+    """`readings` counts the earlier calls of `read`."""
 
     readings = 0
+    reads_every_pass = False  # then the step's last reading counts
     _is_read = False
     _tags: Tags | None = None
 
@@ -23,7 +24,7 @@ class FirstPassReader(Reader):
         raise NotImplementedError
 
     def after_backward(self, step: RecordedStep) -> None:
-        if not self._is_read:
+        if self.reads_every_pass or not self._is_read:
             self._is_read, self._tags = True, self.read(step)
             self.readings += 1
 
