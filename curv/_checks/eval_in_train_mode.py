@@ -30,7 +30,7 @@ def check(history: History) -> Answer:
         again = f" It happened again before step {found[1].step:,}." if found[1:] else ""
         return Finding(
             "The model is evaluated in train mode",
-            f"Before step {first.step:,}, it ran on {batches} without training on them, while `{first.layer}` was in "
+            f"Before step {first.step:,}, it ran on {batches} outside training, while `{first.layer}` was in "
             f"train mode and {harm}.{again}",
             "Call model.eval() before evaluating, and model.train() afterwards. no_grad() does not change the mode.",
             first.step,

@@ -14,7 +14,7 @@ INPUT_SUMS = "curv/input_sums"  # with several ranks: a checksum of each input o
 EVALUATIONS = "curv/evaluations"  # `Evaluations`
 SCHEDULERS = "curv/schedulers"  # a list of `Scheduler`
 REPLICA = "curv/replica"  # `Replica`
-EPOCHS = "curv/epochs"  # {"count": the passes over one DataLoader that training has begun}
+EPOCHS = "curv/epochs"  # {"count": the passes over a DataLoader that training has begun}
 
 
 class Call(NamedTuple):

@@ -29,7 +29,7 @@ def trained(folder, make, when, epochs=EPOCHS, passes=1):
         optimizer = torch.optim.SGD([weight := torch.nn.Parameter(torch.ones(4))], 0.1)
         scheduler = make(optimizer)
         for _ in range(epochs):
-            for _ in loader:
+            for _ in DataLoader(range(BATCHES), batch_size=None):
                 optimizer.zero_grad()
                 for _ in range(passes):
                     (loss := (weight - torch.randn(4)).square().mean()).backward()
@@ -38,7 +38,6 @@ def trained(folder, make, when, epochs=EPOCHS, passes=1):
                 when != "loss" or scheduler.step(loss.item())
             when != "epoch" or scheduler.step()
 
-    loader = DataLoader(range(BATCHES), batch_size=None)
     with following(folder):
         train()
     return read_history(folder)
@@ -95,7 +94,9 @@ def test_a_run_that_is_cut_short_may_not_have_reached_its_schedulers_step(tmp_pa
         return schedules.StepLR(optimizer, 1)
 
     assert check(trained(tmp_path / "ended", make, "epoch", epochs=2)) is None
-    assert "never stepped" in check(trained(tmp_path / "long", make, "never", epochs=3)).title
+    history = trained(tmp_path / "long", make, "never", epochs=3)
+    history.details[END]["stopped"] = True
+    assert history.details["curv/epochs"] == {"count": 3} and "never stepped" in check(history).title
     history = trained(tmp_path / "stopped", make, "never", epochs=2)
     assert "never stepped" in check(history).title
     history.details[END]["stopped"] = True

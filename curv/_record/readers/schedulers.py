@@ -1,6 +1,5 @@
 """The state of the run's learning-rate schedulers, and the number of epochs."""
 
-from collections import Counter
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -27,8 +26,8 @@ class SchedulerReader(Reader):
         self._epochs: dict[NotedScheduler, float] = {}  # the last `last_epoch` that was no integer
         self._other_rates: dict[NotedScheduler, list[float]] = {}  # of other optimizers, when they were first seen
         self._is_alone = True  # no other optimizer has stepped during this run
-        self._passes = Counter[int]()  # by dataset
-        self._starts: dict[int, int | None] = {}  # the step at which its pass began; None once that has been counted
+        self._starts: dict[int, int] = {}  # for the latest datasets, the step at which their pass began
+        self._epoch_count, self._epoch_start = 0, -2
 
     def after_step(self, step: RecordedStep, number: int) -> None:
         if step.is_detailed:
@@ -38,16 +37,14 @@ class SchedulerReader(Reader):
         self._is_alone &= not self.context.step_number()
 
     def after_batches(self, dataset: int, count: int) -> None:
-        """A pass is for training if steps are taken during it."""
+        """A pass is for training if steps are taken during it. Passes that begin together make one epoch."""
         number, starts = self.context.step_number(), self._starts
-        if dataset not in starts and len(starts) >= _MOST:
-            return
         if count == 1 or dataset not in starts:
-            starts[dataset] = number
-        elif starts[dataset] not in (None, number):
-            starts[dataset] = None
-            self._passes[dataset] += 1
-            self.context.describe(EPOCHS, {"count": max(self._passes.values())})
+            starts.pop(dataset, None)
+            self._starts = dict([*starts.items(), (dataset, number)][-_MOST:])
+        elif self._epoch_start + 1 < starts[dataset] < number:
+            self._epoch_count, self._epoch_start = self._epoch_count + 1, starts[dataset]
+            self.context.describe(EPOCHS, {"count": self._epoch_count})
 
     def at_end(self) -> None:
         self._read(self.context.step_number(), is_final=True)
