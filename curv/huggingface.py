@@ -25,7 +25,7 @@ _PROBE_EXAMPLES = 8
 
 
 class MonitorCallback(TrainerCallback):
-    """Takes `curv.Monitor`'s options. Once training has begun, `monitor` holds the estimates.
+    """Takes `curv.Monitor`'s options. Once training has begun, `monitor` holds the estimates and `rate_advice`.
 
     `logdir` is `{output_dir}/runs/curv` unless given, and `optimizer=True` stands for the Trainer's own.
     With `analyze_every` and no `probe`, the probe is the first 8 training examples. The state is saved in
@@ -62,6 +62,7 @@ class MonitorCallback(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self.monitor:
+            self.monitor._count_epochs(int(state.epoch or 0) + 1)
             self.monitor.step()
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

@@ -21,7 +21,7 @@ class _TrainingStepMonitor(Monitor):
 
 
 class MonitorCallback(Callback):
-    """Takes `curv.Monitor`'s options. Once training has begun, `monitor` holds the estimates.
+    """Takes `curv.Monitor`'s options. Once training has begun, `monitor` holds the estimates and `rate_advice`.
 
     `logdir` is `{trainer.log_dir}/curv` with the TensorBoard or CSV logger, and otherwise a new folder in
     `{default_root_dir}/runs/curv`. `optimizer=True` stands for the Trainer's own.
@@ -69,6 +69,7 @@ class MonitorCallback(Callback):
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         if self.monitor:
+            self.monitor._count_epochs(trainer.current_epoch + 1)
             self.monitor.step()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:

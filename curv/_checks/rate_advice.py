@@ -1,4 +1,4 @@
-"""The advice on the learning rate from one run, and the cases in which it declines."""
+"""The advice on the learning rate from one run."""
 
 import math
 from collections.abc import Sequence
@@ -7,21 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from curv._checks.finding import Finding
-from curv._checks.rate_limits import Obstacle, Run, balance_or_obstacle, run_of
+from curv._checks.rate_limits import ABOUT_RIGHT, Obstacle, trusted_balance
+from curv._checks.rate_run import Run, run_of
 from curv._logs.history import History
-from curv._logs.rate_tags import Setup
 from curv._stats.estimate import rounded
-from curv._stats.rate_balance import LEAST_FACTOR, MOST_FACTOR, Balance, Blocks, RunProfile, rate_factor
+from curv._stats.rate_balance import LEAST_FACTOR, MOST_FACTOR, Balance, Blocks, rate_factor
 
-_ABOUT_RIGHT = 1.35
-_UNCERTAINTY = 1.8  # of the method itself, as a factor; that of the measured progress is added
+_UNCERTAINTY = 1.9  # of the method itself, as a factor; that of the measured progress is added
+_ROUND_FACTORS = 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 12, 16, 20, 30
+_DECAYED = 0.15  # of the peak rate
+_FACTORS_OF_FINDINGS = {"rate-too-high": LEAST_FACTOR, "rate-too-low": MOST_FACTOR}
 
 
 class RateAdvice(NamedTuple):
     """What to multiply the whole learning-rate schedule by: `factor`, likely between `low` and `high`.
 
-    `factor` is 1 if the rate is about right, and None if the run cannot tell. `noise_loss` is the part of the last
-    loss that decaying the rate would remove, or None. `text` says all this, or why not.
+    `factor` is 1 if the rate is about right, and None if the run cannot tell. `low` is None where any lower rate may
+    be the best, and `high` where any higher one may. `noise_loss` is the part of the last loss that decaying the rate
+    would remove, or None. `text` says all this, or why not.
     """
 
     factor: float | None
@@ -35,74 +38,50 @@ class RateAdvice(NamedTuple):
 
 
 def advise(history: History, findings: Sequence[Finding] = (), others: Sequence[History] = ()) -> RateAdvice:
-    """`others` are the logs of the script's other optimizers. Those that share this one's loss count with it."""
-    if bug := next((each for each in findings if not each.check.startswith("rate-too-")), None):
-        return cannot_tell(f"the finding `{bug.check}` comes first", "Fix it, and run again.")
-    return advice_for(run_of(history, others))
+    """`findings` are in the order in which to read them. `others` are the logs of the script's other optimizers."""
+    if not findings:
+        return advice_for(run_of(history, others))
+    if factor := _FACTORS_OF_FINDINGS.get(findings[0].check):
+        return far_off(factor)
+    return cannot_tell(f"the finding `{findings[0].check}` comes first", "Fix it, and run again.")
 
 
-def advice_on(profile: RunProfile, setup: Setup) -> RateAdvice:
-    return advice_for(Run(profile.blocks(), setup))
+def advice_for(run: Run) -> RateAdvice:
+    if isinstance(balance := trusted_balance(run), Obstacle):
+        return cannot_tell(*balance)
+    advice, noise = _advice_on(balance), _last_noise(run.blocks)
+    together = "That is for all the optimizers of this loss together." if run.setup.shares_loss else ""
+    text = " ".join(filter(None, [advice.text, together, _noise_sentence(noise, run.blocks)]))
+    return advice._replace(noise_loss=noise, text=text)
 
 
 def cannot_tell(reason: str, remedy: str) -> RateAdvice:
     return RateAdvice(None, None, None, None, f"Cannot tell the best learning rate: {reason}. {remedy}")
 
 
-def advice_for(run: Run) -> RateAdvice:
-    if isinstance(balance := balance_or_obstacle(run), Obstacle):
-        return cannot_tell(*balance)
-    factor, low, high = map(_rounded, _factors(balance))
-    if 1 / _ABOUT_RIGHT < balance.factor < _ABOUT_RIGHT:
-        factor, text = 1.0, "Your learning rate is about right."
-    elif factor in (LEAST_FACTOR, MOST_FACTOR):
-        text = f"Try {factor:g} times your learning rate ({low:g} to {high:g}), then read this advice again."
-    else:
-        text = f"Try {factor:g} times your learning rate ({low:g} to {high:g})."
-    if run.setup.shares_loss:
-        text += " That is for all the optimizers of this loss together."
-    noise = _last_noise(run.blocks)
-    return RateAdvice(factor, low, high, noise, f"{text} {_noise_sentence(noise, run.blocks)}".strip())
+def far_off(factor: float) -> RateAdvice:
+    """For `LEAST_FACTOR` or `MOST_FACTOR`, beyond which one run does not show how far off the rate is."""
+    low, high, side = (None, 2 * factor, "lower") if factor < 1 else (factor / 2, None, "higher")
+    text = f"Try {factor:g} times your learning rate, and run again: the best may be {side} still."
+    return RateAdvice(float(factor), low, high, None, text)
 
 
-def _factors(balance: Balance) -> tuple[float, float, float]:
-    """The factor, and its range."""
-    low, high = (rate_factor(balance.noise, balance.progress + sign * balance.progress_error) for sign in (-1, 1))
-    return balance.factor, low / _UNCERTAINTY, high * _UNCERTAINTY
+def _advice_on(balance: Balance) -> RateAdvice:
+    low, high = (rate_factor(balance.cost, balance.progress + sign * balance.progress_error) for sign in (-1, 1))
+    factor, low, high = map(_round, (balance.factor, low / _UNCERTAINTY, high * _UNCERTAINTY))
+    if 1 / ABOUT_RIGHT < balance.factor < ABOUT_RIGHT:
+        return RateAdvice(1.0, low, high, None, "Your learning rate is about right.")
+    if balance.factor == MOST_FACTOR or (balance.factor == LEAST_FACTOR and high < 1):
+        return far_off(factor)
+    return RateAdvice(factor, low, high, None, f"Try {factor:g} times your learning rate ({low:g} to {high:g}).")
 
 
-def _rounded(factor: float) -> float:
-    """To the nearest of 1, 1.5, 2, 2.5, 3, 4 and so on, since more digits would mean nothing."""
-    choices = (
-        0.1,
-        0.15,
-        0.2,
-        0.25,
-        0.3,
-        0.4,
-        0.5,
-        0.6,
-        0.7,
-        1.0,
-        1.5,
-        2.0,
-        2.5,
-        3.0,
-        4.0,
-        5.0,
-        6.0,
-        8.0,
-        10.0,
-        12.0,
-        16.0,
-        20.0,
-        30.0,
-    )
-    return min(choices, key=lambda choice: abs(math.log(choice / factor)))
+def _round(factor: float) -> float:
+    return float(min(_ROUND_FACTORS, key=lambda choice: abs(math.log(choice / factor))))
 
 
 def _last_noise(blocks: Blocks) -> float | None:
-    """N at the last rate. It is averaged over the second half of the run, for each unit of rate."""
+    """N at the last rate, from its mean for each unit of rate over the second half of the run."""
     late = blocks.where((blocks.first >= blocks.end / 2) & ~np.isnan(blocks.noise))
     if not len(late.rate) or not (rate := late.mean(late.rate)) > 0:
         return None
@@ -110,13 +89,11 @@ def _last_noise(blocks: Blocks) -> float | None:
 
 
 def _noise_sentence(noise: float | None, blocks: Blocks) -> str:
+    if blocks.rate[-1] < _DECAYED * blocks.rate.max():
+        return "Its decay has already removed most of the loss that gradient noise adds."
     if noise is None:
         return ""
-    if blocks.rate[-1] < 0.15 * blocks.rate.max():
-        return "Your schedule's decay has removed nearly all the loss that noise adds."
     last = blocks.where(slice(-2, None))
     loss = last.mean(last.loss)
     amount = "much" if 0 < loss < 2 * noise else f"about {float(f'{noise:.2g}'):g}"
-    return (
-        f"Gradient noise causes {amount} of the present loss of {rounded(loss)}; decaying the rate would remove that."
-    )
+    return f"Of the present loss of {rounded(loss)}, {amount} is gradient noise, which decaying the rate would remove."

@@ -1,26 +1,18 @@
-"""Reads a run's balance of noise and progress from its log, and finds the reasons not to trust it."""
+"""The runs from which the learning rate cannot be advised, each with the reason and what to do."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from curv._logs.history import History
-from curv._logs.rate_tags import SETUP, STEP_NOISE_LOSS, Setup
-from curv._logs.tags import ALTERNATES
-from curv._stats.rate_balance import Balance, Blocks, RunProfile, balance_of
+from curv._checks.rate_run import TESTED_OPTIMIZERS, Run
+from curv._stats.estimate import rounded
+from curv._stats.rate_balance import Balance, Blocks, balance_of, rate_factor
 
-_TESTED = "SGD", "Adam", "AdamW", "RMSprop", "Muon"
-FEWEST_STEPS = 250
+ABOUT_RIGHT = 1.35  # a factor nearer to 1 than this is not worth another run
+_FEWEST_STEPS, FEWEST_STEPS_TO_CHECK = 250, 100  # a rate that is far off shows sooner
+_FEW_EPOCHS, _MANY_EPOCHS = 4, 30
 _TUNE = "`curv.tune` tries rates on held-out data."
-
-
-class Run(NamedTuple):
-    blocks: Blocks
-    setup: Setup
-    lacks_optimizers: bool = False  # whether N leaves out other optimizers of the same loss
-    is_diverged: bool = False
-    epochs: float | None = None
+_HELD_OUT = "Compare rates by their held-out loss, as `curv.tune` does."
 
 
 class Obstacle(NamedTuple):
@@ -28,44 +20,14 @@ class Obstacle(NamedTuple):
     remedy: str
 
 
-def run_of(history: History, others: Sequence[History] = ()) -> Run:
-    setup, blocks = _setup_of(history), _profile_of(history).blocks()
-    partners = [each for each in others if each is not history and _has_same_losses(each, history)]
-    if not setup.shares_loss:
-        partners = []
-    for partner in partners:
-        blocks = blocks._replace(noise=blocks.noise + _profile_of(partner, history).blocks().noise)
-        if (kind := _setup_of(partner).optimizer) not in _TESTED:
-            setup = setup._replace(optimizer=kind)
-    if any(each.details.get(ALTERNATES) for each in (history, *partners)):
-        setup = setup._replace(has_other_losses=True)
-    is_diverged = "train/loss" in history and not np.isfinite(history["train/loss"].values[-1])
-    return Run(blocks, setup, setup.shares_loss and not partners, is_diverged)
-
-
-def balance_or_obstacle(run: Run) -> Balance | Obstacle:
-    if obstacle := obstacle_in_loop(run):
-        return obstacle
-    blocks = run.blocks
-    if blocks.end < FEWEST_STEPS:
-        return Obstacle(f"a run of {blocks.end:,} steps is too short", f"It takes {FEWEST_STEPS} steps or more.")
-    if (balance := balance_of(blocks)) is None:
-        return Obstacle("the run has too few steps at its full rate", "Train on for twice as long as the warm-up.")
-    if not balance.noise > 0:
-        return Obstacle("the updates did not follow the gradients of the loss", _TUNE)
-    return balance
-
-
 def obstacle_in_loop(run: Run) -> Obstacle | None:
-    """A reason that would hold however long the run."""
+    """A reason that holds whatever the loss does."""
     setup = run.setup
     if not run.blocks.end:
         return Obstacle("no loss with a learning rate was recorded", _TUNE)
-    if run.is_diverged:
-        return Obstacle("the loss is not finite", "Try a quarter of the rate, or a longer warm-up.")
     if setup.has_other_losses:
         return Obstacle("the loop has several losses, so each one's target moves", "Compare runs by your own measure.")
-    if setup.optimizer not in _TESTED:
+    if setup.optimizer not in TESTED_OPTIMIZERS:
         return Obstacle(f"the method has not been tested with {setup.optimizer or 'updates by hand'}", _TUNE)
     if setup.has_sparse_gradients:
         return Obstacle("the noise of sparse gradients is not measured", _TUNE)
@@ -76,27 +38,68 @@ def obstacle_in_loop(run: Run) -> Obstacle | None:
     return None
 
 
-def _setup_of(history: History) -> Setup:
-    logged = history.details.get(SETUP)
-    return (
-        Setup(**{key: logged[key] for key in Setup._fields if key in logged}) if isinstance(logged, dict) else Setup()
-    )
+def measured_balance(run: Run, fewest_steps: int) -> Balance | Obstacle:
+    """The run's balance of noise and progress, if both were measured on a fixed target."""
+    blocks = run.blocks
+    if run.is_diverged:
+        return Obstacle("the loss is not finite", "Try a quarter of the rate, or a longer warm-up.")
+    if obstacle := obstacle_in_loop(run):
+        return obstacle
+    if blocks.end < fewest_steps:
+        return Obstacle(f"a run of {blocks.end:,} steps is too short", f"It takes {fewest_steps} steps or more.")
+    if (balance := balance_of(blocks)) is None:
+        return Obstacle("the run has too few steps at its full rate", "Train for twice as long as the warm-up.")
+    if not balance.noise > 0:
+        return Obstacle("the updates did not follow the gradient of the loss", _TUNE)
+    if _largest_rise(blocks) > 3 * balance.noise:
+        return Obstacle(
+            "the loss rose by more than gradient noise explains",
+            "If the data or the target changes, as in RL, compare runs by your own measure. If not, halve the rate.",
+        )
+    return balance
 
 
-def _profile_of(history: History, losses_from: History | None = None) -> RunProfile:
-    profile, source = RunProfile(), history if losses_from is None else losses_from
-    if SETUP in history.details and "train/loss" in source and "train/learning_rate" in source:
-        losses, rates = source["train/loss"], source["train/learning_rate"]
-        steps, with_loss, with_rate = np.intersect1d(losses.steps, rates.steps, True, return_indices=True)
-        profile.add_steps(steps, losses.values[with_loss], rates.values[with_rate])
-    for step, noise in zip(*history.get(STEP_NOISE_LOSS, ((), ())), strict=True):
-        profile.add_noise(step, noise)
-    return profile
+def trusted_balance(run: Run) -> Balance | Obstacle:
+    """The same, if it also shows the best rate."""
+    if isinstance(balance := measured_balance(run, _FEWEST_STEPS), Obstacle):
+        return balance
+    blocks, epochs, is_raise = run.blocks, run.setup.epochs, balance.factor > 1
+    if epochs is not None and epochs > _MANY_EPOCHS:
+        return Obstacle(f"after {epochs:,} passes over the data, the training loss may hide overfitting", _HELD_OUT)
+    if is_raise and (epochs is None or epochs > _FEW_EPOCHS) and _may_be_memorising(blocks, balance, epochs):
+        return Obstacle("the training loss falls as it does when a model memorises repeated data", _HELD_OUT)
+    if balance.factor > 1 / ABOUT_RIGHT and _largest_rise(blocks) > 0:
+        return Obstacle("the loss rose for a while, so training may be unstable", "Try half the rate, or a warm-up.")
+    if is_raise and _is_smooth(blocks, balance):
+        return Obstacle("the loss has no noise from batches, so it is stability that limits the rate", _TUNE)
+    if balance.progress < 2 * balance.progress_error:
+        may_be_low = rate_factor(balance.cost, max(balance.progress, 0) + 2 * balance.progress_error) > 2
+        if may_be_low or balance.noise < abs(balance.loss) / 200:
+            return Obstacle(
+                f"the loss is level at {rounded(balance.loss)}, and gradient noise adds only {balance.noise:.2g} to it",
+                "A lower rate would gain little. If you expect a lower loss, try 4 times the rate, or more steps.",
+            )
+    return balance
 
 
-def _has_same_losses(first: History, second: History) -> bool:
-    if "train/loss" not in first or "train/loss" not in second:
-        return False
-    own, other = first["train/loss"].values, second["train/loss"].values
-    common = min(len(own), len(other))  # a killed run may have written one line more to one log
-    return abs(len(own) - len(other)) <= 1 and np.array_equal(own[:common], other[:common], equal_nan=True)
+def _largest_rise(blocks: Blocks) -> float:
+    """Of the loss, beyond three standard errors at each end. It leaves out the start, and rises with the rate."""
+    later = blocks.where((blocks.first >= blocks.end / 32) & ~np.isnan(blocks.variance))
+    variance = np.maximum(later.variance, later.mean(later.variance))  # a short block's own may be low by chance
+    margin = 3 * np.sqrt(variance / later.count)
+    rises = (later.loss - margin) - (later.loss + margin)[:, None]  # from the row's block to the column's
+    return float(np.triu(rises * (later.rate <= 1.5 * later.rate[:, None]), 1).max(initial=0))
+
+
+def _may_be_memorising(blocks: Blocks, balance: Balance, epochs: int | None) -> bool:
+    """On new data the loss flattens out. Where it is not known that the data repeats, more evidence is needed."""
+    if epochs is not None:
+        return balance.progress > 0.25 * balance.loss > 0
+    return balance.progress > 0.4 * balance.loss > 0 and balance.loss < 0.2 * blocks.loss[0]
+
+
+def _is_smooth(blocks: Blocks, balance: Balance) -> bool:
+    """Whether the loss's changes from step to step are just its trend, as with the whole data set in each batch."""
+    used = blocks.where((blocks.first >= balance.first) & (blocks.first <= balance.last))
+    slopes = np.gradient(used.loss, used.first + used.count / 2)
+    return bool(np.median(np.sqrt(used.variance) - 2 * np.abs(slopes)) <= 0)

@@ -5,11 +5,14 @@ from typing import NamedTuple
 from curv._stats.rate_balance import RunProfile
 
 NOISE_LOSS, PROGRESS, FACTOR = "rate/noise_loss", "rate/progress", "rate/factor"
-STEP_NOISE_LOSS = "rate/step_noise_loss"
+STEP_NOISE_LOSS, STEP_NOISE_IN_NORMS = "rate/step_noise_loss", "rate/step_noise_loss_in_norms"
 SETUP = "curv/rate_setup"  # not a number: the fields of `Setup`
+
+_FIRST_STEP = 80  # of the curves
 
 MEANINGS = {
     STEP_NOISE_LOSS: "the part of the loss that gradient noise adds, as one step shows it",
+    STEP_NOISE_IN_NORMS: "under SGD, the part of that which comes from the parameters of normalisation layers",
     NOISE_LOSS: "the part of the loss that gradient noise adds, averaged over the steps that the advice uses",
     PROGRESS: "the fall of the loss over those steps, each time the run gets 2.7 times as long",
     FACTOR: "the multiple of the learning rate that balances noise and progress, if the run ended at this step",
@@ -24,10 +27,11 @@ class Setup(NamedTuple):
     has_sparse_gradients: bool = False
     shares_loss: bool = False  # whether another optimizer trains other weights on the same loss
     has_other_losses: bool = False  # whether the loop also minimises other losses, as a GAN does
+    epochs: int | None = None  # the passes over the training data that have begun, if they were counted
 
 
 def rate_curves(profile: RunProfile) -> dict[str, float]:
     """The curves' values for the run so far."""
-    if (balance := profile.balance()) is None or balance.noise <= 0:
+    if profile.steps < _FIRST_STEP or (balance := profile.balance()) is None or balance.noise <= 0:
         return {}
     return {NOISE_LOSS: balance.noise, PROGRESS: balance.progress, FACTOR: balance.factor}

@@ -47,11 +47,10 @@ class Monitor:
     Every `sharpness_every` steps it takes the sharpness of the loss that is being backpropagated. Either period
     may be "auto", which keeps their cost under 5% of the run.
     `params` restricts it to some parameters, and `scaler` is the loop's `GradScaler`. With `optimizer` it gives
-    `rate_advice`, and Adam, AdamW or RMSprop also sets its coordinates.
-    With `probe=(batch, loss)` it checks itself on that batch, and every
-    `analyze_every` steps logs its report, sharpness and spectral density. Ranks are combined unless
-    `distributed=False`, and rank 0 writes to `logdir`, and to wandb if `wandb_project` is given. A compiled model is
-    measured by micro-batches or ranks, unless `eager=True` has the measured steps run uncompiled.
+    `rate_advice`, and Adam, AdamW or RMSprop also sets its coordinates. With `probe=(batch, loss)` it checks itself on
+    that batch, and every `analyze_every` steps logs its report, sharpness and spectral density. Ranks are combined
+    unless `distributed=False`, and rank 0 writes to `logdir`, and to wandb if `wandb_project` is given. A compiled
+    model is measured by micro-batches or ranks, unless `eager=True` has the measured steps run uncompiled.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> with Monitor(model) as monitor:
@@ -289,8 +288,13 @@ class Monitor:
 
     def _follow_rate(self, optimizer: Any) -> None:
         if self._advises and optimizer is not None and not self._rate:
-            self._rate = RateTracker(optimizer, self._scaler, self._ranks, self._log)
+            self._rate = RateTracker(self._model, optimizer, self._scaler, self._ranks, self._log)
             self._listening.enter_context(_torch.before_backward(self._rate.listen))
+
+    def _count_epochs(self, begun: int) -> None:
+        """For callbacks: repeated data limits the advice on the rate."""
+        if self._rate:
+            self._rate.epochs = begun
 
     def _start_step(self) -> None:
         if self._rate:

@@ -8,27 +8,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from curv import _torch
-from curv._checks.rate_advice import RateAdvice, advice_on
+from curv._checks.rate_advice import RateAdvice, advice_for
+from curv._checks.rate_run import Run
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._logs.rate_tags import Setup, rate_curves
 from curv._monitor.log import MonitorLog
 from curv._optimizers import innermost, optimizer_kind, steps_taken
-from curv._stats.noise_loss import StepSample
+from curv._stats.noise_loss import StepSample, counts_apart
 from curv._stats.rate_balance import RunProfile, is_read
 
 
 class RateTracker:
     """`listen` gets each backward pass. Values stay on the device until the end of a step whose update is read."""
 
-    def __init__(self, optimizer: Any, scaler: Any, ranks: Ranks, log: MonitorLog) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any, scaler: Any, ranks: Ranks, log: MonitorLog) -> None:
         self._optimizer, self._scaler, self._ranks, self._log = innermost(optimizer), scaler, ranks, log
-        self._profile, self._setup = RunProfile(), Setup(optimizer_kind(self._optimizer))
+        self._model, self._profile, self._setup = model, RunProfile(), Setup(optimizer_kind(self._optimizer))
+        self.epochs: int | None = None  # a callback counts them
+        self._is_diverged = False
         self._steps: list[tuple[int, Tensor, list[Any]]] = []  # number, loss and rates; not yet in the profile
-        self._noises: list[tuple[int, Tensor]] = []
+        self._noises: list[tuple[int, list[Tensor]]] = []  # a step, and the arguments of `add_noise`
         self._number, self._passes = 0, 0
         self._sample: StepSample | None = None  # of this step, or of the last until this one's first pass
         self._scale: Tensor | float = 1.0  # of the sample's gradients
@@ -45,7 +48,9 @@ class RateTracker:
             with self._log.failure_warns("read the loss"):
                 recent = self._recent()
             self._steps, self._noises = [], []
-            sums, other_losses = zip(*self._ranks.gather((recent.sums, self._other_losses)), strict=True)
+            shared = self._ranks.gather((recent.sums, self._other_losses, self._is_diverged))
+            sums, other_losses, diverged = zip(*shared, strict=True)
+            self._is_diverged = any(diverged)
             self._profile.sums += np.mean(sums, 0)
             self._setup = self._setup._replace(has_other_losses=max(other_losses) > 0)
             if curves := rate_curves(self._profile):
@@ -56,7 +61,9 @@ class RateTracker:
         profile = copy.deepcopy(self._profile)
         if self._ranks.count == 1:
             profile.sums += self._recent().sums
-        return advice_on(profile, self._setup)
+        return advice_for(
+            Run(profile.blocks(), self._setup._replace(epochs=self.epochs), is_diverged=self._is_diverged)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {"sums": self._profile.to_list(), "setup": self._setup._asdict()}
@@ -87,8 +94,12 @@ class RateTracker:
     def _before_first_pass(self) -> None:
         """The last step's update is over by now, whether `Monitor.step()` came before it or after."""
         sample, self._sample = self._sample, None
-        if sample and (noise := sample.noise_loss(self._parameters(), [self._optimizer])) is not None:
-            self._noises.append((self._sampled_step, noise / self._scale))
+        if sample:
+            apart = (layer for layer in self._model.modules() if counts_apart(type(layer), self._setup.optimizer))
+            in_norms = [parameter for layer in apart for parameter in layer.parameters(recurse=False)]
+            noises = (sample.noise_loss(each, [self._optimizer]) for each in (self._parameters(), in_norms))
+            if found := [noise / self._scale for noise in noises if noise is not None]:
+                self._noises.append((self._sampled_step, found))
         if self._number == 0:
             earlier = float(steps_taken(self._optimizer))
             self._setup = self._setup._replace(earlier_steps=earlier if math.isfinite(earlier) else None)
@@ -134,9 +145,10 @@ class RateTracker:
         profile = RunProfile()
         if self._steps:
             numbers, losses, rates = zip(*self._steps, strict=True)
+            self._is_diverged = not losses[-1].isfinite()
             profile.add_steps(numbers, torch.stack(losses).tolist(), [max(map(float, each)) for each in rates])
-        for number, noise in self._noises:
-            profile.add_noise(number, float(noise))
+        for number, noises in self._noises:
+            profile.add_noise(number, *map(float, noises))
         return profile
 
 

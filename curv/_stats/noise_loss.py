@@ -78,6 +78,11 @@ class StepSample:
         return torch.stack([term if term.device == home else term.to(home, non_blocking=True) for term in terms]).sum()
 
 
+def counts_apart(layer: type, optimizer_kind: str) -> bool:
+    """Whether `noise_cost` needs the N of this class of layer by itself: that of normalisation layers under SGD."""
+    return optimizer_kind == "SGD" and any("Norm" in kind.__name__ for kind in layer.__mro__)
+
+
 def _copy(tensor: Tensor) -> Tensor:
     values = sample(tensor, _SAMPLE)
     return values.clone() if values.element_size() >= 4 else values.float()

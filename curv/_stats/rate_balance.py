@@ -12,17 +12,32 @@ from numpy.typing import ArrayLike
 
 FIRST_READING = 20  # earlier steps are never used
 LEAST_FACTOR, MOST_FACTOR = 1 / 4, 16
-_BALANCE, _POWER = 0.8, 0.8
+_START, _FEWEST_BLOCKS = 1 / 8, 4
+# These were fitted to sweeps; benchmarks/rate.py scores them on other tasks.
+_BALANCE, _POWER = 0.6, 0.9
+_DECAY_ALLOWS = 2.1
+_ALL_WEIGHTS, _NORM_WEIGHTS = 0.35, 16.0
 _WIDEST_GAP = 1000  # between readings
 
-_COUNT, _LOSS, _RATE, _PAIRS, _SCATTER, _READINGS, _NOISE = _COLUMNS = range(7)
+_COUNT, _LOSS, _RATE, _PAIRS, _SCATTER, _READINGS, _NOISE, _NOISE_IN_NORMS = _COLUMNS = range(8)
 _EDGES = np.unique(np.ceil(2 ** (np.arange(8 * 40) / 8)) - 1)  # each block's first step
 _BLOCKS, _FIRST_STEPS = len(_EDGES), frozenset(map(int, _EDGES))
 
 
 def rate_factor(noise: float, progress: float) -> float:
-    """What to multiply the learning rate by, given N > 0 and P."""
+    """What to multiply the learning rate by, given N > 0 (or its `noise_cost`) and P."""
     return min(max((_BALANCE * max(progress, 0) / noise) ** _POWER, LEAST_FACTOR), MOST_FACTOR)
+
+
+def noise_cost(noise: float, noise_in_norms: float, decay: float) -> float:
+    """What a higher rate costs at the end of a run whose rate falls by the share `decay`.
+
+    Under SGD, weights before a normalisation layer grow until their own N hardly depends on the rate. The gains and
+    biases of the normalisation layers cannot do that, so their part, `noise_in_norms`, shows the cost.
+    """
+    if noise_in_norms > 0:
+        noise = _ALL_WEIGHTS * noise + _NORM_WEIGHTS * noise_in_norms
+    return noise / _DECAY_ALLOWS**decay
 
 
 def is_read(step: int) -> bool:
@@ -34,6 +49,7 @@ class Balance(NamedTuple):
     """N and P over the steps `first` to `last`."""
 
     noise: float
+    cost: float  # from `noise_cost`
     progress: float
     progress_error: float  # its standard error
     loss: float  # its mean
@@ -42,7 +58,7 @@ class Balance(NamedTuple):
 
     @property
     def factor(self) -> float:
-        return rate_factor(self.noise, self.progress)
+        return rate_factor(self.cost, self.progress)
 
 
 class Blocks(NamedTuple):
@@ -55,6 +71,7 @@ class Blocks(NamedTuple):
     rate: np.ndarray
     time: np.ndarray  # the sum of the rates up to its middle
     noise: np.ndarray  # NaN without a reading
+    noise_in_norms: np.ndarray
 
     def where(self, chosen: np.ndarray | slice) -> "Blocks":
         return Blocks(*(column[chosen] for column in self))
@@ -93,6 +110,11 @@ class RunProfile:
             raise ValueError("a sum of losses is not finite")
         return profile
 
+    @property
+    def steps(self) -> float:
+        """How many have a loss."""
+        return self.sums[:, _COUNT].sum()
+
     def to_list(self) -> list[list[float]]:
         return self.sums[: np.flatnonzero(self.sums.any(1)).max(initial=-1) + 1].tolist()
 
@@ -107,20 +129,22 @@ class RunProfile:
         for column, values in (_PAIRS, None), (_SCATTER, np.diff(kept_losses) ** 2 / 2):
             self.sums[:, column] += np.bincount(blocks[1:], values, _BLOCKS)
 
-    def add_noise(self, step: int, noise: float) -> None:
-        """One step's N."""
-        if math.isfinite(noise):
-            self.sums[_block_of(step), [_READINGS, _NOISE]] += 1, noise
+    def add_noise(self, step: int, noise: float, noise_in_norms: float = 0.0) -> None:
+        """One step's N. With SGD, also give the part of it that the normalisation layers' parameters have."""
+        if math.isfinite(noise + noise_in_norms):
+            self.sums[_block_of(step), _READINGS:] += 1, noise, noise_in_norms
 
     def blocks(self) -> Blocks:
         """Those that have a loss."""
         seen = np.flatnonzero(self.sums[:, _COUNT])
-        count, loss, rate, pairs, scatter, readings, noise = self.sums[seen].T
+        count, loss, rate, pairs, scatter, readings, noise, in_norms = self.sums[seen].T
         first, rate = _EDGES[seen], rate / count
         spent = np.diff(first + count, prepend=0) * rate  # steps without a loss count at the next known rate
         with np.errstate(invalid="ignore"):
             time = spent.cumsum() - count * rate / 2
-            return Blocks(first, count, loss / count, scatter / pairs, rate, time, noise / readings)
+            return Blocks(
+                first, count, loss / count, scatter / pairs, rate, time, noise / readings, in_norms / readings
+            )
 
     def balance(self) -> Balance | None:
         """None if the run has too few steps near its full rate."""
@@ -128,21 +152,25 @@ class RunProfile:
 
 
 def balance_of(blocks: Blocks) -> Balance | None:
-    if not len(blocks.rate) or not blocks.rate.max() > 0:
+    """Over the steps after warm-up and before most of the decay: all but the first eighth of a constant run."""
+    if not len(blocks.rate) or not (peak := blocks.rate.max()) > 0:
         return None
-    # The steps after warm-up and before most of the decay: the last three quarters of a constant run.
     last = np.flatnonzero(blocks.rate >= 0.999 * blocks.mean(blocks.rate))[-1]
-    warm = np.argmax(blocks.rate >= 0.9 * blocks.rate.max())
-    first = max(warm, np.searchsorted(blocks.first, (blocks.first[last] + blocks.count[last]) / 4))
-    used = blocks.where(slice(first, last + 1))
-    if len(used.first) < 4 or not used.time[0] > 0 or math.isnan(noise := used.mean(used.noise)):
+    start = (blocks.first[last] + blocks.count[last]) * _START
+    used = blocks.where(
+        slice(max(np.argmax(blocks.rate >= 0.9 * peak), np.searchsorted(blocks.first, start)), last + 1)
+    )
+    if len(used.first) < _FEWEST_BLOCKS or not used.time[0] > 0 or math.isnan(noise := used.mean(used.noise)):
         return None
     time = np.log(used.time)
     time -= used.mean(time)
     spread = used.mean(time * time)
+    # The part of the fall that comes from decaying the rate is no progress.
+    quiet_loss = used.loss - noise * used.rate / used.mean(used.rate)
+    progress = -used.mean(time * quiet_loss) / spread
     error = math.sqrt(used.mean(used.variance) / (spread * used.count.sum()))
-    progress = -used.mean(time * used.loss) / spread
-    return Balance(noise, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1)
+    cost = noise_cost(noise, used.mean(used.noise_in_norms), 1 - blocks.rate[-1] / peak)
+    return Balance(noise, cost, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1)
 
 
 def _block_of(steps: ArrayLike) -> np.ndarray:

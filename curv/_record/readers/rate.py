@@ -5,12 +5,12 @@ from functools import partial
 
 from torch.optim import Optimizer
 
-from curv._logs.rate_tags import SETUP, STEP_NOISE_LOSS, Setup, rate_curves
+from curv._logs.rate_tags import SETUP, STEP_NOISE_IN_NORMS, STEP_NOISE_LOSS, Setup, rate_curves
 from curv._optimizers import optimizer_kind, steps_taken
 from curv._record.readers.base import Reader, ReaderContext, Tags
 from curv._record.step import RecordedStep
 from curv._record.transfers import Number
-from curv._stats.noise_loss import StepSample
+from curv._stats.noise_loss import StepSample, counts_apart
 from curv._stats.rate_balance import FIRST_READING, RunProfile
 
 
@@ -46,15 +46,20 @@ class RateReader(Reader):
         if step is not self._step or not step.is_taken:
             return None
         trained, sample, self._sample, self._step = self.context.trained, self._sample, StepSample(), None
-        noise = sample.noise_loss(trained.parameters(), optimizers := trained.optimizers())
-        setup = self._setup._replace(
-            optimizer=optimizer_kind(optimizers[0]) if optimizers else "",
+        optimizers = trained.optimizers()
+        setup = Setup(
+            optimizer_kind(optimizers[0]) if optimizers else "",
             has_sparse_gradients=self._setup.has_sparse_gradients or sample.has_sparse,
             shares_loss=any(each.backward.runs > 1 for each in step.passes),
         )
-        return partial(
-            self._tags, step, self._number, setup, None if noise is None else self.context.transfers.number(noise)
-        )
+        noises = {}
+        if sample.gradients:
+            apart = (each for each in trained.description.parameters if counts_apart(each.owner, setup.optimizer))
+            in_norms = [value for each in apart if (value := each.slot()) is not None]
+            for tag, parameters in (STEP_NOISE_LOSS, trained.parameters()), (STEP_NOISE_IN_NORMS, in_norms):
+                if (noise := sample.noise_loss(parameters, optimizers)) is not None:
+                    noises[tag] = self.context.transfers.number(noise)
+        return partial(self._tags, step, self._number, setup, noises)
 
     def _is_read(self, step: RecordedStep) -> bool:
         if step is not self._step:
@@ -62,15 +67,17 @@ class RateReader(Reader):
             self._sample, self._is_from_step_call = StepSample(), False
         return self._number >= FIRST_READING and not step.is_in_backward
 
-    def _tags(self, step: RecordedStep, number: int, setup: Setup, scaled_noise: Number | None) -> dict[str, float]:
+    def _tags(self, step: RecordedStep, number: int, setup: Setup, noises: dict[str, Number]) -> dict[str, float]:
         earlier = float(self._earlier_steps)
-        if (setup := setup._replace(earlier_steps=earlier if math.isfinite(earlier) else None)) != self._setup:
+        setup = setup._replace(earlier_steps=earlier if math.isfinite(earlier) else None)
+        if setup != self._setup or not number:
             self._setup = setup
             self.context.describe(SETUP, setup._asdict())
-        if scaled_noise is None or not math.isfinite(noise := float(scaled_noise) / step.scale):
+        tags = {tag: float(noise) / step.scale for tag, noise in noises.items()}
+        if not math.isfinite(tags.get(STEP_NOISE_LOSS, math.nan)):
             return {}
         if losses := self.context.losses:
             self._profile.add_steps(*zip(*losses, strict=True))
             losses.clear()
-        self._profile.add_noise(number, noise)
-        return {STEP_NOISE_LOSS: noise} | rate_curves(self._profile)
+        self._profile.add_noise(number, tags[STEP_NOISE_LOSS], tags.get(STEP_NOISE_IN_NORMS, 0.0))
+        return tags | rate_curves(self._profile)

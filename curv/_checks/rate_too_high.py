@@ -1,0 +1,59 @@
+"""The learning rate is so high that gradient noise undoes much of what training gains, or the first updates diverge.
+
+The loss levels off far above what a lower rate reaches. A rate that is only a few times too high is no finding: the
+advice on the learning rate covers it.
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.3)    # bad: a rate for SGD
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)   # good
+"""
+
+import numpy as np
+
+from curv._checks.finding import Answer, Finding, NotChecked
+from curv._checks.rate_advice import far_off
+from curv._checks.rate_limits import FEWEST_STEPS_TO_CHECK, Obstacle, measured_balance, obstacle_in_loop
+from curv._checks.rate_run import Run, run_of
+from curv._logs.history import History
+from curv._stats.estimate import rounded
+from curv._stats.rate_balance import LEAST_FACTOR
+
+_TITLE = "The learning rate is far too high"
+_LARGEST_FACTOR = 0.4
+_SHARE_OF_FALL, _SHARE_OF_LOSS = 0.3, 0.07  # that noise must add
+_FIRST_STEPS, _GROWTH = 20, 10
+
+
+def check(history: History) -> Answer:
+    run = run_of(history)
+    if not obstacle_in_loop(run) and (finding := _diverges_at_once(run)):
+        return finding
+    if isinstance(balance := measured_balance(run, FEWEST_STEPS_TO_CHECK), Obstacle):
+        return NotChecked(balance.reason)
+    first = run.blocks.loss[0]
+    is_much = balance.noise > max(_SHARE_OF_FALL * (first - balance.loss), _SHARE_OF_LOSS * balance.loss)
+    if not (is_much and balance.factor < _LARGEST_FACTOR and run.blocks.loss.min() > 0):
+        return None
+    return Finding(
+        _TITLE,
+        f"At a rate of {rounded(run.blocks.rate.max())}, the loss went from {rounded(first)} to a mean of "
+        f"{rounded(balance.loss)} over steps {balance.first:,} to {balance.last:,}, and gradient noise adds "
+        f"{balance.noise:.2g} to it.",
+        far_off(LEAST_FACTOR).text,
+    )
+
+
+def _diverges_at_once(run: Run) -> Finding | None:
+    """The loss grows tenfold in the first steps, and never gets clearly below its first value."""
+    blocks = run.blocks
+    first, early = blocks.loss[0], blocks.where(blocks.first < _FIRST_STEPS)
+    grown = np.flatnonzero(early.loss > _GROWTH * first)
+    if not (first > 0 and len(grown) and blocks.loss[grown[0] :].min() > 0.8 * first):
+        return None
+    step = int(early.first[grown[0]])
+    return Finding(
+        _TITLE,
+        f"At a rate of {rounded(early.rate[: grown[0] + 1].max())}, the first updates raised the loss from "
+        f"{rounded(first)} to {rounded(early.loss[grown[0]])} by step {step}, and training did not recover.",
+        far_off(LEAST_FACTOR).text,
+        step,
+    )

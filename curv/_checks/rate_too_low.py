@@ -1,0 +1,38 @@
+"""The learning rate is so low that the run ends while the loss is still at the start of its fall.
+
+The loss falls at a steady, slow pace, and gradient noise adds next to nothing to it. A rate that is only a few times
+too low is no finding: the advice on the learning rate covers it.
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)   # bad: a rate for Adam
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)    # good
+"""
+
+from curv._checks.finding import Answer, Finding, NotChecked
+from curv._checks.rate_advice import far_off
+from curv._checks.rate_limits import FEWEST_STEPS_TO_CHECK, Obstacle, measured_balance
+from curv._checks.rate_run import run_of
+from curv._logs.history import History
+from curv._stats.estimate import rounded
+from curv._stats.rate_balance import MOST_FACTOR
+
+_PROGRESS_OVER_NOISE = 60
+_SHARE_OF_FALL = 0.5  # P is all of the fall so far on a straight line, and ever less of it as the loss flattens
+
+
+def check(history: History) -> Answer:
+    run = run_of(history)
+    if isinstance(balance := measured_balance(run, FEWEST_STEPS_TO_CHECK), Obstacle):
+        return NotChecked(balance.reason)
+    start = run.blocks.where(run.blocks.first < balance.first / 2)
+    first, last = start.mean(start.loss), run.blocks.loss[-1]
+    progress = balance.progress - 3 * balance.progress_error
+    is_steady = balance.progress > _SHARE_OF_FALL * (first - balance.loss)
+    if not (is_steady and progress > _PROGRESS_OVER_NOISE * balance.noise and last > first / 2 > 0):
+        return None
+    return Finding(
+        "The learning rate is far too low",
+        f"At a rate of {rounded(run.blocks.rate.max())}, the loss fell only from {rounded(first)} to {rounded(last)} "
+        f"in {run.blocks.end:,} steps. It is still falling steadily, and gradient noise adds only "
+        f"{balance.noise:.2g} to it.",
+        far_off(MOST_FACTOR).text,
+    )
