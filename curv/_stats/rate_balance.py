@@ -169,7 +169,7 @@ def balance_of(blocks: Blocks) -> Balance | None:
     quiet_loss = used.loss - noise * used.rate / used.mean(used.rate)
     progress = -used.mean(time * quiet_loss) / spread
     error = math.sqrt(used.mean(used.variance) / (spread * used.count.sum()))
-    cost = noise_cost(noise, used.mean(used.noise_in_norms), 1 - blocks.rate[-1] / peak)
+    cost = noise_cost(noise, used.mean(used.noise_in_norms), float(1 - blocks.rate[-1] / peak))
     return Balance(noise, cost, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1)
 
 
