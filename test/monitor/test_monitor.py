@@ -29,6 +29,13 @@ def one_step(model, batch, cuts=None, loss=F.cross_entropy, **options):
     return monitor
 
 
+def test_the_estimates_as_a_data_frame():
+    monitor = one_step(mlp(), examples())
+    frame = monitor.to_pandas()
+    assert list(frame.index) == [*monitor.per_parameter, "total"]
+    assert frame.loc["total", "noise_scale"] == monitor.noise_scale.value
+
+
 def near(value, rel=1e-4):
     return pytest.approx(value, rel=rel)
 
