@@ -22,7 +22,7 @@ _FACTORS_OF_FINDINGS = {"rate-too-high": LEAST_FACTOR, "rate-too-low": MOST_FACT
 class RateAdvice(NamedTuple):
     """What to multiply the whole learning-rate schedule by: `factor`, likely between `low` and `high`.
 
-    `factor` is 1 if the rate is about right, and None if the run cannot tell. `low` is None where any lower rate may
+    `factor` is 1 if the rate should stay, and None if the run cannot tell. `low` is None where any lower rate may
     be the best, and `high` where any higher one may. `noise_loss` is the part of the last loss that decaying the rate
     would remove, or None. `text` says all this, or why not.
     """
@@ -51,7 +51,8 @@ def advice_for(run: Run) -> RateAdvice:
         return cannot_tell(*balance)
     advice, noise = _advice_on(balance), _last_noise(run.blocks)
     together = "That is for all the optimizers of this loss together." if run.setup.shares_loss else ""
-    text = " ".join(filter(None, [advice.text, together, _noise_sentence(noise, run.blocks)]))
+    trial = f"That is for a run of {run.blocks.end:,} steps; a longer one often needs less." if run.is_trial else ""
+    text = " ".join(filter(None, [advice.text, together, trial, _noise_sentence(noise, run.blocks)]))
     return advice._replace(noise_loss=noise, text=text)
 
 
@@ -73,6 +74,9 @@ def _advice_on(balance: Balance) -> RateAdvice:
         return RateAdvice(1.0, low, high, None, "Your learning rate is about right.")
     if balance.factor == MOST_FACTOR or (balance.factor == LEAST_FACTOR and high < 1):
         return far_off(factor)
+    if low < 1 < high and 0.5 < factor < 2:
+        text = f"Your learning rate is about right, though {factor:g} times it may be a little better."
+        return RateAdvice(factor, low, high, None, text)
     return RateAdvice(factor, low, high, None, f"Try {factor:g} times your learning rate ({low:g} to {high:g}).")
 
 
@@ -95,5 +99,7 @@ def _noise_sentence(noise: float | None, blocks: Blocks) -> str:
         return ""
     last = blocks.where(slice(-2, None))
     loss = last.mean(last.loss)
-    amount = "much" if 0 < loss < 2 * noise else f"about {float(f'{noise:.2g}'):g}"
+    if 0 < loss < 2 * noise:
+        return f"Decaying the rate towards the end would remove much of the present loss of {rounded(loss)}."
+    amount = f"about {float(f'{noise:.2g}'):g}"
     return f"Of the present loss of {rounded(loss)}, {amount} is gradient noise, which decaying the rate would remove."

@@ -73,7 +73,7 @@ def trusted_balance(run: Run) -> Balance | Obstacle:
     if is_raise and _is_smooth(blocks, balance):
         return Obstacle("the loss has no noise from batches, so it is stability that limits the rate", _TUNE)
     if balance.progress < 2 * balance.progress_error:
-        may_be_low = rate_factor(balance.cost, max(balance.progress, 0) + 2 * balance.progress_error) > 2
+        may_be_low = rate_factor(balance.cost, max(balance.progress, 0) + balance.progress_error) > 1.5
         if may_be_low or balance.noise < abs(balance.loss) / 200:
             return Obstacle(
                 f"the loss is level at {rounded(balance.loss)}, and gradient noise adds only {balance.noise:.2g} to it",
@@ -86,7 +86,7 @@ def _largest_rise(blocks: Blocks) -> float:
     """Of the loss, beyond three standard errors at each end. It leaves out the start, and rises with the rate."""
     later = blocks.where((blocks.first >= blocks.end / 32) & ~np.isnan(blocks.variance))
     variance = np.maximum(later.variance, later.mean(later.variance))  # a short block's own may be low by chance
-    margin = 3 * np.sqrt(variance / later.count)
+    margin = 3 * np.sqrt(variance / later.size)
     rises = (later.loss - margin) - (later.loss + margin)[:, None]  # from the row's block to the column's
     return float(np.triu(rises * (later.rate <= 1.5 * later.rate[:, None]), 1).max(initial=0))
 
@@ -101,5 +101,5 @@ def _may_be_memorising(blocks: Blocks, balance: Balance, epochs: int | None) -> 
 def _is_smooth(blocks: Blocks, balance: Balance) -> bool:
     """Whether the loss's changes from step to step are just its trend, as with the whole data set in each batch."""
     used = blocks.where((blocks.first >= balance.first) & (blocks.first <= balance.last))
-    slopes = np.gradient(used.loss, used.first + used.count / 2)
+    slopes = np.gradient(used.loss, used.first + used.size / 2)
     return bool(np.median(np.sqrt(used.variance) - 2 * np.abs(slopes)) <= 0)

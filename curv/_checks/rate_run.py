@@ -8,7 +8,7 @@ import numpy as np
 from curv._logs.history import History
 from curv._logs.loop_records import EPOCHS
 from curv._logs.rate_tags import SETUP, STEP_NOISE_IN_NORMS, STEP_NOISE_LOSS, Setup
-from curv._logs.tags import ALTERNATES
+from curv._logs.tags import ALTERNATES, START
 from curv._stats.rate_balance import Blocks, RunProfile
 
 TESTED_OPTIMIZERS = "SGD", "Adam", "AdamW", "RMSprop", "Adadelta", "Adagrad", "Muon"
@@ -19,6 +19,7 @@ class Run(NamedTuple):
     setup: Setup
     lacks_optimizers: bool = False  # whether N leaves out other optimizers of the same loss
     is_diverged: bool = False
+    is_trial: bool = False  # whether `curv check` made it, which may have stopped it early
 
 
 def run_of(history: History, others: Sequence[History] = ()) -> Run:
@@ -35,7 +36,8 @@ def run_of(history: History, others: Sequence[History] = ()) -> Run:
         epochs=history.details.get(EPOCHS, {}).get("count"),
     )
     is_diverged = "train/loss" in history and not np.isfinite(history["train/loss"].values[-1])
-    return Run(blocks, setup, setup.shares_loss and not partners, is_diverged)
+    is_trial = bool(history.details.get(START, {}).get("probes"))
+    return Run(blocks, setup, setup.shares_loss and not partners, is_diverged, is_trial)
 
 
 def _setup_of(history: History) -> Setup:

@@ -1,7 +1,8 @@
 """The learning rate is so high that gradient noise undoes much of what training gains, or the first updates diverge.
 
-The loss levels off far above what a lower rate reaches. A rate that is only a few times too high is no finding: the
-advice on the learning rate covers it.
+The loss levels off far above what a lower rate reaches. It is found after 100 steps or more, if the best rate is under
+0.4 of yours and noise adds both 7% of the loss and 30% of its fall. It is also found if the loss grows tenfold in the
+first 20 steps and does not recover. A smaller error is no finding: the advice on the learning rate covers it.
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.3)    # bad: a rate for SGD
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)   # good
@@ -54,6 +55,6 @@ def _diverges_at_once(run: Run) -> Finding | None:
         _TITLE,
         f"At a rate of {rounded(early.rate[: grown[0] + 1].max())}, the first updates raised the loss from "
         f"{rounded(first)} to {rounded(early.loss[grown[0]])} by step {step}, and training did not recover.",
-        far_off(LEAST_FACTOR).text,
+        f"{far_off(LEAST_FACTOR).text} If the rate has worked before, add a warm-up.",
         step,
     )

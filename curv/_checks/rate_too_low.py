@@ -1,7 +1,7 @@
 """The learning rate is so low that the run ends while the loss is still at the start of its fall.
 
-The loss falls at a steady, slow pace, and gradient noise adds next to nothing to it. A rate that is only a few times
-too low is no finding: the advice on the learning rate covers it.
+It is found after 100 steps or more, if the loss falls steadily, is still above half of its first value, and its
+progress is 60 times what gradient noise adds. A smaller error is no finding: the advice on the learning rate covers it.
 
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)   # bad: a rate for Adam
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)    # good

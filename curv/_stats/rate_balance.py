@@ -65,7 +65,7 @@ class Blocks(NamedTuple):
     """Means over blocks of steps, one array element for each block."""
 
     first: np.ndarray  # its first step
-    count: np.ndarray
+    size: np.ndarray  # its steps that have a loss
     loss: np.ndarray
     variance: np.ndarray  # of one batch's loss
     rate: np.ndarray
@@ -79,12 +79,12 @@ class Blocks(NamedTuple):
     def mean(self, values: np.ndarray) -> float:
         """Over the steps of the blocks that have a value. NaN if none has."""
         known = ~np.isnan(values)
-        return float(values[known] @ self.count[known] / self.count[known].sum()) if known.any() else math.nan
+        return float(values[known] @ self.size[known] / self.size[known].sum()) if known.any() else math.nan
 
     @property
     def end(self) -> int:
         """The number of steps up to the end of the last block."""
-        return int(self.first[-1] + self.count[-1]) if len(self.first) else 0
+        return int(self.first[-1] + self.size[-1]) if len(self.first) else 0
 
 
 class RunProfile:
@@ -156,7 +156,7 @@ def balance_of(blocks: Blocks) -> Balance | None:
     if not len(blocks.rate) or not (peak := blocks.rate.max()) > 0:
         return None
     last = np.flatnonzero(blocks.rate >= 0.999 * blocks.mean(blocks.rate))[-1]
-    start = (blocks.first[last] + blocks.count[last]) * _START
+    start = (blocks.first[last] + blocks.size[last]) * _START
     used = blocks.where(
         slice(max(np.argmax(blocks.rate >= 0.9 * peak), np.searchsorted(blocks.first, start)), last + 1)
     )
@@ -168,7 +168,7 @@ def balance_of(blocks: Blocks) -> Balance | None:
     # The part of the fall that comes from decaying the rate is no progress.
     quiet_loss = used.loss - noise * used.rate / used.mean(used.rate)
     progress = -used.mean(time * quiet_loss) / spread
-    error = math.sqrt(used.mean(used.variance) / (spread * used.count.sum()))
+    error = math.sqrt(used.mean(used.variance) / (spread * used.size.sum()))
     cost = noise_cost(noise, used.mean(used.noise_in_norms), float(1 - blocks.rate[-1] / peak))
     return Balance(noise, cost, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1)
 
