@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,11 @@ def test_missing_files_and_headings_count_as_broken(tmp_path):
     page = tmp_path / "a.md"
     page.write_text("# `tune`'s rate\n```sh\n# comment\n```\n[](#tunes-rate) [](a.md#comment) [](b.md) [](a.md)")
     assert broken_links(page) == ["a.md#comment", "b.md"]
+
+
+def test_the_page_of_the_checks_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "make_checks.py"))["page"]()
+    assert (ROOT / "docs" / "checks.md").read_text(encoding="utf-8") == page, "run: python docs/make_checks.py"
 
 
 def test_pages_named_in_source_exist():

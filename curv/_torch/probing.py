@@ -12,6 +12,7 @@ from torch.autograd import Variable
 from torch.overrides import TorchFunctionMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from curv._torch.compiler import skipped_by_compiler
 from curv._torch.nodes import remove_mode
 from curv._torch.patches import replaced
 
@@ -46,23 +47,33 @@ def between_backward_calls(mode: TorchFunctionMode) -> Iterator[None]:
 
     def without_mode(backward: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(backward)
+        @skipped_by_compiler
         def call(*args: Any, **options: Any) -> Any:
             was_there = remove_mode(mode)
             try:
                 return backward(*args, **options)
             finally:
                 if was_there and is_on:
-                    mode.__enter__()
+                    _push_below_others(mode)
 
         return call
 
     with replaced((owner, "backward", without_mode(owner.backward)) for owner in (Tensor, torch.autograd)):
-        mode.__enter__()
+        _push_below_others(mode)
         try:
             yield
         finally:
             is_on = False
             remove_mode(mode)
+
+
+def _push_below_others(mode: TorchFunctionMode) -> None:
+    """So that the end of the script's own `with` block pops its own mode. The default device's must stay lowest."""
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    others = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    others.insert(int(bool(others) and others[0] is default), mode)
+    for each in others:
+        torch.overrides._push_mode(each)
 
 
 def noting_batch_sizes(note: Callable[[int], None]) -> AbstractContextManager[None]:

@@ -102,6 +102,17 @@ def test_a_probe_that_fails_is_not_checked(tmp_path, monkeypatch, module, name):
     assert "Not checked: future-leak" in printed(tmp_path / "check")
 
 
+def test_a_mode_of_the_scripts_own_ends_with_its_block(tmp_path):
+    model = nn.Linear(2, 2)
+    with following(tmp_path, probes=True):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(3):
+            model(torch.randn(4, 2)).sum().backward()
+            with torch.device("meta"):
+                optimizer.step()
+            assert torch.empty(1).is_cpu
+
+
 def test_a_probed_graph_is_freed_as_the_script_asked(tmp_path):
     model = nn.Linear(2, 2)
     with following(tmp_path, probes=True):

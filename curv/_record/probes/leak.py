@@ -107,13 +107,16 @@ def _described(probed: ProbedGraph, prediction: NextInput, reading: _Reading) ->
     found = {"position": reading.label - shift.steps, "label": reading.label, "share": reading.own + reading.later}
     if not shift.steps:
         return found | {"function": None, "layer": None, "source": prediction.target.source}
-    reaches_label = partial(_reaches, length, shift.order[1], reading.label)
+    reaches_label = partial(_reaches, length, reading.label)
     return found | probed.locate(edge, reading.index, entry, reaches_label)
 
 
-def _reaches(length: int, likely_axis: int, label: int, is_nonzero: Tensor) -> bool | None:
-    axes = [axis for axis in (likely_axis, *range(is_nonzero.ndim)) if is_nonzero.shape[axis : axis + 1] == (length,)]
-    return bool(is_nonzero.movedim(axes[0], 0)[label:].any()) if axes else None
+def _reaches(length: int, label: int, is_nonzero: Tensor) -> bool | None:
+    """Whether the gradient has spread along time as far as the label. A batch as long as time has one slice."""
+    axes = [axis for axis, size in enumerate(is_nonzero.shape) if size == length]
+    axes = [axis for axis in axes if axis < is_nonzero.ndim - 1] or axes
+    slices = [is_nonzero.movedim(axis, 0).reshape(length, -1).any(1) for axis in axes]
+    return any(each.sum() > 1 and each[label:].any() for each in slices) if axes else None
 
 
 def _array(tensor: Tensor) -> np.ndarray:

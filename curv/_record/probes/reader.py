@@ -32,7 +32,7 @@ from curv._record.step import RecordedStep
 _LEAK_STEPS = 1, 2, 16, 17, 128
 _OPEN_FROM = 16
 _TRACED_STEPS = 1, 2, 4, 8, 16, 17, 32, 64, 128, 192, 256, 384, *(512 << power for power in range(20))
-_FREE_SECONDS, _TIME_SHARE = 3.0, 0.5  # after which, of the training's time, probes are skipped
+_FREE_SECONDS, _TIME_SHARE = 1.5, 0.5  # after which, of the training's time, probes are skipped
 _PATIENCE = 3  # steps, for which a trace waits for its backward pass
 _tracing = threading.Lock()  # one run at a time is traced
 

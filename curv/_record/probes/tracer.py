@@ -60,10 +60,12 @@ class Tracer(TorchFunctionMode):
         self.frozen_ids: deque[Tensor] = deque(maxlen=_MOST_IDS)
         self.error: Exception | None = None
 
+    @_torch.skipped_by_compiler
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if not self.is_active or os.getpid() != self._process or _torch.in_transform():
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or not self.is_active or os.getpid() != self._process or _torch.in_transform():
             return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
         if self.opens_inputs and (name in _LAYERS or name in _PRODUCTS):
             args = self._guarded(_with_open_input, name, args, kwargs) or args
         result = func(*args, **kwargs)

@@ -14,7 +14,7 @@ from curv._record.step import RecordedStep
 
 _IDLE_STEPS = 50  # of other optimizers, after which a measurement is called off
 _TRIAL_SHARE, _FIRST_TRIAL_STEP = 0.2, 18
-_SHARPNESS_STEPS, _FREE_SECONDS = 150, 5.0  # it takes about this many steps' time, which slow steps must have earned
+_SHARPNESS_STEPS, _FREE_SECONDS = 150, 3.0  # it takes about this many steps' time, which slow steps must have earned
 
 
 class MonitorReader(Reader):
