@@ -99,6 +99,25 @@ def unshifted_labels(bug):
     return [nn.Embedding(V, D), block(), nn.Linear(D, V)], loss
 
 
+def selected_by_a_mask(bug):
+    def loss(embed, layer, head):
+        tokens = text()
+        is_real = torch.arange(T) < torch.arange(T - B + 1, T + 1)[:, None]
+        scores = head(layer(embed(tokens[:, :-1]), None if bug else mask()))
+        return F.cross_entropy(scores[is_real], tokens[:, 1:][is_real])
+
+    return [nn.Embedding(V, D), block(), nn.Linear(D, V)], loss
+
+
+def one_hot_labels(bug):
+    def loss(embed, layer, head):
+        tokens = text()
+        scores = head(layer(embed(tokens[:, :-1]), None if bug else mask())).log_softmax(-1)
+        return -(F.one_hot(tokens[:, 1:], V) * scores).sum(-1).mean()
+
+    return [nn.Embedding(V, D), block(), nn.Linear(D, V)], loss
+
+
 def one_hot(bug):
     def loss(rnn, head):
         tokens = text()
@@ -144,7 +163,7 @@ def recurrent_classifier(bug):
 
 def view_for_transpose(bug):
     def loss(rnn, head):
-        x = torch.randn(B, T, D)
+        x = torch.randn(50, T, D)[7 : 7 + B]
         return F.cross_entropy(head(rnn(x.view(T, B, D) if bug else x.transpose(0, 1))[0][-1]), labels())
 
     return [nn.GRU(D, D), nn.Linear(D, V)], loss
@@ -182,6 +201,8 @@ PAIRS = {
     convolution_with_batch_norm: (LEAK, "1.1", "on the left"),
     time_first_with_ignored_prompt: (LEAK, "1.self_attn", "causal mask"),
     unshifted_labels: (LEAK, None, "Shift the labels"),
+    selected_by_a_mask: (LEAK, "1.self_attn", "causal mask"),
+    one_hot_labels: (LEAK, "1.self_attn", "causal mask"),
     one_hot: (LEAK, "0", "bidirectional"),
     forecast: (LEAK, "0", "on the left"),
     encoder_decoder: (LEAK, "2.self_attn", "causal mask"),

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curv._graph.graph import Edge
-from curv._record.probes.notes import Target, notes_of
+from curv._graph.graph import Edge, Node, is_scaling, kind_of
+from curv._record.probes.notes import Call, Target, note_of, notes_of
 from curv._record.probes.passes import ROUNDING, CannotProbe, GraphInput, ProbedGraph
 from curv._record.probes.shifts import Shift, as_sequences, find_shifts
-from curv._torch import storage_of
+from curv._torch import saved_by, shape_of, storage_of
 
 _MOST_TARGETS, _MOST_INPUTS, _LARGEST_TARGET = 4, 8, 1 << 24
 _SAMPLED = 0.1, 0.45, 0.7  # quantiles of time. Several, since a patch or a chunk leaks only within itself
@@ -40,12 +40,17 @@ class _Reading(NamedTuple):
 def next_inputs(probed: ProbedGraph) -> list[NextInput]:
     if not probed.inputs:
         raise CannotProbe("it found no layer at which the data enters the graph")
-    targets = [((node, note.output), note) for node in probed.loss_nodes for note in notes_of(node, Target)]
+    targets = [each for node in probed.loss_nodes for each in _targets_at(node)]
+    if not targets and any(each.note.is_ids and each.note.values.ndim > 1 for each in probed.inputs):
+        raise CannotProbe("it found no labels in the loss")
     targets = [each for each in targets if 1 < each[1].values.numel() <= _LARGEST_TARGET]
     found = []
     for edge, target in sorted(targets, key=lambda each: -each[1].values.numel())[:_MOST_TARGETS]:
         size = probed.loss_gradient(edge)
-        is_used, values = _array((size.amax(1) if target.kind == "classes" else size) > 0), _array(target.values)
+        is_used, values = (
+            _array((size if target.class_axis is None else size.amax(target.class_axis)) > 0),
+            _array(target.values),
+        )
         for each in probed.inputs[:_MOST_INPUTS]:
             is_same_memory = storage_of(each.note.values) == storage_of(target.values)
             for inputs in _contents(each, probed):
@@ -68,13 +73,34 @@ def probe_leak(probed: ProbedGraph, predictions: list[NextInput]) -> dict[str, A
     return {}
 
 
+def _targets_at(node: Node) -> Iterator[tuple[Edge, Target]]:
+    """The noted ones. Those that a mask has selected, or that are one-hot, are given as classes by position."""
+    for note in notes_of(node, Target):
+        masks = saved_by(node, "indices") if kind_of(node) == "IndexBackward0" and note.class_axis == 1 else ()
+        if len(masks) == 1 and masks[0].dtype == torch.bool and note.values.ndim == 1:
+            values = note.values.new_zeros(masks[0].shape).masked_scatter(masks[0], note.values)
+            yield node.next_functions[0], note._replace(values=values, class_axis=values.ndim)
+        else:
+            yield (node, note.output), note
+    if kind_of(node) == "MulBackward0" and is_scaling(node):
+        edge, name = next(pair for pair in zip(node.next_functions, ("other", "self"), strict=True) if pair[0][0])
+        factor, call = saved_by(node, name), note_of(node, Call)
+        for axis in {1, factor.ndim - 1} if factor.ndim > 1 and factor.shape == shape_of(*edge) else ():
+            if factor.shape[axis] > 1 and _is_one_hot(factor, axis):
+                yield edge, Target(edge[1], factor.long().argmax(axis), call.source if call else None, axis)
+
+
+def _is_one_hot(tensor: Tensor, axis: int) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all() and (tensor.sum(axis) <= 1).all())
+
+
 def _contents(entry: GraphInput, probed: ProbedGraph) -> Iterator[Tensor]:
     """What the input holds at each position: its values, and the ids that it stands for."""
     batch = entry.note.batch
     yield batch
     if not entry.note.is_ids:
         yield from (ids for ids in probed.tracer.frozen_ids if ids.shape == batch.shape[:-1])
-        if batch.ndim == 3 and ((batch == 0) | (batch == 1)).all() and (batch.sum(-1) <= 1).all():
+        if batch.ndim == 3 and _is_one_hot(batch, -1):
             yield batch.argmax(-1)
 
 
@@ -84,8 +110,8 @@ def _read(probed: ProbedGraph, prediction: NextInput) -> Iterator[_Reading]:
     matches = shift.matches[np.argsort(shift.matches[:, 1], kind="stable")]
     for example, time, place in (matches[int(quantile * len(matches))] for quantile in _SAMPLED):
         index = tuple(map(int, np.unravel_index(place, target.values.shape)))
-        if target.kind == "classes":
-            index = index[0], int(target.values[index]), *index[1:]
+        if (axis := target.class_axis) is not None:
+            index = *index[:axis], int(target.values[index]), *index[axis:]
         (sizes,) = probed.dependence(edge, index, [entry])
         by_time = as_sequences(_array(sizes * (sizes > ROUNDING)), shift.order)[example].max(1).astype(np.float64)
         if total := by_time.sum():

@@ -67,8 +67,8 @@ class MixingProbe:
     def _varying(self, probed: ProbedGraph) -> list[GraphInput]:
         entries = [each for each in probed.inputs if each.note.batch.ndim][:_MOST_INPUTS]
         before, self._before = self._before, [_corner(each.note.batch).clone() for each in entries]
-        if not before:
-            raise CannotProbe("the script ended before its inputs had been seen twice")
+        if len(before) < len(entries) or not before:
+            raise CannotProbe("it did not see the same inputs at two steps")
         varying = [each for each in entries if not any(_agree(each.note.batch, corner) for corner in before)]
         if not varying:
             raise CannotProbe("the inputs were the same at each step")

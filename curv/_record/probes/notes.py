@@ -29,11 +29,15 @@ class Input(NamedTuple):
 
     @property
     def batch(self) -> Tensor:
-        """The batch that `values` is a transposed or reshaped view of, or else `values`."""
-        base = base_of(self.values)
-        is_batch = base.numel() == self.values.numel() and base.ndim > 1 and base.dtype == self.values.dtype
-        is_batch = is_batch and 0 not in self.values.stride() and base.is_contiguous()
-        return base if is_batch and base.shape[0] in self.values.shape[:2] else self.values
+        """The rows that `values` is a transposed or reshaped view of, in their own shape; or else `values`."""
+        values, base = self.values, base_of(self.values)
+        if base is values or base.ndim < 2 or base.dtype != values.dtype or not base.is_contiguous():
+            return values
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True))
+        first, offset = divmod(values.storage_offset() - base.storage_offset(), base[0].numel())
+        count, rest = divmod(values.numel(), base[0].numel())
+        is_whole_rows = extent == values.numel() and not (offset or rest)
+        return base[first : first + count] if is_whole_rows and count in values.shape[:2] else values
 
     def in_batch_layout(self, each: Tensor) -> Tensor:
         """Rearranges a tensor of the shape of `values` into the shape of `batch`."""
@@ -41,20 +45,21 @@ class Input(NamedTuple):
         if batch is values:
             return each
         arranged = torch.zeros(batch.shape, dtype=each.dtype, device=each.device)
-        arranged.as_strided(values.shape, values.stride(), values.storage_offset() - batch.storage_offset()).copy_(each)
+        arranged.as_strided(values.shape, values.stride()).copy_(each)
         return arranged
 
 
 class Target(NamedTuple):
     """This output of the node is a prediction of `values`.
 
-    `kind` is `classes` if the output has one more axis, its second; `values` if both have one shape; and `picked` if
-    the output holds the scores of the classes `values`, as after `gather`."""
+    The output has the shape of `values`, and also an axis of classes if `class_axis` is given. `is_picked` says that it
+    holds the scores of the classes `values`, as after `gather`."""
 
     output: int
     values: Tensor
-    kind: str
     source: str | None
+    class_axis: int | None = None
+    is_picked: bool = False
 
 
 class Value(NamedTuple):

@@ -34,6 +34,7 @@ _OPEN_FROM = 16
 _TRACED_STEPS = 1, 2, 4, 8, 16, 17, 32, 64, 128, 192, 256, 384, *(512 << power for power in range(20))
 _FREE_SECONDS, _TIME_SHARE = 1.5, 0.5  # after which, of the training's time, probes are skipped
 _PATIENCE = 3  # steps, for which a trace waits for its backward pass
+_SHARDED = "the model is sharded; try it on one process"
 _tracing = threading.Lock()  # one run at a time is traced
 
 
@@ -60,6 +61,9 @@ class ProbeReader(Reader):
         self._has_one_pass = len(step.passes) == 1
         if self._tracer and not (self._tracer.is_active and number < self._traced_step + _PATIENCE):
             self._end_trace()
+        if self._due and (reason := self._why_not_traced(step)):
+            self._due = []
+            self._refuse(reason)
         is_due = bool(self._due) and self._due[0] <= number + 1
         self._monitor.after_trial_step(step, number, is_next_free=not (is_due or self._tracer))
         if is_due and not self._tracer and _tracing.acquire(blocking=False):
@@ -75,6 +79,11 @@ class ProbeReader(Reader):
         self._end_trace()
         self._monitor.close()
         self._listening.close()
+
+    def _why_not_traced(self, step: RecordedStep) -> str:
+        if self.context.trained.optimizer_name and not step.is_called:  # one uncompiled step would be misread
+            return "the optimizer's step is compiled; set TORCHDYNAMO_DISABLE=1 for the trial"
+        return _SHARDED if self.context.trained.is_sharded else ""
 
     def _start_trace(self, planned: int, step: int) -> None:
         trained = time.monotonic() - self._started - self._spent
@@ -107,8 +116,8 @@ class ProbeReader(Reader):
         try:
             if len(call.roots) > 1 or not isinstance(loss, Tensor) or loss.numel() != 1 or loss.grad_fn is None:
                 raise CannotProbe("backward() was called on something other than one number")
-            if _torch.is_sharded(loss) or self.context.trained.is_sharded:
-                raise CannotProbe("the parameters are sharded")
+            if _torch.is_sharded(loss):
+                raise CannotProbe(_SHARDED)
             has_jumped = self._has_one_pass and self._worst.has_jumped(loss)
             if self._tracer and self._tracer.is_active and (probed := self._graph_to_probe(call, self._tracer)):
                 return self._probing(probed, _torch.KeepingEngine(call.roots))

@@ -131,7 +131,7 @@ def _has_target(term: _Term) -> bool:
 
     targets = (note for node in graph.walk([term.parts[0].edge], follow=follow) for note in notes_of(node, Target))
     return any(
-        note.kind != "picked" and note.values.numel() and note.values.min() != note.values.max() for note in targets
+        not note.is_picked and note.values.numel() and note.values.min() != note.values.max() for note in targets
     )
 
 

@@ -151,15 +151,15 @@ def _note_target(name: str, args: list[Any], tensors: list[Tensor], output: Tens
     if name in ("gather", "take_along_dim", "__getitem__"):
         index = _flat(args[1:])[-1] if name == "__getitem__" else tensors[-1]
         if isinstance(index, Tensor) and index.dtype == torch.int64 and index.shape == output.shape:
-            add_note(output.grad_fn, Target(output.output_nr, index, "picked", user_line()))
+            add_note(output.grad_fn, Target(output.output_nr, index, user_line(), is_picked=True))
     elif (name in _CLASS_LOSSES or name in _COMPARISONS or name.endswith("_loss")) and len(tensors) > 1:
         target, prediction = sorted(tensors[:2], key=lambda each: each.requires_grad)
         if target.requires_grad or prediction.grad_fn is None:
             return
         if name in _CLASS_LOSSES and not target.is_floating_point() and prediction.ndim > 1:
-            add_note(prediction.grad_fn, Target(prediction.output_nr, target, "classes", user_line()))
+            add_note(prediction.grad_fn, Target(prediction.output_nr, target, user_line(), class_axis=1))
         elif target.shape == prediction.shape:
-            add_note(prediction.grad_fn, Target(prediction.output_nr, target, "values", user_line()))
+            add_note(prediction.grad_fn, Target(prediction.output_nr, target, user_line()))
 
 
 def _drawn_rows(index: Any) -> int:
