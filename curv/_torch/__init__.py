@@ -81,7 +81,14 @@ from curv._torch.nodes import (
     without_tangents,
 )
 from curv._torch.patches import SharedPatch, plain_forms, plain_rnns, without_reentrant_checkpoints, without_tf32
-from curv._torch.probing import KeepingEngine, base_of, between_backward_calls, calling_module, noting_batch_sizes
+from curv._torch.probing import (
+    base_of,
+    between_backward_calls,
+    calling_module,
+    keeping_graph,
+    noting_batch_sizes,
+    refusing_nested_backward,
+)
 from curv._torch.reading import (
     ENGINE,
     OPTIMIZER_SETUP,

@@ -1,6 +1,6 @@
 """What `curv check` needs to probe a script's own graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from types import FrameType
@@ -13,31 +13,50 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from curv._torch.compiler import skipped_by_compiler
-from curv._torch.nodes import remove_mode
+from curv._torch.nodes import in_backward, remove_mode
 from curv._torch.patches import replaced
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 
 
-class KeepingEngine:
-    """Stands in for autograd's engine, and keeps the graph of one pass, whatever its caller has asked for.
+class _Engine:
+    """Stands in for autograd's engine, below all wrappers of `backward()`. `edit` may change a pass's arguments."""
 
-    `would_keep` is what the caller had asked for. Wrappers of `backward()` still see the caller's own arguments.
-    """
-
-    def __init__(self, roots: Sequence[Any]) -> None:
-        self._engine, self._root, self.would_keep = Variable._execution_engine, roots[0], True
+    def __init__(self, edit: Callable[[Any, tuple[Any, ...]], tuple[Any, ...]]) -> None:
+        self._engine, self._edit = Variable._execution_engine, edit
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
     def run_backward(self, roots: Any, *args: Any, **options: Any) -> Any:
-        if roots[0] is self._root and options.get("accumulate_grad"):
-            self.would_keep, args = args[1], (args[0], True, *args[2:])
+        args = self._edit(roots, args) if options.get("accumulate_grad") else args
         return self._engine.run_backward(roots, *args, **options)
 
-    def installed(self) -> AbstractContextManager[None]:
-        return replaced([(Variable, "_execution_engine", self)])
+
+@contextmanager
+def keeping_graph(loss: Tensor) -> Iterator[list[bool]]:
+    """`loss.backward()` keeps its graph. Yields a list, which gets the `retain_graph` that the caller had given."""
+    asked: list[bool] = []
+
+    def edit(roots: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if roots[0] is not loss:
+            return args
+        asked.append(args[1])
+        return args[0], True, *args[2:]
+
+    with replaced([(Variable, "_execution_engine", _Engine(edit))]):
+        yield asked
+
+
+def refusing_nested_backward(error: Callable[[], Exception]) -> AbstractContextManager[None]:
+    """A `backward()` inside another pass, as in a reversible network, raises before it adds to any `.grad`."""
+
+    def edit(roots: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if in_backward():
+            raise error()
+        return args
+
+    return replaced([(Variable, "_execution_engine", _Engine(edit))])
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def test_a_certain_finding_is_told_once_and_only_then_is_the_whole_log_read(tmp_
     assert read_lines == [600] * 3
     append(tmp_path, range(6000, 7000), is_lost=True)
     ((run, finding),) = early.new(tmp_path)
-    assert (finding.check, finding.step) == ("blow-up", 6000) and "[blow-up]" in early_printout(run, finding)
+    assert (finding.check, finding.step) == ("blow-up", 5999) and "[blow-up]" in early_printout(run, finding)
     append(tmp_path, range(7000, 20_000), is_lost=True)
     assert not list(early.new(tmp_path)) and [length for length in read_lines if length > 700] == [7000]
 

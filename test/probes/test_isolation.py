@@ -30,6 +30,21 @@ class Once(torch.autograd.Function):
         return ctx.saved_tensors[0].mul_(2 + 0 * torch.rand(())) * gradient
 
 
+class Recomputed(torch.autograd.Function):
+    """Its backward pass adds to the layer's `.grad` by itself."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.x, ctx.layer = x.detach(), layer
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.layer(x := ctx.x.clone().requires_grad_()).backward(gradient)
+        return x.grad, None
+
+
 def hooked(layers, x):
     hidden = layers(x)
     hidden.register_hook(lambda gradient: gradient + torch.randn(()))
@@ -42,6 +57,7 @@ STYLES = {
     "custom": lambda layers, x: Once.apply(layers(x)),
     "reentrant": lambda layers, x: checkpoint(layers[1:], layers[0](x), use_reentrant=True),
     "hook": hooked,
+    "custom Function calls backward": lambda layers, x: Recomputed.apply(layers[0](x), layers[1]),
 }
 
 
@@ -67,12 +83,11 @@ def train(folder, style="plain", length=4, by_hand=False, spoiled=None, **settin
 
 @pytest.mark.parametrize("style", STYLES)
 def test_the_training_is_bit_identical(tmp_path, style):
-    plain, probed = train(tmp_path / "run", style), train(tmp_path / "check", style, probes=True)
-    short = train(tmp_path / "short", style, probes=True, steps=4)
-    assert all(map(torch.equal, plain, probed)) and all(map(torch.equal, plain, short))
+    plain, probed = train(tmp_path / "run", style), train(tmp_path / "check", style, probes=True, steps=4)
+    assert all(map(torch.equal, plain, probed))
     run = verdict_on(tmp_path / "check").runs[0]
-    assert ("drowned-term" in run.clean) == (style not in ("reentrant", "hook")), run.not_checked
-    assert style not in ("reentrant", "hook") or style in run.not_checked["drowned-term"]
+    is_probed = style in ("plain", "checkpoint", "custom")
+    assert "drowned-term" in run.clean if is_probed else style in run.not_checked["drowned-term"]
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 from curv import _torch
 from curv._graph import graph
 from curv._graph.graph import Edge, Node
-from curv._monitor.reruns import obstacle_to_rerun
+from curv._monitor.reruns import obstacle_to_rerun, rerunning
 from curv._record.probes.notes import Call, Input, RunningStatistic, note_of, notes_of
 from curv._record.probes.tracer import INPUT_ATTRIBUTE, STATISTICS, Tracer
 
@@ -154,6 +154,24 @@ class ProbedGraph:
     def free(self) -> None:
         """Releases what the nodes have saved, as the script's own pass would have."""
         self.pull({self.root: self.root_gradient}, graph.leaves(self.nodes), keep=False)
+
+    @contextmanager
+    def unchanged(self, modules: list[nn.Module | None]) -> Iterator[None]:
+        """For the probes. A checkpoint runs its modules again in each pass, and a custom Function may do anything."""
+        runs_code = any(graph.is_foreign(node) or _torch.has_saved_hooks(node) for node in self.nodes)
+        tables = [_torch.own_buffers(module) for module in modules if module is not None] if runs_code else []
+        copies = [(each, each.clone()) for table in tables for each in table.values() if each is not None]
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with (
+            rerunning(self.device),
+            torch.random.fork_rng(devices, enabled=runs_code, device_type=self.device.type),
+            _torch.refusing_nested_backward(partial(CannotProbe, "a custom Function calls backward() itself")),
+        ):
+            try:
+                yield
+            finally:
+                for buffer, copy in copies:
+                    buffer.data.copy_(copy)
 
     @contextmanager
     def _constant_batch_statistics(self) -> Iterator[None]:

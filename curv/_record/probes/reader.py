@@ -1,5 +1,6 @@
 """Chooses the steps that are probed, and keeps the probes and their failures away from the script."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -7,15 +8,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from curv import _torch
 from curv._errors import from_signal_handler
-from curv._graph import graph
 from curv._graph.custom_functions import make_repeatable
 from curv._logs.probe_tags import LEAK, MIXING, TERMS
-from curv._monitor.reruns import rerunning
 from curv._record.log_file import rank_and_count
 from curv._record.probes.leak import next_inputs, probe_leak
 from curv._record.probes.mixing import MixingProbe
@@ -34,6 +32,7 @@ _OPEN_FROM = 16
 _TRACED_STEPS = 1, 2, 4, 8, 16, 17, 32, 64, 128, 192, 256, 384, *(512 << power for power in range(20))
 _FREE_SECONDS, _TIME_SHARE = 1.5, 0.5  # after which, of the training's time, probes are skipped
 _PATIENCE = 3  # steps, for which a trace waits for its backward pass
+_FAILED_IN_TRACE = "was probing the step at which the script failed. If it runs under `python`, the fault is curv's"
 _SHARDED = "the model is sharded; try it on one process"
 _tracing = threading.Lock()  # one run at a time is traced
 
@@ -76,6 +75,8 @@ class ProbeReader(Reader):
             self._end_trace()
 
     def close(self) -> None:
+        if self._tracer and hasattr(sys, "last_value"):
+            self.context.note(_FAILED_IN_TRACE)
         self._end_trace()
         self._monitor.close()
         self._listening.close()
@@ -120,7 +121,7 @@ class ProbeReader(Reader):
                 raise CannotProbe(_SHARDED)
             has_jumped = self._has_one_pass and self._worst.has_jumped(loss)
             if self._tracer and self._tracer.is_active and (probed := self._graph_to_probe(call, self._tracer)):
-                return self._probing(probed, _torch.KeepingEngine(call.roots))
+                return self._probing(probed, loss)
             return self._worst.measuring(loss, self._mixing.rows) if has_jumped and self._mixing.rows else None
         except Exception as error:
             if self._tracer:
@@ -142,33 +143,18 @@ class ProbeReader(Reader):
         return probed
 
     @contextmanager
-    def _probing(self, probed: ProbedGraph, engine: _torch.KeepingEngine) -> Iterator[None]:
-        with engine.installed():
+    def _probing(self, probed: ProbedGraph, loss: Tensor) -> Iterator[None]:
+        with _torch.keeping_graph(loss) as retains:
             yield
         started = time.monotonic()
         try:
-            with rerunning(probed.device), self._unchanged_state(probed):
+            with probed.unchanged([module() for _, module in self.context.trained.description.modules]):
                 self._probe(probed)
-                if not engine.would_keep:
+                if not any(retains):
                     probed.free()
         except Exception as error:
             self._refuse(_failure(error))
         self._spent += time.monotonic() - started
-
-    @contextmanager
-    def _unchanged_state(self, probed: ProbedGraph) -> Iterator[None]:
-        """A checkpoint runs its modules again in each pass, and a custom Function may draw random numbers."""
-        runs_code = any(graph.is_foreign(node) or _torch.has_saved_hooks(node) for node in probed.nodes)
-        modules = [module() for _, module in self.context.trained.description.modules] if runs_code else []
-        buffers = [each for module in modules if module is not None for each in _torch.own_buffers(module).values()]
-        copies = [(each, each.clone()) for each in buffers if each is not None]
-        devices = [] if probed.device.type == "cpu" else [probed.device]
-        with torch.random.fork_rng(devices, enabled=runs_code, device_type=probed.device.type):
-            try:
-                yield
-            finally:
-                for buffer, copy in copies:
-                    buffer.data.copy_(copy)
 
     # The results
 
