@@ -22,10 +22,14 @@ def printout(verdict: Verdict, problems: list[str], is_launched: bool = False) -
         cause = f"curv {notes[0]}" if notes else "curv saw no backward() and no optimizer's step"
         return f"{cause}, so there is nothing to report."
     shown = [run for place, run in enumerate(verdict.runs) if place < _RUNS_WITHOUT_FINDINGS or run.findings]
-    lines = [line for run in shown for line in _run_lines(run, len(verdict.runs))]
+    runs, conclusion = len(verdict.runs), [f"  {line}" for line in _conclusion(verdict, is_launched)]
+    if runs == 1:  # the answer comes before the figures
+        lines = [*_run_lines(shown[0], runs), *conclusion, *_figure_lines(shown[0], runs)]
+    else:
+        lines = [line for run in shown for line in (*_run_lines(run, runs), *_figure_lines(run, runs))]
     if hidden := len(verdict.runs) - len(shown):
         lines.append(f"curv: {hidden} more runs, with no finding, are in verdict.json.")
-    lines += [f"  {line}" for line in _conclusion(verdict, is_launched)]
+    lines += [*(conclusion if runs > 1 else ()), *(f"  {line}" for line in _coverage(verdict))]
     lines += [f"  Note: curv {note}." for note in notes[:_NOTES]]
     if len(notes) > _NOTES:
         lines.append(f"  {len(notes) - _NOTES} more notes are in verdict.json.")
@@ -59,7 +63,10 @@ def _run_lines(run: RunVerdict, runs: int) -> Iterator[str]:
         yield from _finding_lines(finding)
     if others := [each.title for each in run.findings if each not in shown]:
         yield _one_line(f"  ! Also, on the page: {'; '.join(others)}.")
-    says_same = any(each.check.startswith("rate-too-") for each in shown)
+
+
+def _figure_lines(run: RunVerdict, runs: int) -> Iterator[str]:
+    says_same = any(each.check.startswith("rate-too-") for each in run.findings)
     if not says_same and (runs <= _RUNS_WITH_FIGURES or run.rate.factor):
         yield _one_line(f"  {run.rate.text}")
     if runs <= _RUNS_WITH_FIGURES:
@@ -67,8 +74,8 @@ def _run_lines(run: RunVerdict, runs: int) -> Iterator[str]:
         leaders = "" if runs > 1 else _leaders(run.history)
         cost = "" if run.is_trial else _cost(figures)
         if run.is_trial and "sharpness" not in figures:
-            yield "  Sharpness: not measured. It takes a graph that can be run again, and 21 steps or 160 slow ones."
-        lines = _sharpness(run.history, figures), _noise(figures), leaders, cost
+            yield "  Sharpness: not measured. It takes 21 steps, or 160 slow ones, and a graph that can be run again."
+        lines = _sharpness(run, figures), _noise(figures), leaders, cost
         yield from (_one_line(f"  {line}") for line in lines if line)
 
 
@@ -85,25 +92,29 @@ def _conclusion(verdict: Verdict, is_launched: bool) -> Iterator[str]:
     is_cut_short = not all(run.is_complete for run in verdict.runs)
     if is_cut_short and not verdict.failure:
         yield "The log was cut short, and lacks the end of the training."
-    yield from _coverage(verdict, is_whole=not (verdict.failure or missing or is_cut_short))
+    if any(run.findings for run in verdict.runs):
+        return
+    if verdict.failure or missing or is_cut_short:
+        yield "The checks show nothing in the steps that were recorded."
+    elif any("blow-up" in run.not_checked for run in verdict.runs):
+        yield "The checks that could be made show nothing."
+    else:
+        yield f"No fault found by {len(_clean(verdict))} checks."
 
 
-def _coverage(verdict: Verdict, is_whole: bool) -> Iterator[str]:
+def _clean(verdict: Verdict) -> list[str]:
+    return [check for check in verdict.runs[0].clean if all(check in run.clean for run in verdict.runs)]
+
+
+def _coverage(verdict: Verdict) -> Iterator[str]:
     """What is clean and what was not checked. `curv check` gives all of it, and `curv run` a summary."""
     runs, is_trial = verdict.runs, verdict.runs[0].is_trial
-    has_findings = any(run.findings for run in runs)
-    if has_findings and not is_trial:
+    if not is_trial and any(run.findings for run in runs):
         return
-    clean = [check for check in runs[0].clean if all(check in run.clean for run in runs)]
-    skipped = {check: reason for run in runs for check, reason in run.not_checked.items()}
-    if not (has_findings or is_whole):
-        yield "The checks show nothing in the steps that were recorded."
-    elif not has_findings and "blow-up" in skipped:
-        yield "The checks that could be made show nothing."
-    elif not has_findings:
-        yield f"No fault found by {len(clean)} checks."
-    if is_trial and clean:
+    if is_trial and (clean := _clean(verdict)):
+        is_whole = not verdict.failure and all(run.is_whole for run in runs)
         yield f"Clean{'' if is_whole else ' in the steps that were recorded'}: {', '.join(clean)}."
+    skipped = {check: reason for run in runs for check, reason in run.not_checked.items()}
     by_reason: dict[str, list[str]] = {}
     for check in sorted(skipped, key=lambda check: check != "blow-up"):  # without it, the loss was not watched
         by_reason.setdefault(skipped[check], []).append(check)
@@ -117,13 +128,15 @@ def _coverage(verdict: Verdict, is_whole: bool) -> Iterator[str]:
         yield f"Ignored: {', '.join(runs[0].ignored)}."
 
 
-def _sharpness(history: History, figures: dict[str, Figure]) -> str:
-    """The stable rate is shown only if it is exceeded: it does not say how far a rate can be raised."""
+def _sharpness(run: RunVerdict, figures: dict[str, Figure]) -> str:
+    """The stable rate is shown only if it is exceeded: it does not say how far a rate can be raised.
+
+    Beside a finding, it would point to the wrong fix."""
     if not (sharpness := figures.get("sharpness")):
         return ""
     text = f"Sharpness {sharpness.text} at step {sharpness.step:,}."
-    limits, rates = history.get("hessian/max_learning_rate"), history.get("train/learning_rate")
-    if limits is not None and rates is not None and sharpness.step in limits.steps:
+    limits, rates = run.history.get("hessian/max_learning_rate"), run.history.get("train/learning_rate")
+    if limits is not None and rates is not None and sharpness.step in limits.steps and not run.findings:
         limit, own = (float(np.interp(sharpness.step, *series)) for series in (limits, rates))
         if own > limit:
             text += f" Your rate of {rounded(own)} is above the {rounded(limit)} that was stable on that batch."

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import textwrap
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -112,6 +113,10 @@ def _say(text: str) -> None:
     """Prints to standard error, without control characters that a layer's name may contain."""
     printable = "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
     with suppress(OSError, ValueError, AttributeError):  # standard error may be closed
+        if sys.stderr.isatty():
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or 120
+            options: Any = {"subsequent_indent": "    ", "break_long_words": False, "break_on_hyphens": False}
+            printable = "\n".join(textwrap.fill(line, width, **options) for line in printable.split("\n"))
         sys.stderr.write(printable + "\n")
         sys.stderr.flush()
 

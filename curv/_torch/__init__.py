@@ -88,6 +88,7 @@ from curv._torch.probing import (
     keeping_graph,
     noting_batch_sizes,
     refusing_nested_backward,
+    script_uncompiled,
 )
 from curv._torch.reading import (
     ENGINE,

@@ -1,5 +1,6 @@
 """What `curv check` needs to probe a script's own graph."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
@@ -12,10 +13,11 @@ from torch.autograd import Variable
 from torch.overrides import TorchFunctionMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from curv._torch.compiler import skipped_by_compiler
+from curv._torch.compiler import eager, skipped_by_compiler
 from curv._torch.nodes import in_backward, remove_mode
 from curv._torch.patches import replaced
 
+_NEED_THE_COMPILER = "torch._higher_order_ops", "torch.nn.attention"
 _MODULE_CALL = nn.Module._call_impl.__code__
 
 
@@ -93,6 +95,27 @@ def _push_below_others(mode: TorchFunctionMode) -> None:
     others.insert(int(bool(others) and others[0] is default), mode)
     for each in others:
         torch.overrides._push_mode(each)
+
+
+@contextmanager
+def script_uncompiled() -> Iterator[None]:
+    """As `eager`, but torch's own operators that need the compiler, such as `torch.cond`, still get it."""
+    compile = torch.compile
+
+    @wraps(compile)
+    def compile_for_operators(*args: Any, **options: Any) -> Any:
+        compiled = compile(*args, **options)
+        if not sys._getframe(1).f_globals["__name__"].startswith(_NEED_THE_COMPILER):
+            return compiled
+
+        def call(*args: Any, **options: Any) -> Any:
+            with torch.compiler.set_stance("default"):
+                return compiled(*args, **options)
+
+        return call
+
+    with eager, replaced([(torch, "compile", compile_for_operators)]):
+        yield
 
 
 def noting_batch_sizes(note: Callable[[int], None]) -> AbstractContextManager[None]:

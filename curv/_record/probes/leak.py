@@ -38,6 +38,8 @@ class _Reading(NamedTuple):
 
 
 def next_inputs(probed: ProbedGraph) -> list[NextInput]:
+    if not (probed.inputs or probed.tracer.opens_inputs):
+        raise CannotProbe("with inputs other than token ids, it takes 18 steps, or --steps under 18")
     if not probed.inputs:
         raise CannotProbe("it found no layer at which the data enters the graph")
     targets = [each for node in probed.loss_nodes for each in _targets_at(node)]

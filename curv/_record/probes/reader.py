@@ -96,7 +96,7 @@ class ProbeReader(Reader):
         self._tracer = Tracer(opens_inputs=self._wants_leaks and (planned >= _OPEN_FROM or is_short))
         self._traced_step, self._thread = step, threading.get_ident()
         if _torch.compiler_is_loaded():
-            self._trace.enter_context(_torch.eager)
+            self._trace.enter_context(_torch.script_uncompiled())
         self._trace.enter_context(_torch.noting_batch_sizes(self._tracer.batch_sizes.add))
         self._trace.enter_context(_torch.between_backward_calls(self._tracer))
 

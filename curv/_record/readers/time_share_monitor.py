@@ -80,7 +80,7 @@ class TrialMonitorReader(MonitorReader):
     def __init__(self, context: ReaderContext) -> None:
         def note(text: str) -> None:
             if "hessian/max_learning_rate" not in text:  # a trial's optimizer is always young at its first measurement
-                context.note(text)
+                context.note(text.replace("skips a step", "did not measure the noise scale"))
 
         super().__init__(context._replace(settings=context.settings._replace(share=_TRIAL_SHARE), note=note))
         self._schedule = DetailSchedule(len(context.trained.slots))
