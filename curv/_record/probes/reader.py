@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from curv import _torch
 from curv._errors import from_signal_handler
 from curv._graph.custom_functions import make_repeatable
+from curv._graph.graph import leaves
 from curv._logs.probe_tags import LEAK, MIXING, TERMS
 from curv._record.log_file import rank_and_count
 from curv._record.probes.leak import next_inputs, probe_leak
@@ -135,6 +136,11 @@ class ProbeReader(Reader):
         names = {id(module()): name for name, module in trained.description.modules if name}
         probed = ProbedGraph(call.roots[0], call.gradients[0], tracer, trained.parameters(), names)
         if not (probed.parameters and any(note_of(node, Call) for node in probed.nodes)):
+            return None
+        has_other_weights = len(probed.parameters) < sum(
+            isinstance(each, nn.Parameter) for each in leaves(probed.nodes)
+        )
+        if has_other_weights and _torch.sequence_number(probed.nodes[0]) < tracer.first_node:  # a GAN's generator
             return None
         tracer.is_active = False
         if obstacle := obstacle_to_probes(probed.nodes, probed.device, rank_and_count(self.context.settings)[1]):

@@ -48,6 +48,7 @@ class Tracer(TorchFunctionMode):
     The script never holds that stand-in, and the layer's output would have taken a gradient anyway.
 
     Attributes:
+        first_node: the sequence number of the first node that it can have seen.
         batch_sizes: the numbers of examples that the script was seen to draw.
         frozen_ids: the ids that frozen embeddings have looked up.
         error: what ended the tracing, if anything did.
@@ -56,6 +57,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, opens_inputs: bool) -> None:
         super().__init__()
         self.opens_inputs, self.is_active, self._process = opens_inputs, True, os.getpid()
+        self.first_node = _torch.sequence_number()
         self.batch_sizes: set[int] = set()
         self.frozen_ids: deque[Tensor] = deque(maxlen=_MOST_IDS)
         self.error: Exception | None = None
