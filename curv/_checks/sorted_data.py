@@ -59,10 +59,13 @@ def _from_shares(history: History, classes: int) -> Finding | None:
     if sum(bound for bound, _, _ in best.values()) <= 1:
         return None
     shown = sorted(best.items(), key=lambda item: item[1][2])[:3]
-    parts = [f"class {top} is at least {excess:.0%} of the batch at step {step:,}" for top, (_, excess, step) in shown]
+    parts = [
+        f"class {top} is {'all' if excess > 0.995 else f'at least {excess:.0%}'} of the batch at step {step:,}"
+        for top, (_, excess, step) in shown
+    ]
     return Finding(
         "The data is sorted by class",
-        f"By the gradient of the last bias, {', and '.join(parts)}. Shuffled batches would not differ so much.",
+        f"By the gradient of the last bias: {'; '.join(parts)}. Shuffled batches would not differ so much.",
         _ADVICE,
         int(steps[np.argmax((tops != tops[0]) & (excesses >= _LEAST_EXCESS))]),
     )

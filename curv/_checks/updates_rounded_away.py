@@ -15,7 +15,7 @@ from curv._logs.model_tags import ROUNDED
 from curv._stats.estimate import rounded
 
 _FEWEST_STEPS, _FEWEST_WEIGHTS = 40, 16
-_UNCHANGED = 0.8
+_UNCHANGED, _UNCHANGED_UNDER_OTHERS = 0.4, 0.9  # other optimizers than torch's may round at random, and so lose nothing
 _PRECISION = {"bfloat16": 2.0**-8, "float16": 2.0**-11}  # the largest rounding error, relative to the number
 
 
@@ -26,11 +26,9 @@ def check(history: History) -> Answer:
         return None
     if found["step"] < _FEWEST_STEPS:
         return NotChecked(f"it needs {_FEWEST_STEPS} steps")
-    stuck = [
-        each
-        for each in found["layers"]
-        if each["unchanged"] >= _UNCHANGED * each["counted"] >= _UNCHANGED * _FEWEST_WEIGHTS
-    ]
+    least = _UNCHANGED if found["is_stock_optimizer"] else _UNCHANGED_UNDER_OTHERS
+    counted = [each for each in found["layers"] if each["counted"] >= _FEWEST_WEIGHTS]
+    stuck = [each for each in counted if each["unchanged"] >= least * each["counted"]]
     if not stuck:
         return None
     rate = ""

@@ -65,14 +65,15 @@ class RoundingReader(FirstPassReader):
             counts += [counted.sum(), (counted & (now == known.first)).sum(), known.first.abs().float().mean()]
             self._samples[named.slot] = known._replace(had_gradient=known.had_gradient | (gradient != 0))
             names.append((layer_of(named.name), str(value.dtype).removeprefix("torch.")))
-        return partial(self._describe, self.context.step_number(), names, self.transfer(counts))
+        is_stock = all(type(each).__module__.startswith("torch.optim.") for each in trained.optimizers())
+        return partial(self._describe, self.context.step_number(), is_stock, names, self.transfer(counts))
 
-    def _describe(self, step: int, names: list[tuple[str, str]], numbers: Numbers) -> dict[str, float]:
+    def _describe(self, step: int, is_stock: bool, names: list[tuple[str, str]], numbers: Numbers) -> dict[str, float]:
         layers = [
             {"layer": name, "dtype": dtype, "counted": counted, "unchanged": unchanged, "size": size}
             for (name, dtype), (counted, unchanged, size) in zip(names, in_rows(numbers, 3), strict=True)
         ]
-        self.context.describe(ROUNDED, {"step": step, "layers": layers})
+        self.context.describe(ROUNDED, {"step": step, "layers": layers, "is_stock_optimizer": is_stock})
         return {}
 
 
