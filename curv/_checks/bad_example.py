@@ -3,6 +3,10 @@
 An example in it is corrupt: a missing-value code as a target, a NaN, a value in other units. Its gradient throws the
 weights off, or fills Adam's second moment and stalls the steps after it, once in every epoch.
 
+A spike counts if it is 10 times the 10 losses before it and 3 times the first ones, or 3 times with a gradient 10 times
+the largest so far, and if lesser spikes are rare. NaN counts if the graph has no logarithm, root or division. `curv
+check` also gives the example's place in its batch.
+
     targets = torch.tensor(table["price"])                        # bad: -999 stands for "unknown"
     targets = torch.tensor(table["price"][table["price"] >= 0])   # good
 """

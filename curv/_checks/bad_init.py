@@ -3,6 +3,10 @@
 Large ones saturate what follows, or make the model confidently wrong, and training spends its first part undoing that.
 Units that start equal get equal gradients, and stay copies of each other.
 
+Too large is 3 times 1/√fan_in after the last norm, with a first loss of twice that of guessing, or 20 times the later
+ones; or 8 times in one layer that stands out. Too small is a plain stack that shrinks the signal 100 times and does not
+learn in 50 steps.
+
     nn.init.normal_(head.weight)                    # bad
     nn.init.normal_(head.weight, std=width**-0.5)   # good
 """
@@ -36,7 +40,7 @@ def check(history: History) -> Answer:
 
 
 def _from_units(history: History) -> Finding | None:
-    found = history.details.get(IDENTICAL_UNITS)
+    found = history.details.get(IDENTICAL_UNITS, {})
     layers = found["layers"] if found else []
     # One layer of zeros is common, as in LoRA. If it stays zero, what blocks its gradient is at fault.
     if not layers or (all(each["is_zero"] for each in layers) and not _starts_at_zero(history)):

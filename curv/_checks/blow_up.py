@@ -2,6 +2,10 @@
 
 What the run had learnt is lost, and the steps after it are wasted.
 
+A rise counts if it is to 10 times the first loss, or 3 times in the first 20 steps, or if it is sudden, lasts, and
+undoes half of the run's progress or doubles the loss. In a GAN and in reinforcement learning, a lasting rise counts
+only with a large update or a jump of the rate before it.
+
     scheduler = ExponentialLR(optimizer, gamma=1.1)   # bad
     scheduler = ExponentialLR(optimizer, gamma=0.9)   # good
 """
@@ -34,7 +38,8 @@ def check(history: History) -> Answer:
     # Only a reloaded checkpoint brings weights back from NaN.
     is_lost = not np.isfinite(history["train/loss"].values[-1]) and len(scales) and np.isnan(scales[-1]).any()
     fragile = [name.lower() for name in history.details.get(LOSS_FORM, {}).get("fragile", [])]
-    hint = f" The graph has: {', '.join(fragile)}." if fragile and found.advice.endswith(_ANOMALY) else ""
+    hint = f" This run uses {' and '.join(fragile)}: look there first, and clamp the argument or use a fused loss."
+    hint = hint if fragile and found.advice.endswith(_ANOMALY) else ""
     return found._replace(advice=found.advice + hint, is_certain=bool(is_lost))
 
 
@@ -107,6 +112,9 @@ def _from_shift(history: History, loss: Series, moves: list[Move]) -> Answer:
         return found
     if history.details.get(ALTERNATES):  # as in a GAN, where one player's gain is the other's loss
         return NotChecked("the loss rose and stayed up, but that can be healthy where two optimizers take turns")
+    form = history.details.get(LOSS_FORM, {})
+    if form.get("picks_outputs") or (form.get("is_weighted") and shift.before < 0):
+        return NotChecked("the loss rose and stayed up, but that can be healthy in reinforcement learning")
     return Finding(
         f"The loss jumped after step {surge.last_usual:,}, and stayed up",
         f"{surge.description} No one layer was seen to move first.",

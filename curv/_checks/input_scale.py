@@ -3,6 +3,9 @@
 Initial weights and usual learning rates assume inputs of about unit size. Large ones saturate or kill the units behind
 them, and make the first layer so sharp that no rate suits both it and the rest. Tiny ones leave it no gradient.
 
+The inputs' size is read from the first five steps, as the ratio of the gradients of the layer's weights and its bias. A
+root mean square over 20 or under 0.005 is a finding. A first layer whose output is normalised at once counts as clean.
+
     model(images.float())                        # bad: 0 to 255
     model((images.float() / 255 - mean) / std)   # good
 """
@@ -25,12 +28,12 @@ _READINGS = 5
 
 
 def check(history: History) -> Answer:
-    found = history.details.get(FIRST_LAYERS)
+    found = history.details.get(FIRST_LAYERS, {})
     layers = [layer for layer in found["layers"] if layer["gradients"]] if found else []
     if not layers:
-        return why_unseen(history) or NotChecked(
-            "no trained layer with a bias takes the inputs, without a norm after it"
-        )
+        if found and found["is_complete"] and not found["layers"]:  # tokens, or a norm after the first layer
+            return why_unseen(history)
+        return why_unseen(history) or NotChecked("it can only tell from a first layer that trains a bias")
     for layer in layers:
         weights, biases = np.array(layer["gradients"]).T
         weights /= math.sqrt(layer["fan_in"])

@@ -3,6 +3,9 @@
 The best output under that loss is the same for all examples, so the model learns the targets' mean and nothing else.
 Weights or advantages that are broadcast in this way lose their effect.
 
+A table of pairs is taken as meant if it goes on to a minimum, a margin, a kernel or a softmax, or if it compares the
+model's outputs with each other.
+
     ((model(x) - y) ** 2).mean()              # bad: [64, 1] less [64] is [64, 64]
     ((model(x).squeeze(1) - y) ** 2).mean()   # good
 """

@@ -3,6 +3,8 @@
 It only negates what it is given. With raw scores it falls without bound as all scores grow, right or wrong. With
 probabilities, the examples on which the model is most wrong get almost no gradient.
 
+Where the loss is written by hand, or the model is compiled, it is found by the loss's fall under zero.
+
     F.nll_loss(head(x), labels)        # bad
     F.cross_entropy(head(x), labels)   # good
 """

@@ -30,7 +30,7 @@ def check(history: History) -> Answer:
         shares = shares._replace(steps=shares.steps[kept], values=shares.values[kept])
     silent_since = np.logical_and.accumulate(shares.values[::-1] == 0)[::-1]
     silent = [
-        column
+        int(column)
         for column in np.flatnonzero(silent_since.sum(0) >= FEWEST_RECORDS)
         if _is_idle(history, shares.layers[column], shares.steps[-FEWEST_RECORDS])
     ]

@@ -2,6 +2,9 @@
 
 It overwrites what it has learnt at each step, and often blows the run up later.
 
+It counts if the layer twice moves by 15% of a usual weight's size, and 8 times as far as most others. With one rate for
+all layers, it must do so in a third of the records.
+
     SGD([{"params": body}, {"params": head, "lr": 30.0}], lr=0.03)   # bad
     SGD([{"params": body}, {"params": head, "lr": 0.3}], lr=0.03)    # good
 """

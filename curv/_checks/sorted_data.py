@@ -3,6 +3,10 @@
 The model learns to give the current label to everything, and forgets the others. The training loss looks good between
 its jumps, and the final model favours the last class.
 
+The gradient of the last layer's bias shows which class fills a batch, or that all its targets lie to one side of the
+predictions. A classifier with no such bias is judged by jumps of the loss that repeat. A regression must have reached
+its second epoch.
+
     DataLoader(dataset, batch_size=32)                 # bad
     DataLoader(dataset, batch_size=32, shuffle=True)   # good
 """
@@ -19,6 +23,7 @@ from curv._logs.history import History
 from curv._logs.model_tags import HEAD, TOP_CLASS, TOP_CLASS_EXCESS
 from curv._stats.estimate import rounded
 
+_OTHER_LOSS = NotChecked("it can only tell for a classifier, or a regression with one output")
 _ADVICE = "Shuffle the training data anew in each epoch: shuffle=True, or a much larger shuffle buffer."
 _MOST_EXAMPLES = 32  # that count as independent in one batch
 _ERRORS = 2.4  # standard errors of each class's share, which makes 3.4 for the sum of two
@@ -29,10 +34,10 @@ _DRIFT_JUMP, _DRIFT_HIGHEST = 3, 50  # times the loss just before, and the first
 
 def check(history: History) -> Answer:
     if (classes := classes_of(history)) is None or "train/loss" not in history:
-        return why_unseen(history) or NotChecked("the loss is not one cross-entropy or one error")
+        return why_unseen(history) or _OTHER_LOSS
     has_labels = TOP_CLASS in history and HEAD in history.details
     if not classes:
-        return _from_drift(history) if has_labels else NotChecked("a regression needs one output, with a bias")
+        return _from_drift(history) if has_labels else _OTHER_LOSS
     found = has_labels and (_from_shares(history, classes) or _from_one_class(history, classes))
     return found or _from_loss(history)
 
@@ -60,12 +65,12 @@ def _from_shares(history: History, classes: int) -> Finding | None:
         return None
     shown = sorted(best.items(), key=lambda item: item[1][2])[:3]
     parts = [
-        f"class {top} is {'all' if excess > 0.995 else f'at least {excess:.0%}'} of the batch at step {step:,}"
+        f"Class {top} is {'all' if excess > 0.995 else f'at least {excess:.0%}'} of the batch at step {step:,}."
         for top, (_, excess, step) in shown
     ]
     return Finding(
         "The data is sorted by class",
-        f"By the gradient of the last bias: {'; '.join(parts)}. Shuffled batches would not differ so much.",
+        f"{' '.join(parts)} Shuffled batches would not differ so much.",
         _ADVICE,
         int(steps[np.argmax((tops != tops[0]) & (excesses >= _LEAST_EXCESS))]),
     )
@@ -81,7 +86,7 @@ def _from_one_class(history: History, classes: int) -> Finding | None:
         return None
     return Finding(
         "The data is sorted by class",
-        f"By the gradient of the last bias, every recorded batch holds only class {tops[0]:.0f} of {classes:,}, "
+        f"Every recorded batch holds only class {tops[0]:.0f} of {classes:,}, "
         f"and the loss has fallen from {rounded(losses[0])} to {rounded(losses[-1])}.",
         f"{_ADVICE} If it is shuffled, check the labels.",
         int(steps[0]),
@@ -118,7 +123,7 @@ def _from_drift(history: History) -> Finding | None:
             step, (lag, error) = int(steps[row]), ("below", "above")[:: -1 if sides[0] else 1]
             return Finding(
                 "The data is sorted by its targets",
-                f"By the gradient of the last bias, whole batches are predicted {lag} their targets up to step "
+                f"Whole batches are predicted {lag} their targets up to step "
                 f"{step:,}. There they are {error} them, and the loss jumps from {rounded(earlier[row])} to "
                 f"{rounded(losses[row])}.",
                 _ADVICE,

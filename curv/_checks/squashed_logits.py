@@ -3,6 +3,9 @@
 The loss applies its own softmax or sigmoid. Of bounded values, that can never be confident, so the loss has a floor,
 and the gradient vanishes where the model is most wrong. After a ReLU, a class whose logit is negative stops learning.
 
+A tanh or sigmoid that is then scaled up is a deliberate cap, and `log_softmax` twice changes nothing. An activation
+inside compiled code is not seen.
+
     F.cross_entropy(head(x).softmax(1), labels)   # bad
     F.cross_entropy(head(x), labels)              # good
 """

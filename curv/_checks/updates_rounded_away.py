@@ -3,6 +3,9 @@
 bfloat16 has 8 significant bits, so an update under about 1/256 of a weight is rounded away, at every step. Embeddings
 and the weights of norm layers, which are near 1, are the first to stop learning.
 
+It is found when, after 40 steps and any warm-up, 40% of a layer's larger weights are exactly as they began. Under an
+optimizer that is not torch's own, which may round at random, it takes 90%.
+
     model.to(torch.bfloat16)                     # bad
     with torch.autocast("cuda", torch.bfloat16):  # good: the weights stay in float32
 """

@@ -24,6 +24,7 @@ RECTIFIERS = kinds(
 SIGMOIDS = kinds("Tanh", "Sigmoid")
 PRODUCTS = kinds("Addmm", "Mm", "Mv", "Bmm", "Baddbmm", "Convolution")
 RECURRENT = kinds("MkldnnRnnLayer", "CudnnRnn")
+NORMS = kinds("NativeLayerNorm", "NativeBatchNorm", "CudnnBatchNorm", "NativeGroupNorm")
 ADDING = kinds("Add")
 
 _OF_WEIGHTS = REARRANGING | kinds("T", "Expand")

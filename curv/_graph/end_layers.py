@@ -7,6 +7,7 @@ from torch import nn
 
 from curv._graph.affine import (
     ADDING,
+    NORMS,
     POOLING,
     PRODUCTS,
     RECTIFIERS,
@@ -29,22 +30,29 @@ class FirstLayer(NamedTuple):
     activation: str  # what follows it: "rectifier", "sigmoid", which includes tanh, or "" for neither
 
 
-def first_layers(nodes: Sequence[Node]) -> list[FirstLayer]:
-    """The layers with a bias whose input depends on no parameter, and whose output is not normalised at once."""
+def first_layers(nodes: Sequence[Node]) -> tuple[list[FirstLayer], bool]:
+    """The layers whose input depends on no parameter, and whose gradients show that input's size.
+
+    The second result says that there are no others, apart from those whose output is normalised at once.
+    """
     is_learnt = Ancestry(lambda node: isinstance(getattr(node, "variable", None), nn.Parameter))
-    layers = {
-        id(layer.weight): layer
-        for node in nodes
-        if (layer := affine_of(node)) and layer.bias is not None and not is_learnt(layer.input[0])
-    }
-    consumers, found = consumers_in(nodes) if layers else {}, []
+    layers: dict[int, Affine] = {}
+    for layer in filter(None, map(affine_of, nodes)):
+        # A product that is followed by an addition gives the layer twice, once without its bias.
+        if not is_learnt(layer.input[0]) and (layer.bias is not None or id(layer.weight) not in layers):
+            layers[id(layer.weight)] = layer
+    consumers, found, is_complete = consumers_in(nodes) if layers else {}, [], True
     for layer in layers.values():
         reached = _reached_by_shift(layer.output, consumers)
-        in_residual_stream = reached & _LAYER_NORM and reached & ADDING
-        if reached & (RECTIFIERS | SIGMOIDS | RECURRENT | _LOSSES) or in_residual_stream:
+        is_felt = reached & (RECTIFIERS | SIGMOIDS | RECURRENT | _LOSSES) or (
+            reached & _LAYER_NORM and reached & ADDING
+        )
+        if is_felt and layer.bias is not None:
             activation = "rectifier" if reached & RECTIFIERS else "sigmoid" if reached & (SIGMOIDS | RECURRENT) else ""
             found.append(FirstLayer(layer, activation))
-    return found
+        elif is_felt or not reached & NORMS:
+            is_complete = False
+    return found, is_complete
 
 
 def _reached_by_shift(start: Node, consumers: dict[Node, list[Node]]) -> set[str]:

@@ -8,6 +8,7 @@ from torch.autograd.function import BackwardCFunction
 
 from curv._graph.affine import (
     ADDING,
+    NORMS,
     POOLING,
     PRODUCTS,
     RECTIFIERS,
@@ -20,7 +21,7 @@ from curv._graph.affine import (
     producers,
     size_of,
 )
-from curv._graph.graph import Edge, Node, kind_of, kinds, walk
+from curv._graph.graph import Edge, Node, is_scaling, kind_of, kinds, walk
 from curv._torch import saved_axes, saved_by, shape_of
 
 _SOFTMAX, _LOG_SOFTMAX, _SIGMOID = kinds("Softmax"), kinds("LogSoftmax"), kinds("Sigmoid")
@@ -31,8 +32,7 @@ _LOG_SUM_EXP, _EXP = kinds("Logsumexp"), kinds("Exp")
 _AROUND_PROBABILITIES = kinds("Clamp", "ClampMin", "Rsub")
 _LINEAR = ADDING | kinds("Sub", "Rsub", "Neg", "Mean", "Sum")
 _PICKING = kinds("Gather", "Index", "Mul")
-_NORMS = kinds("NativeLayerNorm", "NativeBatchNorm", "CudnnBatchNorm", "NativeGroupNorm")
-_SCORES = PRODUCTS | RECTIFIERS | RECURRENT | _NORMS | kinds("Tanh", "Embedding") | {"AccumulateGrad"}
+_SCORES = PRODUCTS | RECTIFIERS | RECURRENT | NORMS | kinds("Tanh", "Embedding") | {"AccumulateGrad"}
 _ERRORS = kinds("MseLoss", "SmoothL1Loss", "HuberLoss", "Sub")
 _MEAN = 1  # torch's number for reduction="mean"
 
@@ -57,6 +57,16 @@ class LossPart:
         """Whether compiled code or a custom Function hides how the loss ends."""
         is_hidden = any(isinstance(node, BackwardCFunction) for node in self.nodes)
         return is_hidden and not self.of_kinds(PRODUCTS)
+
+    @property
+    def picks_outputs(self) -> bool:
+        """Whether it takes some outputs by index, as the loss of a policy or of action values does."""
+        return bool(self.of_kinds(kinds("Gather", "Index"))) and not self.of_kinds(_NLL | _BINARY)
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether its elements are multiplied by constants, such as advantages."""
+        return any(is_scaling(node) and size_of(node) > 1 for node in self.of_kinds(kinds("Mul")))
 
 
 class Head(NamedTuple):

@@ -227,6 +227,14 @@ def test_a_player_of_a_gan_may_lose_ground():
     assert findings(history) == [] and "take turns" in run_checks(history).not_checked["blow-up"]
 
 
+@pytest.mark.parametrize("form", [{"picks_outputs": True}, {"is_weighted": True}])
+def test_a_policys_loss_may_return_to_zero(form):
+    history = curve((100, 0, -3), (200, -3, -3), (300, -1, -1))
+    assert [found.check for found in findings(history)] == ["blow-up"]
+    history.details["curv/loss_form"] = {"is_opaque": False, "fragile": [], **form}
+    assert findings(history) == []
+
+
 def test_a_slow_rise_with_a_growing_rate():
     history = curve((100, 2.3, 0.6), (400, 0.6, 0.6), (1000, 0.6, 2.3))
     (found,) = findings(History({**history, "train/learning_rate": Series(np.arange(1500), 1.01 ** np.arange(1500))}))

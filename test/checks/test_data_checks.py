@@ -76,9 +76,14 @@ def test_tiny_inputs(tmp_path):
 @pytest.mark.parametrize(
     "model", [lambda: convolutional(nn.BatchNorm1d(8)), lambda: mlp(4, nn.LayerNorm(32), nn.ReLU())]
 )
-def test_a_norm_after_the_first_layer_hides_the_inputs(tmp_path, model):
+def test_a_norm_after_the_first_layer_makes_the_scale_harmless(tmp_path, model):
     results = run_checks(logged(tmp_path, model(), scaled(300), rate=1e-3))
-    assert results.findings == [] and "input-scale" in results.not_checked
+    assert results.findings == [] and "input-scale" in results.clean
+
+
+def test_a_first_layer_without_a_bias_is_not_checked(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 16, bias=False), nn.ReLU(), nn.Linear(16, 4))
+    assert "input-scale" in run_checks(logged(tmp_path, model, scaled(300, steps=2))).not_checked
 
 
 @pytest.mark.parametrize("model", [lambda: nn.Sequential(nn.Linear(8, 1)), lambda: mlp(1, nn.Tanh())])
@@ -173,7 +178,7 @@ def test_nan_from_a_logarithm_is_not_blamed_on_the_batch(tmp_path):
         return F.mse_loss(output, y) + 1e-3 * (output.abs() + (1 if next(steps) < 37 else -1)).log().mean()
 
     (found,) = run_checks(logged(tmp_path, mlp(1), regression(epochs=1), loss)).findings
-    assert found.check == "blow-up" and "The graph has: log." in found.advice
+    assert found.check == "blow-up" and "This run uses log:" in found.advice
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -38,7 +38,7 @@ class InputReader(FirstPassReader):
 
     subject = "the size of the inputs"
     _inputs: list[_Input] | None = None
-    _first_step = 0
+    _first_step, _is_complete = 0, False
 
     def read(self, step: RecordedStep) -> Tags | None:
         if self.readings >= _INPUT_READINGS:
@@ -55,7 +55,8 @@ class InputReader(FirstPassReader):
 
     def _find(self, step: RecordedStep) -> list[_Input]:
         named, found = self.named(), []
-        for layer, activation in first_layers(step.passes[-1].backward.graph.nodes)[:_MOST_INPUTS]:
+        layers, self._is_complete = first_layers(step.passes[-1].backward.graph.nodes)
+        for layer, activation in layers[:_MOST_INPUTS]:
             if (weight := named.get(id(layer.weight))) and (bias := named.get(id(layer.bias))):
                 facts = {"layer": layer_of(weight.name), "fan_in": layer.fan_in, "activation": activation}
                 found.append(_Input(weight.slot, bias.slot, facts | {"gradients": []}))
@@ -66,8 +67,9 @@ class InputReader(FirstPassReader):
             facts.setdefault("starts_at_zero", bias_size == 0)
             if math.isfinite((weight + bias) / step.scale) and weight:
                 facts["gradients"] = [*facts["gradients"], [weight / step.scale, bias / step.scale]]
+        found = [{**each.facts} for each in self._inputs or ()]
         self.context.describe(
-            FIRST_LAYERS, {"step": self._first_step, "layers": [{**each.facts} for each in self._inputs or ()]}
+            FIRST_LAYERS, {"step": self._first_step, "layers": found, "is_complete": self._is_complete}
         )
         return {}
 

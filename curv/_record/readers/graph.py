@@ -53,6 +53,8 @@ class LossFormReader(FirstPassReader):
                 classes=head and head.classes,
                 is_plain_mean=bool(head and head.is_plain_mean),
                 is_opaque=part.is_opaque,
+                picks_outputs=part.picks_outputs,
+                is_weighted=part.is_weighted,
                 has_constant_term=any(map(_adds_constant, part.nodes)),
                 flat=sorted({operation_of(node) for node in backward.graph.nodes if kind_of(node) in _FLAT}),
                 fragile=_fragile_operations(backward.graph.nodes),

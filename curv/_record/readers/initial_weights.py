@@ -55,7 +55,7 @@ class InitialWeightsReader(FirstPassReader):
     def _identical_units(self, backward: RecordedBackward) -> Tags:
         """Units with equal weights and equal gradients stay equal."""
         layers = {id(layer.weight): layer for node in backward.graph.nodes if (layer := affine_of(node))}
-        names, units, tensors = [], [], []
+        names, units, tensors = list[str](), list[int](), list[Tensor]()
         for key, named in self.named().items():
             if (layer := layers.get(key)) is None or (gradient := layer.weight.grad) is None or gradient.is_sparse:
                 continue

@@ -92,13 +92,15 @@ class UntrainedReader(FirstPassReader):
         if others := [leaf for leaf in parameters if id(leaf) not in self._places]:
             other = find_model(others)
             prefix = "" if other.is_container else f"{other.name}."
-            self._places |= {
-                key: (prefix + place.name, False) for key, place in other.places.items() if key not in self._places
-            }
+            for key, place in other.places.items():
+                is_loose = other.is_container and place.owner is other.module
+                self._places.setdefault(
+                    key, (_name_by_shape(place.parameter) if is_loose else prefix + place.name, False)
+                )
         self._unused = sum(each.requires_grad and each.grad is None and id(each) not in self._places for each in own)
 
     def _new(self, leaf: Tensor) -> _Outsider:
-        name, is_registered = self._places.get(id(leaf), (f"a new {list(leaf.shape)} parameter", False))
+        name, is_registered = self._places.get(id(leaf), (_name_by_shape(leaf), False))
         return _Outsider(name, leaf.numel(), version_of(leaf), is_registered, self.readings > 0)
 
     def _describe(self, step: int, watched: list[_Outsider], numbers: Numbers, outside: int) -> dict[str, float]:
@@ -128,6 +130,10 @@ class UntrainedReader(FirstPassReader):
 
 def _parameters(optimizers: list[Optimizer]) -> list[Tensor]:
     return [value for each in optimizers for group in each.param_groups for value in group["params"]]
+
+
+def _name_by_shape(parameter: Tensor) -> str:
+    return f"Parameter{list(parameter.shape)}"
 
 
 def _moments(tensor: Tensor) -> list[Tensor]:
