@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.layer_figures import layer_table
+from curv._checks.loss_form import guessing_loss
 from curv._checks.moves import large_moves
 from curv._logs.history import History
 from curv._logs.model_tags import LOSS_FORM
@@ -44,8 +45,11 @@ def _from_spikes(history: History) -> Finding | None:
     sizes = np.where(np.isfinite(losses), np.abs(losses), np.inf)
     if len(sizes) <= _WINDOW or history.details.get(ALTERNATES) or (losses[:_WINDOW] <= 0).any():
         return None
-    start = np.median(sizes[:5])
-    recent = sliding_window_view(np.concatenate([np.full(_WINDOW, start), sizes[:-1]]), _WINDOW).max(1)
+    if history.details[LOSS_FORM].get("picks_outputs"):  # a rare reward is no fault
+        return None
+    first_losses = np.median(sizes[:5])
+    start = max(first_losses, guessing_loss(history) or 0)  # a trained classifier has hard batches from its first step
+    recent = sliding_window_view(np.concatenate([np.full(_WINDOW, first_losses), sizes[:-1]]), _WINDOW).max(1)
     following = np.append(sizes[1:], np.inf)
     returns = following < sizes / 5
     is_spike = (sizes / np.where(returns, _OVER_RECENT, _WITHOUT_RETURN) > recent) & (sizes / _OVER_FIRST > start)

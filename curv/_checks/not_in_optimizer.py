@@ -16,7 +16,7 @@ from curv._logs.model_tags import UNTRAINED
 
 def check(history: History) -> Answer:
     if (found := history.details.get(UNTRAINED)) is None:
-        return NotChecked("it needs the graph, an optimizer, and weights that are not sharded")
+        return NotChecked("it cannot tell with updates by hand, master weights or sharding")
     layers = found["layers"]
     if not layers:
         return None

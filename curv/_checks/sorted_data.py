@@ -20,7 +20,7 @@ from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.loss_form import classes_of, why_unseen
 from curv._checks.repeated_jumps import repeated_jumps
 from curv._logs.history import History
-from curv._logs.model_tags import HEAD, TOP_CLASS, TOP_CLASS_EXCESS
+from curv._logs.model_tags import HEAD, LOSS_FORM, TOP_CLASS, TOP_CLASS_EXCESS
 from curv._stats.estimate import rounded
 
 _OTHER_LOSS = NotChecked("it can only tell for a classifier, or a regression with one output")
@@ -35,6 +35,9 @@ _DRIFT_JUMP, _DRIFT_HIGHEST = 3, 50  # times the loss just before, and the first
 def check(history: History) -> Answer:
     if (classes := classes_of(history)) is None or "train/loss" not in history:
         return why_unseen(history) or _OTHER_LOSS
+    form = history.details[LOSS_FORM]
+    if classes and form.get("is_weighted") and not form["is_plain_mean"]:
+        return NotChecked("the loss weights each example, which hides its class")
     has_labels = TOP_CLASS in history and HEAD in history.details
     if not classes:
         return _from_drift(history) if has_labels else _OTHER_LOSS

@@ -136,6 +136,14 @@ def test_rare_classes_and_tiny_batches_are_not_sorted(tmp_path, size, weight):
     assert "sorted-data" in run_checks(history).clean
 
 
+def test_actions_weighted_by_their_returns_are_no_labels(tmp_path):
+    def policy_gradient(output, actions):
+        return (F.cross_entropy(output, actions, reduction="none") * torch.rand(len(actions))).mean()
+
+    history = logged(tmp_path, mlp(2), classes(torch.arange(2).repeat_interleave(32)), policy_gradient)
+    assert "weights each example" in run_checks(history).not_checked["sorted-data"]
+
+
 def regression(count=800, order=None, epochs=3):
     x = torch.randn(count, 8)
     y = x[:, :1] + torch.randn(count, 1) / 2
@@ -186,7 +194,7 @@ def test_heavy_tails_and_hard_batches_are_no_bad_example(seed):
     random = np.random.default_rng(seed)
     heavy = (random.lognormal(0, 1, (2000, 32)) ** 2).mean(1)
     converged = 2.3 * 0.98 ** np.arange(2000) + 1e-4 + (random.random(2000) < 0.01) * random.random(2000)
-    for losses in (heavy, converged):
-        history = History({"train/loss": Series(np.arange(2000), losses)})
+    for losses in (heavy, converged, converged[500:]):
+        history = History({"train/loss": Series(np.arange(len(losses)), losses)})
         history.details[LOSS_FORM] = {"fragile": [], "is_opaque": False, "classes": 10, "is_plain_mean": True}
         assert not {"bad-example", "sorted-data"} & set(names(history))

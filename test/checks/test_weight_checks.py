@@ -134,6 +134,21 @@ def differentiated_by_its_inputs():
     train(lambda x: model(x.requires_grad_()) + model(model.points), adam(model))
 
 
+def master_weights_that_wait():
+    model = Net()
+    optimizer = adam(master := copy.deepcopy(model), rate=0)
+    for _ in range(8):
+        model(torch.randn(4, 8)).sum().backward()
+        for value, kept in zip(model.parameters(), master.parameters(), strict=True):
+            kept.grad, value.grad = value.grad, None
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_master_weights_are_not_a_stale_copy(tmp_path):
+    assert "not-in-optimizer" in run_checks(followed(tmp_path, master_weights_that_wait)).not_checked
+
+
 def unused_head():
     train(model := Net(spare=nn.Linear(32, 2)), adam(model))
 

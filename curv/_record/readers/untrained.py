@@ -50,12 +50,13 @@ class UntrainedReader(FirstPassReader):
         self._outsiders: dict[int, _Outsider] = {}
         self._places: dict[int, tuple[str, bool]] = {}  # names by id, and whether they are registered
         self._searches = self._unused = 0
+        self._has_master_weights = False
         self._facts: dict[str, Any] = {}
         self._steps: list[int] = []  # the first few of the readings in a row that found such parameters
 
     def read(self, step: RecordedStep) -> Tags | None:
         trained = self.context.trained
-        if trained.is_sharded or not trained.optimizer_name:
+        if trained.is_sharded or self._has_master_weights or not trained.optimizer_name:
             return None
         graph = step.passes[-1].backward.graph
         held = set(map(id, _parameters(self.context.all_optimizers())))
@@ -72,6 +73,11 @@ class UntrainedReader(FirstPassReader):
                 watched.append(each)
                 moments += _moments(outside[key])
         return partial(self._describe, self.context.step_number(), watched, self.transfer(moments), len(outside))
+
+    def before_update(self, step: RecordedStep, optimizer: Optimizer | None) -> None:
+        """An optimizer that no pass reaches holds master weights if it is given gradients, or else a stale copy."""
+        if optimizer and not self.context.trained.is_direct:
+            self._has_master_weights |= any(value.grad is not None for value in _parameters([optimizer]))
 
     def _needs_name(self, key: int, leaf: Tensor) -> bool:
         return key not in self._places and (isinstance(leaf, nn.Parameter) or not self.readings)
@@ -109,7 +115,7 @@ class UntrainedReader(FirstPassReader):
                 each.fingerprint, each.is_initial = mean + variance, _is_initial(each, variance, fourth)
             each.has_changed |= each.fingerprint != mean + variance
         still = [each for each in watched if not each.has_changed]
-        if len(still) < outside and not self.context.trained.is_direct:  # they are copied from master weights
+        if self._has_master_weights or (len(still) < outside and not self.context.trained.is_direct):
             still = []
         told = [each.is_initial for each in still if each.is_initial is not None]
         facts = {
