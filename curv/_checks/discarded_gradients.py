@@ -3,6 +3,9 @@
 With `zero_grad()` inside an accumulation loop, only the last micro-batch counts: the batch is smaller than intended,
 and the rest of the work is wasted. With `zero_grad()` between `backward()` and `step()`, nothing is learnt at all.
 
+A cleared micro-batch counts only if it comes from the same line as the one that is kept, since adversarial training
+clears a pass from another line on purpose.
+
     for batch in micro_batches:                      # bad
         optimizer.zero_grad(); loss(batch).backward()
 

@@ -1,8 +1,10 @@
 """The model is evaluated in train mode.
 
 Dropout then makes the results noisy and too poor. BatchNorm normalises each batch by its own statistics, and mixes the
-validation data into the statistics that it saves. `torch.no_grad()` does not change the mode. `curv run` finds this
-with BatchNorm, and with dropout if the batches come from a DataLoader; `curv check` finds it for any dropout.
+validation data into the statistics that it saves. `torch.no_grad()` does not change the mode.
+
+`curv run` finds this with BatchNorm, and with dropout if a DataLoader is read inside `no_grad()`. `curv check` needs no
+DataLoader. It is not checked in a GAN, and an evaluation after every step counts as a part of the training.
 
     with torch.no_grad(): validate()                                # bad
     model.eval()

@@ -4,6 +4,8 @@ After `step()` or before `backward()`, clipping does nothing, so the run is not 
 micro-batches it shrinks the early ones again and again. Before a loss scale is divided out, it cuts every gradient to
 a tiny fraction of the limit.
 
+Clipping that is written by hand or compiled is found only if the gradients reach its limit on several recorded steps.
+
     loss.backward(); optimizer.step(); clip_grad_norm_(parameters, 1.0)   # bad
     loss.backward(); clip_grad_norm_(parameters, 1.0); optimizer.step()   # good
 

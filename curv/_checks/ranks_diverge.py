@@ -2,7 +2,10 @@
 
 Each rank then trains its own model on its own part of the data, and the one that is saved has seen only that part. It
 happens when the forward pass goes around DDP, when every pass is under `no_sync()`, when a trained layer is outside the
-wrapper, or when the ranks use different rates. Ranks that average their weights from time to time are not reported.
+wrapper, or when the ranks use different rates.
+
+It needs DDP over all ranks, or no wrapper, and is not checked under FSDP. Ranks that average their weights from time
+to time are reported only if the run ends before they first do.
 
     loss = criterion(ddp.module(inputs), targets)   # bad
     loss = criterion(ddp(inputs), targets)          # good
@@ -11,9 +14,10 @@ wrapper, or when the ranks use different rates. Ranks that average their weights
 import numpy as np
 
 from curv._checks.finding import Answer, Finding, NotChecked
+from curv._checks.gradient_steps import passes, steps_with_passes
 from curv._checks.rank_weights import RankWeights, common_replica, rank_weights
 from curv._logs.history import History
-from curv._logs.loop_records import CALLS, Replica, by_step
+from curv._logs.loop_records import Replica
 from curv._logs.tags import layer_of
 
 _FEWEST_RECORDS = 5
@@ -37,7 +41,7 @@ def check_ranks(histories: dict[int, History]) -> Answer:
     step = max(weights.steps[int(np.argmax(weights.differs(name)))] - 1, 0)
     distances, moved = weights.distances(name)[:, -1], weights.moves(name)[-1]
     size = f", by {distances.max() / moved:.2g} times as much as it had moved in training" if moved else ""
-    calls = next(iter(by_step(histories[weights.ranks[0]].details, CALLS).values()), [])
+    calls = [call for each in steps_with_passes(histories[weights.ranks[0]]).values() for call in passes(each)]
     return Finding(
         "The ranks hold different weights",
         f"{len(apart)} of the {len(weights.sums)} compared tensors differ. At step {weights.steps[-1]:,}, `{name}` "
@@ -45,7 +49,7 @@ def check_ranks(histories: dict[int, History]) -> Answer:
         advice,
         step,
         layer_of(name) if len(apart) < len(weights.sums) else None,
-        source=next((call.get("source") for call in calls if call["name"] == "backward"), None),
+        source=calls[0].source if calls else None,
     )
 
 

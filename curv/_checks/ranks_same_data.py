@@ -3,6 +3,8 @@
 Averaging equal gradients gains nothing, so the run costs several devices and learns like one. It happens without a
 `DistributedSampler`, with one that is not told the rank, or when an iterable dataset or a shared seed ignores the rank.
 
+Each rank's inputs are compared with the first rank's, so the same examples with different augmentation are not found.
+
     DataLoader(dataset, shuffle=True)                            # bad, with the same seed on all ranks
     DataLoader(dataset, sampler=DistributedSampler(dataset))     # good
 """

@@ -4,6 +4,10 @@ A schedule counted in epochs and stepped after every batch takes the rate to not
 past its end takes it back up. One counted in batches and stepped once an epoch never leaves its start. So does one
 that is never stepped, or that belongs to another optimizer.
 
+A rate has decayed too soon if it is a millionth of its peak for a quarter of the run, a thousandth for 70%, a hundredth
+for 90% or a tenth for 95%. That, a climb along a cosine and a negative rate are also found in schedules written by
+hand. A cosine that cycles on purpose is reported too: use `--ignore`.
+
     scheduler = StepLR(optimizer, step_size=30)          # 30 epochs
     for epoch in range(90):
         for batch in loader:
@@ -14,10 +18,11 @@ that is never stepped, or that belongs to another optimizer.
 import numpy as np
 
 from curv._checks.finding import Answer, Finding, NotChecked
+from curv._checks.gradient_steps import passes, steps_with_passes
 from curv._checks.rate_shapes import dead_stretch, rebound, stair_length
 from curv._checks.run_end import was_stopped
 from curv._logs.history import History, Series
-from curv._logs.loop_records import CALLS, EPOCHS, SCHEDULERS, Scheduler, by_step
+from curv._logs.loop_records import EPOCHS, SCHEDULERS, Scheduler
 
 _FEWEST_STEPS = 20
 _FEWEST_EPOCHS = 3  # begun without a step of the scheduler, in a run that has not ended
@@ -38,14 +43,14 @@ def check(history: History) -> Answer:
         return NotChecked(f"it needs {_FEWEST_STEPS} steps")
     schedulers = [Scheduler(**each) for each in history.details.get(SCHEDULERS, [])]
     own = [each for each in schedulers if each.is_own]
-    stepped = [each for each in own if each.stepped is not None or each.count > 0]
-    scheduler = max(stepped, key=lambda each: each.count, default=None)
+    stepped = [each for each in own if each.stepped is not None or each.last_epoch > 0]
+    scheduler = max(stepped, key=lambda each: each.last_epoch, default=None)
     if scheduler and scheduler.is_given_metric:
         return _finding(
             scheduler,
             "The scheduler is given a metric in place of an epoch",
             f"`{scheduler.name}.step()` takes its argument for the epoch, so the schedule stays near epoch "
-            f"{scheduler.count:,}.",
+            f"{scheduler.last_epoch:,}.",
             "Call scheduler.step() without an argument. Only ReduceLROnPlateau takes a metric.",
         )._replace(is_certain=True)
     if np.ptp(rates.values) == 0 and not stepped:
@@ -66,15 +71,15 @@ def _progress(scheduler: Scheduler | None) -> str:
     if scheduler is None:
         return ""
     length = f", and was made for {scheduler.length:,}" if scheduler.length else ""
-    return f" `{scheduler.name}` was stepped {scheduler.count:,} times in {scheduler.step:,} steps{length}."
+    return f" `{scheduler.name}` was stepped {scheduler.last_epoch:,} times in {scheduler.step:,} steps{length}."
 
 
 def _is_per_batch(scheduler: Scheduler | None) -> bool:
-    return scheduler is not None and scheduler.count >= 0.9 * scheduler.step - 1
+    return scheduler is not None and scheduler.last_epoch >= 0.9 * scheduler.step - 1
 
 
 def _length_advice(scheduler: Scheduler | None) -> str:
-    if scheduler and scheduler.count >= 1.5 * scheduler.step:
+    if scheduler and scheduler.last_epoch >= 1.5 * scheduler.step:
         return "Call scheduler.step() once for each optimizer.step(), and not for each micro-batch or rank."
     if scheduler and not _is_per_batch(scheduler):
         return "Make the schedule as long as the run."
@@ -128,7 +133,13 @@ def _negative(rates: Series, scheduler: Scheduler | None) -> Finding | None:
 def _past_its_end(rates: Series, scheduler: Scheduler | None) -> Finding | None:
     found, length = rebound(rates.values), scheduler.length if scheduler else None
     # With fewer than three steps, a cosine has no shape of its own.
-    if not found and scheduler and scheduler.name == "CosineAnnealingLR" and length and scheduler.count > 2 * length:
+    if (
+        not found
+        and scheduler
+        and scheduler.name == "CosineAnnealingLR"
+        and length
+        and scheduler.last_epoch > 2 * length
+    ):
         found = (low := int(rates.values.argmin())), low + int(rates.values[low:].argmax())
     if not found:
         return None
@@ -182,11 +193,10 @@ def _too_slow(history: History, rates: Series, scheduler: Scheduler) -> Finding 
             length >= steps and length % stair == 0 and length > 100 and (length > _MOST_EPOCHS or length % 50 > 0)
         )
     elif has_ended and _is_per_batch(scheduler):
-        records = by_step(history.details, CALLS).values()
-        passes = np.median([sum(call["name"] == "backward" for call in calls) for calls in records] or [0])
-        is_found = passes >= 2 and abs(length - passes * steps) <= 0.02 * length
+        parts = np.median([len(passes(calls)) for calls in steps_with_passes(history).values()] or [0])
+        is_found = bool(parts >= 2 and abs(length - parts * steps) <= 0.02 * length)
         title = "The schedule is counted in micro-batches"
-        advice = f"Divide its length by the {passes:.0f} micro-batches of a step."
+        advice = f"Divide its length by the {parts:.0f} micro-batches of a step."
     else:
         return None
     if not is_found:

@@ -2,7 +2,9 @@
 
 Dropout is then off, so the model overfits, and BatchNorm uses old statistics in place of each batch's. It happens when
 `train()` is not called again after a validation, or never after `from_pretrained`, which returns a model in eval mode.
-Single layers and frozen blocks in eval mode are taken to be on purpose.
+
+Single layers, mostly frozen blocks and a backbone with BatchNorm are taken to be in eval mode on purpose. So a LoRA
+model that is left in eval mode is not reported.
 
     model.train()                # bad
     for epoch in range(epochs):

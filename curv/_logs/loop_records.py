@@ -89,7 +89,7 @@ class Scheduler(NamedTuple):
     created: str | None  # the line of the user's code
     stepped: str | None  # the line of its first `step()`
     step: int
-    count: int  # its `last_epoch`
+    last_epoch: int  # how often it has been stepped
     length: int | None  # the number of its steps that it was made for
     base_rate: float | None  # the highest rate that it started from or warms up to
     is_own: bool  # False if it changes the rate of another optimizer, which takes no steps

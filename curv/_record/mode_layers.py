@@ -47,7 +47,8 @@ def _drops(module: nn.Module) -> bool:
         return module.p > 0
     if isinstance(module, nn.RNNBase):
         return module.dropout > 0 and module.num_layers > 1
-    if not _calls_dropout(type(module)):
+    kind: type = type(module)
+    if not _calls_dropout(kind):
         return False
     rates = [value for key, value in vars(module).items() if _is_rate(key, value)]
     # Without a rate of its own, its `forward` either has one written in, or calls a dropout layer.

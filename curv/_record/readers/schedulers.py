@@ -83,7 +83,7 @@ class SchedulerReader(Reader):
             self._epochs[noted] = epoch
         return state._replace(
             step=number,
-            count=int(epoch) if isinstance(epoch, Real) and abs(epoch) < 2**53 else 0,
+            last_epoch=_whole(epoch) or 0,
             length=_length(scheduler),
             is_given_metric=is_given_metric,
             is_final=is_final,
@@ -100,5 +100,9 @@ def _length(scheduler: Any) -> int | None:
     arguments = dict(vars(scheduler))
     for function in arguments.get("lr_lambdas", ()):
         arguments |= function.keywords if isinstance(function, partial) else {}
-    lengths = (arguments.get(name) for name in _LENGTHS)
-    return next((int(each) for each in lengths if isinstance(each, Real) and abs(each) < 2**53), None)
+    return next(filter(None, (_whole(arguments.get(name)) for name in _LENGTHS)), None)
+
+
+def _whole(value: object) -> int | None:
+    """None for what is no number, or too large for JSON."""
+    return int(float(value)) if isinstance(value, Real) and abs(float(value)) < 2**53 else None
