@@ -96,11 +96,12 @@ def tasks(fashion: Path | None, text: Path | None) -> dict[str, Task]:
         found["Fashion-MNIST, BatchNorm CNN, SGD"] = Task(lambda: cnn(nn.BatchNorm2d), sgd, clothes)
         found["Fashion-MNIST, MLP, AdamW"] = Task(mlp, adam, clothes)
     if text:
-        from tune_tasks import text_task
+        from tune_data import Data
+        from tune_models import Transformer
 
-        language = text_task(text, "adamw")
-        found["text, transformer, SGD"] = Task(language.model, sgd, language.train, TEXT_SIZES)
-        found["text, transformer, AdamW"] = Task(language.model, adam, language.train, TEXT_SIZES)
+        characters = Data(None, text).characters[0]
+        found["text, transformer, SGD"] = Task(Transformer, sgd, characters, TEXT_SIZES)
+        found["text, transformer, AdamW"] = Task(Transformer, adam, characters, TEXT_SIZES)
     return found
 
 

@@ -1,120 +1,154 @@
-"""Compares `curv.tune` with full sweeps on real images and text. A second run resumes from --out."""
+"""Compares `curv.tune`'s rate with sweeps of whole runs, and with other ways to choose one. It resumes from --out."""
 
+import json
 import math
-from dataclasses import asdict, dataclass
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import fmean, median
+from typing import Any
 
-import numpy as np
 import torch
-from tune_sweep import Case, Sweep, image_cases, load_result, save_result, text_cases, train_step
-from tune_tasks import image_task, loss, text_task
+from torch import Tensor
+from tune_data import Data
+from tune_peers import grid, optuna_trials, range_test
+from tune_sweep import VERSION, Sweep, start
+from tune_tasks import TASKS, Task
 
 import curv
-from curv_experiments.command_line import Parser, number, one_line_errors, sole_writer
+from curv._files import check_version, replacing
+from curv._tune.result import Tuning
+from curv_experiments.command_line import Parser, one_line_errors, sole_writer
 
-STRETCH = 4  # a sweep's length over a branch's
-TUNE_SEED = 100  # the sweep's seeds count from 0
-TASKS = "cnn-sgd", "lm-adamw", "lm-muon"
-
-
-@dataclass
-class Guides:
-    """What the quick methods say."""
-
-    noise: float
-    simple: float
-    range_test: float
+STARTS = {"low": 1 / 20, "high": 6}  # the user's rate over the best
+SEED = 100  # the sweep's seeds count from 0
+OPTUNA_RUNS = 1, 2, 3, 4, 5
+Outcomes = dict[str, list[tuple[float, float]]]  # by method, (whole runs, loss over the least) of each case
 
 
-def range_test(case: Case, steps: int = 200) -> float:
-    """A tenth of the rate at which the smoothed loss is lowest, while the rate climbs from 1e-5 to 10."""
-    model, _ = case.checkpoint()
-    optimizers, batches = case.task.optimizers(model, 1.0), case.task.batches(case.size, TUNE_SEED)
-    shares = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    rates, losses = np.geomspace(1e-5, 10, steps), []
-    for rate in rates:
-        for group, share in shares:
-            group["lr"] = share * float(rate)
-        losses.append(train_step(model, optimizers, *next(batches)))
-    smoothed = np.convolve(np.nan_to_num(losses, nan=1e9), np.ones(21) / 21, "valid")
-    return float(rates[10 + smoothed.argmin()] / 10)
+def remembered(path: Path, compute: Callable[[], Any]) -> Any:
+    if not path.exists():
+        value = compute()
+        with replacing(path) as file:
+            file.write(json.dumps({"version": VERSION, "value": value}).encode())
+    saved = json.loads(path.read_bytes())
+    check_version(saved.get("version"), VERSION, path)
+    return saved["value"]
 
 
-def guides(case: Case) -> Guides:
-    model, optimizers = case.checkpoint()
-    batches = islice(case.task.batches(256, TUNE_SEED), 16)
-    # The one-step formulas know no Muon, and need BatchNorm in eval mode.
-    sizes = curv.critical_batch(model.eval(), batches, loss, optimizer=optimizers[0] if len(optimizers) == 1 else None)
-    return Guides(sizes.noise.value, sizes.simple.value, range_test(case))
+def tuned(task: Task, rate: float, seed: int, **options: Any) -> tuple[Tuning, float]:
+    """`tune` on one epoch's batches, and its cost in whole runs. A pass without gradients counts a third."""
+    costs: list[float] = []
+    count = costs.append  # `tune` would empty a list that it found
+
+    def loss(output: Tensor, targets: Tensor) -> Tensor:
+        count(len(targets) * (1 if output.requires_grad else 1 / 3))
+        return task.loss(output, targets)
+
+    model, optimizers = start(task, rate, seed)
+    batches = task.epoch(task.size, torch.Generator().manual_seed(seed))
+    run = {"horizon": task.horizon, "schedule": task.schedule, "clip": task.clip}
+    result = curv.tune(model, batches, loss, optimizer=optimizers, **run, **options)
+    return result, sum(costs) / (task.size * task.horizon)
 
 
-def row(case: Case, out: Path, seeds: int) -> dict[str, float]:
-    """Each figure as a multiple of the sweep's."""
-    tuned, guided = out / f"{case.name}.tuning.json", out / f"{case.name}.guides.json"
-    if not tuned.exists():
-        model, optimizers = case.checkpoint()
-        batches, steps = case.task.batches(case.size, TUNE_SEED), case.horizon // STRETCH
-        curv.tune(model, batches, loss, optimizer=optimizers, steps=steps, horizon=case.horizon).save(tuned)
-    if not guided.exists():
-        save_result(guided, "guides", asdict(guides(case)))
-    result, quick = curv.load_tuning(tuned), Guides(**load_result(guided, "guides"))
-    sweep = Sweep(case, out, seeds)
-    critical, fewest = sweep.critical, sweep.best(result.batch_size)[1]
-    own_rate = next((cost.learning_rate for cost in result.sizes if cost.batch_size == case.size), math.nan)
-    advised = math.inf if math.isnan(result.learning_rate) else sweep.steps(result.batch_size, result.learning_rate, 2)
-    return {
-        "sweep's B": critical,
-        "tune": result.critical.value / critical,
-        "low": result.critical.low / critical,
-        "high": result.critical.high / critical,
-        "noise": quick.noise / critical,
-        "simple": quick.simple / critical,
-        "advised size": result.batch_size,
-        "steps at its rate": advised / fewest,
-        "own size's rate": own_rate / sweep.best(case.size)[0],
-        "range test": quick.range_test / sweep.best(case.size)[0],
-        "examples": result.examples / sweep.examples,
-    }
+def advised_rate(sweep: Sweep, name: str) -> tuple[float, float]:
+    """From one of `STARTS`: the rate, which is NaN if there was no advice, and the cost in whole runs."""
+
+    def compute() -> tuple[float, float]:
+        seed = SEED + list(STARTS).index(name)
+        result, cost = tuned(sweep.task, STARTS[name] * sweep.best()[0], seed, sizes=[sweep.task.size])
+        return result.learning_rate, cost
+
+    return remembered(sweep.folder / f"tune-{name}.json", compute)
 
 
-def summary(rows: list[dict[str, float]]) -> str:
-    misses = [max(row["tune"], 1 / row["tune"]) if row["tune"] > 0 else math.inf for row in rows]
-    return (
-        f"critical size: {max(misses):.2f}× off at worst (aim 2), {median(misses):.2f}× in the median (aim 1.4), "
-        f"{geometric_mean(misses):.2f}× in the mean\n"
-        f"steps with the advised rate: {max(row['steps at its rate'] for row in rows):.2f}× at worst (aim 1.3)\n"
-        f"examples: {max(row['examples'] for row in rows):.2f} of a sweep's at worst (aim 0.25)"
-    )
+def choices(sweep: Sweep) -> Iterator[tuple[str, float, float]]:
+    """Each method's rates, and the whole runs that it takes to end with a trained model."""
+    for name, factor in STARTS.items():
+        rate, cost = advised_rate(sweep, name)
+        yield "no tuning", factor * sweep.best()[0], 1
+        yield "curv.tune", factor * sweep.best()[0] if math.isnan(rate) else rate, 1 + cost
+    yield "range test", *remembered(sweep.folder / "range-test.json", lambda: range_test(sweep, SEED))
+    for phase in 0, 1:
+        yield "grid of five", *grid(sweep, phase)
+    for seed in range(10):
+        trials = list(optuna_trials(sweep, seed))
+        for runs in OPTUNA_RUNS:
+            yield f"Optuna, {runs}", *[trials[0], *(trial for trial in trials if trial[1] <= runs + 0.5)][-1]
+
+
+def plot(outcomes: Outcomes, path: Path) -> None:
+    """The median and the 90th percentile of each method's excess loss, against its mean compute."""
+    import matplotlib.pyplot as plt
+
+    figure, row = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained", sharex=True)
+    for axes, (title, share) in zip(row, {"In the median": 0.5, "In the worst case of ten": 0.9}.items(), strict=True):
+        lines = defaultdict(list)
+        for method, cases in outcomes.items():
+            lines[method.split(",")[0]].append((fmean(runs for runs, _ in cases), excess(cases, share)))
+        for method, points in lines.items():
+            axes.plot(
+                *zip(*points, strict=True),
+                "*" if method == "curv.tune" else "o-",
+                ms=14 if method == "curv.tune" else 6,
+                label=method,
+            )
+        axes.set_yscale("symlog", linthresh=1)
+        axes.set(title=title, xlabel="compute, in whole runs (the final one included)", ylim=(0, None))
+        axes.yaxis.set_major_formatter("{x:g}%")
+    row[0].set_ylabel("final held-out loss over the sweep's least")
+    row[0].legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def excess(cases: list[tuple[float, float]], share: float) -> float:
+    """A quantile of the loss over the least, in percent."""
+    return 100 * (sorted(ratio for _, ratio in cases)[math.ceil(share * len(cases)) - 1] - 1)
+
+
+def summary(rows: list[tuple[float, float]], outcomes: Outcomes) -> str:
+    """`rows` holds each case's rate over the best, and its cost."""
+    misses = [max(ratio, 1 / ratio) if ratio > 0 else math.inf for ratio, _ in rows]
+    costs = [cost for _, cost in rows]
+    lines = [
+        f"\nrate: {median(misses):.2f}× off in the median (aim 1.5), {max(misses):.2f}× at worst (aim 2.5)",
+        f"cost: {median(costs):.2f} whole runs in the median, {max(costs):.2f} at most (aim 1.5)\n",
+        "| Method | Whole runs | Excess loss, median | Worst of ten |\n| --- | --- | --- | --- |",
+    ]
+    for method, cases in outcomes.items():
+        runs = fmean(runs for runs, _ in cases)
+        lines.append(f"| {method} | {runs:.1f} | {excess(cases, 0.5):.1f}% | {excess(cases, 0.9):.1f}% |")
+    return "\n".join(lines)
+
+
+def parser(description: str | None, tasks: list[str]) -> Parser:
+    found = Parser(description)
+    found.add_argument("--images", type=Path, help="a folder with Fashion-MNIST's four IDX files")
+    found.add_argument("--text", type=Path, help="a folder with the State of the Union addresses as .txt files")
+    found.add_argument("--tasks", nargs="+", choices=TASKS, default=tasks, metavar="TASK", help=", ".join(TASKS))
+    found.add_argument("--out", type=Path, default=Path("runs/tune"), help="where finished runs are kept")
+    return found
 
 
 @one_line_errors()
 def main(arguments: list[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    parser.add_argument("--images", type=Path, help="a folder with Fashion-MNIST's four IDX files")
-    parser.add_argument("--text", type=Path, help="a folder of .txt files, such as the State of the Union addresses")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, help="of those whose data is given")
-    parser.add_argument("--seeds", type=number(int, 1), default=2, help="for each size and rate")
-    parser.add_argument("--out", type=Path, default=Path("runs/tune"), help="where finished runs are kept")
-    flags = parser.parse_args(arguments)
+    flags = parser(__doc__, [name for name in TASKS if not name.startswith("dev-")]).parse_args(arguments)
     torch.set_num_threads(1)  # the models are too small for more
-    cases = image_cases(image_task(flags.images)) if flags.images and "cnn-sgd" in flags.tasks else []
-    for optimizer in ("adamw", "muon"):
-        if flags.text and f"lm-{optimizer}" in flags.tasks:
-            cases += text_cases(text_task(flags.text, optimizer))
-    if not cases:
-        parser.error("give --images for cnn-sgd, and --text for the other tasks")
-    flags.out.mkdir(parents=True, exist_ok=True)
-    rows = []
+    data, rows, outcomes = Data(flags.images, flags.text), [], defaultdict(list)
+    print("| Task | Steps | Best rate | From 1/20: rate, cost | From 6×: rate, cost |\n" + "| --- " * 5 + "|")
     with sole_writer(flags.out / "proof", "--out"):
-        for case in cases:
-            rows.append(row(case, flags.out, flags.seeds))
-            if len(rows) == 1:
-                print("| case | " + " | ".join(rows[0]) + " |\n" + "| --- " * (len(rows[0]) + 1) + "|")
-            cells = (f"{value:,.0f}" if value >= 20 else f"{value:.2f}" for value in rows[-1].values())
-            print(f"| {case.name} | " + " | ".join(cells) + " |", flush=True)
-    print(summary(rows))
+        for name in flags.tasks:
+            sweep = Sweep(TASKS[name](data), flags.out / name)
+            best, least = sweep.best()
+            mine = [(rate / best, cost) for rate, cost in (advised_rate(sweep, each) for each in STARTS)]
+            cells = " | ".join(f"{ratio:.2f}, {cost:.2f}" for ratio, cost in mine)
+            print(f"| {name} | {sweep.task.horizon:,} | {best:.2g} | {cells} |", flush=True)
+            rows += mine
+            for method, rate, runs in choices(sweep):
+                outcomes[method].append((runs, sweep.loss_at(rate) / least))
+    print(summary(rows, outcomes))
+    plot(outcomes, flags.out / "loss-against-compute.png")
 
 
 if __name__ == "__main__":

@@ -1,121 +1,136 @@
-"""The training tasks on which `curv.tune` is checked: real data, and models whose steps take milliseconds."""
+"""Whole training runs on real data, on which advice about the learning rate and the batch size is checked.
 
-import gzip
-import zlib
+The tasks named "dev-" may be used to shape a method. The others are only for scoring it."""
+
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn import functional as F
 from torch.optim import Optimizer
+from tune_data import Data, Examples, Splits
+from tune_models import Lstm, ResNet, Tagger, Transformer, VisionTransformer, bag_of_words, character_mlp, cnn, mlp
 
-from curv import CurvError
+Schedule = Callable[[float], float]
+Optimizers = Callable[[nn.Module, float], list[Optimizer]]  # at a rate for the first parameter group
 
-Examples = tuple[Tensor, Tensor]
 
-CONTEXT, WIDTH = 16, 32
-HELD_OUT_ROWS = 1024
-ALPHABET = " abcdefghijklmnopqrstuvwxyz.,;'-"
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
 @dataclass(frozen=True)
 class Task:
-    name: str
-    model: Callable[[], nn.Module]
-    optimizers: Callable[[nn.Module, float], list[Optimizer]]  # at a rate for the first parameter group
-    train: Examples
-    held_out: Examples
+    """`rate` is where the sweep starts, and fixes its grid. `schedule` maps a fraction of the run to a multiplier."""
 
-    def batches(self, size: int, seed: int) -> Iterator[Examples]:
-        """An endless stream, drawn with replacement."""
+    model: Callable[[], nn.Module]
+    splits: Splits
+    optimizers: Optimizers
+    rate: float
+    size: int
+    horizon: int
+    schedule: Schedule
+    clip: float | None = None
+    loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy
+
+    @property
+    def train(self) -> Examples:
+        return self.splits[0]
+
+    @property
+    def held_out(self) -> Examples:
+        return self.splits[1]
+
+    def epoch(self, size: int, generator: torch.Generator) -> Iterator[Examples]:
         inputs, targets = self.train
-        generator = torch.Generator().manual_seed(seed)
-        while True:
-            chosen = torch.randint(len(inputs), (size,), generator=generator)
+        for chosen in torch.randperm(len(inputs), generator=generator).unfold(0, size, size):
             yield inputs[chosen], targets[chosen]
 
-
-def loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
-
-
-def image_task(folder: Path) -> Task:
-    """A BatchNorm CNN with SGD and momentum, on Fashion-MNIST (Xiao et al. 2017) at half its resolution."""
-
-    def read(name: str, header: int) -> Tensor:
-        try:
-            return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header))
-        except (EOFError, ValueError, gzip.BadGzipFile, zlib.error) as error:
-            raise CurvError(f"{folder / name} is not a gzipped IDX file, or is damaged: {error}") from error
-
-    def examples(split: str) -> Examples:
-        images = read(f"{split}-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)
-        return F.avg_pool2d(images / 128 - 0.5, 2), read(f"{split}-labels-idx1-ubyte.gz", 8).long()
-
-    def cnn() -> nn.Module:
-        first = nn.Conv2d(1, 8, 4, 2, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU()
-        second = nn.Conv2d(8, 32, 3, 2, bias=False), nn.BatchNorm2d(32), nn.ReLU()
-        return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(288, 10))
-
-    def sgd(model: nn.Module, rate: float) -> list[Optimizer]:
-        return [torch.optim.SGD(model.parameters(), rate, momentum=0.9)]
-
-    images, labels = examples("t10k")
-    return Task("cnn-sgd", cnn, sgd, examples("train"), (images[:4096], labels[:4096]))
+    def batches(self, size: int, seed: int) -> Iterator[Examples]:
+        """An endless stream of shuffled epochs."""
+        generator = torch.Generator().manual_seed(seed)
+        while True:
+            yield from self.epoch(size, generator)
 
 
-class Transformer(nn.Module):
-    """One causal block, on characters."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(len(ALPHABET), WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(3))
-        shapes = {"qkv": (1, 3), "mix": (1, 1), "up": (1, 3), "down": (3, 1)}
-        self.hidden = nn.ModuleDict({name: nn.Linear(a * WIDTH, b * WIDTH, False) for name, (a, b) in shapes.items()})
-        self.head = nn.Linear(WIDTH, len(ALPHABET))
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens) + self.positions.weight
-        q, k, v = self.hidden["qkv"](self.norms[0](x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.hidden["mix"](F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        x = x + self.hidden["down"](self.hidden["up"](self.norms[1](x)).relu())
-        return self.head(self.norms[2](x))
+def constant(fraction: float) -> float:
+    return 1.0
 
 
-def _adamw(model: nn.Module, rate: float) -> list[Optimizer]:
-    return [torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.99), weight_decay=0.01, fused=True)]
+def linear(fraction: float) -> float:
+    return 1 - fraction
 
 
-def _muon(model: nn.Module, rate: float) -> list[Optimizer]:
-    hidden = [value for name, value in model.named_parameters() if name.startswith("hidden")]
-    others = [value for name, value in model.named_parameters() if not name.startswith("hidden")]
+def cosine(fraction: float) -> float:
+    return (1 + math.cos(math.pi * fraction)) / 2
+
+
+def two_drops(fraction: float) -> float:
+    return 1.0 if fraction < 0.5 else 0.1 if fraction < 0.75 else 0.01
+
+
+def one_cycle(fraction: float) -> float:
+    return float(np.interp(fraction, (0, 0.3, 1), (0.04, 1, 0)))
+
+
+def late_decay(fraction: float) -> float:
+    return min(1, 5 * (1 - fraction))
+
+
+def warmed_up(schedule: Schedule, share: float = 0.05) -> Schedule:
+    return lambda fraction: fraction / share if fraction < share else schedule((fraction - share) / (1 - share))
+
+
+def _one(kind: type[Optimizer], **options: object) -> Optimizers:
+    return lambda model, rate: [kind([p for p in model.parameters() if p.requires_grad], rate, **options)]
+
+
+sgd = partial(_one, optim.SGD, fused=True)
+adam = partial(_one, optim.Adam, fused=True)
+adamw = partial(_one, optim.AdamW, fused=True)
+
+
+def muon(model: nn.Module, rate: float) -> list[Optimizer]:
+    """Muon for the hidden matrices, and AdamW at half its rate for the rest."""
+    hidden = [value for name, value in model.named_parameters() if "hidden" in name]
+    others = [value for name, value in model.named_parameters() if "hidden" not in name]
     return [
-        torch.optim.Muon(hidden, rate, weight_decay=0.01, ns_steps=3),
-        torch.optim.AdamW(others, rate / 2, betas=(0.9, 0.99), weight_decay=0.01, fused=True),
+        optim.Muon(hidden, rate, weight_decay=0.01, ns_steps=3),
+        optim.AdamW(others, rate / 2, betas=(0.9, 0.99), weight_decay=0.01, fused=True),
     ]
 
 
-def read_text(folder: Path, fewest: int) -> str:
-    """All the .txt files under `folder`, which must hold at least `fewest` characters."""
-    if not (files := sorted(folder.rglob("*.txt"))):
-        raise CurvError(f"{folder} holds no .txt file")
-    text = " ".join(file.read_text(errors="ignore") for file in files)
-    if len(text) < fewest:
-        raise CurvError(f"{folder} holds {len(text):,} characters of text, and at least {fewest:,} are needed")
-    return text
+def _autoencoder(data: Data) -> Task:
+    train, held_out = ((images, images.flatten(1)) for images, _ in data.clothes)
+    return Task(
+        partial(mlp, 196, 64, 24, 64, 196), (train, held_out), adam(), 0.002, 32, 2000, constant, None, F.mse_loss
+    )
 
 
-def text_task(folder: Path, optimizer: str) -> Task:
-    """A transformer with "adamw" or "muon", on the text files in `folder`."""
-    codes = np.zeros(256, np.int64)
-    codes[list(ALPHABET.encode())] = range(len(ALPHABET))
-    characters = read_text(folder, (HELD_OUT_ROWS + 1) * (CONTEXT + 1)).lower()
-    text = torch.from_numpy(codes[np.frombuffer(characters.encode(), np.uint8)])
-    rows = text.unfold(0, CONTEXT + 1, CONTEXT + 1)
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    held_out, train = ((part[:, :-1], part[:, 1:]) for part in rows.tensor_split([HELD_OUT_ROWS]))
-    return Task(f"lm-{optimizer}", Transformer, {"adamw": _adamw, "muon": _muon}[optimizer], train, held_out)
+_momentum, _decaying = sgd(momentum=0.9), sgd(momentum=0.9, weight_decay=5e-4)
+_nesterov = sgd(momentum=0.9, nesterov=True, weight_decay=5e-4)
+_adamw = adamw(betas=(0.9, 0.99))
+_small, _wide = partial(mlp, 196, 64, 10), partial(mlp, 196, 64, 64, 10, norm=nn.BatchNorm1d, dropout=0.1)
+
+TASKS: dict[str, Callable[[Data], Task]] = {
+    "dev-mlp-sgd": lambda data: Task(_small, data.clothes, _momentum, 0.01, 32, 3000, constant),
+    "dev-cnn-sgd": lambda data: Task(cnn, data.clothes, _decaying, 0.05, 32, 1600, cosine),
+    "dev-transformer-adamw": lambda data: Task(
+        Transformer, data.characters, _adamw, 0.02, 16, 800, warmed_up(linear), 1
+    ),
+    "dev-layernorm-sgd": lambda data: Task(character_mlp, data.last_character, sgd(), 0.8, 64, 2000, linear),
+    "dev-layernorm-adam": lambda data: Task(character_mlp, data.last_character, adam(), 0.005, 32, 1500, constant),
+    "autoencoder-adam": _autoencoder,
+    "digits-sgd": lambda data: Task(_small, data.digits, sgd(), 0.4, 32, 2000, linear),
+    "words-sgd": lambda data: Task(bag_of_words, data.eras, _momentum, 0.025, 32, 10_000, constant),
+    "resnet-sgd": lambda data: Task(ResNet, data.clothes, _nesterov, 0.05, 32, 600, two_drops),
+    "vit-adamw": lambda data: Task(VisionTransformer, data.clothes, adamw(weight_decay=0.05), 0.01, 32, 800, one_cycle),
+    "lstm-rmsprop": lambda data: Task(Lstm, data.characters, _one(optim.RMSprop), 0.008, 16, 700, constant, 1),
+    "transformer-muon": lambda data: Task(Transformer, data.characters, muon, 0.02, 16, 500, late_decay),
+    "batchnorm-adamw": lambda data: Task(_wide, data.clothes, adamw(), 0.008, 32, 3000, warmed_up(cosine, 0.02)),
+    "fine-tune": lambda data: Task(Tagger, data.punctuation, adamw(), 8e-4, 4, 500, warmed_up(linear, 0.1), 1),
+}

@@ -22,7 +22,7 @@ assert_same = partial(assert_close, rtol=0, atol=0)
 
 def tune(model, batch, loss=None, optimizer=None, **options):
     optimizer = optimizer or torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
-    return curv.tune(model, batch, loss, optimizer=optimizer, batch_size=16, steps=20, **options)
+    return curv.tune(model, batch, loss, optimizer=optimizer, batch_size=16, steps=20, sizes=[16], **options)
 
 
 def product(*arguments, **options):
@@ -270,7 +270,9 @@ def test_a_wrapper_is_tuned_with_its_own_update_and_the_inner_optimizer_is_resto
 
     def curves(optimizer, factor):
         result = tune(model, data(), F.mse_loss, optimizer)
-        return {b.learning_rate * factor: b.losses[-1] for b in result.branches if b.batch_size == 16}
+        return {
+            b.learning_rate * factor: b.losses[-1] for b in result.branches if b.batch_size == 16 and not b.diverged
+        }
 
     model = network()
     inner = torch.optim.SGD(model.parameters(), 1 / 32)

@@ -1,138 +1,123 @@
-"""Turns a finished search into a `Tuning`: the advice, the costs and the caveats."""
+"""Turns the finished searches into a `Tuning`: the advice, the costs and the caveats."""
 
 import math
+from dataclasses import replace
 
-from curv._stats.estimate import Estimate, undefined
-from curv._tune.branch_trainer import WARM_UP, BranchTrainer
+from curv._stats.estimate import Estimate, rounded, undefined
+from curv._tune.branch_run import BranchRun
+from curv._tune.notes import data_notes, rate_notes, size_notes
+from curv._tune.plan import Plan
+from curv._tune.rate_search import COST_IN_BRANCHES, SHORTEST_BRANCH, STRETCH, RateSearch
 from curv._tune.records import Branch, Cost
-from curv._tune.result import Tuning
-from curv._tune.search import CHECKED_STRETCH, MOST_DOUBLINGS, SHORTEST_BRANCH, BranchSearch
+from curv._tune.result import NOT_ASKED, Tuning
+from curv._tune.schedule import Schedule
+from curv._tune.size_search import SizeSearch
 
 
-def advice(search: BranchSearch, trainer: BranchTrainer, seconds: float, notes: list[str]) -> Tuning:
-    runs = search.all_runs()
-    steps, times, needed = search.steps_at_horizon(), search.seconds_at_horizon(), search.needed()
-    costs = [
-        Cost(size, search.best_rate(size), steps[size], times[size], needed[size], search.best_run(size).passes)
-        for size in needed
-    ]
-    size = search.quickest()
-    best = search.best_run(size) if search.runs[size] else None
-    progressed = best is not None and best.losses[-1] < best.losses[0]
-    if errors := [run.error for run in runs if run.error]:
-        notes = [f"Branches that raised an error ({len(errors)}) count as diverged. {errors[0]}", *notes]
-    return Tuning(
-        batch_size=size,
-        learning_rate=search.best_rate(size) if progressed else math.nan,
-        critical=_critical(search, progressed),
-        sizes=tuple(costs),
-        own_batch_size=search.size,
-        own_learning_rate=trainer.optimizers.rate,
-        steps=search.steps,
-        horizon=search.horizon,
-        level=search.level,
-        branches=tuple(Branch(run.size, run.rate, tuple(run.steps), tuple(run.losses), run.diverged) for run in runs),
-        examples=sum(run.examples for run in runs),
-        seconds=seconds,
-        notes=(*_search_notes(search, size), *_data_notes(search, trainer), *notes) if progressed else tuple(notes),
-    )
-
-
-def no_advice(size: int, rate: float, steps: int, horizon: int, seconds: float, notes: list[str]) -> Tuning:
+def no_advice(size: int, rate: float, plan: Plan, schedule: Schedule, seconds: float, notes: list[str]) -> Tuning:
     """The result if the time ran out before the first branch."""
     return Tuning(
         batch_size=size,
         learning_rate=math.nan,
-        critical=_too_soon(steps),
+        critical=_too_soon(plan.first_steps if plan.is_given else 0),
         sizes=(),
         own_batch_size=size,
         own_learning_rate=rate,
-        steps=steps,
-        horizon=horizon,
+        steps=plan.first_steps,
+        horizon=plan.horizon,
         level=-math.inf,
         branches=(),
         examples=0,
         seconds=seconds,
         notes=tuple(notes),
+        schedule=schedule.name,
     )
 
 
-def _too_soon(steps: int) -> Estimate:
-    shorter = ", or lower `steps`" if steps > SHORTEST_BRANCH else ""
+def advice(empty: Tuning, rates: RateSearch, sizes: SizeSearch | None, out_of_time: bool, is_held_out: bool) -> Tuning:
+    """Fills in `empty`, a result without advice. `sizes` is None if the rate is not known."""
+    runs = rates.branches.runs
+    errors = [run.error for run in runs if run.error]
+    raised = [f"Branches that raised an error ({len(errors)}) count as diverged. {errors[0]}"] if errors else []
+    result = replace(
+        empty,
+        steps=rates.steps,
+        level=rates.long.best.loss if rates.long else -math.inf,
+        branches=tuple(_branch(run, rates.branches.start_loss) for run in runs),
+        examples=sum(run.examples for run in runs),
+        seconds=rates.branches.trainer.deadline.elapsed,
+        notes=(*raised, *empty.notes),
+    )
+    if sizes is None:
+        return replace(result, critical=_no_progress(rates)) if rates.long else result
+    costs = [
+        Cost(
+            size,
+            sizes.rate(size),
+            sizes.steps_at_horizon(size),
+            sizes.seconds_at_horizon(size),
+            match.steps,
+            match.passes,
+        )
+        for size, match in sorted(sizes.matches.items())
+    ]
+    notes = rate_notes(rates) + size_notes(sizes, out_of_time) + data_notes(rates, sizes, is_held_out)
+    return replace(
+        result,
+        batch_size=sizes.quickest(),
+        learning_rate=sizes.rate(sizes.quickest()),
+        critical=_critical(sizes, out_of_time),
+        sizes=tuple(costs),
+        notes=(*notes, *result.notes),
+    )
+
+
+def _branch(run: BranchRun, start: float) -> Branch:
+    request = run.request
+    return Branch(request.size, request.rate, (0, request.steps), (start, run.loss), run.diverged, request.decayed)
+
+
+def _too_soon(given_steps: int = 0) -> Estimate:
+    shorter = ", or lower `steps`" if given_steps > SHORTEST_BRANCH else ""
     return undefined(f"the time ran out too soon. Raise `seconds`{shorter}")
 
 
-def _critical(search: BranchSearch, progressed: bool) -> Estimate:
-    if len(search.needed()) > 1:
-        return search.critical()
-    if search.out_of_time:
-        return _too_soon(search.steps)
-    if not progressed:
-        return undefined("no rate lowered the loss. The model may have converged: raise `steps`, or tune earlier")
-    if search.error() >= 1:
-        return undefined(
-            "the loss fell too little after a branch's first steps, so the rate may be far off too. "
-            "Raise `steps`, or tune earlier"
+def _no_progress(rates: RateSearch) -> Estimate:
+    """Why there is no rate, and what would give one."""
+    assert rates.short and rates.long
+    if rates.long.fall.value > 0:
+        is_early = rates.long.fall.is_clear
+        fall, before = (rates.late_fall, rates.short.steps) if is_early else (rates.long.fall, 0)
+        cause = (
+            f"the branches' progress is within noise. From {before:,} to {rates.steps:,} steps, the least loss fell by "
+            f"{fall.value:.2g} ± {2 * fall.error:.2g}"
         )
-    if len(search.runs) > 1:
+    else:
+        cause = f"no rate lowered the loss in {rates.steps:,} steps"
+    if rates.steps >= rates.horizon:
+        return undefined(f"{cause}. The model may have converged: tune earlier, or for a longer `horizon`")
+    steps = min(STRETCH * rates.steps, rates.horizon)
+    each = max(
+        rates.branches.trainer.deadline.elapsed / rates.branches.cost(),
+        rates.branches.step_seconds(rates.branches.size),
+    )
+    return undefined(
+        f"{cause}. Unless the model has converged, it needs longer branches: pass `steps={steps}` and "
+        f"`sizes=[{rates.branches.size}]`, and allow about {rounded(COST_IN_BRANCHES * steps * each)} seconds"
+    )
+
+
+def _critical(sizes: SizeSearch, out_of_time: bool) -> Estimate:
+    if len(sizes.matches) > 1:
+        return sizes.critical()
+    if sizes.is_rate_only:
+        return undefined(NOT_ASKED)
+    if not sizes.is_possible:
+        return undefined(
+            "the loss fell too little from the short branches to the long ones. Raise `steps`, or tune earlier"
+        )
+    if out_of_time:
+        return _too_soon()
+    if sizes.missed:
         return undefined("no other size reached the target loss. Raise `steps`")
     return undefined("there are too few examples for another batch size. Pass more data")
-
-
-def _search_notes(search: BranchSearch, advised: int) -> list[str]:
-    needed, stretch = search.needed(), search.horizon / search.steps
-    notes = []
-    if search.out_of_time:
-        unsettled = "" if search.settled else ", and the rate is only the best so far"
-        notes.append(f"The time ran out, so fewer sizes were tried{unsettled}. Raise `seconds`.")
-    if abs(search.best_power(advised)) > MOST_DOUBLINGS - 1:
-        notes.append(
-            "The best rate is at the end of the range that was tried. Set it in the optimizer, and tune again."
-        )
-    if missed := sorted(set(search.settled) - needed.keys()):
-        notes.append(f"Batch size {' and '.join(map(str, missed))} did not reach the target loss at any rate tried.")
-    if len(needed) < 2:
-        return notes
-    if search.error() > 0.4:
-        notes.append("The loss fell little against its noise, so the steps are rough. Raise `steps`.")
-    if short := [size for size, steps in needed.items() if size > search.size and steps < 2 * WARM_UP]:
-        notes.append(
-            f"From batch size {short[0]:,}, branches reached the target within {2 * WARM_UP} steps, half of them "
-            "warm-up, so those rates are rough. Raise `steps`."
-        )
-    if too_quick := [size for size, steps in needed.items() if size < search.size and steps < needed[search.size] / 2]:
-        notes.append(
-            f"Batch size {too_quick[-1]:,} took under half the steps of yours, so the target loss is only a temporary "
-            "dip. The other sizes' rates and the critical size are unreliable. "
-            "Raise `steps`, or tune after the first steep fall."
-        )
-    if stretch > CHECKED_STRETCH:
-        growth = "" if math.isnan(search.growth()) else f" (in the branches the power was {search.growth():.1f})"
-        notes.append(
-            f"The horizon is {stretch:.3g} branches long, and only {CHECKED_STRETCH} has been checked. The critical "
-            f"size is taken to grow as its square root{growth}. Tune again later in the run, or raise `steps`."
-        )
-    return notes
-
-
-def _data_notes(search: BranchSearch, trainer: BranchTrainer) -> list[str]:
-    notes = []
-    if search.total:
-        passes = max(run.examples for run in search.all_runs()) / search.total
-        overfitting = (
-            "" if trainer.cache.has_held_out else " Progress is that of the training loss, which hides overfitting."
-        )
-        notes.append(
-            f"The data ends after {search.total:,} examples: no size is larger, and a branch went through them up "
-            f"to {passes:.3g} times.{overfitting} Pass more if you have more."
-        )
-    if accumulated := [size for size in search.needed() if search.best_run(size).passes > 1]:
-        notes.append(
-            f"From batch size {accumulated[0]:,}, steps were accumulated, as memory or the batches' shapes demand. "
-            "One pass may be quicker: to time it, tune with a loader of that size."
-        )
-        if trainer.traits.inexact:
-            notes.append(f"Accumulating is not the same as a larger batch here: {trainer.traits.inexact}.")
-    if trainer.optimizers.keeps_state:
-        notes.append("The optimizer cannot restart, so each branch began with a copy of its present state.")
-    return notes

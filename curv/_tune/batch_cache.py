@@ -17,6 +17,7 @@ from curv._workload import Batch, Workload
 CPU = torch.device("cpu")
 _ORDER_WIDTH = 16
 _READING_SHARE = 1 / 3  # of the time, for reading ahead
+_FEWEST_HELD_OUT = 32
 
 
 def _tensors(batch: Batch) -> list[torch.Tensor]:
@@ -90,7 +91,7 @@ def regrouped(batches: Iterator[Batch], size: int, can_split: bool) -> Iterator[
 class BatchCache:
     """Keeps the batches on the CPU, up to `room` bytes, so that all branches see the same examples."""
 
-    def __init__(self, workload: Workload, data: Any, room: float, deadline: Deadline) -> None:
+    def __init__(self, workload: Workload, data: Any, room: float, deadline: Deadline, name: str = "data") -> None:
         self._workload, self._data, self._room, self._deadline = workload, data, room, deadline
         self._unread = workload.batches(data)
         self._kept: list[Batch] = []
@@ -98,7 +99,7 @@ class BatchCache:
         self._overflowed = self._ended = False
         self.can_split = False  # whether the loss runs on a part of a batch
         if not self._keep_next():
-            raise InputError("`data` has no batch. If it is an iterator, it may have been used up.")
+            raise InputError(f"`{name}` has no batch. If it is an iterator, it may have been used up.")
         self.first = self._kept[0]
 
     @property
@@ -131,12 +132,19 @@ class BatchCache:
                 read += self._kept[-1].size
         return None
 
-    def evaluation_batches(self, examples: int) -> list[Batch]:
-        """About that many of the examples that were read ahead. They are held out, unless the data ended."""
+    def first_examples(self, examples: int) -> list[Batch]:
+        """About that many of those that were read ahead."""
+        return next(regrouped(iter(self._kept), examples, self.can_split))
+
+    def hold_out(self, examples: int, size: int) -> list[Batch]:
+        """About that many of the examples that were read ahead, and at most a fifth of all. Branches skip them.
+
+        If that leaves too few for them or for steps of `size`, they are drawn from the examples that branches train on.
+        """
         read = sum(batch.size for batch in self._kept)
-        if self._ended:
+        if self._ended and (read < max(5 * _FEWEST_HELD_OUT, 2 * size) or (len(self._kept) < 2 and not self.can_split)):
             return next(regrouped(self._epoch(0), examples, self.can_split))
-        chosen = next(regrouped(iter(self._kept), min(examples, read // 2) or 1, self.can_split))
+        chosen = self.first_examples(min(examples, read // (5 if self._ended else 2)) or 1)
         if rest := self._kept[len(chosen) - 1].size - chosen[-1].size:
             whole = self._kept[len(chosen) - 1]
             self._kept[len(chosen) - 1 : len(chosen)] = chosen[-1], whole.select(slice(whole.size - rest, None))

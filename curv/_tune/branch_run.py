@@ -1,57 +1,54 @@
-"""One branch: what to train, and the loss curve that results."""
+"""One branch: what to train, and the loss that it reaches."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 
 @dataclass(frozen=True)
 class BranchRequest:
-    """A branch to train."""
+    """A short run of `steps` at the peak `rate`. It has the user's schedule, or a linear decay if `decayed`."""
 
     size: int
     rate: float
-    limit: int  # the most steps
-    span: float  # the first evaluation is at step limit / span
-    level: float = -math.inf  # the target loss, at which it stops
+    steps: int
+    decayed: bool = False
 
 
 @dataclass
 class BranchRun:
-    """The evaluation `losses` of a branch after each of `steps`, and what it cost."""
+    """What a branch reached and what it cost."""
 
-    size: int
-    rate: float
-    steps: list[int] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)
-    batch_losses: list[np.ndarray] = field(default_factory=list)  # for each of `steps`, (evaluation batches,)
-    diverged: bool = False
-    error: str = ""  # what the user's code raised as it diverged
+    request: BranchRequest
+    batch_losses: np.ndarray  # (evaluation batches,) at the last weights; infinite if training broke down
+    trained_steps: int = 0
     examples: int = 0
     passes: int = 1
     step_seconds: float = math.nan
-    finished: bool = False
+    diverged: bool = False
+    error: str = ""  # what the user's code raised as it diverged
 
-    def record(self, step: int, batch_losses: np.ndarray) -> None:
-        self.steps.append(step)
-        self.batch_losses.append(batch_losses)
-        self.losses.append(float(batch_losses.mean()))
+    @property
+    def loss(self) -> float:
+        return float(self.batch_losses.mean())
 
-    def loss_at(self, step: float) -> float:
-        return math.inf if self.diverged else float(np.interp(math.log1p(step), np.log1p(self.steps), self.losses))
 
-    def steps_to(self, level: float) -> float:
-        """The step from which the loss stays under `level`, interpolated on a logarithmic axis. Infinite if none."""
-        if self.diverged or not self.losses[-1] <= level < self.losses[0]:
-            return math.inf
-        last = max(index for index, loss in enumerate(self.losses) if loss > level)
-        (above, below), before = self.losses[last : last + 2], max(self.steps[last], 1)
-        return before * (self.steps[last + 1] / before) ** ((above - level) / (above - below))
+@dataclass(frozen=True)
+class Fall:
+    """By how much the loss fell, with the standard error that comes from the choice of evaluation examples."""
 
-    def expected_at(self, level: float) -> int | None:
-        """The step just after the loss should reach `level`, from the last two evaluations. None if that is far."""
-        (before, last), (above, loss) = self.steps[-2:], self.losses[-2:]
-        if not before or not loss - level < above - loss:
-            return None
-        return math.ceil(1.08 * last * (last / before) ** ((loss - level) / (above - loss)))
+    value: float
+    error: float
+
+    @classmethod
+    def between(cls, before: np.ndarray, after: np.ndarray) -> "Fall":
+        """From the losses of the same evaluation batches."""
+        if not (np.isfinite(before).all() and np.isfinite(after).all()):
+            return cls(math.nan, math.nan)
+        falls = before - after
+        return cls(float(falls.mean()), float(falls.std(ddof=1)) / math.sqrt(len(falls)) if len(falls) > 1 else 0.0)
+
+    @property
+    def is_clear(self) -> bool:
+        return self.value > 2 * self.error

@@ -1,30 +1,31 @@
-"""Trains one branch: a short run from the user's present weights, at one batch size and learning rate."""
+"""Trains one branch: a short run from the user's present weights, with the whole schedule fitted into its steps."""
 
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, islice, takewhile
 from textwrap import shorten
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from curv._budget import Deadline, OutOfTime
+from curv._budget import Deadline
 from curv._errors import InputError, MemoryLimitError, from_signal_handler, is_out_of_memory
 from curv._state.random_state import RandomState
-from curv._tune.averaged_weights import AveragedWeights
-from curv._tune.batch_cache import BatchCache, joined, regrouped
+from curv._state.undo_log import TensorCopy
+from curv._tune.batch_cache import CPU, BatchCache, joined, regrouped
 from curv._tune.batch_traits import BatchTraits
 from curv._tune.branch_run import BranchRequest, BranchRun
 from curv._tune.optimizer_set import OptimizerSet
+from curv._tune.schedule import Schedule
 from curv._workload import Batch, Workload
 
-WARM_UP = 10
-CHECK_RATIO = 1.4  # between the steps of two evaluations
+WARM_UP = 10  # the most steps over which an optimizer whose state was dropped comes up to its rate
+MOST_EVALUATIONS, _LONGEST_TAIL = 8, 1000  # over a branch's last steps
 LOSS_SCALE = 2.0**16  # under float16 autocast, as GradScaler's
 # What code raises on extreme numbers: a distribution's check, BCELoss, a factorisation, `assert loss.isfinite()`.
 NUMERICAL_ERRORS = ArithmeticError, AssertionError, RuntimeError, ValueError
@@ -36,7 +37,7 @@ class BranchTrainer:
 
     workload: Workload
     optimizers: OptimizerSet
-    weights: AveragedWeights
+    schedule: Schedule
     cache: BatchCache
     traits: BatchTraits
     clip: Callable[[list[Tensor]], object]
@@ -50,22 +51,20 @@ class BranchTrainer:
         self._model.reset_with_cloned_buffers()
         self._scale = 1.0
         self.eval_batches = self._large_enough(self.eval_batches)
-        self._start = self._evaluate()
-        if (empty := np.isnan(self._start)).any():
+        self.start = self._evaluate()
+        if (empty := np.isnan(self.start)).any():
             if empty.all():
                 raise InputError(
                     "The loss is nan on the examples that progress would be measured on, before any training."
                 )
             self.eval_batches = list(compress(self.eval_batches, ~empty))
-            self._start = self._evaluate()
+            self.start = self._evaluate()
 
     def run(self, request: BranchRequest) -> BranchRun:
-        """Train the branch, with smaller passes if memory runs out. It is not `finished` if the time ran out."""
+        """Train the branch, with smaller passes if memory runs out. Raises `OutOfTime` at the deadline."""
         while True:
             try:
                 return self._train(request)
-            except OutOfTime:
-                return BranchRun(request.size, request.rate)
             except KeyError as error:  # such as Adagrad, which fills its state when it is made
                 if self.optimizers.keeps_state or from_signal_handler(error):
                     raise
@@ -89,33 +88,40 @@ class BranchTrainer:
 
     def _train(self, request: BranchRequest) -> BranchRun:
         self._rewind()
-        run = BranchRun(request.size, request.rate)
+        schedule = Schedule.named("linear") if request.decayed else self.schedule
+        warm_up = min(WARM_UP, request.steps / 5) if self.optimizers.drops_state else 1
+        due = self._evaluations(schedule, request.steps)
+        run = BranchRun(request, np.full_like(self.start, math.inf))
         seconds: list[float] = []
-        run.record(0, self._start)
-        count = math.ceil(math.log(request.span, CHECK_RATIO))
-        checks = {math.ceil(request.limit / CHECK_RATIO**index) for index in range(count + 1)}
-        start = run.losses[0]
-        for step, batches in enumerate(regrouped(self.cache.batches(), request.size, self.cache.can_split), 1):
+        stream = regrouped(self.cache.batches(), request.size, self.cache.can_split)
+        for step, batches in enumerate(islice(stream, request.steps)):
             passes, loss = self._large_enough(joined(batches, self.largest_pass, self.deadline)), math.inf
+            rate = request.rate * schedule.at(step, request.steps) * min((step + 1) / warm_up, 1)
             with self._catching_divergence(run, passes):
-                loss = self._step(request.rate * min(step / WARM_UP, 1), passes, seconds)
+                loss = self._step(rate, passes, seconds)
+                if step in due and math.isfinite(loss):
+                    run.batch_losses[due[step]] = self._evaluate(due[step])
             self.on_step()
-            self.weights.add_to_average(step)
+            run.trained_steps, run.passes = step + 1, max(run.passes, len(passes))
             run.examples += sum(batch.size for batch in passes)
-            run.passes = max(run.passes, len(passes))
-            if step in checks or not math.isfinite(loss):
-                losses = self._start + math.inf
-                if math.isfinite(loss):
-                    with self._catching_divergence(run, passes), self.weights.averaged():
-                        losses = self._evaluate()
-                run.record(step, losses)
-                loss = run.losses[-1]
-                run.diverged = not math.isfinite(loss) or (3 * step > request.limit and loss > start + abs(start))
-                if run.diverged or loss <= request.level or step == request.limit:
-                    break
-                checks.add(run.expected_at(request.level) or step)
-        run.step_seconds, run.finished = float(np.quantile(seconds, 0.1)), True  # a low quantile ignores other load
+            if run.error or not math.isfinite(loss):
+                break
+        run.batch_losses[~np.isfinite(run.batch_losses)] = math.inf
+        run.diverged = bool(run.loss > self.start.mean() + abs(self.start.mean()))
+        run.step_seconds = float(np.quantile(seconds, 0.1))  # a low quantile ignores other load
         return run
+
+    def _evaluations(self, schedule: Schedule, steps: int) -> dict[int, slice]:
+        """The evaluation batches to run after each step.
+
+        Unless the rate decays, the loss varies from step to step by more than it does from rate to rate. So the batches
+        are spread over the last eighth of the branch, as far back as the rate is about the last one.
+        """
+        last = schedule.at(steps - 1, steps)
+        tail = range(steps - 1, steps - 2 - min(steps // 8, _LONGEST_TAIL), -1)
+        alike = list(takewhile(lambda step: last / 1.25 <= schedule.at(step, steps) <= 1.25 * last, tail))
+        count = min(len(alike), len(self.eval_batches), MOST_EVALUATIONS)
+        return {alike[index * len(alike) // count]: slice(index, None, count) for index in range(count)}
 
     def _step(self, rate: float, passes: list[Batch], seconds: list[float]) -> float:
         """The loss before one step, whose time is added to `seconds`."""
@@ -174,13 +180,17 @@ class BranchTrainer:
 
     def _has_no_loss(self, batch: Batch) -> bool:
         """Whether the loss is NaN at the initial weights too, as it is when all labels are ignored."""
-        with self.weights.initial(), self._model.undone():
+        with ExitStack() as stack:
+            for parameter in self.optimizers.parameters:
+                stack.callback(TensorCopy(parameter, CPU).restore)
+                parameter.data.copy_(self._model.undo_log.keep(parameter))
+            stack.enter_context(self._model.undone())
             self._model.reset_buffers()
             return bool(self._loss(batch).isnan())
 
-    def _evaluate(self) -> np.ndarray:
-        """The loss of each evaluation batch, weighted so that their mean is the whole loss. Dropout is replayed."""
+    def _evaluate(self, chosen: slice = slice(None)) -> np.ndarray:
+        """The losses of evaluation batches, weighted so that the mean of all is the whole loss. Dropout is replayed."""
         with self._random.replayed(), self._model.undone(), torch.set_grad_enabled(self.traits.differentiates):
-            losses = np.array([self._loss(batch).item() for batch in self.eval_batches])
+            losses = np.array([self._loss(batch).item() for batch in self.eval_batches[chosen]])
         sizes = np.array([batch.size for batch in self.eval_batches])
-        return losses * (1 if self.traits.sums else sizes) / sizes.mean()
+        return losses * (1 if self.traits.sums else sizes[chosen]) / sizes.mean()

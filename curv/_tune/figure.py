@@ -13,7 +13,8 @@ _FORMATS = {"line": ".-", "dot": ".", "cross": "x", "star": "*"}
 
 
 def tuning_figure(title: str, panels: Sequence[TuningPanel]) -> Figure:
-    figure, row = plt.subplots(1, len(panels), figsize=(12, 3.8), layout="constrained")
+    size = 3 + 3 * len(panels), 4
+    figure, (row,) = plt.subplots(1, len(panels), figsize=size, layout="constrained", squeeze=False)
     for axes, panel in zip(row, panels, strict=True):
         _draw(axes, panel)
     figure.suptitle(title, wrap=True, parse_math=False)
@@ -35,7 +36,7 @@ def _draw(axes: Axes, panel: TuningPanel) -> None:
         axes.set_ylim(*panel.y_range)
     if panel.series:
         axes.xaxis.set_major_locator(FixedLocator(panel.x_ticks) if panel.x_ticks else LogLocator(subs=(1, 3)))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_major_formatter("{x:,g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
     if legend := {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}:
         axes.legend(legend.values(), legend.keys(), frameon=False, fontsize=8)

@@ -1,4 +1,4 @@
-"""Fits the critical batch size to the steps that each batch size needed."""
+"""Fits the critical batch size to the steps that each size needed, and the best rate to the branches' losses."""
 
 import math
 from collections.abc import Mapping
@@ -35,7 +35,14 @@ def extrapolated(critical: Estimate, stretch: float, growth_error: float = GROWT
     return Estimate(value, low, high, critical.resolved)
 
 
-def vertex(below: float, at: float, above: float) -> float:
-    """Where the parabola through three losses, at -1, 0 and 1, is lowest; kept within half a unit."""
-    curvature = below - 2 * at + above
-    return float(np.clip((below - above) / (2 * curvature), -0.5, 0.5)) if 0 < curvature < math.inf else 0.0
+def lowest_point(losses: Mapping[float, float], best: float) -> tuple[float, float]:
+    """The minimum of the parabola through the three evenly spaced points nearest `best`, and its value."""
+    near = sorted(sorted(losses, key=lambda x: abs(x - best))[:3])
+    if len(near) < 3 or not all(math.isfinite(losses[x]) for x in near):
+        return best, losses[best]
+    (below, at, above), space = (losses[x] for x in near), near[1] - near[0]
+    slope, curvature, offset = (above - below) / 2, below - 2 * at + above, (best - near[1]) / space
+    # Losses rise steeply at too high a rate. That would pull the minimum far to the left, and far below the points.
+    x = float(np.clip(-slope / curvature if curvature > 0 else 2 * offset, offset - 0.25, offset + 0.5))
+    dip = max(at + slope * x + curvature * x**2 / 2 - losses[best], (losses[best] - sorted((below, at, above))[1]) / 8)
+    return near[1] + space * x, losses[best] + dip

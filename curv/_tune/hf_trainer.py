@@ -1,18 +1,22 @@
 """Calls `tune` with the settings of a Hugging Face `Trainer`."""
 
+import copy
 import math
 from collections.abc import Sized
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from curv._budget import Deadline
 from curv._errors import InputError
 from curv._tune.entry import tune
+from curv._tune.rate_search import SHORTEST_BRANCH
 from curv._tune.result import Tuning
-from curv._tune.search import SHORTEST_BRANCH
+from curv._tune.schedule import Multiplier, can_be_read, read_scheduler
 
 
 def tune_trainer(trainer: Any, options: dict[str, Any]) -> Tuning:
@@ -32,23 +36,35 @@ def tune_trainer(trainer: Any, options: dict[str, Any]) -> Tuning:
             stack.callback(setattr, module, "training", module.training)
         model.train()
         stack.callback(setattr, trainer, "optimizer", trainer.optimizer)
+        total = _total_steps(trainer, prepared)
+        remaining = max(total - trainer.state.global_step, 0) or total  # a finished run is taken to start again
         defaults = {
             "optimizer": trainer.optimizer or trainer.create_optimizer(),
             "training_step": partial(_loss, trainer),
             "batch_size": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-            "horizon": max(_remaining_steps(trainer, prepared), options.get("steps") or SHORTEST_BRANCH),
+            "horizon": max(remaining, options.get("steps") or SHORTEST_BRANCH),
+            "schedule": _schedule(trainer, total, remaining),
             "clip": args.max_grad_norm,
         }
         stack.enter_context(trainer.accelerator.autocast())
         return tune(model, loader, **(defaults | options))
 
 
-def _remaining_steps(trainer: Any, loader: Any) -> int:
-    """The steps that the run has left. If it has finished, those of a whole run."""
+def _total_steps(trainer: Any, loader: Any) -> int:
     args, total = trainer.args, trainer.args.max_steps
     if total <= 0 and isinstance(loader.dataset, Sized):
         total = math.ceil(args.num_train_epochs * math.ceil(len(loader) / args.gradient_accumulation_steps))
-    return total - trainer.state.global_step or total
+    return total
+
+
+def _schedule(trainer: Any, total: int, remaining: int) -> Multiplier | None:
+    """The multiplier over the `remaining` steps. None if the rate depends on a metric."""
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)  # accelerate wraps it
+    if scheduler is None or trainer.state.global_step >= total:
+        fresh = copy.copy(trainer)  # `create_scheduler` sets attributes
+        fresh.lr_scheduler = None
+        scheduler = fresh.create_scheduler(total, torch.optim.SGD([torch.zeros(())], trainer.args.learning_rate))
+    return read_scheduler(scheduler, remaining, trainer.model, Deadline(None)) if can_be_read(scheduler) else None
 
 
 def _loss(trainer: Any, batch: Any) -> Tensor:

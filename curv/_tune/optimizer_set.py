@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from curv import _torch
-from curv._errors import InputError, from_signal_handler
+from curv._errors import InputError
 from curv._state.optimizer_state import OptimizerState
+from curv._tune.schedule import peak_rate
 
 _SCHEDULE_FREE_PROGRESS = "k", "weight_sum", "lr_max"  # such an optimizer keeps these in its groups, not in its state
 _FRAMEWORKS = "accelerate.", "lightning.", "pytorch_lightning."  # their wrappers add nothing to the update
@@ -36,32 +37,12 @@ def _listed(given: Any) -> list[Optimizer]:
     return _listed(inner) if is_framework_wrapper and isinstance(inner, Optimizer) else [given]
 
 
-def configured_by(model: nn.Module) -> Any:
-    """A LightningModule's optimizers: its Trainer's if it has them, or else new ones."""
-    if not hasattr(model, "configure_optimizers"):
-        raise InputError("Pass `optimizer=`: the one that you train with, or a list of them.")
-    if not getattr(model, "automatic_optimization", True):
-        raise InputError(
-            "This module steps its own optimizers. Pass `optimizer=`, and a `training_step=` that does not."
-        )
-    try:
-        trainer: Any = model.trainer
-    except (AttributeError, RuntimeError) as error:  # Lightning raises the latter when none is attached
-        if from_signal_handler(error):
-            raise
-        trainer = None
-    try:
-        return getattr(trainer, "optimizers", None) or model.configure_optimizers()  # type: ignore[operator]
-    except RuntimeError as error:
-        if from_signal_handler(error):
-            raise
-        raise InputError(f"`configure_optimizers` failed outside a Trainer ({error}). Pass `optimizer=`.") from error
-
-
 class OptimizerSet:
-    """One or more optimizers. `rate` is the first parameter group's, and the others keep their proportion to it."""
+    """One or more optimizers. `rate` is the first parameter group's, and the others keep their proportion to it.
 
-    def __init__(self, given: Any, model: nn.Module) -> None:
+    With `has_schedule`, it is the rate before any scheduler multiplied it."""
+
+    def __init__(self, given: Any, model: nn.Module, has_schedule: bool) -> None:
         self._stepped = _listed(given)
         self.state = OptimizerState(list(map(_base, self._stepped)))
         groups = self.state.groups()
@@ -75,14 +56,20 @@ class OptimizerSet:
         self.uses_initial_rates = any(
             float(group.get("lr") or 0) < float(group.get("initial_lr") or 0) / 100 for group in groups
         )
-        key = "initial_lr" if self.uses_initial_rates else "lr"
-        self._rates = [float(group.get(key, group.get("lr")) or 0) for group in groups]
+        at_peak = has_schedule or self.uses_initial_rates
+        self._rates = [peak_rate(group) if at_peak else float(group.get("lr") or 0) for group in groups]
         self.rate = self._rates[0]
         if not 0 < self.rate < math.inf:
             raise InputError(
                 f"The first parameter group needs a positive `lr` to start from, not {groups[0].get('lr')}."
             )
         self.keeps_state = False  # for an optimizer that cannot rebuild its state
+        self._has_state = bool(self.state.tensors())
+
+    @property
+    def drops_state(self) -> bool:
+        """Whether `restart` forgets moments that the user's run will go on with."""
+        return self._has_state and not self.keeps_state
 
     def hooks(self) -> list[Any]:
         """What a training step runs besides the model and the loss: hooks, and the optimizers' own code."""

@@ -35,7 +35,7 @@ class Guide:
 
 @dataclass(frozen=True)
 class TuningPanel:
-    """One chart. Its x axis is logarithmic."""
+    """One chart. Its x axis is logarithmic. `reading` says how to read it."""
 
     title: str
     x_label: str
@@ -45,26 +45,26 @@ class TuningPanel:
     x_ticks: Sequence[int] | None = None
     y_scale: Literal["linear", "log"] = "log"
     y_range: tuple[float, float] | None = None
+    reading: str = ""
 
 
-def branches_panel(branches: Sequence[Branch], level: float) -> TuningPanel:
-    """The loss curves that did not diverge, from the initial loss to a little under the target `level`."""
+def losses_panel(branches: Sequence[Branch], rate: float) -> TuningPanel:
+    """The final loss against the rate, for each length of the `branches` that did not diverge, and the best `rate`."""
+    curves: dict[str, list[Branch]] = {}
+    for branch in sorted(branches, key=lambda branch: (branch.steps[-1], branch.learning_rate)):
+        if not branch.diverged:
+            curves.setdefault(f"{branch.steps[-1]:,} steps{', decayed' * branch.decayed}", []).append(branch)
     series = []
-    for index, size in enumerate(_sizes(branches)):
-        for branch in branches:
-            if branch.batch_size == size and not branch.diverged:
-                steps, losses = branch.steps[1:], branch.losses[1:]
-                tooltips = [
-                    f"{loss:.4g} after {step:,} steps at rate {branch.learning_rate:.2g}"
-                    for step, loss in zip(steps, losses, strict=True)
-                ]
-                series.append(PanelSeries(f"batch size {size:,}", steps, losses, tooltips, colour=index))
-    fall = branches[0].losses[0] - level if branches else math.nan
-    guides = [Guide("target loss", "y", level)] if math.isfinite(level) else []
-    y_range = (level - 0.3 * fall, level + 1.1 * fall) if 0 < fall < math.inf else None
-    return TuningPanel(
-        "Branches", "steps", "loss at averaged weights", series, guides, y_scale="linear", y_range=y_range
+    for index, (name, curve) in enumerate(curves.items()):
+        rates, losses = [branch.learning_rate for branch in curve], [branch.losses[-1] for branch in curve]
+        tooltips = [f"{loss:.4g} at rate {rate:.2g}" for rate, loss in zip(rates, losses, strict=True)]
+        series.append(PanelSeries(name, rates, losses, tooltips, colour=index))
+    guides = [] if math.isnan(rate) else [Guide("best for the whole run", "x", rate)]
+    reading = (
+        "Each point is a short run at your batch size. The line marks the rate for your whole run. "
+        "Where the curve is flat, the exact rate matters little."
     )
+    return TuningPanel("Branches", "learning rate", "final loss", series, guides, y_scale="linear", reading=reading)
 
 
 def rates_panel(branches: Sequence[Branch], costs: Sequence[Cost], size: int, rate: float) -> TuningPanel:
@@ -81,7 +81,8 @@ def rates_panel(branches: Sequence[Branch], costs: Sequence[Cost], size: int, ra
         *points("best", [(cost.batch_size, cost.learning_rate) for cost in costs], "line", 0),
         *points("advised", [] if math.isnan(rate) else [(size, rate)], "star", 1),
     ]
-    return TuningPanel("Best rate", "batch size", "learning rate", series, x_ticks=_sizes(branches))
+    reading = "The line is the best rate for the whole run. If you change the batch size, move the rate along it."
+    return TuningPanel("Best rate", "batch size", "learning rate", series, x_ticks=_sizes(branches), reading=reading)
 
 
 def costs_panel(costs: Sequence[Cost], critical: Estimate, horizon: int) -> TuningPanel:
@@ -95,7 +96,8 @@ def costs_panel(costs: Sequence[Cost], critical: Estimate, horizon: int) -> Tuni
     is_known = critical.resolved and 0 < critical.value < math.inf
     guides = [Guide("critical size", "x", critical.value, (critical.low, critical.high))] if is_known else []
     title = f"Cost of {horizon:,} steps' progress"
-    return TuningPanel(title, "batch size", "cost, as a multiple of the least", series, guides, sizes)
+    reading = "Take the size with the fewest seconds. Beyond the critical size, more devices would save few steps."
+    return TuningPanel(title, "batch size", "cost, as a multiple of the least", series, guides, sizes, reading=reading)
 
 
 def _sizes(branches: Sequence[Branch]) -> list[int]:

@@ -5,7 +5,7 @@ import math
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -15,23 +15,31 @@ from curv._errors import InputError, from_signal_handler
 from curv._files import check_version, replacing
 from curv._html import html_table
 from curv._stats.estimate import Estimate, rounded
-from curv._tune.panels import TuningPanel, branches_panel, costs_panel, rates_panel
+from curv._tune.panels import TuningPanel, costs_panel, losses_panel, rates_panel
 from curv._tune.records import Branch, Cost
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
-FORMAT, VERSION = "curv-tuning", 1
+FORMAT, VERSION = "curv-tuning", 2
+_SCHEDULES = {"constant": "at a constant rate", "linear": "with a linear decay", "cosine": "with a cosine decay"}
+NOT_ASKED = "`sizes` names no other size"
+_AVERAGED = (
+    "These rates are from a file of version 1: constant ones, judged at a running average of the weights. "
+    "For the last weights they are about twice too high. Tune again."
+)
 
 
 @dataclass(frozen=True, repr=False)
 class Tuning:
-    """The `batch_size` and `learning_rate` that lower the loss fastest on this device, and the evidence.
+    """The `batch_size` and the peak `learning_rate` for your run on this device, and the evidence.
 
-    `critical` is B in `steps = S_min (1 + B / size)`, for a run of `horizon` steps at `own_batch_size`.
-    `sizes` has a cost for each size that was tried. `level` is the target loss of the `branches`: the lowest that
-    your own size reached in `steps`. Together they trained on `examples`, in `seconds`. `notes` lists the caveats.
-    `learning_rate` is NaN if no branch made progress.
+    Your run is `horizon` steps of `schedule` at `own_batch_size`. `learning_rate` is NaN if the branches made too
+    little progress. `rate_kind` is "peak", or "averaged" for a file of version 1, whose constant rates were judged at
+    averaged weights. `critical` is B in `steps = S_min (1 + B / size)`. `sizes` has a cost for each size that was
+    tried. `level` is the least loss that the `branches` at your size reached in `steps`. Together the branches trained
+    on `examples`, in `seconds`. `notes` lists the caveats.
     """
 
     batch_size: int
@@ -47,11 +55,13 @@ class Tuning:
     examples: int
     seconds: float
     notes: tuple[str, ...]
+    schedule: str = "constant"
+    rate_kind: str = "peak"
 
     def __repr__(self) -> str:
         rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["\n".join("   ".join(map(str.rjust, row, widths)) for row in rows)] if self.sizes else []
+        table = ["\n".join("   ".join(map(str.rjust, row, widths)) for row in rows)] if len(self.sizes) > 1 else []
         verdict = "\n".join(textwrap.fill(text, 100) for text in self._headline())
         return "\n\n".join([verdict, *table, "\n".join(textwrap.fill(text, 100) for text in self._footnotes())])
 
@@ -65,15 +75,34 @@ class Tuning:
     def _headline(self) -> list[str]:
         if math.isnan(self.learning_rate):
             return [f"No advice: {self.critical.reason}."]
-        advice = f"Use batch size {self.batch_size:,} with learning rate {self.learning_rate:.2g}"
-        advice += f" (now {self.own_batch_size:,} and {self.own_learning_rate:.2g})."
-        seconds = {cost.batch_size: cost.seconds for cost in self.sizes}
-        if self.batch_size != self.own_batch_size:
-            share = seconds[self.batch_size] / seconds[self.own_batch_size]
-            advice += f" On this device that takes {share:.0%} of the time of your size at its best rate."
-        if math.isnan(self.critical.value):
-            return [advice, f"The critical batch size is unknown: {self.critical.reason}."]
-        return [advice, f"Critical batch size: {self.critical}, as B in steps = S_min (1 + B / size)."]
+        return [self._advice(), *self._evidence()]
+
+    def _advice(self) -> str:
+        costs = {cost.batch_size: cost for cost in self.sizes}
+        schedule = _SCHEDULES.get(self.schedule, "with your schedule")
+        rate = f"{'' if self.schedule == 'constant' else 'peak '}learning rate {self.learning_rate:.2g}"
+        if self.batch_size == self.own_batch_size:
+            return (
+                f"Use {rate} (now {self.own_learning_rate:.2g}), for {self.horizon:,} steps {schedule} at your batch "
+                f"size of {self.batch_size:,}."
+            )
+        advised, own = costs[self.batch_size], costs[self.own_batch_size]
+        return (
+            f"Use batch size {self.batch_size:,} with {rate}, for {advised.steps:,.0f} steps {schedule}. "
+            f"On this device that takes {advised.seconds / own.seconds:.0%} of the time of your {self.horizon:,} steps "
+            f"at batch size {own.batch_size:,}, where the best rate is {own.learning_rate:.2g} "
+            f"(now {self.own_learning_rate:.2g})."
+        )
+
+    def _evidence(self) -> Iterator[str]:
+        if self.rate_kind == "averaged":
+            yield _AVERAGED
+        start = self.branches[0].losses[0] if self.branches else math.nan
+        yield f"In {self.steps:,} steps at your size, the best rate took the loss from {start:.4g} to {self.level:.4g}."
+        if not math.isnan(self.critical.value):
+            yield f"Critical batch size: {self.critical}, as B in steps = S_min (1 + B / size)."
+        elif self.critical.reason != NOT_ASKED:
+            yield f"The critical batch size is unknown: {self.critical.reason}."
 
     def _rows(self) -> list[list[str]]:
         rows = [["batch size", "best rate", "steps", "examples", "seconds", "passes a step"]]
@@ -85,14 +114,23 @@ class Tuning:
     def _footnotes(self) -> list[str]:
         diverged = sum(branch.diverged for branch in self.branches)
         scope = f"Each row gets as far as {self.horizon:,} steps at batch size {self.own_batch_size:,}. "
-        effort = f"{len(self.branches)} branches ({diverged} diverged) trained on {self.examples:,} examples"
-        return [f"{scope if self.sizes else ''}{effort} in {rounded(self.seconds)} s.", *self.notes]
+        count = f"{len(self.branches)} branch{'' if len(self.branches) == 1 else 'es'}"
+        effort = f"{count} ({diverged} diverged) trained on {self.examples:,} examples"
+        return [f"{scope if len(self.sizes) > 1 else ''}{effort} in {rounded(self.seconds)} s.", *self.notes]
 
     def plot(self) -> "Figure":
-        """A matplotlib figure: the branches, the best rates, and the cost of each size."""
+        """A matplotlib figure: the branches' losses and, if sizes were compared, their rates and costs."""
         from curv._tune.figure import tuning_figure
 
         return tuning_figure(self._headline()[0], panels_of(self))
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each batch size, with a column for each field of its cost."""
+        import pandas as pd
+
+        columns = [*(field.name for field in fields(Cost)), "examples"]
+        rows = [[getattr(cost, column) for column in columns] for cost in self.sizes]
+        return pd.DataFrame(rows, columns=columns).set_index("batch_size")
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write JSON that `curv.load_tuning` reads."""
@@ -102,9 +140,13 @@ class Tuning:
 
 
 def panels_of(tuning: Tuning) -> list[TuningPanel]:
-    """The figure of a result: the branches, the rates and the costs."""
+    """The figure of a result: the losses and, if sizes were compared, their rates and costs."""
+    own = [branch for branch in tuning.branches if branch.batch_size == tuning.own_batch_size]
+    rate = next((cost.learning_rate for cost in tuning.sizes if cost.batch_size == tuning.own_batch_size), math.nan)
+    if len(own) == len(tuning.branches):
+        return [losses_panel(own, rate)]
     return [
-        branches_panel(tuning.branches, tuning.level),
+        losses_panel(own, rate),
         rates_panel(tuning.branches, tuning.sizes, tuning.batch_size, tuning.learning_rate),
         costs_panel(tuning.sizes, tuning.critical, tuning.horizon),
     ]
@@ -133,6 +175,9 @@ def load_tuning(path: str | PathLike[str]) -> Tuning:
             raise ValueError(f'it lacks "format": "{FORMAT}"')
     check_version(saved.get("version"), VERSION, path)
     with _read_as_tuning(path):
+        if saved["version"] == 1:
+            saved |= {"schedule": "constant", "rate_kind": "averaged"}
+            saved["branches"] = [{**one, "decayed": False} for one in saved["branches"]]
         branches = (
             _record(Branch, one, steps=tuple(map(int, one["steps"])), losses=tuple(map(float, one["losses"])))
             for one in saved["branches"]

@@ -158,7 +158,7 @@ def test_a_saved_tuning_shows_its_verdict_and_its_charts(tmp_path):
     costs, rates, branches = ({t["name"]: (t["x"], t["y"]) for t in f["data"]} for f in page.widgets("tuning"))
     assert (costs["steps"], costs["examples"]) == (([16, 64], [2.5, 1]), ([16, 64], [1, 1.6]))
     assert (rates["diverged"], rates["advised"]) == (([64], [0.8]), ([64], [0.2]))
-    assert branches["batch size 64"] == ([2, 4], [1.5, 1.0])
+    assert branches["10 steps"] == ([0.1], [1.0])
 
 
 def test_a_tuning_without_advice_makes_a_page(tmp_path):

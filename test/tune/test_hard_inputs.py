@@ -9,16 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import curv
-from curv._tune import branch_trainer, search
 from curv._workload import grad_mode, workload
 
 MSE = nn.MSELoss()
-
-
-@pytest.fixture(autouse=True)
-def _seeded_and_steps_take_equally_long(monkeypatch):
-    torch.manual_seed(0)
-    monkeypatch.setattr(branch_trainer.time, "perf_counter", itertools.count().__next__)
 
 
 def stream(size):
@@ -31,9 +24,8 @@ def stream(size):
 def tuned(data, loss=MSE, rate=0.1, model=None, **options):
     torch.manual_seed(0)
     model = model or nn.Linear(8, 1)
-    return curv.tune(
-        model, data, loss, **{"optimizer": torch.optim.SGD(model.parameters(), rate), "steps": 20} | options
-    )
+    defaults = {"optimizer": torch.optim.SGD(model.parameters(), rate), "steps": 20, "sizes": []}
+    return curv.tune(model, data, loss, **defaults | options)
 
 
 def words(result):
@@ -59,7 +51,7 @@ def test_an_error_that_divergence_causes_counts_as_divergence(options):
 
 
 def test_an_error_that_the_data_causes_is_raised():
-    data = ((x * (1e5 if index == 30 else 1), y) for index, (x, y) in enumerate(stream(4)))
+    data = ((x * (1e5 if index == 20 else 1), y) for index, (x, y) in enumerate(stream(4)))
     with pytest.raises(ValueError, match="out of range"):
         tuned(data, bounded_loss)
 
@@ -69,7 +61,7 @@ def test_a_piece_without_labels_is_no_divergence():
         return ((output - y).square() * (y != 0)).sum() / (y != 0).sum()
 
     labelled = (torch.arange(64) % 32 < 16)[:, None]
-    result = tuned(((x, y * labelled) for x, y in stream(64)), loss)
+    result = tuned(((x, y * labelled) for x, y in stream(64)), loss, sizes=[16])
     assert 16 in [cost.batch_size for cost in result.sizes]
     assert any(branch.diverged for branch in result.branches)
 
@@ -92,7 +84,7 @@ def test_unequal_token_counts_get_a_note_though_the_halves_are_equal():
 
     counts = torch.tensor([[1.0], [3], [1], [3]])
     data = ((x, torch.cat([y, counts, torch.zeros(4, index % 2)], 1)) for index, (x, y) in enumerate(stream(4)))
-    assert "unequal token counts" in words(tuned(data, loss))
+    assert "unequal token counts" in words(tuned(data, loss, batch_size=8))
 
 
 @pytest.mark.parametrize("share", [0, 1e-6])
@@ -108,6 +100,7 @@ def test_one_optimizer_of_two_early_in_its_warm_up(scheduled, share):
     assert (result.own_learning_rate, min(seen), max(seen)) == pytest.approx((0.1, 0.1, 0.1))
     assert "scheduler will overwrite `lr`" in words(result)
     assert "before scheduling" in words(result)
+    assert "the advice is for a constant rate" in words(result)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -121,18 +114,10 @@ def test_fewer_steps_are_asked_for_only_if_allowed(steps):
     assert ("lower `steps`" in words(tuned(stream(4), seconds=0, steps=steps))) == (steps > 20)
 
 
-def test_a_target_loss_that_is_a_temporary_dip_gets_a_note():
-    def loss(output, y):
-        return -torch.distributions.Normal(output[:, :1], output[:, 1:].exp()).log_prob(y + 10).mean()
-
-    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-    assert "temporary dip" in words(tuned(stream(64), loss, model=model, optimizer=optimizer))
-
-
-def test_a_rate_that_rests_on_too_little_progress_gets_a_warning(monkeypatch):
-    monkeypatch.setattr(search.BranchSearch, "error", lambda self: 2.0)
-    assert "the rate may be far off" in words(tuned(stream(4)))
+def test_a_loss_that_levels_off_at_once_gets_a_rate_with_a_note_and_no_other_size():
+    result = tuned(((0 * x, y + 10) for x, y in stream(4)), sizes=None)
+    assert "levelled off" in words(result)
+    assert [cost.batch_size for cost in result.sizes] == [4]
 
 
 def test_a_model_is_not_a_trainer():
@@ -181,7 +166,9 @@ def test_a_schedule_free_optimizer_restarts_as_a_new_one(mode):
     result = tuned(stream(4), model=model, optimizer=optimizer)
     assert repr((model.state_dict(), optimizer.state_dict())) == before
     assert result.level < result.branches[0].losses[0] / 2
-    assert result.branches == tuned(stream(4), model=model, optimizer=ScheduleFree(model.parameters(), 0.1)).branches
+    optimizer.param_groups[0].update(k=0, weight_sum=0.0, lr_max=-1.0)
+    optimizer.state.update({parameter: {"z": torch.zeros(1)} for parameter in model.parameters()})
+    assert result.branches == tuned(stream(4), model=model, optimizer=optimizer).branches
 
 
 def test_a_schedule_free_wrapper_steps_and_keeps_its_mode():

@@ -36,12 +36,19 @@ def clock(monkeypatch):
     return clock
 
 
-@pytest.mark.parametrize(("seconds", "advised"), [(0, False), (5, False), (25, False), (200, True), (600, True)])
+@pytest.mark.parametrize(("seconds", "advised"), [(0, False), (5, False), (25, False), (70, False), (400, True)])
 def test_it_ends_with_the_pass_that_is_under_way(clock, seconds, advised):
     result = clock.tune(clock.batches(), steps=20, seconds=seconds)
     assert result.seconds == clock.now == max(seconds, 1)
     assert math.isfinite(result.learning_rate) == advised
     assert "the time ran out" in " ".join(str(result).lower().split())
+
+
+def test_the_branches_are_shortened_so_that_the_rate_is_found_in_time(clock):
+    result = clock.tune(clock.batches(), seconds=500, horizon=4000, sizes=[4])
+    assert 40 < result.steps < 500 / 4
+    assert result.seconds < 500
+    assert math.isfinite(result.learning_rate)
 
 
 @pytest.mark.parametrize("steps", [None, 200, 10**12])
@@ -50,7 +57,7 @@ def test_a_slow_loader_is_not_read_past_the_time(clock, steps):
 
 
 def test_a_slow_loader_shortens_the_branches(clock):
-    result = clock.tune(clock.batches(each=1000), seconds=200_000)
+    result = clock.tune(clock.batches(each=1000), seconds=200_000, sizes=[4])
     assert 20 <= result.steps < 100
     assert math.isfinite(result.learning_rate)
 
@@ -79,5 +86,5 @@ def test_infinite_limits_are_no_limits(clock, huge):
     levels = []
     for options in ({}, {"seconds": huge, "memory_limit": huge, "clip": huge}):
         torch.manual_seed(0)
-        levels.append(clock.tune(data, steps=20, **options).level)
+        levels.append(clock.tune(data, steps=20, sizes=[4], **options).level)
     assert levels[0] == levels[1]

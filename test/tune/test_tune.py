@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -12,16 +13,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import curv
-from curv._tune import averaged_weights, branch_trainer
+from curv._tune import plan
 
 MSE = nn.MSELoss()
 SCALES = torch.arange(1, 25.0) ** -0.75
-
-
-@pytest.fixture(autouse=True)
-def _steps_take_equally_long(monkeypatch):
-    """The sizes that are tried depend on the timings."""
-    monkeypatch.setattr(branch_trainer.time, "perf_counter", itertools.count().__next__)
 
 
 def stream(size, seed=0, noise=0.3):
@@ -38,92 +33,112 @@ def linear():
 
 
 def tuned(rate=0.3, data=None, loss=MSE, make=torch.optim.SGD, **options):
-    model = linear()
-    return curv.tune(
-        model, data or stream(4), loss, optimizer=make(model.parameters(), rate), **{"steps": 20} | options
-    )
+    model, options = linear(), {"horizon": 80, "sizes": []} | options
+    return curv.tune(model, data or stream(4), loss, optimizer=make(model.parameters(), rate), **options)
 
 
-def curves(result, size=None):
-    size = size or result.own_batch_size
-    return {branch.learning_rate: branch.losses for branch in result.branches if branch.batch_size == size}
+def curves(result):
+    own = [branch for branch in result.branches if branch.batch_size == result.own_batch_size and not branch.decayed]
+    return {(branch.learning_rate, branch.steps[-1]): branch.losses[-1] for branch in own}
 
 
-def simulated(size, rates, steps):
-    """The mean excess loss of SGD on `stream` at averaged weights, (steps, rates), over 16 runs in NumPy."""
-    scales, generator = SCALES.double().numpy(), np.random.default_rng(0)
-    error = average = -np.ones((len(rates), 16, 24))
-    losses = []
-    for step in range(1, steps + 1):
-        x = generator.normal(size=(16, size, 24)) * scales
-        residual = np.einsum("rsd,sbd->rsb", error, x) - 0.3 * generator.normal(size=(16, size))
-        error = error - rates[:, None, None] * min(step / 10, 1) * 2 / size * np.einsum("rsb,sbd->rsd", residual, x)
-        average = average + (error - average) * 8 / (step + 7)
-        losses.append(np.square(average * scales).sum(-1).mean(-1))
-    return np.array(losses)
+SHAPES = {"constant": lambda fraction: 1, "linear": lambda fraction: 1 - fraction}
+RATES = np.geomspace(0.01, 2, 47)
 
 
-def test_advice_agrees_with_a_sweep():
-    result, rates = tuned(steps=60, horizon=120), np.geomspace(0.05, 1.6, 11)
-    goal = simulated(4, rates, 120)[-1].min()
-    reached = {size: simulated(size, rates, 120) <= goal for size in (4, 16, 64)}
-    fewest = {size: 1 + there.any(1).argmax() for size, there in reached.items()}
-    ratio = fewest[4] / fewest[64]
-    assert 0.5 < result.critical.value / ((ratio - 1) / (1 / 4 - ratio / 64)) < 2
-    advised = {cost.batch_size: cost.learning_rate for cost in result.sizes}
-    for size in (4, 16):
-        assert 0.5 < advised[size] / rates[reached[size][fewest[size] - 1]].mean() < 2
+def expected_loss(size, rates, steps, schedule, noise=0.3):
+    """The exact mean excess loss of SGD on `stream` at its last weights, from the second moments of Gaussian inputs."""
+    variances = SCALES.double().numpy() ** 2
+    errors = np.ones((len(rates), 24))
+    with np.errstate(all="ignore"):
+        for step in range(steps):
+            moves = 2 * np.array(rates)[:, None] * SHAPES[schedule](step / steps) * variances
+            spread = errors + (errors @ variances + noise**2)[:, None] / variances
+            errors = (1 - moves) ** 2 * errors + moves**2 / size * spread
+    return np.nan_to_num(errors @ variances, nan=np.inf)
 
 
-def test_a_best_rate_just_under_divergence_is_found():
+@pytest.mark.parametrize(("schedule", "start"), [("constant", 1 / 20), ("linear", 6)])
+def test_the_rate_is_near_the_best_for_the_whole_run_and_costs_little(schedule, start):
+    def loss(output, y):
+        model.count(len(y) * (1 if output.requires_grad else 1 / 3))
+        return MSE(output, y)
+
+    model, costs, best = linear(), [], RATES[expected_loss(4, RATES, 600, schedule).argmin()]
+    model.count = costs.append
+    optimizer = torch.optim.SGD(model.parameters(), start * best)
+    result = curv.tune(model, stream(4), loss, optimizer=optimizer, horizon=600, schedule=schedule, sizes=[4])
+    assert 0.5 < result.learning_rate / best < 2
+    assert result.examples < sum(costs) <= 1.5 * 600 * 4
+    assert ("A linear decay to zero allows" in " ".join(result.notes)) == (schedule == "constant")
+    assert f"to {result.level:.4g}." in str(result)
+    assert "critical" not in str(result).lower()
+
+
+@cache
+def with_sizes():
+    return tuned(0.1, stream(2, noise=1), horizon=300, steps=150, schedule="linear", sizes=[8, 32])
+
+
+def test_the_advised_size_gets_as_far_in_fewer_steps():
+    result = with_sizes()
+    reached = {c.batch_size: expected_loss(c.batch_size, [c.learning_rate], c.steps, "linear", 1) for c in result.sizes}
+    assert reached[result.batch_size] <= reached[2]
+    assert {cost.batch_size: cost.steps for cost in result.sizes}[result.batch_size] < 300 / 2
+
+
+def test_the_critical_size_agrees_with_a_sweep():
+    goal = expected_loss(2, RATES, 300, "linear", 1).min()
+    ratio = 300 / next(n for n in range(20, 300, 3) if expected_loss(32, RATES, n, "linear", 1).min() <= goal)
+    assert 0.5 < with_sizes().critical.value / ((ratio - 1) / (1 / 2 - ratio / 32)) < 2
+
+
+def test_a_rate_that_diverges_is_not_advised():
     """The mean dynamics diverge from a rate of 1, and are quickest just below it."""
-    result = tuned(0.6, stream(64), steps=40)
-    assert next(cost.learning_rate for cost in result.sizes if cost.batch_size == 64) == pytest.approx(0.6 * 2**0.5)
+    best = RATES[expected_loss(64, RATES, 160, "constant").argmin()]
+    assert best / 1.5 < tuned(0.6, stream(64), horizon=160).learning_rate < 1
 
 
-def test_a_rate_that_arrives_during_its_warm_up_and_then_diverges_is_not_advised():
-    x = torch.ones(1, 24) / 24**0.5  # one curvature, for which SGD diverges from a rate of 1
-
-    def noisy():
-        generator = torch.Generator().manual_seed(0)
-        while True:
-            yield x.expand(4, -1), 1 + torch.randn(4, 1, generator=generator)
-
-    assert tuned(0.3, noisy(), steps=40).learning_rate < 1
-
-
-@pytest.mark.parametrize("factor", [1 / 32, 32])
+@pytest.mark.parametrize("factor", [1 / 1024, 1024])
 def test_a_rate_far_off_finds_the_same(factor):
     near, far = tuned(0.3), tuned(0.3 * factor)
-    assert far.level == near.level
-    assert far.sizes == near.sizes
+    assert far.learning_rate == pytest.approx(near.learning_rate)
     assert any(branch.diverged for branch in far.branches)
 
 
-def test_the_horizon_scales_the_critical_size_and_widens_its_interval():
-    short, long = tuned(horizon=20), tuned(horizon=2000)
+def test_a_long_horizon_costs_no_more_and_is_extrapolated(monkeypatch):
+    monkeypatch.setattr(plan, "MOST_STEPS", 480)
+    short, long = (tuned(horizon=horizon, sizes=None, schedule="linear") for horizon in (160, 16_000))
+    assert sum(branch.steps[-1] for branch in long.branches) <= 480
+    brief, whole = ({cost.batch_size: cost for cost in result.sizes}[4] for result in (short, long))
+    assert whole.learning_rate < brief.learning_rate / 1.5
     assert long.critical.value / short.critical.value == pytest.approx(10, rel=0.3)
-    assert long.critical.low / long.critical.value < short.critical.low / short.critical.value / 1.3
-    assert "only 4 has been checked" in " ".join(long.notes)
-    assert next(cost.steps for cost in long.sizes if cost.batch_size == 4) == pytest.approx(2000)
+    assert long.critical.low / long.critical.value <= short.critical.low / short.critical.value / 1.3
+    assert ["extrapolated" in str(result) for result in (short, long)] == [False, True]
+    assert whole.steps == 16_000
 
 
-def test_a_branch_is_plain_training_evaluated_at_the_average():
+@pytest.mark.parametrize("given", [False, True])
+def test_a_branch_is_plain_training_judged_at_its_last_weights(given):
     model, batches = linear(), list(itertools.islice(stream(4), 400))
-    result = curv.tune(model, batches, MSE, optimizer=torch.optim.Adam(model.parameters(), 0.1), steps=20, clip=0.5)
-    model, path = model.double(), []
-    optimizer = torch.optim.Adam(model.parameters())
-    for step, (x, y) in enumerate(batches[20:40], 1):
-        optimizer.param_groups[0]["lr"] = 0.1 * min(step / 10, 1)
+    options = {"held_out": batches[:24]} if given else {}
+    options |= {"optimizer": torch.optim.Adam(model.parameters(), 0.1), "clip": 0.5, "schedule": "cosine"}
+    result = curv.tune(model, batches[24 * given :], MSE, steps=20, sizes=[4], **options)
+    (rate, _), found = min(curves(result).items(), key=lambda item: item[1])
+    optimizer = torch.optim.Adam(model.double().parameters())
+    for step, (x, y) in enumerate(batches[24:44]):
+        optimizer.param_groups[0]["lr"] = rate * math.cos(math.pi / 2 * (step + 0.5) / 20) ** 2
         optimizer.zero_grad()
         MSE(model(x.double()), y.double()).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
-        path.append(model.weight.detach().clone())
-    shares = torch.tensor([math.comb(step + averaged_weights.AVERAGING - 1, step) for step in range(20)]).double()
-    average = (torch.cat(path) * shares[:, None]).sum(0) / shares.sum()
-    x, y = (torch.cat(part).double() for part in zip(*batches[:20], strict=True))
-    assert curves(result)[0.1][-1] == pytest.approx(float(MSE(x @ average, y[:, 0])), rel=1e-4)
+    x, y = (torch.cat(part).double() for part in zip(*batches[:24], strict=True))
+    assert result.level == found == pytest.approx(MSE(model(x), y).item(), rel=1e-4)
+
+
+def test_only_the_named_sizes_are_tried():
+    result = tuned(horizon=120, sizes=[8, 2], schedule="linear")
+    assert {branch.batch_size for branch in result.branches} == {2, 4, 8}
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -137,8 +152,9 @@ def test_accumulating_equals_joining(reduction):
 
     model = linear()
     options = {"optimizer": torch.optim.SGD(model.parameters(), 0.05), "training_step": step, "steps": 20}
-    whole, parts = (curv.tune(model, padded(widths), batch_size=8, **options) for widths in ([0], [0, 1, 2]))
-    assert curves(parts)[0.05] == pytest.approx(curves(whole)[0.05], rel=1e-4)
+    options |= {"batch_size": 8, "sizes": [], "schedule": "linear"}
+    whole, parts = (curv.tune(model, padded(widths), **options) for widths in ([0], [0, 1, 2]))
+    assert curves(parts) == pytest.approx(curves(whole), rel=1e-4)
     assert {cost.passes for cost in whole.sizes} == {1}
     assert parts.sizes[-1].passes > 1
     assert "accumulated" in " ".join(parts.notes)
@@ -147,10 +163,10 @@ def test_accumulating_equals_joining(reduction):
 
 def test_memory_makes_it_accumulate_and_say_what_that_changes():
     model = nn.Sequential(nn.Linear(24, 32), nn.BatchNorm1d(32), nn.Linear(32, 1))
-    options = {"optimizer": torch.optim.SGD(model.parameters(), 0.05), "steps": 20}
+    options = {"optimizer": torch.optim.SGD(model.parameters(), 0.05), "steps": 20, "batch_size": 32, "sizes": []}
     with pytest.raises(curv.CurvError, match=r"copies of the weights.*offload=True"):
         curv.tune(model, stream(8), MSE, memory_limit=10_000, **options)
-    result = curv.tune(model, list(itertools.islice(stream(8), 4)), MSE, memory_limit=40_000, **options)
+    result = curv.tune(model, list(itertools.islice(stream(8), 4)), MSE, memory_limit=30_000, **options)
     assert result.sizes[-1].passes > 1
     assert "BatchNorm sees one pass at a time" in " ".join(result.notes)
 
@@ -161,7 +177,7 @@ def test_running_out_of_memory_halves_the_pass():
             raise torch.OutOfMemoryError
         return MSE(output, y)
 
-    assert next(cost.passes for cost in tuned(loss=loss).sizes if cost.batch_size == 16) == 2
+    assert tuned(loss=loss, batch_size=16).sizes[0].passes == 2
 
 
 def test_a_loss_that_takes_derivatives_on_batches_that_cannot_be_cut():
@@ -172,13 +188,16 @@ def test_a_loss_that_takes_derivatives_on_batches_that_cannot_be_cut():
 
     model = linear()
     data = ({"y": y, "time first": x.T} for x, y in stream(4))
-    result = curv.tune(model, data, training_step=step, optimizer=torch.optim.SGD(model.parameters(), 0.3), steps=20)
-    assert [(cost.batch_size, cost.passes) for cost in result.sizes][:2] == [(4, 1), (16, 4)]
+    options = {"training_step": step, "optimizer": torch.optim.SGD(model.parameters(), 0.3), "schedule": "linear"}
+    result = curv.tune(model, data, steps=30, sizes=[8], **options)
+    assert [(cost.batch_size, cost.passes) for cost in result.sizes] == [(4, 1), (8, 2)]
+    with pytest.raises(curv.CurvError, match="cannot be cut to 2"):
+        curv.tune(model, data, steps=20, sizes=[2], **options)
 
 
 @pytest.mark.parametrize("make", [torch.optim.Adagrad, lambda p, lr: torch.optim.LBFGS(p, lr, max_iter=1)])
 def test_unusual_optimizers(make):
-    result = tuned(make=make)
+    result = tuned(make=make, schedule="linear")
     assert result.level < result.branches[0].losses[0] / 2
 
 
@@ -188,17 +207,40 @@ def test_groups_of_several_optimizers_keep_their_proportion():
     second.register_step_post_hook(lambda *_: seen.append(second.param_groups[0]["lr"] / first.param_groups[0]["lr"]))
     torch.optim.lr_scheduler.LambdaLR(first, lambda step: step / 100)  # it starts at zero
     torch.optim.lr_scheduler.LambdaLR(second, lambda step: step / 100)
-    assert curv.tune(model, stream(4), MSE, optimizer=[first, second], steps=20).own_learning_rate == 0.1
+    assert curv.tune(model, stream(4), MSE, optimizer=[first, second], steps=20, sizes=[4]).own_learning_rate == 0.1
     assert (min(seen), max(seen)) == pytest.approx((0.1, 0.1))
 
 
 @pytest.mark.parametrize("once", [False, True])
 def test_tiny_data_is_repeated_and_caps_the_size(once):
     batches = list(itertools.islice(stream(4), 6))
-    result = tuned(data=iter(batches) if once else batches, steps=40)
+    result = tuned(data=iter(batches) if once else batches, sizes=None)
     assert max(branch.batch_size for branch in result.branches) <= 24
     assert "ends after 24 examples" in " ".join(result.notes)
     assert "training loss" in " ".join(result.notes)
+
+
+def test_small_data_is_partly_held_out():
+    def loss(output, y):
+        seen[output.requires_grad](y.flatten().tolist())
+        return MSE(output, y)
+
+    x, y = next(stream(200))
+    trained, judged = [], []
+    seen = {True: trained.append, False: judged.append}
+    result = tuned(data=list(zip(x.split(4), y.split(4), strict=True)), loss=loss, steps=40, horizon=400)
+    assert set(itertools.chain(*trained[2:])) == set(y[40:, 0].tolist())  # the first two passes are trials
+    assert set(y[:40, 0].tolist()) <= set(itertools.chain(*judged))
+    assert "goes through them 10 times" in " ".join(result.notes)
+
+
+def test_a_loss_that_only_falls_at_first_gives_no_advice_and_says_what_it_needs():
+    """As in a fine-tune's first steps, the model learns the labels' mean and nothing else."""
+    data = ((torch.ones_like(x) / 5, 1 + 2 * torch.randn_like(y)) for x, y in stream(64))
+    result = tuned(data=data, schedule="linear")
+    assert result.level < result.branches[0].losses[0] - 0.5
+    assert math.isnan(result.learning_rate)
+    assert all(words in result.critical.reason for words in ("within noise", "`steps=80`"))
 
 
 def test_no_progress_gives_no_advice():
@@ -219,7 +261,7 @@ def test_everything_is_left_as_found(failure):
 
     def loss(output, y):
         random.random(), np.random.rand()
-        if failure and next(calls) > 60 and not output.requires_grad:  # while the weights are the averaged ones
+        if failure and next(calls) > 60 and not output.requires_grad:  # while a branch is being judged
             raise failure
         return MSE(output, y)
 
@@ -249,6 +291,13 @@ def test_everything_is_left_as_found(failure):
     [
         ({"steps": 5}, "`steps` must be an integer of at least 20"),
         ({"horizon": 10}, "`horizon`"),
+        ({"sizes": 4}, "`sizes` must be a list"),
+        ({"sizes": [0]}, "`sizes` must be an integer"),
+        ({"schedule": "step"}, "constant, linear, cosine"),
+        ({"schedule": 0.5}, "a function from the fraction"),
+        ({"schedule": lambda fraction: 0.5 - fraction}, r"schedule\(0.502\).*not negative"),
+        ({"schedule": lambda step: int(step) / 100}, "not the step"),
+        ({"held_out": []}, "`held_out` has no batch"),
         ({"clip": -1}, "`clip`"),
         ({"seconds": "ten"}, "`seconds`"),
         ({"rate": 0.0}, "positive `lr`"),
