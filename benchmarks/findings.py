@@ -69,7 +69,6 @@ def cases(folder: Path, patterns: list[str]) -> list[Case]:
     scripts = [script for script in sorted(folder.glob("*.py")) if script.stem != "common"]
     scripts.sort(key=lambda script: bool(re.search("import lightning|from transformers", script.read_text())))
     every = [Case(script, is_fixed) for script in scripts for is_fixed in (False, True)[: 1 + bool(Case(script).bug)]]
-    patterns = [pattern.replace("-", "_") for pattern in patterns]
     return [case for case in every if any(fnmatch(case.name, p) or fnmatch(case.script.stem, p) for p in patterns)]
 
 
