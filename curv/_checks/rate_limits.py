@@ -76,8 +76,8 @@ def trusted_balance(run: Run) -> Balance | Obstacle:
         may_be_low = rate_factor(balance.cost, max(balance.progress, 0) + balance.progress_error) > 1.5
         if may_be_low or balance.noise < abs(balance.loss) / 200:
             return Obstacle(
-                f"the loss is level at {rounded(balance.loss)}, and gradient noise adds only {balance.noise:.2g} to it",
-                "A lower rate would gain little. If you expect a lower loss, try 4 times the rate, or more steps.",
+                f"the loss is level near {rounded(balance.loss)}, within the scatter of its batches",
+                f"A lower rate would gain {balance.noise:.2g} at most. For more, try 4 times the rate, or more steps.",
             )
     return balance
 
@@ -100,6 +100,6 @@ def _may_be_memorising(blocks: Blocks, balance: Balance, epochs: int | None) -> 
 
 def _is_smooth(blocks: Blocks, balance: Balance) -> bool:
     """Whether the loss's changes from step to step are just its trend, as with the whole data set in each batch."""
-    used = blocks.where((blocks.first >= balance.first) & (blocks.first <= balance.last))
+    used = balance.within(blocks)
     slopes = np.gradient(used.loss, used.first + used.size / 2)
     return bool(np.median(np.sqrt(used.variance) - 2 * np.abs(slopes)) <= 0)

@@ -31,7 +31,10 @@ def check(history: History) -> Answer:
     if isinstance(balance := measured_balance(run, FEWEST_STEPS_TO_CHECK), Obstacle):
         return NotChecked(balance.reason)
     first = run.blocks.loss[0]
-    is_much = balance.noise > max(_SHARE_OF_FALL * (first - balance.loss), _SHARE_OF_LOSS * balance.loss)
+    usual = np.nanmedian(balance.within(run.blocks).noise)  # a few bad examples can make up the mean
+    is_much = min(balance.noise, 1.5 * usual) > max(
+        _SHARE_OF_FALL * (first - balance.loss), _SHARE_OF_LOSS * balance.loss
+    )
     if not (is_much and balance.factor < _LARGEST_FACTOR and run.blocks.loss.min() > 0):
         return None
     return Finding(

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 
 FIRST_READING = 20  # earlier steps are never used
 LEAST_FACTOR, MOST_FACTOR = 1 / 4, 16
-_START, _FEWEST_BLOCKS = 1 / 8, 4
+_START, _LATE_START, _FEWEST_BLOCKS = 1 / 8, 1 / 3, 4
 # These were fitted to sweeps; benchmarks/rate.py scores them on other tasks.
-_BALANCE, _POWER = 0.6, 0.9
-_DECAY_ALLOWS = 2.1
+_BALANCE, _POWER = 0.66, 0.9
+_DECAY_ALLOWS = 1.9
 _ALL_WEIGHTS, _NORM_WEIGHTS = 0.35, 16.0
 _WIDEST_GAP = 1000  # between readings
 
@@ -59,6 +59,10 @@ class Balance(NamedTuple):
     @property
     def factor(self) -> float:
         return rate_factor(self.cost, self.progress)
+
+    def within(self, blocks: "Blocks") -> "Blocks":
+        """Those of the blocks that it was measured on."""
+        return blocks.where((self.first <= blocks.first) & (blocks.first <= self.last))
 
 
 class Blocks(NamedTuple):
@@ -155,22 +159,28 @@ def balance_of(blocks: Blocks) -> Balance | None:
     """Over the steps after warm-up and before most of the decay: all but the first eighth of a constant run."""
     if not len(blocks.rate) or not (peak := blocks.rate.max()) > 0:
         return None
-    last = np.flatnonzero(blocks.rate >= 0.999 * blocks.mean(blocks.rate))[-1]
-    start = (blocks.first[last] + blocks.size[last]) * _START
-    used = blocks.where(
-        slice(max(np.argmax(blocks.rate >= 0.9 * peak), np.searchsorted(blocks.first, start)), last + 1)
-    )
+    warm = np.argmax(blocks.rate >= 0.9 * peak)
+    full = blocks.where(slice(warm, np.flatnonzero(blocks.rate >= 0.999 * blocks.mean(blocks.rate))[-1] + 1))
+    used = full.where(full.first >= _START * full.end)
     if len(used.first) < _FEWEST_BLOCKS or not used.time[0] > 0 or math.isnan(noise := used.mean(used.noise)):
         return None
-    time = np.log(used.time)
-    time -= used.mean(time)
-    spread = used.mean(time * time)
-    # The part of the fall that comes from decaying the rate is no progress.
-    quiet_loss = used.loss - noise * used.rate / used.mean(used.rate)
-    progress = -used.mean(time * quiet_loss) / spread
-    error = math.sqrt(used.mean(used.variance) / (spread * used.size.sum()))
+    noise_per_rate = noise / used.mean(used.rate)
+    progress, error = _progress(used, noise_per_rate)
+    if len((late := used.where(used.first >= _LATE_START * used.end)).first) >= _FEWEST_BLOCKS:
+        # The later steps measure P less precisely, but they show a loss that has levelled off.
+        late_progress, late_error = _progress(late, noise_per_rate)
+        progress = min(progress, max(late_progress, 0) + late_error)
     cost = noise_cost(noise, used.mean(used.noise_in_norms), float(1 - blocks.rate[-1] / peak))
     return Balance(noise, cost, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1)
+
+
+def _progress(blocks: Blocks, noise_per_rate: float) -> tuple[float, float]:
+    """P by least squares, and its standard error. The fall of N as the rate decays is no progress."""
+    time = np.log(blocks.time)
+    time -= blocks.mean(time)
+    spread = blocks.mean(time * time)
+    slope = blocks.mean(time * (blocks.loss - noise_per_rate * blocks.rate)) / spread
+    return -slope, math.sqrt(blocks.mean(blocks.variance) / (spread * blocks.size.sum()))
 
 
 def _block_of(steps: ArrayLike) -> np.ndarray:

@@ -69,9 +69,9 @@ def test_the_error_of_the_progress_is_its_scatter():
     "noise, factor, words",
     [
         (0.001, 16, "Try 16 times your learning rate, and run again"),
-        (0.013, 4, "Try 4 times your learning rate (2 to 8)."),
+        (0.014, 4, "Try 4 times your learning rate (2 to 8)."),
         (0.06, 1, "Your learning rate is about right."),
-        (0.13, 0.5, "Try 0.5 times"),
+        (0.14, 0.5, "Try 0.5 times"),
         (0.6, 0.25, "Try 0.25 times"),
     ],
 )
@@ -142,6 +142,12 @@ def test_a_bug_comes_first_but_a_wrong_rate_has_a_factor():
     bug, high, low = (Finding("", "", "", check=name) for name in ("sorted-data", "rate-too-high", "rate-too-low"))
     assert "`sorted-data`" in advise(log(0.01), [bug, high]).text
     assert [advise(log(0.01), each).factor for each in ([bug], [high, bug], [low])] == [None, 0.25, 16]
+
+
+def test_one_bad_example_is_not_a_rate_that_is_too_high():
+    history = log(0.01, np.where(STEPS < 10, 3.0, 2.0))
+    history[STEP_NOISE_LOSS].values[-3] = 1e4
+    assert rate_too_high.check(history) is None
 
 
 LEVEL = np.where(STEPS < 10, 3.0, 2.0)

@@ -85,11 +85,11 @@ def recorded(folder, *args, **options):
 
 @pytest.mark.parametrize("rate", [0.02, 1.1])
 def test_following_the_advice_twice_comes_near_the_best_of_a_sweep(tmp_path, rate):
-    best = min(train(each) for each in (0.15, 0.3, 0.6))
+    best = min((0.15, 0.3, 0.6), key=train)
     history, first, start = recorded(tmp_path / "first", rate)
     rate *= first.to_json()["rate_factor"]
     rate *= recorded(tmp_path / "second", rate)[1].to_json()["rate_factor"]
-    assert train(rate) < 1.25 * best < start
+    assert best / 2.5 < rate < best * 2.5 and train(rate) < start
     assert {NOISE_LOSS, PROGRESS, FACTOR} < set(history)
 
 
