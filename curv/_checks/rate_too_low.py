@@ -25,7 +25,8 @@ def check(history: History) -> Answer:
     if isinstance(balance := measured_balance(run, FEWEST_STEPS_TO_CHECK), Obstacle):
         return NotChecked(balance.reason)
     start = run.blocks.where(run.blocks.first < balance.first / 2)
-    first, last = start.mean(start.loss), run.blocks.loss[-1]
+    end = run.blocks.where(run.blocks.first >= 0.8 * run.blocks.end)
+    first, last = start.mean(start.loss), end.mean(end.loss)
     progress = balance.progress - 2 * balance.progress_error
     is_steady = balance.progress + balance.progress_error > _SHARE_OF_FALL * (first - balance.loss)
     is_slow = any(last > left * first > 0 and progress > ratio * balance.noise for left, ratio in _LIMITS)
