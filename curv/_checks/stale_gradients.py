@@ -28,9 +28,9 @@ def check(history: History) -> Answer:
             f"At step {step:,}, backward() added to a gradient of norm {call.norm_before:.3g} that the last update had "
             f"already used. That happened in {len(stale)} of {len(steps)} recorded steps, and at step {max(stale):,} "
             f"the norm left over was {last.norm_before:.3g}.",
-            "Call this optimizer's zero_grad() once for every step(): after it, or before the next backward().",
+            "Clear these gradients with zero_grad() once for every update: after it, or before the next backward().",
             step,
-            call.kept_layers[0],
+            None if call.keeps_all else call.kept_layers[0],
             source=call.source,
             is_certain=True,
         )

@@ -14,10 +14,11 @@ model that is left in eval mode is not reported.
         model.train(); train_epoch(); model.eval(); validate()
 """
 
-from curv._checks.finding import Answer, Finding
+from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.gradient_steps import FEWEST_STEPS, TOO_FEW
+from curv._checks.run_end import was_stopped
 from curv._logs.history import History
-from curv._logs.loop_records import EVAL_MODE, EvalMode, by_step
+from curv._logs.loop_records import EVAL_MODE, EVALUATIONS, EvalMode, by_step
 
 
 def check(history: History) -> Answer:
@@ -30,7 +31,9 @@ def check(history: History) -> Answer:
     else:
         bad = [step for step, record in records.items() if step > first_good and _is_stuck(record, has_switched=True)]
     if len(bad) < 2:
-        return None
+        evaluations = history.details.get(EVALUATIONS)  # None if no layer's mode matters
+        is_early = evaluations and was_stopped(history) and (bad or not evaluations["has_proper"])
+        return NotChecked("the script was stopped before any step that follows an evaluation") if is_early else None
     step, record = bad[0], records[bad[0]]
     counts = (record.dropouts, "dropout"), (record.norms, "BatchNorm")
     layers = " and ".join(f"{count} {kind} layer{'s' * (count > 1)}" for count, kind in counts if count)

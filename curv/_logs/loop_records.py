@@ -34,6 +34,7 @@ class Call(NamedTuple):
     is_shared: bool = False  # it also gave gradients to another optimizer
     is_for_other: bool = False  # it only passed through this model, to train another one, and that one has stepped
     kept_layers: list[str] = []  # noqa: RUF012  the first few whose gradient was left from the last update
+    keeps_all: bool = False  # that holds for every layer that has a gradient
     # clip
     limit: float = math.nan
     is_empty: bool = False  # it was given no parameters
@@ -54,7 +55,7 @@ class MicroBatches(NamedTuple):
 class EvalMode(NamedTuple):
     """The dropout and BatchNorm layers that were in eval mode at a step, together with trained layers around them."""
 
-    source: str | None = None
+    source: str | None = None  # the line of the `eval()` if it came during the run, or else of `backward()`
     dropouts: int = 0
     norms: int = 0
     layer: str | None = None  # the first of them

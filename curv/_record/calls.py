@@ -1,6 +1,7 @@
-"""Wrappers that note clipping, `zero_grad`, a DataLoader's passes and schedulers. They change no argument or result."""
+"""Wrappers that note clipping, `zero_grad`, `eval`, a DataLoader's passes and schedulers. They change no result."""
 
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from curv._record.readers.base import GradientCall
 from curv._record.recorder import Recorder
 from curv._torch import loop_calls, skipped_by_compiler
 
+_MOST_EVALS = 256  # that are noted, since some loops call `eval()` at every step
+
 Function = Callable[..., Any]
 Places = list[tuple[Any, str]]  # the owners and names of one function
 
@@ -23,6 +26,7 @@ def wrappers(read: Function, is_wanted: Callable[[], bool]) -> Iterator[tuple[Pl
         yield places, _clipping(getattr(*places[0]), read, is_wanted)
     for place in (Optimizer, "zero_grad"), (nn.Module, "zero_grad"):
         yield [place], _clearing(getattr(*place), read, is_wanted)
+    yield [(nn.Module, "eval")], _setting_eval(nn.Module.eval, read)
     for next_batch in loop_calls.NEXT_BATCH:
         yield [next_batch], _loading(getattr(*next_batch), read)
     for kind in LRScheduler, ReduceLROnPlateau:
@@ -77,12 +81,28 @@ def _clearing(run: Function, read: Function, is_wanted: Callable[[], bool]) -> F
     return zero_grad
 
 
+def _setting_eval(run: Function, read: Function) -> Function:
+    calls = count()
+
+    def set_eval(*args: Any, **options: Any) -> Any:
+        try:
+            module = run(*args, **options)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        if not is_dynamo_compiling() and args and next(calls) < _MOST_EVALS:
+            read(Recorder.after_eval, args[0])
+        return module
+
+    return set_eval
+
+
 def _loading(run: Function, read: Function) -> Function:
     given, dataset = skipped_by_compiler(loop_calls.batches_given), skipped_by_compiler(loop_calls.dataset_of)
 
     def next_batch(iterator: Any) -> Any:
-        if not is_dynamo_compiling() and (count := given(iterator)).bit_count() == 1:
-            read(Recorder.after_batches, id(dataset(iterator)), count)
+        if not is_dynamo_compiling() and (batches := given(iterator)).bit_count() == 1:
+            read(Recorder.after_batches, id(dataset(iterator)), batches)
         try:
             return run(iterator)
         except BaseException as error:

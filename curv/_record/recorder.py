@@ -230,6 +230,10 @@ class Recorder:
         for run in self._detailed_runs():
             run.readers.tell("after_call", run.step, call)
 
+    def after_eval(self, module: nn.Module) -> None:
+        for run in self.runs:
+            run.readers.tell("after_eval", module)
+
     def after_batches(self, dataset: int, count: int) -> None:
         for run in self.runs:
             run.readers.tell("after_batches", dataset, count)

@@ -194,7 +194,8 @@ def test_a_fused_optimizer_unscales_inside_its_step(tmp_path):
 
 
 def test_the_layer_that_is_never_cleared_is_named(tmp_path):
-    assert [each.layer for each in findings(tmp_path, lambda: Loop("zero_first_layer backward step").run())] == ["2"]
+    for order, layer in ("zero_first_layer backward step", "2"), ("backward step", None):
+        assert [each.layer for each in findings(tmp_path / order, lambda order=order: Loop(order).run())] == [layer]
 
 
 def test_a_bug_that_starts_late(tmp_path):

@@ -1,6 +1,7 @@
 """Training in eval mode and evaluating in train mode are named, and modes that are set on purpose are not."""
 
 import copy
+import linecache
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 from curv._checks import eval_in_train_mode, stuck_in_eval
 from curv._checks.finding import Finding, NotChecked
 from curv._logs.history import read_history
-from curv._logs.tags import NOTES
+from curv._logs.tags import END, NOTES
 
 BATCHES = 12
 VALIDATION = torch.linspace(-1, 2, 80).view(16, 5)
@@ -55,7 +56,8 @@ def trained(folder, layer, before=nothing, after=nothing, batches=BATCHES, **set
 
 @pytest.mark.parametrize("layer", ["dropout", "functional", "norm"])
 def test_eval_mode_after_the_first_validation(tmp_path, layer):
-    finding = stuck_in_eval.check(trained(tmp_path, layer, after=nn.Module.eval))
+    finding = stuck_in_eval.check(trained(tmp_path, layer, after=lambda model: model.eval()))
+    assert "lambda model: model.eval()" in linecache.getline(__file__, int(finding.source.rpartition(":")[2]))
     assert (finding.layer, finding.is_certain) == ("0.1", True) and BATCHES <= finding.step <= BATCHES + 2
 
 
@@ -67,6 +69,14 @@ def test_eval_mode_from_the_start(tmp_path, layer):
 
 def test_a_part_that_stays_in_eval_mode(tmp_path):
     assert stuck_in_eval.check(trained(tmp_path, "dropout", lambda model: model[1].train(), nn.Module.eval))
+
+
+def test_a_run_that_is_stopped_before_its_first_validation_is_not_checked(tmp_path):
+    history = trained(tmp_path, "norm")
+    checks = stuck_in_eval.check, eval_in_train_mode.check
+    assert [check(history) for check in checks] == [None, None]
+    history.details[END]["stopped"] = True
+    assert all(isinstance(check(history), NotChecked) for check in checks)
 
 
 def pretrained_in_eval(model):

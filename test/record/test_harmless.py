@@ -179,6 +179,7 @@ def test_the_compiler_gets_the_same_graphs(tmp_path):
             scheduler.step()
             optimizer.zero_grad()
             model.zero_grad()
+            model.eval().train()
 
         step(), step(), step()
         torch.compiler.reset()
@@ -232,6 +233,7 @@ def test_tracing_and_saving_between_steps(tmp_path):
     model, (x, y) = mlp(), examples()
 
     def export():
+        torch.jit.script(model).eval()
         torch.save(model, io.BytesIO())
         twin = copy.deepcopy(model)
         torch.fx.experimental.proxy_tensor.make_fx(lambda x: F.cross_entropy(twin(x), y).backward())(x)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from curv._record.backward import RecordedBackward
@@ -71,6 +71,9 @@ class Reader:
 
     def after_other_step(self, is_discarded: bool) -> None:
         """Another optimizer has stepped. `is_discarded`: the passes so far are expected to be cleared unused."""
+
+    def after_eval(self, module: nn.Module) -> None:
+        """The script has called `eval()` on a module, which may be another model's. Only the first calls are told."""
 
     def after_batches(self, dataset: int, count: int) -> None:
         """A DataLoader has given 1, 2, 4, 8... batches of a pass, and is asked for more. `dataset` is an id."""

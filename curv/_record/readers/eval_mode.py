@@ -25,6 +25,12 @@ class EvalModeReader(Reader):
         self._description: Description | None = None
         self._layers: list[ModeLayer] = []
         self._reading: tuple[EvalMode, Number] | None = None  # at the last pass, with a BatchNorm's batch count
+        self._eval_lines: dict[str, str | None] = {}  # by layer, the last `eval()` that has reached it
+
+    def after_eval(self, module: nn.Module) -> None:
+        if self._layers and isinstance(module, nn.Module):
+            inside, line = set(map(id, _torch.modules_in(module))), user_line()
+            self._eval_lines |= {each.name: line for each in self._layers if id(each.module()) in inside}
 
     def after_backward(self, step: RecordedStep) -> None:
         if self._description is not (description := self.context.trained.description):
@@ -54,7 +60,8 @@ class EvalModeReader(Reader):
         owners = (each for each in modules if not trained.isdisjoint(map(id, _torch.own_parameters(each).values())))
         norms = [module for each in off if each.is_norm and (module := each.module()) is not None]
         counter = batch_counter(norms[0]) if norms else None
-        reading = EvalMode(user_line(), len(off) - len(norms), len(norms), off[0].name, all(map(_is_in_eval, owners)))
+        source = self._eval_lines.get(off[0].name) or user_line()
+        reading = EvalMode(source, len(off) - len(norms), len(norms), off[0].name, all(map(_is_in_eval, owners)))
         return reading, 1.0 if counter is None else self.context.transfers.number(counter)
 
     def _write(self, reading: EvalMode, batches: Number) -> dict[str, float]:

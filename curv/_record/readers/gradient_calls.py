@@ -152,7 +152,9 @@ class GradientCallReader(Reader):
         first_pass = next((noted for noted in calls if noted.call.name == "backward"), None)
         if first_pass:
             layers = dict.fromkeys(layer_of(names[slot]) for slot in _kept(first_pass) if slot in names)
-            first_pass.call = first_pass.call._replace(kept_layers=list(layers)[:_NAMED_LAYERS])
+            sizes = first_pass.after.by_slot() if first_pass.after else {}
+            keeps_all = bool(layers) and all(layer_of(names[k]) in layers for k in names if sizes.get(k))
+            first_pass.call = first_pass.call._replace(kept_layers=list(layers)[:_NAMED_LAYERS], keeps_all=keeps_all)
         self.context.describe_step(CALLS, to_json([_finished(noted) for noted in calls]))
         return {}
 
