@@ -41,8 +41,14 @@ def check(history: History) -> Answer:
     column = silent[-1]  # a blocked gradient is also zero in all earlier layers, so name the last
     layer, step = shares.layers[column], int(shares.steps[np.argmax(silent_since[:, column])])
     others = len(silent) - 1
-    before = f" So is that of {others} layer{'s' * (others > 1)} before it." if others else ""
-    advice = "Look just after it for a detach(), a no_grad() or units that are all dead. If it is unused, freeze it."
+    before = f" The same holds for {others} layer{'s' * (others > 1)} before it." if others else ""
+    evidence, advice = (
+        "Its gradient is exactly zero",
+        "Look just after it for units that are all dead, or a factor of 0.",
+    )
+    if not form or layer in form["unreached"]:
+        evidence = "It is outside the loss's graph" if form else evidence
+        advice = "Look just after it for a detach(), .data, a new tensor or a no_grad(). If it is unused, freeze it."
     if not silent_since[0, column]:
         advice = "It had one before. If the script changed nothing there, the units after it have died: lower the rate."
     elif flat := form.get("flat"):
@@ -53,7 +59,7 @@ def check(history: History) -> Answer:
         advice = f"No layer gets one: check that the optimizer holds the model that computes the loss. {advice}"
     return Finding(
         f"`{layer}` gets no gradient",
-        f"Its gradient is exactly zero in every record from step {step:,} on.{before}",
+        f"{evidence} in every record from step {step:,} on.{before}",
         advice,
         step,
         layer,

@@ -28,7 +28,7 @@ _ADVICE = "Shuffle the training data anew in each epoch: shuffle=True, or a much
 _MOST_EXAMPLES = 32  # that count as independent in one batch
 _ERRORS = 2.4  # standard errors of each class's share, which makes 3.4 for the sum of two
 _LEAST_EXCESS = 0.35
-_FEWEST_RECORDS = 20
+_FEWEST_RECORDS, _FEWEST_OF_ONE_CLASS = 20, 1000  # records and examples
 _DRIFT_JUMP, _DRIFT_HIGHEST = 3, 50  # times the loss just before, and the first loss
 
 
@@ -83,12 +83,13 @@ def _from_one_class(history: History, classes: int) -> Finding | None:
     """A run that has not yet come to its second class."""
     (steps, tops), excesses = history[TOP_CLASS], history[TOP_CLASS_EXCESS].values
     losses = history["train/loss"].values
-    if classes < 3 or len(steps) < _FEWEST_RECORDS or history.details[HEAD]["examples"] < 8 or np.ptp(tops):
+    examples = history.details[HEAD]["examples"] * len(losses)
+    if len(steps) < _FEWEST_RECORDS or examples < _FEWEST_OF_ONE_CLASS or np.ptp(tops):
         return None
-    if not (excesses[0] >= 0.8 * (1 - 1 / classes) and losses[len(losses) // 2 :].max() < 0.02 * losses[0]):
+    if not (excesses[0] >= 0.6 * (1 - 1 / classes) and losses[len(losses) // 2 :].max() < 0.05 * losses[0]):
         return None
     return Finding(
-        "The data is sorted by class",
+        "The data is sorted, or has only one class",
         f"Every recorded batch holds only class {tops[0]:.0f} of {classes:,}, "
         f"and the loss has fallen from {rounded(losses[0])} to {rounded(losses[-1])}.",
         f"{_ADVICE} If it is shuffled, check the labels.",

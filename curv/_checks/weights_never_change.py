@@ -19,10 +19,17 @@ def check(history: History) -> Answer:
         return TOO_SHORT
     if not (ratios.values == 0).any() or np.nan_to_num(ratios.values).any():
         return None
+    if "train/learning_rate" in history and not history["train/learning_rate"].values.any():
+        return Finding(
+            "The weights never change",
+            "The learning rate is exactly 0 at every step.",
+            "Check where the rate is set: an integer division or a schedule's factor may have made it 0.",
+            int(ratios.steps[0]),
+        )
     return Finding(
         "The weights never change",
         "Every layer's update is exactly zero in every record.",
-        "Check that the rate is not 0, that zero_grad() does not come between backward() and step(), and that the "
+        "Check that the rate is not tiny, that zero_grad() does not come between backward() and step(), and that the "
         "optimizer holds the model that computes the loss.",
         int(ratios.steps[0]),
     )

@@ -125,8 +125,9 @@ def test_classes_in_order(tmp_path, count, each, epochs, bias, is_sorted):
     assert names(logged(tmp_path, model, batches, loss)) == ["sorted-data"] * is_sorted
 
 
-def test_a_run_that_ends_within_its_first_class(tmp_path):
-    assert names(logged(tmp_path, mlp(4), classes(torch.zeros(1600, dtype=torch.long)))) == ["sorted-data"]
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_run_that_ends_within_its_first_class(tmp_path, count):
+    assert names(logged(tmp_path, mlp(count), classes(torch.zeros(1600, dtype=torch.long)))) == ["sorted-data"]
 
 
 @pytest.mark.parametrize(("size", "weight"), [(16, None), (16, torch.tensor([1.0, 50, 50])), (1, None)])

@@ -191,6 +191,15 @@ def test_an_operation_with_no_slope_is_named(tmp_path):
     assert (found.check, found.layer) == ("no-gradient", "body.2") and "round()" in found.advice
 
 
+@pytest.mark.parametrize(
+    ("between", "words"), [(torch.detach, "outside the loss's graph"), (lambda x: 0 * x, "exactly zero")]
+)
+def test_a_cut_graph_is_told_from_a_gradient_of_zero(tmp_path, between, words):
+    model = Net()
+    (found,) = run_checks(followed(tmp_path, lambda: train(lambda x: model(x, between), adam(model)))).findings
+    assert found.layer == "body.2" and words in found.evidence
+
+
 def matrices(model):
     return [layer.weight for layer in model[::2]]
 

@@ -1,4 +1,4 @@
-"""The readers of the graph and the gradients find on an accelerator what they find on the CPU, and never wait for it."""
+"""The readers of the graph find on an accelerator what they find on the CPU, and never wait for it."""
 
 import importlib
 

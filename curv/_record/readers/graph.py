@@ -55,6 +55,7 @@ class LossFormReader(FirstPassReader):
                 is_opaque=part.is_opaque,
                 picks_outputs=part.picks_outputs,
                 is_weighted=part.is_weighted,
+                unreached=self._unreached_layers(),
                 has_constant_term=any(map(_adds_constant, part.nodes)),
                 flat=sorted({operation_of(node) for node in backward.graph.nodes if kind_of(node) in _FLAT}),
                 fragile=_fragile_operations(backward.graph.nodes),
@@ -75,6 +76,15 @@ class LossFormReader(FirstPassReader):
         if tag not in self._described:
             self._described.add(tag)
             self.context.describe(tag, {"step": self.context.step_number(), "source": user_line(), **facts})
+
+    def _unreached_layers(self) -> list[str]:
+        """Those that should have a gradient and have none, not even one of zeros."""
+        has_gradient: dict[str, bool] = {}
+        for named in self.named().values():
+            if (value := named.slot()) is not None and value.requires_grad and value.is_leaf:
+                layer = layer_of(named.name)
+                has_gradient[layer] = has_gradient.get(layer, False) or value.grad is not None
+        return [layer for layer, has in has_gradient.items() if not has]
 
     def _output(self, node: Node) -> dict[str, Any]:
         """The node's shape, and the trained layer that comes last before it."""
