@@ -80,8 +80,11 @@ def _figures(run: PageRun, verdict: Json) -> dict[str, Json]:
             steps, values = history[tag]
             figures[label] = figure(format(values[-1], form), meaning(tag), int(steps[-1]))
     for name, each in latest_figures(history, run.findings).items():
-        if name != "noise_ratio" or "noise scale" not in figures:
-            figures[_LABELS[name]] = figure(each.text, meaning(each.tag), each.step)
+        figures[_LABELS[name]] = figure(each.text, meaning(each.tag), each.step)
+    if _LABELS["noise_scale"] in figures:
+        figures.pop(_LABELS["noise_ratio"], None)
+    if run.verdict and run.verdict.is_trial:  # the probes' cost says nothing of a real run's
+        figures.pop(_LABELS["cost"], None)
     return figures
 
 

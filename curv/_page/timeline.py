@@ -224,8 +224,10 @@ def _notes(chart: Chart, runs: Sequence[PageRun]) -> list[str]:
     notes = []
     if any(len(run.history[tag].steps) > POINTS for run, tag in logged):
         notes.append(f"Thinned to about {POINTS:,} points, with each stretch's highest and lowest.")
-    if chart.ends_at_blow_up and any(run.history[tag].steps[-1] > run.blow_up_step for run, tag in logged):
-        notes.append("Values from after the blow-up are left out.")
+    cut = [run for run, tag in logged if chart.ends_at_blow_up and run.history[tag].steps[-1] > run.blow_up_step]
+    if cut:
+        when = "" if runs[1:] else f" {cut[0].when(int(cut[0].blow_up_step))}"
+        notes.append(f"Values from after the loss blew up{when} are left out.")
     if any((np.isinf(high) & ~(low > 0)).any() for low, high in (interval(run.history, tag) for run, tag in logged)):
         notes.append("Estimates whose interval is 0 to infinity are left out.")
     return notes

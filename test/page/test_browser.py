@@ -76,9 +76,7 @@ def test_a_blow_up_is_shown_as_it_was_measured(blown_up):
     line, dots = traces(page.locator("#chart-gradient"), "solid", "dots")
     assert stretches(line) == [list(range(12)), [100], [300], [604], [695], [701, 702, 703, 704]]
     assert points(dots) == points(line)
-    expect(page.locator("#chart-gradient .shapelayer, #chart-gradient .shape-label-text").last).to_have_text(
-        "finding 1"
-    )
+    expect(page.locator("#chart-loss .shape-label-text")).to_have_text("finding 1")
     assert axis_range(page.locator("#chart-loss"), "y")[1] < 100
     expect(page.locator("#chart-loss")).to_contain_text("cut off: reaches 1.0e+9")
     assert traces(page.locator("#chart-gradient"), "cut")[0]["x"] == [701]

@@ -103,7 +103,7 @@ def test_a_ruined_models_curvature_is_left_out_where_its_cause_hides_the_blow_up
     rows = [(step, {"train/loss": 1 if step < 30 else None}) for step in range(50)]
     page = Page(write_log(tmp_path, [*rows, (20, {"hessian/sharpness": 7}), (40, {"hessian/sharpness": 1e-9})]))
     assert page.lines()[0, "sharpness"] == {20: 7} and page.text("latest").endswith("7 at step 20")
-    assert "Values from after the blow-up are left out." in page.text("training")
+    assert "Values from after the loss blew up at step 30 are left out." in page.text("training")
 
 
 def test_an_old_value_is_shown_with_its_step(tmp_path):

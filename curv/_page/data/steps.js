@@ -87,7 +87,7 @@ function legendTraces(lines) {
 }
 
 // A line at each finding's step. Findings that are close together share a label.
-function findingMarks(runs, [first, last]) {
+function findingMarks(runs, [first, last], unlabelled) {
   const shapes = [];
   for (const [row, run] of runs.filter((each) => RUNS[each].marks.length).entries()) {
     const color = RUNS.length === 1 ? SHARED.alarm : RUNS[run].colour;
@@ -96,6 +96,7 @@ function findingMarks(runs, [first, last]) {
     for (const { step, number } of marks) {
       const shape = { type: "line", x0: step, x1: step, y0: 0, y1: 1 - 0.1 * (row % 6), yref: "paper", line: { color, width: 1, dash: "dash" } };
       shapes.push(shape);
+      if (unlabelled) continue;
       if (open && step - open.x0 < (last - first) / 8) {
         open.label.text += `and ${number} `;
         continue;
@@ -137,7 +138,7 @@ function stepRange() {
   return view.zoom ? [...view.zoom] : [SHARED.first - margin, SHARED.last + margin];
 }
 
-// `chart` has `lines`, `height` and `log_from`, and may have `cut_from`, `from_zero`, `share` and a `cursor` step.
+// `chart` has `lines`, `height` and `log_from`, and may have `cut_from`, `from_zero`, `share`, `unlabelled` and a `cursor`.
 async function drawSteps(target, chart) {
   const lines = chart.lines.filter(isShown);
   const range = stepRange();
@@ -149,7 +150,7 @@ async function drawSteps(target, chart) {
   const data = [...traces.flatMap(({ own }) => own), ...traces.flatMap(({ over }) => over ?? []), ...legendTraces(lines)];
   const { yaxis, cut, annotations } = valueAxis(lines, chart, inView);
   if (cut < Infinity) data.push(...lines.filter((line) => !STYLES[line.style].isDerived).map((line) => cutTrace(line, cut)));
-  const shapes = findingMarks([...new Set(lines.map((line) => line.run))], range);
+  const shapes = findingMarks([...new Set(lines.map((line) => line.run))], range, chart.unlabelled);
   if (isKnown(chart.cursor)) {
     shapes.push({ type: "line", x0: chart.cursor, x1: chart.cursor, y0: 0, y1: 1, yref: "paper", layer: "below", line: { color: "#d5dae1", width: 4 } });
   }
