@@ -1,6 +1,6 @@
 """A one-line description of each tag, and the tags of TensorBoard's summary group."""
 
-from curv._logs import probe_tags, rate_tags
+from curv._logs import model_tags, probe_tags, rate_tags
 
 GLOSSARY = {
     "Curvature": {
@@ -69,7 +69,7 @@ TRAINING = {
     "noise_scale_low": "lower end of the noise scale's 95% interval",
     "noise_scale_high": "upper end of the noise scale's 95% interval",
 }
-CHECKS = rate_tags.MEANINGS | probe_tags.MEANINGS
+CHECKS = rate_tags.MEANINGS | model_tags.MEANINGS | probe_tags.MEANINGS
 LAYERS = {
     "grad_share": "the layer's share of the squared gradient norm",
     "noise_share": "the layer's share of the gradient's variance",
