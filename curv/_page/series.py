@@ -48,10 +48,11 @@ def breaks(steps: np.ndarray, kept: np.ndarray, marked: Sequence[int]) -> np.nda
     return np.flatnonzero(np.diff(stretch[kept]))
 
 
-def running_median(series: Series) -> tuple[np.ndarray, np.ndarray] | None:
+def running_median(series: Series, marked: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray] | None:
     """Indices into a noisy series, and the median of the last values up to each. None if it is short or smooth.
 
-    The window only looks back, so the median never rises before the values do.
+    The window only looks back, so the median never rises before the values do. It starts anew after each `marked`
+    step, so that it does not lag behind a blow-up.
     """
     values = series.values
     if len(finite := values[np.isfinite(values)].clip(-1e300, 1e300)) < _FEWEST_TO_SMOOTH:
@@ -61,7 +62,9 @@ def running_median(series: Series) -> tuple[np.ndarray, np.ndarray] | None:
         return None
     ends = np.unique(np.linspace(0, len(values) - 1, _MEDIANS).round().astype(np.int64))
     widest = max(len(values) // 50, 15)
-    windows = (values[end - min(end // 8, widest) : end + 1] for end in ends)
+    restarts = np.searchsorted(series.steps, [-np.inf, *sorted(marked)], side="right")
+    starts = np.maximum(ends - np.minimum(ends // 8, widest), restarts[np.searchsorted(restarts, ends, "right") - 1])
+    windows = (values[start : end + 1] for start, end in zip(starts, ends, strict=True))
     return ends, np.array([np.quantile(window, 0.5, method="lower") for window in windows])
 
 

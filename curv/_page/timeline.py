@@ -213,7 +213,7 @@ def _lines(run: PageRun, line: Line, points: int, until: float = np.inf, smooths
             thinned("from one step, no interval", "rough", np.where(np.isnan(high), values, np.nan)),
         ]
         return [part for part in parts if np.isfinite(part["y"]).any()]
-    if smooths and line.style == "solid" and (median := running_median(Series(steps, values))):
+    if smooths and line.style == "solid" and (median := running_median(Series(steps, values), run.marked_steps)):
         return [thinned(line.label, "faint", values), drawn("running median", "median", *median)]
     return [thinned(line.label, line.style, values)]
 

@@ -239,4 +239,6 @@ def test_the_running_median_does_not_rise_before_the_values():
     values[1960:] = 100
     ends, medians = running_median(Series(np.arange(2000), values))
     assert medians[ends < 1960].max() < 2 and medians[-1] == 100
+    ends, medians = running_median(Series(np.arange(2000), values), marked=[1959])
+    assert medians[ends < 1960].max() < 2 and medians[ends >= 1960].min() == 100
     assert running_median(Series(np.arange(2000), np.linspace(2, 1, 2000))) is None
