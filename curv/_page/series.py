@@ -60,9 +60,10 @@ def running_median(series: Series, marked: Sequence[int] = ()) -> tuple[np.ndarr
     low, high = np.quantile(finite, [0.05, 0.95])
     if np.median(abs(np.diff(finite))) <= _NOISY * (high - low):
         return None
-    ends = np.unique(np.linspace(0, len(values) - 1, _MEDIANS).round().astype(np.int64))
     widest = max(len(values) // 50, 15)
     restarts = np.searchsorted(series.steps, [-np.inf, *sorted(marked)], side="right")
+    spread = np.linspace(0, len(values) - 1, _MEDIANS).round().astype(np.int64)
+    ends = np.unique(np.concatenate([spread, restarts - 1, restarts]).clip(0, len(values) - 1))
     starts = np.maximum(ends - np.minimum(ends // 8, widest), restarts[np.searchsorted(restarts, ends, "right") - 1])
     windows = (values[start : end + 1] for start, end in zip(starts, ends, strict=True))
     return ends, np.array([np.quantile(window, 0.5, method="lower") for window in windows])

@@ -169,6 +169,13 @@ def test_a_tuning_without_advice_makes_a_page(tmp_path):
     assert "No advice: no branch made progress." in Page(tmp_path, tmp_path / "t.json").text("tuning")
 
 
+def test_a_tunings_backticks_become_code_and_one_size_gets_no_table(tmp_path):
+    tuning = sample_tuning()
+    replace(tuning, batch_size=16, sizes=tuning.sizes[:1], notes=("Raise `seconds`.",)).save(tmp_path / "t.json")
+    section = Page(tmp_path, tmp_path / "t.json").sections["tuning"]
+    assert "Raise <code>seconds</code>." in section and "`" not in section and "<table" not in section
+
+
 def test_a_log_that_has_just_begun_says_so(tmp_path):
     assert Page(write_log(tmp_path, [])).text("findings").endswith("The log holds no values yet.")
 
@@ -240,5 +247,5 @@ def test_the_running_median_does_not_rise_before_the_values():
     ends, medians = running_median(Series(np.arange(2000), values))
     assert medians[ends < 1960].max() < 2 and medians[-1] == 100
     ends, medians = running_median(Series(np.arange(2000), values), marked=[1959])
-    assert medians[ends < 1960].max() < 2 and medians[ends >= 1960].min() == 100
+    assert medians[ends < 1960].max() < 2 and medians[ends >= 1960].min() == 100 and {1959, 1960} <= set(ends)
     assert running_median(Series(np.arange(2000), np.linspace(2, 1, 2000))) is None
