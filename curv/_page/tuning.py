@@ -21,7 +21,7 @@ def tuning_section(name: str, tuning: Tuning) -> Json:
         "rows": tuning._rows(),
         "footnotes": tuning._footnotes(),
         "charts": [
-            {"title": panel.title, "reading": getattr(panel, "reading", ""), "figure": _figure(panel)}
+            {"title": panel.title, "reading": panel.reading, "figure": _figure(panel)}
             for panel in reversed(panels_of(tuning))
             if panel.series
         ],
