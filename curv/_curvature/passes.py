@@ -1,7 +1,7 @@
 """Repeatable passes over one rank's data, in pieces that fit in memory."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -75,11 +75,13 @@ class Passes:
     @contextmanager
     def pinned(self, shift: Tensor | None = None) -> Iterator[None]:
         """Within this, the model is as it was when the operator was made, plus a flat `shift` of its parameters."""
-        with self.model.applied():
+        with self.model.applied(), ExitStack() as undo:
             if shift is not None:
                 parameters = list(self.capture.parameters.values())
                 for parameter, part in zip(parameters, shift.split([p.numel() for p in parameters]), strict=True):
-                    parameter.data = (parameter.data + part.view(parameter.shape)).to(parameter.dtype)
+                    values = parameter.data  # writing to it leaves the version that a kept graph checks
+                    undo.callback(values.copy_, values.clone())
+                    values.add_(part.view(parameter.shape))
             with self.capture, self._attention():
                 yield
 

@@ -43,7 +43,8 @@ class Estimate:
         if math.isnan(self.low):
             return f"{rounded(self.value)} ({self.reason})"
         if not self.resolved:
-            return f"not resolved: {self.reason}" if self.reason else f"not resolved (at least {rounded(self.low)})"
+            has_bound = not self.reason or math.isinf(self.high)  # else the interval is all that is possible
+            return f"not resolved (at least {rounded(self.low)})" if has_bound else f"not resolved: {self.reason}"
         if self.low == self.high:
             return f"{rounded(self.value)} (no sampling error)"
         return f"{rounded(self.value)} (95%: {rounded(self.low)} to {rounded(self.high)})"
