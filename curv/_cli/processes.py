@@ -28,7 +28,8 @@ def _tree(leader: int) -> list[psutil.Process]:
     """Parents come before their children. The session's members include those whose parent has exited."""
     found: list[psutil.Process] = []
     with suppress(psutil.Error):
-        found += [root := psutil.Process(leader), *root.children(recursive=True)]
+        root = psutil.Process(leader)
+        found += [root, *root.children(recursive=True)]
     for process in psutil.process_iter() if os.name == "posix" else ():
         with suppress(OSError):
             if os.getsid(process.pid) == leader and process not in found:

@@ -59,39 +59,33 @@ def finish(folder, process, processes=0):
     return process.returncode, output, errors, json.loads((folder / "log" / "verdict.json").read_text())
 
 
-def test_it_stops_the_script_and_its_workers_without_their_handlers(tmp_path):
-    loader = "torch.utils.data.DataLoader(Endless(), None, num_workers=1, worker_init_fn=guard)"
-    source = TRAIN + f"print(sys.argv[1:]); train(torch.nn.Linear(2, 1), {loader})"
-    process = start(tmp_path, source, "--steps", "40", "--ignore", "bad-init", "-m", "train", "--steps", "1")
-    status, output, errors, verdict = finish(tmp_path, process, processes=2)
-    (run,) = verdict["runs"]
-    assert (status, verdict["exit_status"], output, run["steps"]) == (0, 0, "['--steps', '1']\n", 40), errors
-    assert run["complete"] and "examples-mix" in run["clean"] and "bad-init" not in run["clean"]
-    assert errors.startswith("curv: 40 steps") and "Clean: " in errors and "Ignored: bad-init." in errors
-    assert sorted(path.name.split(".")[0] for path in (tmp_path / "log").iterdir()) == [
-        *("events", "log", "report", "verdict")
-    ]
-
-
 RANKS = """
-def rank(index):
+def rank(index, factor=1.0, workers=0):
     torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=index, world_size=2)
     torch.manual_seed(index)
-    train(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), Endless(), float(sys.argv[1]))
-if "RANK" in os.environ:
-    rank(int(os.environ["RANK"]))
-else:
-    guard()
-    torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+    loader = torch.utils.data.DataLoader(Endless(), None, num_workers=workers, worker_init_fn=guard)
+    train(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), loader, factor)
 """
 
 
-@pytest.mark.parametrize("is_launched", [False, True])
-def test_ranks_stop_at_the_same_step_when_the_time_is_up(tmp_path, is_launched):
+def test_it_stops_the_script_its_ranks_and_their_workers_without_their_handlers(tmp_path):
+    ending = 'print(sys.argv[1:]); guard(); torch.multiprocessing.start_processes(rank, (1, 1), 2, start_method="fork")'
+    options = "--steps", "40", "--ignore", "bad-init", "-m", "train", "--steps", "1"
+    status, output, errors, verdict = finish(tmp_path, start(tmp_path, TRAIN + RANKS + ending, *options), processes=5)
+    (run,) = verdict["runs"]
+    assert (status, verdict["exit_status"], output, run["steps"]) == (0, 0, "['--steps', '1']\n", 40), errors
+    assert run["complete"] and {"examples-mix", "ranks-diverge"} <= set(run["clean"]) and "bad-init" not in run["clean"]
+    assert errors.startswith("curv: 40 steps") and "Clean: " in errors and "Ignored: bad-init." in errors
+    assert sorted(path.name.split(".")[0] for path in (tmp_path / "log").iterdir()) == [
+        *("events", "log", "log", "report", "verdict")
+    ]
+
+
+def test_under_torchrun_the_ranks_stop_at_one_step_when_the_time_is_up(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    arguments = "--seconds", "0.3", "train.py", "nan"
-    process = start(tmp_path, TRAIN + RANKS, *arguments, launcher=launcher * is_launched)
-    status, _, errors, verdict = finish(tmp_path, process, processes=3 - is_launched)
+    source = TRAIN + RANKS + 'rank(int(os.environ["RANK"]), float("nan"))'
+    process = start(tmp_path, source, "--seconds", "0.3", "train.py", launcher=launcher)
+    status, _, errors, verdict = finish(tmp_path, process, processes=2)
     (run,) = verdict["runs"]
     assert (status, verdict["exit_status"], verdict["failure"]) == (1, 1, None), errors
     assert (run["ranks"], run["complete"]) == ([0, 1], True) and errors.count("curv: ") == 1

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from curv._logs.history import read_history
 from curv._logs.probe_tags import WORST_EXAMPLE, WORST_SHARE
-from curv._record.probes import reader, tracer
+from curv._record.probes import tracer
+from curv._record.readers import probe_steps
 
 PROBED = "future-leak", "examples-mix", "drowned-term"
 
@@ -105,7 +106,7 @@ def test_the_other_figures_are_those_of_curv_run(tmp_path, by_hand):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [(reader, "next_inputs"), (reader, "obstacle_to_probes"), (tracer, "_note_target")]
+    ("module", "name"), [(probe_steps, "next_inputs"), (probe_steps, "obstacle_to_probes"), (tracer, "_note_target")]
 )
 def test_a_probe_that_fails_is_not_checked(tmp_path, monkeypatch, module, name):
     plain = train(tmp_path / "run")

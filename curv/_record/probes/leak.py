@@ -30,7 +30,7 @@ class NextInput(NamedTuple):
 class _Reading(NamedTuple):
     """The shares of one prediction's gradient on the inputs before its label, on the label, and after it."""
 
-    index: tuple[int, ...]
+    element: tuple[int, ...]
     label: int  # the label's time among the inputs
     earlier: float
     own: float
@@ -78,7 +78,7 @@ def probe_leak(probed: ProbedGraph, predictions: list[NextInput]) -> dict[str, A
 def _targets_at(node: Node) -> Iterator[tuple[Edge, Target]]:
     """The noted ones. Those that a mask has selected, or that are one-hot, are given as classes by position."""
     for note in notes_of(node, Target):
-        masks = saved_by(node, "indices") if kind_of(node) == "IndexBackward0" and note.class_axis == 1 else ()
+        masks: Any = saved_by(node, "indices") if kind_of(node) == "IndexBackward0" and note.class_axis == 1 else ()
         if len(masks) == 1 and masks[0].dtype == torch.bool and note.values.ndim == 1:
             values = note.values.new_zeros(masks[0].shape).masked_scatter(masks[0], note.values)
             yield node.next_functions[0], note._replace(values=values, class_axis=values.ndim)
@@ -136,7 +136,7 @@ def _described(probed: ProbedGraph, prediction: NextInput, reading: _Reading) ->
     if not shift.steps:
         return found | {"function": None, "layer": None, "source": prediction.target.source}
     reaches_label = partial(_reaches, length, reading.label)
-    return found | probed.locate(edge, reading.index, entry, reaches_label)
+    return found | probed.locate(edge, reading.element, entry, reaches_label)
 
 
 def _reaches(length: int, label: int, is_nonzero: Tensor) -> bool | None:

@@ -34,7 +34,7 @@ class Input(NamedTuple):
         if base is values or base.ndim < 2 or base.dtype != values.dtype or not base.is_contiguous():
             return values
         extent = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True))
-        first, offset = divmod(values.storage_offset() - base.storage_offset(), base[0].numel())
+        first, offset = divmod(int(values.storage_offset() - base.storage_offset()), base[0].numel())
         count, rest = divmod(values.numel(), base[0].numel())
         is_whole_rows = extent == values.numel() and not (offset or rest)
         return base[first : first + count] if is_whole_rows and count in values.shape[:2] else values

@@ -103,7 +103,7 @@ class ProbedGraph:
     def pull(self, seeds: Mapping[Edge, Tensor], targets: Sequence[Any], keep: bool = True) -> Sequence[Tensor | None]:
         """Backpropagates a gradient from each edge. The targets are edges or leaves, and no `.grad` changes."""
         roots = [GradientEdge(*edge) for edge in seeds]
-        wanted = [each if isinstance(each, Tensor) else GradientEdge(*each) for each in targets]
+        wanted: Any = [each if isinstance(each, Tensor) else GradientEdge(*each) for each in targets]
         return torch.autograd.grad(roots, wanted, list(seeds.values()), retain_graph=keep, allow_unused=True)
 
     def loss_gradient(self, edge: Edge) -> Tensor:

@@ -91,7 +91,8 @@ class Tracer(TorchFunctionMode):
             return
         if output.grad_fn is None or not torch.is_grad_enabled():
             return self._note_constant(name, args, tensors, output)
-        if name == "__get__" or note_of(node := output.grad_fn, Call):
+        node = output.grad_fn
+        if name == "__get__" or note_of(node, Call) is not None:
             return
         frame, source = sys._getframe(1), user_line()
         add_note(node, Call(output.output_nr, name, id(_torch.calling_module(frame)), source))
@@ -113,7 +114,7 @@ class Tracer(TorchFunctionMode):
             self.batch_sizes.add(len(output))
         elif name == "__getitem__" and (count := _drawn_rows(args[1])):
             self.batch_sizes.add(count)
-        for node in (each.grad_fn for each in tensors if each.grad_fn):
+        for node, _ in (graph.edge_of(each) for each in tensors if each.grad_fn):
             while graph.kind_of(node) in graph.ORDER_PRESERVING:
                 node = node.next_functions[0][0]
             if graph.kind_of(node) in STATISTICS:

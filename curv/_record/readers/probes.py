@@ -6,6 +6,6 @@ from curv._record.readers.base import Reader, ReaderContext
 def readers(context: ReaderContext) -> list[Reader]:
     if not context.settings.probes:
         return []
-    from curv._record.probes.reader import ProbeReader  # it imports much of curv, which `curv run` does without
+    from curv._record.readers.probe_steps import ProbeReader  # it imports much of curv
 
     return [ProbeReader(context)]
