@@ -8,6 +8,7 @@ from curv._checks.figures import Figure, latest_figures
 from curv._checks.finding import Finding
 from curv._checks.verdict import RunVerdict, Verdict
 from curv._logs.history import History
+from curv._logs.tags import END
 from curv._stats.estimate import rounded
 
 _FINDINGS, _REASONS, _NOTES, _NOTE_LENGTH = 3, 3, 3, 240
@@ -20,7 +21,8 @@ def printout(verdict: Verdict, problems: list[str], is_launched: bool = False) -
     notes = [_shortened(note) for note in dict.fromkeys([*problems, *verdict.notes])]
     if not verdict.runs:
         cause = f"curv {notes[0]}" if notes else "curv saw no backward() and no optimizer's step"
-        return f"{cause}, so there is nothing to report."
+        failure = f"\n  The script {verdict.failure}." if verdict.failure and verdict.exit_status else ""
+        return f"{cause}, so there is nothing to report.{failure}"
     shown = [run for place, run in enumerate(verdict.runs) if place < _RUNS_WITHOUT_FINDINGS or run.findings]
     runs, conclusion = len(verdict.runs), [f"  {line}" for line in _conclusion(verdict, is_launched)]
     if runs == 1:  # the answer comes before the figures
@@ -73,8 +75,8 @@ def _figure_lines(run: RunVerdict, runs: int) -> Iterator[str]:
         figures = latest_figures(run.history, run.findings)
         leaders = "" if runs > 1 else _leaders(run.history)
         cost = "" if run.is_trial else _cost(figures)
-        if run.is_trial and "sharpness" not in figures:
-            yield "  Sharpness: not measured. It takes 21 steps, or 160 slow ones, and a graph that can be run again."
+        if run.is_trial and "sharpness" not in figures and not any("sharpness" in note for note in run.notes):
+            yield "  Sharpness: not measured in so few steps."
         lines = _sharpness(run, figures), _noise(figures), leaders, cost
         yield from (_one_line(f"  {line}") for line in lines if line)
 
@@ -82,6 +84,8 @@ def _figure_lines(run: RunVerdict, runs: int) -> Iterator[str]:
 def _conclusion(verdict: Verdict, is_launched: bool) -> Iterator[str]:
     if verdict.failure:
         yield f"The script {verdict.failure}."
+    if any(run.history.details.get(END, {}).get("stopped") for run in verdict.runs):
+        yield "curv stopped the script there. What it would do later is not checked."
     if missing := verdict.missing_ranks:
         listed = ", ".join(map(str, missing[:_RANKS])) + (f" and {len(missing) - _RANKS} more" * bool(missing[_RANKS:]))
         yield (f"The logs of ranks {listed} are missing." if missing[1:] else f"The log of rank {listed} is missing.")

@@ -107,6 +107,8 @@ def report(folder: Path | None, verdict: "Verdict", is_launched: bool, is_last: 
             page = f"No report: {error}"
     if page and is_printed:
         _say(f"  {page}")
+    if verdict.exit_status and is_launched:
+        _say(f"  curv exits with status {verdict.exit_status}, which the launcher reports as a failure.")
 
 
 def _say(text: str) -> None:

@@ -75,7 +75,12 @@ def test_it_stops_the_script_its_ranks_and_their_workers_without_their_handlers(
     (run,) = verdict["runs"]
     assert (status, verdict["exit_status"], output, run["steps"]) == (0, 0, "['--steps', '1']\n", 40), errors
     assert run["complete"] and {"examples-mix", "ranks-diverge"} <= set(run["clean"]) and "bad-init" not in run["clean"]
-    assert errors.startswith("curv: 40 steps") and "Clean: " in errors and "Ignored: bad-init." in errors
+    assert (
+        errors.startswith("curv: 40 steps")
+        and "curv stopped the script" in errors
+        and "Clean: " in errors
+        and "Ignored: bad-init." in errors
+    )
     assert sorted(path.name.split(".")[0] for path in (tmp_path / "log").iterdir()) == [
         *("events", "log", "log", "report", "verdict")
     ]
@@ -102,7 +107,8 @@ def test_under_torchrun_the_ranks_stop_at_one_step_when_the_time_is_up(tmp_path)
     ],
 )
 def test_a_script_that_fails_or_never_trains_has_a_status_of_its_own(tmp_path, source, expected, failure):
-    status, _, _, verdict = finish(tmp_path, start(tmp_path, source, "train.py"))
+    status, _, errors, verdict = finish(tmp_path, start(tmp_path, source, "train.py"))
+    assert (f"The script {failure}." in errors) == bool(failure)
     assert (status, verdict["exit_status"], verdict["failure"]) == (expected, expected, failure)
 
 

@@ -1,6 +1,7 @@
 """The sharpness and per-example noise, for `--time-share` and `curv check`. It runs extra passes."""
 
 import math
+import re
 import time
 import weakref
 
@@ -13,6 +14,7 @@ from curv._record.schedule import DetailSchedule
 from curv._record.step import RecordedStep
 
 _IDLE_STEPS = 50  # of other optimizers, after which a measurement is called off
+_MONITOR_ADVICE = re.compile(r" \(a Monitor [^()]*\)|\. Give the Monitor.*")  # a script under `curv check` has none
 _TRIAL_SHARE, _FIRST_TRIAL_STEP = 0.2, 18
 _SHARPNESS_STEPS, _FREE_SECONDS = 150, 3.0  # it takes about this many steps' time, which slow steps must have earned
 
@@ -80,7 +82,9 @@ class TrialMonitorReader(MonitorReader):
     def __init__(self, context: ReaderContext) -> None:
         def note(text: str) -> None:
             if "hessian/max_learning_rate" not in text:  # a trial's optimizer is always young at its first measurement
-                context.note(text.replace("skips a step", "did not measure the noise scale"))
+                context.note(
+                    _MONITOR_ADVICE.sub("", text).replace("skips a step", "left a step out of the noise scale")
+                )
 
         super().__init__(context._replace(settings=context.settings._replace(share=_TRIAL_SHARE), note=note))
         self._schedule = DetailSchedule(len(context.trained.slots))
