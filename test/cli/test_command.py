@@ -135,7 +135,7 @@ def test_the_verdict_file_of_a_loop_that_stops_at_a_nan(tmp_path):
     verdict = verdict_in(tmp_path)
     (run,) = verdict["runs"]
     assert (verdict["format"], verdict["version"], run["steps"], run["rate_factor"]) == ("curv-verdict", 1, 30, None)
-    assert [(each["check"], each["step"], each["layer"]) for each in run["findings"]] == [("blow-up", 30, None)]
+    assert [(each["check"], each["step"], each["layer"]) for each in run["findings"]] == [("bad-example", 30, None)]
     assert {"source", "title", "evidence", "advice"} <= run["findings"][0].keys()
     assert run["not_checked"]["future-leak"] == "needs curv check"
     assert sorted(path.name.split(".")[0] for path in (tmp_path / "log").iterdir()) == [
