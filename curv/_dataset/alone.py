@@ -24,8 +24,7 @@ class OwnLosses(NamedTuple):
     """Tensors of shape (m,), in float64 on the CPU, for the first m examples of a pass."""
 
     losses: Tensor  # zero for an example without targets
-    factors: Tensor  # which turn the pass's rows into the gradients of those losses
-    weights: Tensor  # each example's weight in the training loss, such as its token count
+    factors: Tensor  # which turn the pass's rows into the gradients of those losses; zero without targets
 
 
 class ExampleRunner:
@@ -71,7 +70,7 @@ class ExampleRunner:
                 f"{_OWN_LOSS} The error was: {error}"
             ) from error
         objective = tapped.objective
-        values = [[float(objective.mean.detach())], [1.0], [objective.weight / 2]]
+        values = [[float(objective.mean.detach())], [float(not objective.empty)]]
         return tapped, OwnLosses(*torch.tensor(values, dtype=torch.float64, device="cpu"))
 
 
@@ -94,8 +93,7 @@ def _own_losses(objective: Objective) -> OwnLosses | None:
     size, is_summed = objective.size, objective.reduction != "mean"
     ones = torch.ones(size, dtype=torch.float64, device="cpu")
     if objective.reduction == "none" or size == 1:
-        weight = objective.weight / size
-        return OwnLosses(_on_cpu(objective.value).reshape(size), ones, ones * weight)
+        return OwnLosses(_on_cpu(objective.value).reshape(size), ones * (not objective.empty))
     owners_of = objective.summand_owners
     parts, shares = [], []  # for each term: every example's part of its value, and of its divisor
     for term in objective.reductions:
@@ -119,5 +117,4 @@ def _own_losses(objective: Objective) -> OwnLosses | None:
     if not abs(stacked.sum() - value) <= tolerance(objective.value.dtype) * stacked.abs().sum():
         return None
     factors = (size * shares[0]).reciprocal().nan_to_num(posinf=0)
-    weights = shares[0] * objective.weight if len(parts) == 1 else ones  # as `Objective.weight` counts them
-    return OwnLosses(stacked.sum(0) * (1 if is_summed else size) * factors, factors, weights)
+    return OwnLosses(stacked.sum(0) * (1 if is_summed else size) * factors, factors)

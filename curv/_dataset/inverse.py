@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from curv._capture import MAX_EXACT_ROWS
 from curv._curvature.block_diagonal import BlockDiagonalBackend
 from curv._dataset.passes import DatasetPasses
 from curv._distributed import Ranks
@@ -26,7 +27,8 @@ class DampedInverse:
 
     def __init__(self, passes: DatasetPasses, ranks: Ranks, damping: float | None, samples: int | None, seed: int):
         ranks.require_same(damping, "`damping`")
-        if samples is None and max(ranks.gather(passes.root_count)) * passes.examples > _EXACT_ROWS:
+        stacks = max(ranks.gather(passes.root_count))  # each takes a backward pass
+        if samples is None and (stacks > MAX_EXACT_ROWS or stacks * passes.examples > _EXACT_ROWS):
             samples = 1
         backend = BlockDiagonalBackend("ekfac", passes, ranks, samples, seed, bounded=True)
         spectrum = backend.spectrum(None)

@@ -43,7 +43,7 @@ def example_scores(
 
     - `loss`: what the loss gives on that example alone, whatever else is in its batch.
     - `grad_norm`: the norm of that loss's gradient g.
-    - `self_influence`: gᵀH⁻¹g, the example's `influence` on itself.
+    - `self_influence`: gᵀH⁻¹g, with the damped H of `influence`.
 
     The model runs in eval mode. Results of several checkpoints can be added with `+` or `sum`.
 
@@ -82,17 +82,17 @@ def example_scores(
                 scales = scales_for(found, step_gradient(map(passes.evaluate, passes), workload.parameters, ranks))
         with ranks.together(), passes.pinned():
             table = _table(passes, inverse, scales)
-    losses, sq_norms, inverse_sq_norms, weights = torch.cat(ranks.gather(table), 1)
-    require_targets(weights.any())
+    losses, sq_norms, inverse_sq_norms, factors = torch.cat(ranks.gather(table), 1)
+    require_targets(factors.any())
     columns = {"loss": losses, "grad_norm": sq_norms.sqrt()}
     if inverse:
-        columns["self_influence"] = inverse_sq_norms * weights / weights.mean()
+        columns["self_influence"] = inverse_sq_norms
     dtype = working_dtype(next(iter(workload.parameters.values())).dtype)
     return ExampleScores({name: values.to(dtype) for name, values in columns.items()})
 
 
 def _table(passes: DatasetPasses, inverse: DampedInverse | None, scales: Mapping[str, Tensor]) -> Tensor:
-    """Returns (4, this rank's examples): their losses, gᵀD⁻¹g, gᵀH⁻¹g and weights."""
+    """Returns (4, this rank's examples): their losses, gᵀD⁻¹g, gᵀH⁻¹g and factors."""
     table = torch.zeros(4, passes.data.examples, dtype=torch.float64, device="cpu")
     runner, start = ExampleRunner(passes.capture), 0
 
@@ -106,7 +106,7 @@ def _table(passes: DatasetPasses, inverse: DampedInverse | None, scales: Mapping
         else:
             squares = sum(tapped.gradient_sq_norms().values())
         squares = torch.as_tensor(squares).cpu().expand(2, -1)[:, : len(own.factors)] * own.factors.square()
-        return torch.cat([own.losses[None], squares, own.weights[None]])
+        return torch.cat([own.losses[None], squares, own.factors[None]])
 
     for piece in passes:
         for tapped, own in runner.run(piece, for_norms=not (inverse or scales)):

@@ -114,9 +114,10 @@ def test_self_influence_uses_the_damped_ekfac(examples):
 
 
 @pytest.mark.parametrize("name", ["flattened", "masked"])
-def test_self_influence_is_the_diagonal_of_influence(name):
+def test_self_influence_is_the_diagonal_of_influence_without_the_weight_of_the_length(name):
     (model, batch), loss = tokens(), TOKEN_LOSSES[name]
-    expected = curv.influence(model, batch, token_mean, query=batch).diag()
+    lengths = (batch[1] >= 0).sum(1).double()
+    expected = curv.influence(model, batch, token_mean, query=batch).diag() * lengths.mean() / lengths
     assert_close(curv.example_scores(model, cut(batch, 4), loss)["self_influence"], expected)
 
 
