@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from curv._stats.estimate import Estimate, rounded, undefined
+from curv._stats.estimate import Estimate, undefined
 from curv._tune.branch_run import BranchRun
 from curv._tune.notes import data_notes, rate_notes, size_notes
 from curv._tune.plan import Plan
@@ -49,7 +49,10 @@ def advice(empty: Tuning, rates: RateSearch, sizes: SizeSearch | None, out_of_ti
         notes=(*raised, *empty.notes),
     )
     if sizes is None:
-        return replace(result, critical=_no_progress(rates)) if rates.long else result
+        if rates.long:
+            return replace(result, critical=_no_progress(rates))
+        needed = f". Branches of {rates.steps:,} steps need about {_seconds(rates, rates.steps)}" if runs else ""
+        return replace(result, critical=undefined(empty.critical.reason + needed))
     costs = [
         Cost(
             size,
@@ -97,14 +100,17 @@ def _no_progress(rates: RateSearch) -> Estimate:
     if rates.steps >= rates.horizon:
         return undefined(f"{cause}. The model may have converged: tune earlier, or for a longer `horizon`")
     steps = min(STRETCH * rates.steps, rates.horizon)
-    each = max(
-        rates.branches.trainer.deadline.elapsed / rates.branches.cost(),
-        rates.branches.step_seconds(rates.branches.size),
-    )
     return undefined(
         f"{cause}. Unless the model has converged, it needs longer branches: pass `steps={steps}` and "
-        f"`sizes=[{rates.branches.size}]`, and allow about {rounded(COST_IN_BRANCHES * steps * each)} seconds"
+        f"`sizes=[{rates.branches.size}]`, and allow about {_seconds(rates, steps)}"
     )
+
+
+def _seconds(rates: RateSearch, steps: int) -> str:
+    """The time that a search for the rate takes with branches of `steps`, at the pace so far."""
+    branches = rates.branches
+    each = branches.trainer.deadline.elapsed / branches.cost()
+    return f"{math.ceil(each * (COST_IN_BRANCHES * steps + 10 * branches.evaluation_cost)):,} seconds"
 
 
 def _critical(sizes: SizeSearch, out_of_time: bool) -> Estimate:

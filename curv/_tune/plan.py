@@ -47,9 +47,10 @@ class Plan:
     def evaluated(self, size: int) -> int:
         """How many examples to evaluate on: a quarter as many as a long branch trains on, or more if those are few.
 
-        Comparing sizes needs more than finding the rate, and can afford them."""
+        Comparing sizes needs more than finding the rate does, and gets them unless time is short."""
         trained = self.first_steps * size
-        fewest = min(max(trained // 2, 24 * size), 512) if self.rate_only else min(max(trained, 64 * size), 1024)
+        is_frugal = self.rate_only or self.first_steps < self.steps
+        fewest = min(max(trained // 2, 24 * size), 512) if is_frugal else min(max(trained, 64 * size), 1024)
         return max(min(trained // 4, MOST_EVALUATED), fewest, 4 * size)
 
     @property

@@ -8,6 +8,7 @@ from curv._tune.fit import lowest_point
 
 MOST_DOUBLINGS = 14  # rates are tried within a factor of 2 ** this of the user's
 _PLATEAU = 0.03  # two losses that differ by under this share of the fall may both be those of a collapsed model
+_UNCHANGED = 1e-3  # of the loss
 
 
 class RateCurve:
@@ -23,7 +24,10 @@ class RateCurve:
         After three branches, it stops before the cost of all branches passes `budget`. With `wide`, it goes on down
         until a rate is clearly too low, since rates that are far too high can all end at one loss.
         """
-        branches, guess = self._branches, round(8 * guess) / 8  # so that sums of powers are exact
+        branches, guess = (
+            self._branches,
+            round(8 * min(max(guess, -MOST_DOUBLINGS), MOST_DOUBLINGS)) / 8,
+        )  # exact in sums
         while powers := self._next_powers(guess, stride, wide):
             if len(self.runs) >= 3 and branches.cost() + self.steps + branches.evaluation_cost > budget:
                 break
@@ -73,16 +77,30 @@ class RateCurve:
         power, loss = lowest_point(losses, self._best_power)
         return min(power, self._failing_power - 1), loss
 
+    def _loses_ground(self, power: float) -> bool:
+        run = self.runs[power]
+        return run.diverged or Fall.between(run.batch_losses, self._branches.start).is_clear
+
+    def _may_have_collapsed(self, power: float) -> bool:
+        """Whether the branch changed the model, but ended with about the best one's loss or the initial one."""
+        run, start = self.runs[power], self._branches.start
+        if self.fall.is_clear:
+            return run.diverged or run.loss - self.best.loss < _PLATEAU * self.fall.value
+        fall = Fall.between(start, run.batch_losses)
+        return not (fall.value > fall.error or abs(fall.value) + fall.error <= _UNCHANGED * abs(start.mean()))
+
     def _next_powers(self, guess: float, stride: float, wide: bool) -> list[float]:
         """The most useful first, followed by extras for idle ranks. Empty when the search is done."""
         best = self._best_power if self.runs else guess
         wanted = [best, best + stride, best - stride]
         if self.runs:
-            lowest, fall = self.runs[min(self.runs)], self._branches.start_loss - self.best.loss
-            if not fall > 0:
-                wanted = [min(self.runs) - stride]
-            elif wide and (lowest.diverged or lowest.loss - self.best.loss < _PLATEAU * fall):
-                wanted.append(min(self.runs) - stride)
+            lowest, highest, fall = min(self.runs), max(self.runs), self.fall
+            if not fall.value > 0:
+                wanted = [lowest - stride] if self._loses_ground(lowest) else []
+            if wide and self._may_have_collapsed(lowest):
+                wanted.append(lowest - stride)
+            if not (fall.is_clear or self._loses_ground(highest)):  # all rates so far may be too low to show anything
+                wanted.insert(0, highest + stride)
         needed = [power for power in wanted if power not in self.runs and abs(power) <= MOST_DOUBLINGS]
         spare = [best + stride * offset for offset in sorted(range(-4, 5), key=abs)]
         return list(dict.fromkeys(power for power in needed + spare if power not in self.runs)) if needed else []

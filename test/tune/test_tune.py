@@ -243,6 +243,21 @@ def test_a_loss_that_only_falls_at_first_gives_no_advice_and_says_what_it_needs(
     assert all(words in result.critical.reason for words in ("within noise", "`steps=80`"))
 
 
+def test_a_rate_too_low_to_change_the_loss_is_raised():
+    model = linear()
+    nn.init.constant_(model.weight, 2)  # steps at the first rates are rounded away
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+    result = curv.tune(model, stream(4), MSE, optimizer=optimizer, steps=20, sizes=[4])
+    assert max(branch.learning_rate for branch in result.branches if not branch.decayed) == 1e-9 * 2**14
+
+
+def test_a_rate_that_kills_every_unit_is_lowered_though_the_loss_stays_near_its_start():
+    model = nn.Sequential(nn.Linear(24, 4), nn.ReLU(), nn.Linear(4, 1, bias=False), nn.Tanh())
+    data = ((x.abs(), (x[:, :1].abs() - 0.8).tanh()) for x, _ in stream(16))
+    result = curv.tune(model, data, MSE, optimizer=torch.optim.Adam(model.parameters(), 100), steps=60, sizes=[16])
+    assert result.learning_rate < 1
+
+
 def test_no_progress_gives_no_advice():
     result = tuned(data=((x, 0 * y) for x, y in stream(4)))
     assert math.isnan(result.learning_rate)
