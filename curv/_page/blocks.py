@@ -15,7 +15,7 @@ from curv._report.table import METHODS
 
 TOTAL_SPECTRA = 20_000  # of up to 64 values each, over all runs, blocks and rounds
 READINGS = {
-    "hess": "How sharp each direction is. Keep plain SGD's rate under 2 divided by the first eigenvalue.",
+    "hess": "How sharp each direction is. If the top climbs until the loss jumps, lower the rate.",
     "sigma": "How noisy each direction is. It ends at the number of examples; use more to check its tail.",
     "lyap": "How far SGD scatters the weights in each direction. A lower rate or a larger batch shrinks that.",
 }

@@ -22,7 +22,7 @@ def tuning_section(name: str, tuning: Tuning) -> Json:
         "footnotes": tuning._footnotes(),
         "charts": [
             {"title": panel.title, "reading": panel.reading, "figure": _figure(panel)}
-            for panel in reversed(panels_of(tuning))
+            for panel in panels_of(tuning)
             if panel.series
         ],
     }

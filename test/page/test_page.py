@@ -155,7 +155,7 @@ def test_a_saved_tuning_shows_its_verdict_and_its_charts(tmp_path):
     page = Page(tmp_path, tmp_path / "tuned")
     assert list(page.sections) == ["tuning"]
     assert "Use batch size 64 with learning rate 0.2" in page.text("tuning") and "<i>doubt</i>" in page.text("tuning")
-    costs, rates, branches = ({t["name"]: (t["x"], t["y"]) for t in f["data"]} for f in page.widgets("tuning"))
+    branches, rates, costs = ({t["name"]: (t["x"], t["y"]) for t in f["data"]} for f in page.widgets("tuning"))
     assert (costs["steps"], costs["examples"]) == (([16, 64], [2.5, 1]), ([16, 64], [1, 1.6]))
     assert (rates["diverged"], rates["advised"]) == (([64], [0.8]), ([64], [0.2]))
     assert branches["10 steps"] == ([0.1], [1.0])
