@@ -84,16 +84,22 @@ def _round(factor: float) -> float:
     return float(min(_ROUND_FACTORS, key=lambda choice: abs(math.log(choice / factor))))
 
 
+def _last_rate(blocks: Blocks) -> float:
+    """The rate at the last step: the line through the last two blocks' means, where it falls."""
+    slope = (blocks.rate[-1] - blocks.rate[-2]) / (blocks.size[-1] + blocks.size[-2])
+    return float(max(blocks.rate[-1] + min(slope, 0) * blocks.size[-1], 0))
+
+
 def _last_noise(blocks: Blocks) -> float | None:
     """N at the last rate, from its mean for each unit of rate over the second half of the run."""
     late = blocks.where((blocks.first >= blocks.end / 2) & ~np.isnan(blocks.noise))
     if not len(late.rate) or not (rate := late.mean(late.rate)) > 0:
         return None
-    return max(late.mean(late.noise), 0.0) * float(blocks.rate[-1]) / rate
+    return max(late.mean(late.noise), 0.0) * _last_rate(blocks) / rate
 
 
 def _noise_sentence(noise: float | None, blocks: Blocks) -> str:
-    if blocks.rate[-1] < _DECAYED * blocks.rate.max():
+    if _last_rate(blocks) < _DECAYED * blocks.rate.max():
         return "Its decay has already removed most of the loss that gradient noise adds."
     if noise is None:
         return ""

@@ -89,6 +89,11 @@ def test_a_decay_allows_a_higher_rate_and_leaves_no_noise():
     assert "already removed" in advice.text
 
 
+def test_a_short_decay_at_the_end_counts_in_full():
+    rates = 0.01 * np.minimum(1, 8 * (1 - STEPS / 2000))
+    assert "already removed" in advise(log(0.06, falling(rates=rates), rates)).text
+
+
 def test_under_sgd_the_normalisation_layers_show_the_cost():
     low, high = (advise(log(0.06, in_norms=share, optimizer="SGD")).factor for share in (0.005, 0.2))
     assert low >= 2 and high <= 0.4

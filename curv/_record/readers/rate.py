@@ -13,6 +13,8 @@ from curv._record.transfers import Number
 from curv._stats.noise_loss import StepSample, counts_apart
 from curv._stats.rate_balance import FIRST_READING, RunProfile
 
+_CURVE_SPACING, _MOST_WAITING = 0.3, 1000  # the steps between two points: a share of all so far, up to a limit
+
 
 def readers(context: ReaderContext) -> list[Reader]:
     return [RateReader(context)]
@@ -76,8 +78,10 @@ class RateReader(Reader):
         tags = {tag: float(noise) / step.scale for tag, noise in noises.items()}
         if not math.isfinite(tags.get(STEP_NOISE_LOSS, math.nan)):
             return {}
-        if losses := self.context.losses:
-            self._profile.add_steps(*zip(*losses, strict=True))
-            losses.clear()
         self._profile.add_noise(number, tags[STEP_NOISE_LOSS], tags.get(STEP_NOISE_IN_NORMS, 0.0))
+        losses = self.context.losses
+        if len(losses) < min(number * _CURVE_SPACING, _MOST_WAITING):  # the curves cost more than a reading does
+            return tags
+        self._profile.add_steps(*zip(*losses, strict=True))
+        losses.clear()
         return tags | rate_curves(self._profile)
