@@ -128,4 +128,6 @@ def _finding(history: History, step: int, evidence: str) -> Finding:
         (steps, places), shares = history[WORST_EXAMPLE], history[WORST_SHARE].values
         for row in np.flatnonzero((steps == step) & ~(shares <= 0.5)):
             evidence += f" It comes from example {places[row]:.0f} of that batch, counted from 0."
+    if not np.isfinite(last := history["train/loss"].values[-1]):  # this finding hides that of the blow-up
+        evidence += f" The run blew up: its last loss is {last}."
     return Finding(f"The batch of step {step:,} holds a bad example", evidence, _ADVICE, step)

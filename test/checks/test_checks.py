@@ -61,7 +61,7 @@ def test_a_rate_that_is_too_high_for_all_layers_gets_the_advice_to_warm_up(tmp_p
 
 def test_a_bad_batch_accuses_no_layer(tmp_path):
     (found,) = run(tmp_path, network(), lambda step, groups, x: step == 23 and x[0].fill_(torch.nan))
-    assert (found.step, found.layer) == (23, None) and "batch" in found.advice
+    assert (found.step, found.layer) == (23, None) and "batch" in found.advice and "blew up" in found.evidence
 
 
 def test_a_gradient_that_is_not_finite_names_the_layer_where_it_starts(tmp_path):
