@@ -10,7 +10,6 @@ from curv._checks.finding import Finding
 from curv._checks.rate_limits import ABOUT_RIGHT, Obstacle, trusted_balance
 from curv._checks.rate_run import Run, run_of
 from curv._logs.history import History
-from curv._stats.estimate import rounded
 from curv._stats.rate_balance import LEAST_FACTOR, MOST_FACTOR, Balance, Blocks, rate_factor
 
 _UNCERTAINTY = 1.9  # of the method itself, as a factor; that of the measured progress is added
@@ -106,6 +105,6 @@ def _noise_sentence(noise: float | None, blocks: Blocks) -> str:
     last = blocks.where(slice(-2, None))
     loss = last.mean(last.loss)
     if 0 < loss < 2 * noise:
-        return f"Decaying the rate towards the end would remove much of the present loss of {rounded(loss)}."
+        return "Decaying the rate towards the end would remove much of the present loss."
     amount = f"about {float(f'{noise:.2g}'):g}"
-    return f"Of the present loss of {rounded(loss)}, {amount} is gradient noise, which decaying the rate would remove."
+    return f"Of the present loss, {amount} is gradient noise, which decaying the rate would remove."
