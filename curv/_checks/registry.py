@@ -6,7 +6,6 @@ Each check is the module of its name. It defines `check(history)`, or `check_ran
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from curv._checks.finding import Answer, Finding, NotChecked
@@ -54,8 +53,7 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
 # These happen at a step, so they explain nothing that began earlier in another layer. The rest hold for a whole run.
 _EVENTS = "bad-example", "racing-layer", "rate-too-high", "blow-up"
 
-_PATHS = {name: f"curv._checks.{name.replace('-', '_')}" for name in _EFFECTS}
-_MODULES = {name: import_module(path) for name, path in _PATHS.items() if find_spec(path)}
+_MODULES = {name: import_module(f"curv._checks.{name.replace('-', '_')}") for name in _EFFECTS}
 
 NAMES = tuple(_MODULES)
 CHECKS: dict[str, Callable[[History], Answer]] = {

@@ -280,7 +280,7 @@ def curv_run(run):
         for seed in range(3):
             run.step(model, optimizer, seed)
 
-    history = followed(run.folder, train)
+    history = followed(run.folder, train, share=1)
     tags = "train/loss", "train/grad_norm", "total/noise_scale", "hessian/sharpness"
     return [history[tag][1][0] for tag in tags]
 

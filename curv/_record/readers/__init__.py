@@ -1,44 +1,52 @@
-"""The readers: each adds one kind of figure to a run's log. To add one, write its file and list it in `Readers`."""
+"""The readers: each adds one kind of figure to a run's log. To add one, write its file and list it in `_kinds`."""
 
-from importlib import import_module
-from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any
 
 from curv._errors import from_signal_handler
 from curv._record.readers.base import Reader, ReaderContext, Tags
+from curv._record.readers.data import InputReader, LabelReader
 from curv._record.readers.eval_mode import EvalModeReader
 from curv._record.readers.evaluations import EvaluationReader
 from curv._record.readers.gradient_calls import GradientCallReader
+from curv._record.readers.initial_weights import InitialWeightsReader
 from curv._record.readers.layers import LayerReader
+from curv._record.readers.loss_form import LossFormReader
 from curv._record.readers.loss_weights import LossWeightReader
 from curv._record.readers.micro_batches import MicroBatchReader
+from curv._record.readers.rate import RateReader
 from curv._record.readers.replicas import ReplicaReader
+from curv._record.readers.rounding import RoundingReader
 from curv._record.readers.schedulers import SchedulerReader
+from curv._record.readers.untrained import UntrainedReader
 
 __all__ = ["ReaderContext", "Readers", "Tags"]
 
-_KINDS = (
-    *(LayerReader, GradientCallReader, LossWeightReader, SchedulerReader),
-    *(EvalModeReader, EvaluationReader, ReplicaReader),
-)
+
+def _kinds(context: ReaderContext) -> list[type[Reader]]:
+    kinds = [LayerReader, GradientCallReader, LossWeightReader, SchedulerReader, EvalModeReader, EvaluationReader]
+    kinds += [ReplicaReader, LossFormReader, UntrainedReader, InitialWeightsReader, RoundingReader]
+    if not context.trained.is_sharded:
+        kinds += [InputReader, LabelReader]
+    kinds.append(RateReader)
+    # These two import most of curv, which a run that only reads does without.
+    if context.settings.probes:
+        from curv._record.readers.probe_steps import ProbeReader
+
+        kinds.append(ProbeReader)
+    if context.settings.share:
+        from curv._record.readers.time_share_monitor import MonitorReader
+
+        return [*kinds, MonitorReader]
+    return [*kinds, MicroBatchReader]
 
 
 class Readers:
     """The readers of one run. One that raises is dropped, with a note."""
 
     def __init__(self, context: ReaderContext) -> None:
-        self._note, self._readers = context.note, list[Reader](kind(context) for kind in _KINDS)
+        self._note, self._readers = context.note, [kind(context) for kind in _kinds(context)]
         self._listeners: dict[str, list[Reader]] = {}  # by event
-        for name in ("graph", "data", "rate", "probes"):
-            if find_spec(module := f"{__name__}.{name}"):
-                self._readers += import_module(module).readers(context)
-        if context.settings.share:
-            from curv._record.readers.time_share_monitor import MonitorReader  # it imports most of curv
-
-            self._readers.append(MonitorReader(context))
-        else:
-            self._readers.append(MicroBatchReader(context))
 
     @property
     def want_every_step(self) -> bool:

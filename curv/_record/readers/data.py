@@ -11,7 +11,7 @@ from curv._graph.end_layers import first_layers
 from curv._graph.loss_part import LossPart, head_of
 from curv._logs.model_tags import FIRST_LAYERS, HEAD, TOP_CLASS, TOP_CLASS_EXCESS
 from curv._logs.tags import layer_of
-from curv._record.readers.base import Reader, ReaderContext, Tags
+from curv._record.readers.base import Tags
 from curv._record.readers.first_pass import FirstPassReader, in_rows
 from curv._record.slots import Slot
 from curv._record.step import RecordedStep
@@ -21,10 +21,6 @@ from curv._torch import shape_of
 
 _INPUT_READINGS = 5
 _MOST_INPUTS = 16
-
-
-def readers(context: ReaderContext) -> list[Reader]:
-    return [] if context.trained.is_sharded else [InputReader(context), LabelReader(context)]
 
 
 class _Input(NamedTuple):

@@ -16,10 +16,6 @@ from curv._stats.rate_balance import FIRST_READING, RunProfile
 _CURVE_SPACING, _MOST_WAITING = 0.3, 1000  # the steps between two points: a share of all so far, up to a limit
 
 
-def readers(context: ReaderContext) -> list[Reader]:
-    return [RateReader(context)]
-
-
 class RateReader(Reader):
     subject = "the loss that noise adds"
 

@@ -11,11 +11,8 @@ from curv._graph.graph import Node, is_foreign, kind_of, kinds
 from curv._graph.loss_part import LossPart, head_of, operation_of, squashed_logits, unnormalised_likelihood
 from curv._logs.model_tags import BROADCAST, LOSS_FORM, SQUASHED, UNNORMALISED
 from curv._logs.tags import layer_of
-from curv._record.readers.base import Reader, ReaderContext
+from curv._record.readers.base import ReaderContext
 from curv._record.readers.first_pass import FirstPassReader
-from curv._record.readers.initial_weights import InitialWeightsReader
-from curv._record.readers.rounding import RoundingReader
-from curv._record.readers.untrained import UntrainedReader
 from curv._record.source import user_line
 from curv._record.step import RecordedStep
 from curv._torch import dtype_of, saved_by, shape_of
@@ -28,10 +25,6 @@ _FRAGILE = kinds(
 _FLAT = kinds("Round", "Sign", "Floor", "Ceil", "Trunc")  # their derivative is zero
 _DIV, _POW = kinds("Div"), kinds("Pow")
 _FIRST_READINGS, _THEN_EVERY = 2, 4  # of the detailed steps; a script may change its loss later
-
-
-def readers(context: ReaderContext) -> list[Reader]:
-    return [LossFormReader(context), UntrainedReader(context), InitialWeightsReader(context), RoundingReader(context)]
 
 
 class LossFormReader(FirstPassReader):
