@@ -17,7 +17,7 @@ from curv_experiments.digits import load_digits
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=200)
+    parser.add_argument("--repeats", type=int, default=100)
     repeats = parser.parse_args().repeats
     torch.manual_seed(0)
     (x, y), _ = load_digits()
