@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -77,6 +78,7 @@ class Sweep:
 
     def __init__(self, task: Task, folder: Path) -> None:
         self.task, self.folder = task, folder
+        self.run = cache(self._run)
 
     def rate(self, power: float) -> float:
         return self.task.rate * 2.0**power
@@ -84,7 +86,7 @@ class Sweep:
     def _file(self, power: float, seed: int) -> Path:
         return self.folder / f"{self.task.size}-{self.task.horizon}-{self.rate(power):.4g}-{seed}.npz"
 
-    def run(self, power: float, seed: int) -> Run:
+    def _run(self, power: float, seed: int) -> Run:
         if not (path := self._file(power, seed)).exists():
             run = train(self.task, self.rate(power), seed, CHECKS if seed == 0 else (1,))
             with replacing(path) as file:

@@ -48,7 +48,7 @@ def configuration_of(model: nn.Module) -> Configuration:
             raise
         trainer = None
     if optimizers := getattr(trainer, "optimizers", None):
-        entry = next(map(vars, trainer.lr_scheduler_configs), None)
+        entry: Any = next(map(vars, trainer.lr_scheduler_configs), None)
     else:
         try:
             optimizers = model.configure_optimizers()  # type: ignore[operator]

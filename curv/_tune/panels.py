@@ -96,7 +96,9 @@ def costs_panel(costs: Sequence[Cost], critical: Estimate, horizon: int) -> Tuni
     is_known = critical.resolved and 0 < critical.value < math.inf
     guides = [Guide("critical size", "x", critical.value, (critical.low, critical.high))] if is_known else []
     title = f"Cost of {horizon:,} steps' progress"
-    reading = "Take the size with the fewest seconds. Beyond the critical size, more devices would save few steps."
+    reading = (
+        "The quickest size is advised if its branches were long enough. Beyond the critical size, steps hardly fall."
+    )
     return TuningPanel(title, "batch size", "cost, as a multiple of the least", series, guides, sizes, reading=reading)
 
 

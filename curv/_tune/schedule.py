@@ -81,7 +81,7 @@ def read_scheduler(scheduler: LRScheduler, updates: float, model: nn.Module, dea
     if type(scheduler) is LambdaLR:  # a long run need not be stepped through
         first, function = scheduler.last_epoch, scheduler.lr_lambdas[0]
         return lambda fraction: function(first + int(fraction * updates))
-    groups = [group | {"params": [torch.zeros(())]} for group in scheduler.optimizer.param_groups]
+    groups: list[dict[str, Any]] = [group | {"params": [torch.zeros(())]} for group in scheduler.optimizer.param_groups]
     stand_in = torch.optim.SGD([{"params": group["params"]} for group in groups])
     stand_in.param_groups = copy.deepcopy(groups)
     twin = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in, id(model): model})

@@ -34,6 +34,7 @@ def test_a_sweep_brackets_its_best_rate_and_resumes_without_training(sweep, monk
     assert sweep.loss_at(best / 2) > least < sweep.loss_at(best * 2)
     assert 1 / 3 < from_grid / best < 3 and 1 / 3 < rate / best < 3
     assert 0.75 < cost < 5
+    sweep.run.cache_clear()
     monkeypatch.setattr(tune_sweep, "train", None)
     monkeypatch.setattr(curv, "tune", None)
     assert figures() == first
