@@ -4,8 +4,9 @@ import json
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from itertools import compress
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, compress, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from curv._logs.jsonl import RESERVED, VERSION
 
 PLAIN_NUMBERS = frozenset({float, int})
 NUMBERS = PLAIN_NUMBERS | {type(None)}
+_CHARACTERS_AT_ONCE = 1 << 16
+
+Tables = dict[tuple[str, ...], tuple["array[float]", "array[float]"]]
 
 
 class Series(NamedTuple):
@@ -75,14 +79,20 @@ def read_history(folder: str | os.PathLike[str]) -> History:
     path = path / FILE_NAME if path.is_dir() else path
     damaged: list[int] = []
     details: dict[str, list[tuple[int, int, Any]]] = defaultdict(list)  # line, step and value
-    # A run repeats a few sets of keys, and each set becomes one flat table: a row has its values, then its line number.
-    tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
-    for number, record in _records(path, damaged):
-        if not PLAIN_NUMBERS.issuperset(map(type, record.values())):
-            for tag in [tag for tag, value in record.items() if type(value) not in NUMBERS]:
-                details[tag].append((number, int(record["step"]), record.pop(tag)))
-            record = {tag: np.nan if value is None else value for tag, value in record.items()}
-        tables[tuple(record)].extend([*record.values(), number])
+    # A run repeats a few sets of keys, and each set becomes one table: its line numbers, and its rows' values.
+    tables: Tables = defaultdict(lambda: (array("d"), array("d")))
+    for numbers, lines, records in _lines_with_equal_keys(path):
+        cells = list(chain.from_iterable(map(dict.values, records)))
+        if _are_plain(records, cells):  # most lines, which are about twice as quick to read together
+            _add_rows(tables, records[0], numbers, cells)
+            continue
+        for number, line, record in zip(numbers, lines, records, strict=True):
+            if _is_valid(record, path):
+                for tag in [tag for tag, value in record.items() if type(value) not in NUMBERS]:
+                    details[tag].append((number, int(record["step"]), record.pop(tag)))
+                _add_rows(tables, record, [number], [np.nan if cell is None else cell for cell in record.values()])
+            elif line.endswith("\n") and line.strip():
+                damaged.append(number)
     if damaged and not tables:
         raise InputError(f"{path} is not a curv log: no line is a JSON object with {', '.join(sorted(RESERVED))}")
 
@@ -91,27 +101,26 @@ def read_history(folder: str | os.PathLike[str]) -> History:
     history = History({tag: s for tag, c in columns.items() if len((s := _series(c, restart_lines, restart_steps))[0])})
     history.details, history.damaged_lines = {tag: values[-1][2] for tag, values in details.items()}, damaged
     for tag, values in details.items():
-        lines, steps, _ = zip(*values, strict=True)
-        kept = _is_kept(np.array(lines), np.array(steps), restart_lines, restart_steps)
+        places, steps, _ = zip(*values, strict=True)
+        kept = _is_kept(np.array(places), np.array(steps), restart_lines, restart_steps)
         history.details_by_step[tag] = {step: value for _, step, value in compress(values, kept)}
     history.restarts = [int(step) for step in restart_steps]
     return history
 
 
-def _records(path: Path, damaged: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each valid line's number and object. The numbers of invalid lines are appended to `damaged`."""
+def _lines_with_equal_keys(path: Path) -> Iterator[tuple[range, list[str], list[dict[str, Any]]]]:
+    """Yield the numbers, texts and objects of neighbouring lines. A line that is no JSON object gives an empty one."""
     with file_errors(f"read the log {path}"):
         file = path.open(encoding="utf-8-sig", errors="replace")
     with file:
-        for number, line in enumerate(file, 1):
-            record = parsed_line(line)
-            version = record.get("version") if type(record) is dict else None
-            if type(version) is int and version > VERSION:
-                check_version(version, VERSION, path)
-            if type(version) in PLAIN_NUMBERS and _has_position(record):
-                yield number, record
-            elif line.endswith("\n") and line.strip():
-                damaged.append(number)
+        first = 1
+        while lines := file.readlines(_CHARACTERS_AT_ONCE):
+            start = 0
+            for _, group in groupby([each if type(each) is dict else {} for each in map(parsed_line, lines)], tuple):
+                end = start + len(records := list(group))
+                yield range(first + start, first + end), lines[start:end], records
+                start = end
+            first += len(lines)
 
 
 def parsed_line(line: str | bytes) -> Any:
@@ -125,15 +134,30 @@ def parsed_line(line: str | bytes) -> Any:
             return None
 
 
-def _has_position(record: dict[str, Any]) -> bool:
-    return type(record.get("step")) in PLAIN_NUMBERS and type(record.get("wall_time")) in PLAIN_NUMBERS
+def _are_plain(records: list[dict[str, Any]], cells: list[Any]) -> bool:
+    """Whether these records, which have equal keys and the values `cells`, are valid and hold only numbers."""
+    are_numbers = records[0].keys() >= RESERVED and PLAIN_NUMBERS.issuperset(map(type, cells))
+    return are_numbers and max(map(itemgetter("version"), records)) <= VERSION
 
 
-def _columns(tables: "dict[tuple[str, ...], array[float]]") -> dict[str, np.ndarray]:
+def _is_valid(record: dict[str, Any], path: Path) -> bool:
+    """Whether the record has a version and a position. Raises if the version is newer than this one."""
+    if type(version := record.get("version")) is int and version > VERSION:
+        check_version(version, VERSION, path)
+    return all(type(record.get(key)) in PLAIN_NUMBERS for key in RESERVED)
+
+
+def _add_rows(tables: Tables, keys: Iterable[str], numbers: Iterable[int], cells: list[float]) -> None:
+    lines, rows = tables[tuple(keys)]
+    lines.extend(numbers)
+    rows.frombytes(np.fromiter(cells, np.float64, len(cells)).tobytes())
+
+
+def _columns(tables: Tables) -> dict[str, np.ndarray]:
     """For each tag, an array [3, values] of line numbers, steps and values, in the file's order."""
     pieces = defaultdict(list)
-    for keys, rows in tables.items():
-        table, step = np.frombuffer(rows).reshape(-1, len(keys) + 1).T, keys.index("step")
+    for keys, (lines, rows) in tables.items():
+        table, step = np.vstack([np.frombuffer(rows).reshape(-1, len(keys)).T, lines]), keys.index("step")
         for index, tag in enumerate(keys):
             if tag not in RESERVED:
                 pieces[tag].append(table[[-1, step, index]])

@@ -41,6 +41,17 @@ def test_half_a_last_line_is_normal_and_a_broken_middle_one_is_counted(tmp_path)
     assert not read(tmp_path, line(0, a=1)[:9])
 
 
+def test_odd_lines_among_thousands_of_equal_keys_keep_their_numbers(tmp_path):
+    lines = [line(step, a=step) for step in range(4000)]
+    lines[1500], lines[2500], lines[3500] = line(1500, a=None), line(2500, a=True), '{"a": 1}\n'
+    history = read(tmp_path, *lines)
+    steps = np.delete(np.arange(4000), [2500, 3500])
+    np.testing.assert_array_equal(history["a"], [steps, np.where(steps == 1500, np.nan, steps)])
+    assert (history.details_by_step, history.damaged_lines) == ({"a": {2500: True}}, [3501])
+    with pytest.raises(curv.CurvError, match="upgrade"):
+        read(tmp_path, line(0, a=1), line(1, a=1, version=2))
+
+
 @pytest.mark.parametrize(("start", "end"), [("", "\r"), ("", "\r\n"), ("\ufeff", "\n")])
 def test_other_line_ends_and_a_byte_order_mark(tmp_path, start, end):
     (tmp_path / "log.jsonl").write_bytes((start + line(0, a=1) + line(1, a=2)).replace("\n", end).encode())
