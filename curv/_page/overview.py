@@ -39,18 +39,23 @@ def overview(run: PageRun) -> Json:
     is_checked = bool(run.findings) or START in run.history.details or "train/loss" in run.history
     skipped = verdict["not_checked"] | dict.fromkeys(verdict["ignored"], "ignored") if is_checked else {}
     is_clear = is_checked and not run.findings and bool(run.verdict and run.verdict.is_whole)
-    is_clear = is_clear and "train/loss" in run.history
+    is_clear = is_clear and "train/loss" in run.history and "blow-up" not in verdict["not_checked"]
     advice = re.split(r"(?<=\.) (?=[A-Z])", verdict["rate"]["text"], maxsplit=1) if is_checked else []
-    findings, remarks = verdict.get("findings", []), _remarks(run)
+    findings, ending, remarks = verdict.get("findings", []), _ending(run), _remarks(run)
+    has_factor = is_checked and verdict["rate"]["factor"] is not None
+    advice_leads = is_checked and not findings and (has_factor or not (ending or is_clear))
     summary = "" if is_checked else _summary_of_reports(run)
-    answers = [*(each["title"] for each in findings), *advice, ALL_CLEAR * is_clear, *remarks, summary]
+    titles = [each["title"] for each in findings]
+    answers = [*titles, ending, *(advice if advice_leads else ()), ALL_CLEAR * is_clear, *remarks, summary]
     return {
         "index": run.index,
         "name": run.name,
         "colour": run.colour,
         "answer": next(filter(None, answers), "Not checked"),
         "findings": findings,
+        "ending": ending,
         "advice": advice,
+        "advice_leads": advice_leads,
         "all_clear": ALL_CLEAR if is_clear else "",
         "summary": summary,
         "is_checked": is_checked or run.report is not None or not run.history,
@@ -102,16 +107,21 @@ def _summary_of_reports(run: PageRun) -> str:
     return f"Of the {len(prefixes):,} tensors{when}, {'; '.join(parts)}." if parts and prefixes[1:] else ""
 
 
+def _ending(run: PageRun) -> str:
+    """That the script failed or its log is unfinished, if so."""
+    if not (run.history and run.verdict):
+        return ""
+    if run.verdict.failure:
+        return f"The script {run.verdict.failure}."
+    return "" if run.verdict.is_complete else "The log is unfinished: the run is still going, or was cut short."
+
+
 def _remarks(run: PageRun) -> list[str]:
-    """Notes such as that the script failed, a rank has no log, or lines are unreadable."""
+    """Notes such as that a rank has no log, or that lines are unreadable."""
     history, sentences = run.history, []
     if not history:
         sentences.append("The log holds no values yet.")
     elif verdict := run.verdict:
-        if verdict.failure:
-            sentences.append(f"The script {verdict.failure}.")
-        elif not verdict.is_complete:
-            sentences.append("The log is unfinished: the run is still going, or was cut short.")
         if missing := sorted(set(range(verdict.expected_ranks)) - set(verdict.ranks)):
             sentences.append(f"Ranks without a log: {', '.join(map(str, missing))}.")
         sentences += [f"curv {note.rstrip('.')}." for note in verdict.notes]

@@ -8,7 +8,8 @@ from curv._logs.history import Series
 
 CLOSE_UP = 12  # values that are kept on each side of a finding, however long the run is
 _EVEN, _MOSTLY = 1.5, 0.75  # a series is evenly spaced if this share of its gaps is within this factor of their median
-_MEDIANS, _FEWEST_TO_SMOOTH, _NOISY = 300, 100, 0.02
+FEWEST_TO_SMOOTH = 100
+_MEDIANS, _NOISY = 300, 0.02
 
 
 def kept_indices(series: Series, points: int, around: Sequence[int] = ()) -> np.ndarray:
@@ -48,18 +49,21 @@ def breaks(steps: np.ndarray, kept: np.ndarray, marked: Sequence[int]) -> np.nda
     return np.flatnonzero(np.diff(stretch[kept]))
 
 
-def running_median(series: Series, marked: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray] | None:
-    """Indices into a noisy series, and the median of the last values up to each. None if it is short or smooth.
+def is_noisy(values: np.ndarray) -> bool:
+    """Whether there are many values, and neighbours differ by enough to hide their trend."""
+    if len(finite := values[np.isfinite(values)].clip(-1e300, 1e300)) < FEWEST_TO_SMOOTH:
+        return False
+    low, high = np.quantile(finite, [0.05, 0.95])
+    return bool(np.median(abs(np.diff(finite))) > _NOISY * (high - low))
+
+
+def running_median(series: Series, marked: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
+    """Indices into a series, and the median of the last values up to each.
 
     The window only looks back, so the median never rises before the values do. It starts anew after each `marked`
     step, so that it does not lag behind a blow-up.
     """
     values = series.values
-    if len(finite := values[np.isfinite(values)].clip(-1e300, 1e300)) < _FEWEST_TO_SMOOTH:
-        return None
-    low, high = np.quantile(finite, [0.05, 0.95])
-    if np.median(abs(np.diff(finite))) <= _NOISY * (high - low):
-        return None
     widest = max(len(values) // 50, 15)
     restarts = np.searchsorted(series.steps, [-np.inf, *sorted(marked)], side="right")
     spread = np.linspace(0, len(values) - 1, _MEDIANS).round().astype(np.int64)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from curv._checks.figures import interval
-from curv._logs.glossary import GLOSSARY, meaning
+from curv._logs.glossary import CHECKS, GLOSSARY, meaning
 from curv._logs.history import Series
-from curv._logs.rate_tags import NOISE_LOSS, PROGRESS
+from curv._logs.rate_tags import FACTOR, NOISE_LOSS, PROGRESS
 from curv._logs.tags import GROUP_RATE
 from curv._page.blocks import block_prefixes
 from curv._page.inputs import PageRun
 from curv._page.layer_table import layer_prefixes
-from curv._page.series import breaks, kept_indices, running_median
+from curv._page.series import FEWEST_TO_SMOOTH, breaks, is_noisy, kept_indices, running_median
 from curv._page.style import Json, plain_text
 
 POINTS = 2000
@@ -143,7 +143,7 @@ def timeline(runs: Sequence[PageRun]) -> list[Json]:
     return [
         chart._asdict() | {"lines": lines, "notes": _notes(chart, runs)}
         for chart in CHARTS
-        if (lines := [line for run in runs for line in _chart_lines(chart, run)])
+        if (lines := _chart_lines(chart, runs))
     ]
 
 
@@ -157,6 +157,7 @@ def other_tags(runs: Sequence[PageRun]) -> list[Json]:
     tags = dict.fromkeys(tag for run in runs for tag in run.history if tag.rpartition("/")[0] not in layers)
     ends = {f"{tag}_{end}" for tag in tags for end in ("low", "high") if f"{tag}_high" in tags}
     others = [tag for tag in tags if tag not in charted and tag not in ends]
+    others.sort(key=lambda tag: (tag in CHECKS, tag != FACTOR))  # the checks' raw readings say least to a reader
     points = int(np.clip(MENU_POINTS // max(len(others) * len(runs), 1), 20, POINTS))
     return [
         {
@@ -176,9 +177,16 @@ def _logged(chart: Chart, run: PageRun) -> list[Line]:
     return [] if chart.replaced_by in run.history or all(line.is_reference for line in lines) else lines
 
 
-def _chart_lines(chart: Chart, run: PageRun) -> list[Json]:
-    until = run.blow_up_step if chart.ends_at_blow_up else np.inf
-    return [drawn for line in _logged(chart, run) for drawn in _lines(run, line, POINTS, until, chart.diverges)]
+def _chart_lines(chart: Chart, runs: Sequence[PageRun]) -> list[Json]:
+    """If one run is smoothed, so are the others, since their lines are to be compared."""
+    logged = [(run, line) for run in runs for line in _logged(chart, run)]
+    solid = (run.history[line.tag].values for run, line in logged if line.style == "solid")
+    smooths = chart.diverges and any(map(is_noisy, solid))
+    return [
+        drawn
+        for run, line in logged
+        for drawn in _lines(run, line, POINTS, run.blow_up_step if chart.ends_at_blow_up else np.inf, smooths)
+    ]
 
 
 def _lines(run: PageRun, line: Line, points: int, until: float = np.inf, smooths: bool = False) -> list[Json]:
@@ -213,7 +221,8 @@ def _lines(run: PageRun, line: Line, points: int, until: float = np.inf, smooths
             thinned("from one step, no interval", "rough", np.where(np.isnan(high), values, np.nan)),
         ]
         return [part for part in parts if np.isfinite(part["y"]).any()]
-    if smooths and line.style == "solid" and (median := running_median(Series(steps, values), run.marked_steps)):
+    if smooths and line.style == "solid" and count >= FEWEST_TO_SMOOTH:
+        median = running_median(Series(steps, values), run.marked_steps)
         return [thinned(line.label, "faint", values), drawn("running median", "median", *median)]
     return [thinned(line.label, line.style, values)]
 
@@ -230,4 +239,8 @@ def _notes(chart: Chart, runs: Sequence[PageRun]) -> list[str]:
         notes.append(f"Values from after the loss blew up{when} are left out.")
     if any((np.isinf(high) & ~(low > 0)).any() for low, high in (interval(run.history, tag) for run, tag in logged)):
         notes.append("Estimates whose interval is 0 to infinity are left out.")
+    if chart.name == "balance" and any(
+        "train/loss" in run.history and run.verdict and run.verdict.rate.factor is None for run, _ in logged
+    ):
+        notes.append("Where the verdict above cannot tell the best rate, do not take it from these curves.")
     return notes

@@ -31,7 +31,7 @@ def tuning_section(name: str, tuning: Tuning) -> Json:
 def _figure(panel: TuningPanel) -> Json:
     names = [series.name for series in panel.series]
     data = [_trace(series) | {"showlegend": names.index(series.name) == i} for i, series in enumerate(panel.series)]
-    x_axis = _axis(panel.x_label, "log") | ({"tickvals": list(panel.x_ticks)} if panel.x_ticks else {})
+    x_axis = _axis(panel.x_label, "log") | ({"tickmode": "array", "tickvals": panel.x_ticks} if panel.x_ticks else {})
     y_axis = _axis(panel.y_label, panel.y_scale) | ({"range": list(panel.y_range)} if panel.y_range else {})
     layout = {"height": 340, "hovermode": "closest", "showlegend": True, "xaxis": x_axis, "yaxis": y_axis}
     return {"data": data, "layout": layout | {"shapes": list(map(_shape, panel.guides))}}

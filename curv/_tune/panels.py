@@ -60,10 +60,13 @@ def losses_panel(branches: Sequence[Branch], rate: float) -> TuningPanel:
         tooltips = [f"{loss:.4g} at rate {rate:.2g}" for rate, loss in zip(rates, losses, strict=True)]
         series.append(PanelSeries(name, rates, losses, tooltips, colour=index))
     guides = [] if math.isnan(rate) else [Guide("best for the whole run", "x", rate)]
-    reading = (
-        "Each point is a short run at your batch size. The line marks the rate for your whole run. "
-        "Where the curve is flat, the exact rate matters little."
-    )
+    reading = "Each point is a short run at your batch size. "
+    if guides:
+        reading += "The dashed line is the rate for your whole run. Where the curve is flat, the rate matters little."
+    else:
+        reading += "They do not show the best rate."
+    if diverged := [branch.learning_rate for branch in branches if branch.diverged]:
+        reading += f" The lowest rate that diverged is {min(diverged):.2g}."
     return TuningPanel("Branches", "learning rate", "final loss", series, guides, y_scale="linear", reading=reading)
 
 
@@ -96,9 +99,9 @@ def costs_panel(costs: Sequence[Cost], critical: Estimate, horizon: int) -> Tuni
     is_known = critical.resolved and 0 < critical.value < math.inf
     guides = [Guide("critical size", "x", critical.value, (critical.low, critical.high))] if is_known else []
     title = f"Cost of {horizon:,} steps' progress"
-    reading = (
-        "The quickest size is advised if its branches were long enough. Beyond the critical size, steps hardly fall."
-    )
+    reading = "The quickest size is advised, unless it saves little time or its branches were too short."
+    if guides:
+        reading += " Beyond the critical size, steps hardly fall."
     return TuningPanel(title, "batch size", "cost, as a multiple of the least", series, guides, sizes, reading=reading)
 
 

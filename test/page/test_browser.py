@@ -12,6 +12,7 @@ from curv._checks import Finding, NotChecked
 from curv._checks.verdict import Verdict
 from curv._logs.history import Series
 from curv._logs.log_entry import Entry, tagged_blocks
+from curv._logs.tags import GROUP_RATE
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>&amp;{{7*7}}%{y}$x$"
 PLOT = ".js-plotly-plot"
@@ -252,6 +253,16 @@ def test_names_stay_text_and_values_show_on_hover(opened, tmp_path):
 
     assert page.locator(f"#tuning {PLOT}").count() == page.locator("#tuning figure h3").count() > 0
     assert page.locator("img, i").count() == 0
+
+
+def test_a_low_groups_rate_and_a_single_branch_get_axes_of_their_size(opened, tmp_path):
+    rates = {"train/learning_rate": 0.3, GROUP_RATE.format(0): 0.3, GROUP_RATE.format(1): 0.005}
+    sample_tuning().save(tmp_path / "tuning.json")
+    page = opened(write_log(tmp_path / "run", [(0, rates), (1, rates)]), tmp_path / "tuning.json")
+    low, high = axis_range(page.locator("#chart-rate"), "y")
+    assert 0.002 < low < 0.005 and 0.3 < high < 0.6
+    assert axis_range(page.locator("#tuning"), "y") == [0.5, 1.5]
+    expect(page.locator("#tuning figure").last.locator(".xtick")).to_have_text(["16", "64"])
 
 
 def test_degenerate_values_are_drawn_without_errors(opened, tmp_path):

@@ -16,13 +16,14 @@ from hypothesis import strategies as st
 from sample_logs import sample_tuning, training_rows, write_log
 
 import curv
-from curv._checks import Finding
+from curv._checks import Finding, NotChecked
 from curv._checks.rate_advice import RateAdvice
 from curv._checks.verdict import Verdict
 from curv._cli.printout import printout
 from curv._logs.history import Series
+from curv._logs.tags import END
 from curv._page import write_page
-from curv._page.series import breaks, kept_indices, running_median
+from curv._page.series import breaks, is_noisy, kept_indices, running_median
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -83,7 +84,7 @@ def test_the_page_opens_with_the_advice_on_the_rate(tmp_path, monkeypatch):
 
 def test_curv_report_gives_each_optimizer_the_advice_of_the_whole_verdict(tmp_path, monkeypatch):
     def advise(history, findings, others):
-        return RateAdvice(None, None, None, None, f"Beside {len(others)} others.")
+        return RateAdvice(1, None, None, None, f"Beside {len(others)} others.")
 
     monkeypatch.setattr("curv._checks.verdict.advise", advise)
     for folder in (tmp_path / "run", tmp_path / "run" / "optimizer-2", tmp_path / "run" / "apart"):
@@ -248,4 +249,50 @@ def test_the_running_median_does_not_rise_before_the_values():
     assert medians[ends < 1960].max() < 2 and medians[-1] == 100
     ends, medians = running_median(Series(np.arange(2000), values), marked=[1959])
     assert medians[ends < 1960].max() < 2 and medians[ends >= 1960].min() == 100 and {1959, 1960} <= set(ends)
-    assert running_median(Series(np.arange(2000), np.linspace(2, 1, 2000))) is None
+    assert is_noisy(values[:1960]) and not is_noisy(np.linspace(2, 1, 2000))
+
+
+def test_compared_losses_are_smoothed_alike(tmp_path):
+    for name, noise in (("noisy", 1), ("smooth", 0)):
+        write_log(tmp_path / name, [(step, {"train/loss": 9 - step / 50 + step % 2 * noise}) for step in range(200)])
+    assert set(Page(tmp_path).lines()) == {(run, label) for run in (0, 1) for label in ("loss", "running median")}
+    assert set(Page(tmp_path, tmp_path / "smooth").lines()) == {(0, "loss")}
+
+
+@pytest.mark.parametrize(
+    ("end", "blow_up", "headlines"),
+    [
+        ({}, None, ["None of curv's checks found a fault."]),
+        ({}, NotChecked("two optimizers take turns"), ["Cannot tell."]),
+        ({"failure": "raised ValueError"}, None, ["The script raised ValueError."]),
+        ({"complete": False}, None, ["The log is unfinished: the run is still going, or was cut short."]),
+    ],
+)
+def test_without_advice_the_headline_is_how_the_run_went(tmp_path, monkeypatch, end, blow_up, headlines):
+    monkeypatch.setattr("curv._checks.registry.CHECKS", {"blow-up": lambda _: blow_up})
+    monkeypatch.setattr("curv._checks.verdict.advise", lambda *_: RateAdvice(None, None, None, None, "Cannot tell."))
+    last = {"rate/progress": 1, END: {"steps": 3, "failure": "", "complete": True} | end}
+    page = Page(write_log(tmp_path, [*training_rows(3), (2, last)]))
+    assert re.findall("<h2>(.*?)</h2>", page.sections["findings"]) == headlines
+    assert "Cannot tell." in page.text("findings") and "do not take it from these curves" in page.text("training")
+
+
+def test_a_backtick_in_a_layers_name_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("curv._checks.registry.CHECKS", {"blow-up": lambda _: Finding("`a`b` moves", "", "", 1)})
+    assert "`a`b` moves</h2>" in Page(write_log(tmp_path, training_rows(3))).sections["findings"]
+
+
+def test_the_menu_of_tags_begins_with_the_users_own(tmp_path):
+    page = Page(write_log(tmp_path, [(0, {"labels/top_class": 3, "rate/factor": 2, "bleu": 30})]))
+    assert [chart["name"] for chart in page.widgets("other")[0]] == ["bleu", "rate/factor", "labels/top_class"]
+
+
+def test_a_tunings_captions_agree_with_its_advice(tmp_path):
+    tuning = sample_tuning()
+    replace(tuning, batch_size=16, learning_rate=0.1).save(tmp_path / "t.json")
+    text = Page(tmp_path, tmp_path / "t.json").text("tuning")
+    assert "The dashed line is" in text and "unless it saves little time" in text and "critical size," in text
+    branches = tuning.branches[0], replace(tuning.branches[2], batch_size=16)
+    replace(tuning, learning_rate=math.nan, sizes=(), branches=branches).save(tmp_path / "t.json")
+    text = Page(tmp_path, tmp_path / "t.json").text("tuning")
+    assert "dashed" not in text and "do not show the best rate. The lowest rate that diverged is 0.8." in text

@@ -80,12 +80,15 @@ function formatted(value, isShare = false) {
   return size === 0 || (size >= 1e-3 && size < 1e5) ? String(Number(value.toPrecision(3))) : value.toExponential(1);
 }
 
-// "log" if no value is negative, and the highest is over `span` times the low ones of some series.
+// "log" if no value is negative, and the highest is over `span` times the low ones of some series. Also if a whole series
+// is so far below the highest that it would look like zero, unless `span` is infinite.
 function scaleFor(series, span) {
   const known = series.map((values) => values.filter(isKnown));
   const positive = known.map((values) => values.filter((value) => value > 0).sort((a, b) => a - b)).filter((values) => values.length);
   const low = lowest(positive.map((values) => values[Math.floor(values.length / 10)]));
-  return lowest(known.flat()) >= 0 && highest(positive.flat()) > span * low ? "log" : "linear";
+  const tops = positive.map((values) => values.at(-1));
+  const isWide = highest(tops) > span * low || (span < Infinity && highest(tops) > 10 * lowest(tops));
+  return lowest(known.flat()) >= 0 && isWide ? "log" : "linear";
 }
 
 // An axis that holds the values with a margin. A constant gets a range in proportion to its size.

@@ -3,6 +3,11 @@
 const STEPS_AROUND = 25; // on each side of a finding, when the charts zoom to it
 
 function chart(parent, { data, layout }) {
+  for (const side of ["x", "y"]) {
+    const guides = layout.shapes.filter((shape) => !shape[`${side}ref`]).map((shape) => shape[`${side}0`]);
+    const own = layout[`${side}axis`];
+    layout[`${side}axis`] = { ...axisFor([...data.flatMap((trace) => trace[side]), ...guides], own.type), fixedrange: false, ...own };
+  }
   return draw(parent.appendChild(element("div")), data, layout);
 }
 
