@@ -52,7 +52,8 @@ def _cleared_between_passes(calls: list[Call]) -> Finding | None:
     found = passes(calls)
     alike = [(first, second) for first, second in pairwise(found) if first.site == second.site == found[-1].site]
     lost = [first for first, second in alike if _has_gradient(first) and second.norm_before == 0]
-    if not lost or calls[-1].is_replaced:  # the script has kept their gradients elsewhere
+    is_restored = any(0 < second.norm_before != first.norm_after for first, second in alike)
+    if not lost or is_restored or calls[-1].is_replaced:  # the script has kept gradients elsewhere
         return None
     clearing = _clearing_after(lost[0], calls)
     return Finding(

@@ -71,7 +71,9 @@ def _still_scaled(calls: list[Call]) -> Finding | None:
 def _between_passes(calls: list[Call]) -> Finding | None:
     for index in _clips(calls):
         earlier, later, clip = passes(calls[:index]), passes(calls[index:]), calls[index]
-        if earlier and later and later[0].norm_before > 0 and not (earlier[-1].is_for_other or clip.is_empty):
+        if clip.is_empty or clip.is_for_part:
+            continue
+        if earlier and later and later[0].norm_before > 0 and not earlier[-1].is_for_other:
             return Finding(
                 "Gradients are clipped between micro-batches",
                 f"A partial sum of norm {clip.norm_before:.3g} was clipped at {clip.limit:.3g}, and the backward()"

@@ -6,13 +6,14 @@ import numpy as np
 
 # A rate is of no use if it is at most this fraction of its peak, for at least this share of the run.
 _DEAD = (1e-6, 0.25), (1e-3, 0.7), (1e-2, 0.9), (1e-1, 0.95)
-_SHORTEST, _CERTAIN_LENGTH = 20, 100  # steps
+_SHORTEST, _CERTAIN_LENGTH, _SHORTEST_RANGE_TEST = 20, 100, 10  # steps
 _COSINE_TOLERANCE = 0.03  # of the rate's range
 
 
 class Stretch(NamedTuple):
     start: int  # an index of the rates
     length: int
+    peak: float
     level: float  # the rate is at most this fraction of its peak
     is_certain: bool  # it would count in a run of any length
 
@@ -22,6 +23,7 @@ def dead_stretch(rates: np.ndarray, is_scheduled: bool) -> Stretch | None:
 
     A single drop may be from a range test or a mistaken rate. It counts only if `is_scheduled`, or if it is to zero.
     """
+    rates = np.where(np.arange(len(rates)) < _range_test_length(rates), 0, rates)
     peaks = np.maximum.accumulate(rates)
     for level, share in _DEAD:
         is_low = np.concatenate([[False], (peaks > 0) & (rates <= 1.001 * level * peaks), [False]])
@@ -33,8 +35,17 @@ def dead_stretch(rates: np.ndarray, is_scheduled: bool) -> Stretch | None:
         drops = np.count_nonzero(np.diff(rates[np.argmax(rates[:start]) : start + 1]) < 0)
         is_long = is_certain or end - start >= max(_SHORTEST, share * len(rates))
         if is_long and (drops > 1 or is_scheduled or rates[start] == 0) and not _is_power_law(rates[:end]):
-            return Stretch(start, end - start, level, is_certain)
+            return Stretch(start, end - start, peaks[start], level, is_certain)
     return None
+
+
+def _range_test_length(rates: np.ndarray) -> int:
+    """The steps of a first climb by a constant factor, from which the rate then drops. Zero if there is none."""
+    top = int(np.argmax(np.diff(rates) < 0)) if len(rates) > 1 else 0
+    if top < _SHORTEST_RANGE_TEST or rates[1] <= 0 or rates[top + 1] > rates[top] / 2:
+        return 0
+    growth = np.diff(np.log(rates[1 : top + 1]))
+    return top + 1 if np.ptp(growth) < 0.1 * growth.mean() else 0
 
 
 def _is_power_law(rates: np.ndarray) -> bool:

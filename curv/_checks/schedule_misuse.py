@@ -2,11 +2,12 @@
 
 A schedule counted in epochs and stepped after every batch takes the rate to nothing at once, and a cosine that runs
 past its end takes it back up. One counted in batches and stepped once an epoch never leaves its start. So does one
-that is never stepped, or that belongs to another optimizer.
+that is never stepped, that is created anew in each epoch, or that belongs to another optimizer.
 
 A rate has decayed too soon if it is a millionth of its peak for a quarter of the run, a thousandth for 70%, a hundredth
 for 90% or a tenth for 95%. That, a climb along a cosine and a negative rate are also found in schedules written by
-hand. A cosine that cycles on purpose is reported too: use `--ignore`.
+hand. A cosine is taken to cycle on purpose if it comes down a second time, and either its length is in whole epochs or
+the run ends at one of its first four minima.
 
     scheduler = StepLR(optimizer, step_size=30)          # 30 epochs
     for epoch in range(90):
@@ -28,6 +29,8 @@ _FEWEST_STEPS = 20
 _FEWEST_EPOCHS = 3  # begun without a step of the scheduler, in a run that has not ended
 _LONGEST_WARM_UP, _MOST_EPOCHS = 50, 1000  # a longer warm-up or schedule is not counted in epochs
 _LONG_EPOCH = 100  # steps
+_FEWEST_SWINGS, _MOST_SWINGS = 2.9, 7.1  # the falls and climbs of a cosine that may cycle on purpose
+_DECAYING = "StepLR", "MultiStepLR", "ReduceLROnPlateau"  # after some epochs at the first rate
 _PER_BATCH = "If the schedule is counted in epochs, call scheduler.step() once an epoch."
 _PER_EPOCH = (
     'Call scheduler.step() after every optimizer.step(); in Lightning, set "interval": "step". Or count the schedule '
@@ -53,11 +56,14 @@ def check(history: History) -> Answer:
             f"{scheduler.last_epoch:,}.",
             "Call scheduler.step() without an argument. Only ReduceLROnPlateau takes a metric.",
         )._replace(is_certain=True)
-    if np.ptp(rates.values) == 0 and not stepped:
-        return _unused(history, rates, schedulers)
+    if np.ptp(rates.values) == 0:
+        if not stepped:
+            return _unused(history, rates, schedulers)
+        if finding := _created_anew(rates, own):
+            return finding
     return (
         _negative(rates, scheduler)
-        or _past_its_end(rates, scheduler)
+        or _past_its_end(history, rates, scheduler)
         or _over_too_soon(history, rates, scheduler)
         or ((_too_slow(history, rates, scheduler) or _in_warm_up(history, rates, scheduler)) if scheduler else None)
     )
@@ -71,15 +77,20 @@ def _progress(scheduler: Scheduler | None) -> str:
     if scheduler is None:
         return ""
     length = f", and was made for {scheduler.length:,}" if scheduler.length else ""
-    return f" `{scheduler.name}` was stepped {scheduler.last_epoch:,} times in {scheduler.step:,} steps{length}."
+    times = scheduler.last_epoch - scheduler.first_epoch
+    return f" `{scheduler.name}` was stepped {times:,} times in {scheduler.step:,} steps{length}."
 
 
 def _is_per_batch(scheduler: Scheduler | None) -> bool:
-    return scheduler is not None and scheduler.last_epoch >= 0.9 * scheduler.step - 1
+    return scheduler is not None and scheduler.last_epoch - scheduler.first_epoch >= 0.9 * scheduler.step - 1
+
+
+def _is_stepped_too_often(scheduler: Scheduler | None) -> bool:
+    return scheduler is not None and scheduler.last_epoch - scheduler.first_epoch >= 1.5 * scheduler.step
 
 
 def _length_advice(scheduler: Scheduler | None) -> str:
-    if scheduler and scheduler.last_epoch >= 1.5 * scheduler.step:
+    if _is_stepped_too_often(scheduler):
         return "Call scheduler.step() once for each optimizer.step(), and not for each micro-batch or rank."
     if scheduler and not _is_per_batch(scheduler):
         return "Make the schedule as long as the run."
@@ -116,6 +127,20 @@ def _unused(history: History, rates: Series, schedulers: list[Scheduler]) -> Ans
     )
 
 
+def _created_anew(rates: Series, own: list[Scheduler]) -> Finding | None:
+    first = own[0]
+    alike = [each for each in own if (each.name, each.created) == (first.name, first.created) and each.last_epoch <= 1]
+    if len(alike) < max(len(own), _FEWEST_EPOCHS) or first.name not in _DECAYING:
+        return None
+    return Finding(
+        "The scheduler is created anew inside the loop",
+        f"The rate stayed at {rates.values[0]:.3g} for all {len(rates.steps):,} steps. `{first.name}` was created at "
+        f"least {len(alike)} times, and began its count again each time.",
+        "Create the scheduler once, before the loop over epochs.",
+        source=first.created,
+    )
+
+
 def _negative(rates: Series, scheduler: Scheduler | None) -> Finding | None:
     below = np.flatnonzero(rates.values < -1e-6 * rates.values.max())
     if len(below) < 3 or rates.values.max() <= 0:
@@ -130,7 +155,7 @@ def _negative(rates: Series, scheduler: Scheduler | None) -> Finding | None:
     )._replace(is_certain=True)
 
 
-def _past_its_end(rates: Series, scheduler: Scheduler | None) -> Finding | None:
+def _past_its_end(history: History, rates: Series, scheduler: Scheduler | None) -> Answer:
     found, length = rebound(rates.values), scheduler.length if scheduler else None
     # With fewer than three steps, a cosine has no shape of its own.
     if (
@@ -140,10 +165,22 @@ def _past_its_end(rates: Series, scheduler: Scheduler | None) -> Finding | None:
         and length
         and scheduler.last_epoch > 2 * length
     ):
-        found = (low := int(rates.values.argmin())), low + int(rates.values[low:].argmax())
+        levels = np.round(rates.values / (rates.values.max() or 1), 6)  # so that the first of equal minima is taken
+        found = (low := int(levels.argmin())), low + int(levels[low:].argmax())
     if not found:
         return None
-    low, high = found
+    (low, high), values, epochs = found, rates.values, history.details.get(EPOCHS, {})
+    swing, is_per_epoch = max(high - low, 1), stair_length(values) > 1
+    swings = 1 + (len(values) - low) / swing
+    is_in_epochs = is_per_epoch or swing % epochs.get("steps", np.inf) == 0
+    is_miscounted = _is_stepped_too_often(scheduler)
+    is_miscounted |= not (is_per_epoch or was_stopped(history)) and swing == epochs.get("count")
+    if swings >= _FEWEST_SWINGS and not is_miscounted:
+        if is_in_epochs and was_stopped(history) and not is_per_epoch:
+            return NotChecked("the cosine may cycle on purpose, or be as long as the number of epochs")
+        ends_low = values[-1] - values[low] <= 0.1 * (values[high] - values[low]) and not was_stopped(history)
+        if is_in_epochs or (ends_low and swings <= _MOST_SWINGS):
+            return None
     return _finding(
         scheduler,
         "The cosine schedule runs past its end",
@@ -151,7 +188,7 @@ def _past_its_end(rates: Series, scheduler: Scheduler | None) -> Finding | None:
         f"to {rates.values[high]:.3g} by step {rates.steps[high]:,}.{_progress(scheduler)}",
         f"{_length_advice(scheduler)} For cycles, use CosineAnnealingWarmRestarts.",
         int(rates.steps[low]),
-    )._replace(is_certain=True)
+    )._replace(is_certain=is_miscounted or swings > _MOST_SWINGS)
 
 
 def _over_too_soon(history: History, rates: Series, scheduler: Scheduler | None) -> Finding | None:
@@ -159,7 +196,7 @@ def _over_too_soon(history: History, rates: Series, scheduler: Scheduler | None)
         return None  # it has lowered the rate because training had converged
     if (stretch := dead_stretch(rates.values, is_scheduled=_is_per_batch(scheduler))) is None:
         return None
-    step, peak = int(rates.steps[stretch.start]), rates.values[: stretch.start].max()
+    step, peak = int(rates.steps[stretch.start]), stretch.peak
     return _finding(
         scheduler,
         "The learning rate decays to nothing" if stretch.level < 0.1 else "The schedule is over almost at once",

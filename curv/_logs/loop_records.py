@@ -14,7 +14,7 @@ INPUT_SUMS = "curv/input_sums"  # with several ranks: a checksum of each input o
 EVALUATIONS = "curv/evaluations"  # `Evaluations`
 SCHEDULERS = "curv/schedulers"  # a list of `Scheduler`
 REPLICA = "curv/replica"  # `Replica`
-EPOCHS = "curv/epochs"  # {"count": the passes over a DataLoader that training has begun}
+EPOCHS = "curv/epochs"  # {"count": the passes over a DataLoader that training has begun, "steps": in the last one}
 
 
 class Call(NamedTuple):
@@ -38,6 +38,7 @@ class Call(NamedTuple):
     # clip
     limit: float = math.nan
     is_empty: bool = False  # it was given no parameters
+    is_for_part: bool = False  # the step's later passes gave gradients only to other parameters
     # unscale
     scale: float = 1.0
     # step
@@ -96,6 +97,7 @@ class Scheduler(NamedTuple):
     is_own: bool  # False if it changes the rate of another optimizer, which takes no steps
     is_given_metric: bool  # its `step()` gets a number that goes up and down, and takes that for the epoch
     is_final: bool  # this is its state at the end of the run
+    first_epoch: int = 0  # `last_epoch` at the run's first step, which a resumed run has from its checkpoint
 
 
 class Replica(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from curv._record import schedulers
 from curv._record.readers.base import GradientCall
@@ -29,8 +28,8 @@ def wrappers(read: Function, is_wanted: Callable[[], bool]) -> Iterator[tuple[Pl
     yield [(nn.Module, "eval")], _setting_eval(nn.Module.eval, read)
     for next_batch in loop_calls.NEXT_BATCH:
         yield [next_batch], _loading(getattr(*next_batch), read)
-    for kind in LRScheduler, ReduceLROnPlateau:
-        yield [(kind, "__init__")], _creating_scheduler(kind.__init__, read)
+    for set_up in loop_calls.SCHEDULER_SETUP:
+        yield [set_up], _creating_scheduler(getattr(*set_up), read)
     yield [loop_calls.RATE_UPDATE], _updating_rate(getattr(*loop_calls.RATE_UPDATE), read)
 
 
@@ -98,11 +97,11 @@ def _setting_eval(run: Function, read: Function) -> Function:
 
 
 def _loading(run: Function, read: Function) -> Function:
-    given, dataset = skipped_by_compiler(loop_calls.batches_given), skipped_by_compiler(loop_calls.dataset_of)
+    given = skipped_by_compiler(loop_calls.batches_given)
 
     def next_batch(iterator: Any) -> Any:
         if not is_dynamo_compiling() and (batches := given(iterator)).bit_count() == 1:
-            read(Recorder.after_batches, id(dataset(iterator)), batches)
+            read(_after_batches, iterator, batches)
         try:
             return run(iterator)
         except BaseException as error:
@@ -110,6 +109,10 @@ def _loading(run: Function, read: Function) -> Function:
             raise
 
     return next_batch
+
+
+def _after_batches(recorder: Recorder, iterator: Any, batches: int) -> None:
+    recorder.after_batches(id(loop_calls.dataset_of(iterator)), batches)
 
 
 def _creating_scheduler(run: Function, read: Function) -> Function:

@@ -4,6 +4,7 @@ They cover the creation of an optimizer, a backward pass, an optimizer's step, a
 the calls in `calls.py`.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -114,6 +115,7 @@ class RecorderHooks:
         original = getattr(owner, name)
         self._undo.callback(setattr, owner, name, original)
         setattr(owner, name, wraps(original)(skipped_by_compiler(wrapper)))
+        vars(wrapper)["__signature__"] = inspect.signature(original)  # `getfullargspec` ignores `__wrapped__`
 
     def _wrap_backward(self) -> None:
         run, read = getattr(*ENGINE), self._read

@@ -44,7 +44,7 @@ def mode_layers(description: Description) -> list[ModeLayer]:
 
 def _drops(module: nn.Module) -> bool:
     if isinstance(module, _DROPOUTS):
-        return module.p > 0
+        return vars(module).get("p", 1) > 0  # a property may draw the rate at random
     if isinstance(module, nn.RNNBase):
         return module.dropout > 0 and module.num_layers > 1
     kind: type = type(module)

@@ -196,9 +196,11 @@ class Recorder:
         if len(self._logged) >= MAX_RUNS:
             self._note(_TOO_MANY)
             return None
-        run = RecordedRun(trained(source), self._settings, self.transfers, self._live_optimizers)
+        if (parameters := (model := trained(source)).parameters()) and all(value.is_meta for value in parameters):
+            return None  # a dry run
+        run = RecordedRun(model, self._settings, self.transfers, self._live_optimizers)
         self.runs.append(run)
-        for device in {value.device for value in run.trained.parameters() if not (value.is_cpu or value.is_meta)}:
+        for device in {value.device for value in parameters if not (value.is_cpu or value.is_meta)}:
             self.transfers.use(device)
         return run
 

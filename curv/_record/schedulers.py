@@ -27,9 +27,12 @@ unstepped = weakref.WeakValueDictionary[int, NotedScheduler]()  # by the schedul
 
 
 def note_creation(scheduler: Any) -> None:
-    if isinstance(optimizer := getattr(scheduler, "optimizer", None), Optimizer):
+    if not isinstance(optimizer := getattr(scheduler, "optimizer", None), Optimizer):
+        return
+    known = _by_optimizer.setdefault(optimizer, deque(maxlen=_MOST))
+    if not any(each.reference() is scheduler for each in known):
         unstepped[id(scheduler)] = noted = NotedScheduler(weakref.ref(scheduler), type(scheduler).__name__, user_line())
-        _by_optimizer.setdefault(optimizer, deque(maxlen=_MOST)).append(noted)
+        known.append(noted)
 
 
 def note_step(scheduler: Any) -> None:

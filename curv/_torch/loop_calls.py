@@ -22,15 +22,18 @@ NEXT_BATCH = [
     (dataloader._SingleProcessDataLoaderIter, "_next_data"),
     (dataloader._MultiProcessingDataLoaderIter, "_next_data"),
 ]
+# Called by the constructors, whose signatures some scripts read. They are also called later.
+SCHEDULER_SETUP = (lr_scheduler.LRScheduler, "_initial_step"), (lr_scheduler.ReduceLROnPlateau, "_init_is_better")
 RATE_UPDATE = lr_scheduler._enable_get_lr_call, "__enter__"  # in the `step()` of all but ReduceLROnPlateau
 
 
 def batches_given(iterator: Any) -> int:
-    return iterator._num_yielded
+    """Zero if a subclass, or a restored checkpoint, has put something else than an int there."""
+    return count if type(count := getattr(iterator, "_num_yielded", 0)) is int else 0
 
 
 def dataset_of(iterator: Any) -> object:
-    return iterator._dataset
+    return getattr(iterator, "_dataset", iterator)
 
 
 def scheduler_of(rate_update: Any) -> Any:

@@ -273,6 +273,51 @@ def test_gradients_that_are_clipped_and_summed_by_example(tmp_path):
     assert findings(tmp_path, train) == []
 
 
+def test_gradients_of_two_tasks_that_are_taken_one_by_one_and_combined(tmp_path):
+    def train():
+        model = nn.ModuleList([nn.Linear(5, 5), network(), network()])
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(STEPS):
+            kept = []
+            for head in model[1:]:
+                optimizer.zero_grad(set_to_none=False)
+                loss_of(nn.Sequential(model[0], head).forward).backward()
+                kept.append([0 * each if each.grad is None else each.grad.clone() for each in model.parameters()])
+            for value, *gradients in zip(model.parameters(), *kept, strict=True):
+                value.grad = sum(gradients).detach()
+            optimizer.step()
+
+    assert findings(tmp_path, train) == []
+
+
+def test_an_attack_that_restores_the_clean_gradient_before_its_last_pass(tmp_path):
+    def train():
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        for _ in range(STEPS):
+            loss_of(model).backward()
+            clean = [value.grad for value in model.parameters()]
+            for attack in range(3):
+                for value, gradient in zip(model.parameters(), clean, strict=True):
+                    value.grad = gradient if attack == 2 else None
+                loss_of(model).backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    assert findings(tmp_path, train) == []
+
+
+@pytest.mark.parametrize("order", [(0, 1), (0, 1, 0)])
+def test_two_models_of_one_optimizer_that_are_clipped_each_after_its_pass(tmp_path, order):
+    def train():
+        optimizer = torch.optim.SGD((models := nn.ModuleList([network(), network()])).parameters(), 0.1)
+        for _ in range(STEPS):
+            for index in order:
+                loss_of(models[index]).backward()
+                clip_grad_norm_(models[index].parameters(), 0.05)
+            optimizer.step(), optimizer.zero_grad()
+
+    assert [each.check for each in findings(tmp_path, train)] == [CLIPPING] * (len(order) == 3)
+
+
 COUNTS = 3, 12, 6
 
 

@@ -197,3 +197,20 @@ def test_passes_without_gradients_at_every_step_are_a_part_of_the_training(tmp_p
             optimizer.step()
             optimizer.zero_grad()
     assert eval_in_train_mode.check(read_history(tmp_path)) is None
+
+
+@pytest.mark.parametrize("is_evaluated", [False, True])
+def test_only_a_pass_without_steps_is_an_evaluation(tmp_path, monkeypatch, is_evaluated):
+    """One loader gives the training batches under `no_grad()`, or else both those and a validation's."""
+    monkeypatch.setattr("curv._record.readers.evaluations.all_modules", list)
+    loader = DataLoader(VALIDATION, 2)
+    with following(tmp_path):
+        model = nn.Sequential(nn.Linear(5, 8), nn.Dropout())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(3):
+            for batch in loader if is_evaluated else torch.no_grad(lambda: (yield from loader))():
+                model(batch).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+            with torch.no_grad():
+                list(map(model, loader if is_evaluated else ()))
+    assert isinstance(eval_in_train_mode.check(read_history(tmp_path)), Finding) == is_evaluated

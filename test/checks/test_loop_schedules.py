@@ -1,6 +1,7 @@
 """A schedule that does not fit its loop is named, and schedules as people use them are not."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def trained(folder, make, when, epochs=EPOCHS, passes=1):
     def train():
         optimizer = torch.optim.SGD([weight := torch.nn.Parameter(torch.ones(4))], 0.1)
         scheduler = make(optimizer)
-        for _ in range(epochs):
+        for epoch in torch.arange(epochs):
             for _ in DataLoader(range(BATCHES), batch_size=None):
                 optimizer.zero_grad()
                 for _ in range(passes):
@@ -37,6 +38,7 @@ def trained(folder, make, when, epochs=EPOCHS, passes=1):
                 when != "batch" or scheduler.step()
                 when != "loss" or scheduler.step(loss.item())
             when != "epoch" or scheduler.step()
+            when != "numbered epoch" or scheduler.step(epoch)
 
     with following(folder):
         train()
@@ -84,6 +86,49 @@ def test_a_scheduler_that_is_stepped_at_the_wrong_time(tmp_path, name):
     assert right is None or check(trained(tmp_path / "right", make, right)) is None
 
 
+def resumed(optimizer):
+    scheduler = schedules.MultiStepLR(optimizer, [901])
+    scheduler.load_state_dict(scheduler.state_dict() | {"last_epoch": 900})
+    return scheduler
+
+
+def cosine_of(length):
+    return lambda optimizer: schedules.CosineAnnealingLR(optimizer, length)
+
+
+ON_PURPOSE = {
+    "a cosine of an epoch's batches": (cosine_of(BATCHES), "batch", 6),
+    "a cosine of a few epochs": (cosine_of(3), "epoch", 12),
+    "a cosine of two epochs": (cosine_of(2), "epoch", 9),
+    "a cosine that ends at its third minimum": (cosine_of(24), "batch", EPOCHS),
+    "a resumed run": (resumed, "epoch", 22),
+    "epochs that are tensors": (lambda optimizer: schedules.StepLR(optimizer, 4), "numbered epoch", EPOCHS),
+}
+
+
+@pytest.mark.parametrize("name", ON_PURPOSE)
+def test_schedules_that_only_look_misused(tmp_path, name):
+    assert check(trained(tmp_path, *ON_PURPOSE[name])) is None
+
+
+def test_a_cosine_that_is_as_long_as_an_epoch_and_as_the_number_of_epochs(tmp_path):
+    history = trained(tmp_path, cosine_of(BATCHES), "batch", epochs=BATCHES)
+    assert "past its end" in check(history).title
+    history.details[END]["stopped"] = True
+    assert isinstance(check(history), NotChecked)
+
+
+def test_a_cosine_that_climbs_for_the_first_time_is_not_certain_to_be_a_bug(tmp_path):
+    assert not check(trained(tmp_path, cosine_of(4), "epoch")).is_certain
+
+
+def test_a_scheduler_that_is_created_in_each_epoch(tmp_path):
+    def make(optimizer):
+        return SimpleNamespace(step=lambda: schedules.StepLR(optimizer, 3).step())
+
+    assert "created anew" in check(trained(tmp_path, make, "epoch")).title
+
+
 def test_a_schedule_that_counts_micro_batches(tmp_path):
     history = trained(tmp_path, lambda optimizer: schedules.CosineAnnealingLR(optimizer, 2 * STEPS), "batch", passes=2)
     assert "by the 2 micro-batches" in check(history).advice
@@ -96,7 +141,7 @@ def test_a_run_that_is_cut_short_may_not_have_reached_its_schedulers_step(tmp_pa
     assert check(trained(tmp_path / "ended", make, "epoch", epochs=2)) is None
     history = trained(tmp_path / "long", make, "never", epochs=3)
     history.details[END]["stopped"] = True
-    assert history.details["curv/epochs"] == {"count": 3} and "never stepped" in check(history).title
+    assert history.details["curv/epochs"] == {"count": 3, "steps": BATCHES} and "never stepped" in check(history).title
     history = trained(tmp_path / "stopped", make, "never", epochs=2)
     assert "never stepped" in check(history).title
     history.details[END]["stopped"] = True
@@ -124,6 +169,9 @@ HEALTHY = {
     "triangles": lambda step, steps: abs(step % 20 - 10) + 0.1,
     "frozen at first": lambda step, steps: float(step > steps / 2),
     "after a range test": lambda step, steps: 1e-6 * 2.0**step if step < 24 else 1e-3,
+    "a decay after a range test": lambda step, steps: (
+        1e-3 * 2.0**step if step < 14 else 0.1 * 0.1 ** (2 * step / steps)
+    ),
     "a spike": lambda step, steps: 1e25 if step == 3 else 0.05,
 }
 

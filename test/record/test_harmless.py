@@ -1,6 +1,7 @@
 """Training under the recorder is bit-identical to training without it, whatever the loop is made of."""
 
 import copy
+import inspect
 import io
 import pickle
 import random
@@ -256,6 +257,67 @@ def test_no_activation_or_gradient_is_kept(tmp_path):
             optimizer.step()
             optimizer.zero_grad()
             assert gradient() is None
+
+
+def test_memory_that_the_script_has_freed_is_not_read(tmp_path):
+    """Reading it would kill the process."""
+    model = mlp()
+    with following(tmp_path):
+        optimizer, (x, y) = torch.optim.SGD(model.parameters(), 0.1), examples()
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            for value in model.parameters():
+                value.grad.untyped_storage().resize_(0)
+        for value in model.parameters():
+            value.untyped_storage().resize_(0)
+    assert len(read_history(tmp_path)["train/loss"].steps) == 3 and "Note" not in printed(tmp_path)
+
+
+def test_a_dry_run_on_the_meta_device_is_left_out(tmp_path):
+    def train():
+        with torch.device("meta"):
+            optimizer = torch.optim.SGD((model := nn.Linear(2, 2)).parameters(), 0.1)
+            for _ in range(3):
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+        sgd(mlp())
+
+    assert len(followed(tmp_path, train)["train/loss"].steps) == 5 and "Note" not in printed(tmp_path)
+
+
+def test_a_script_can_read_the_names_of_arguments(tmp_path):
+    def names():
+        kinds = torch.optim.lr_scheduler.ReduceLROnPlateau, torch.optim.lr_scheduler.LRScheduler
+        specs = map(inspect.getfullargspec, [*kinds, nn.Module.zero_grad, torch.amp.GradScaler.unscale_])
+        return [spec.args for spec in specs], [kind.__init__.__code__.co_varnames for kind in kinds]
+
+    plain = names()
+    with following(tmp_path):
+        assert names() == plain
+
+
+def test_a_loaders_iterator_may_keep_its_state_otherwise(tmp_path):
+    with following(tmp_path):
+        counted, bare = (iter(torch.utils.data.DataLoader(range(3), None)) for _ in range(2))
+        counted._num_yielded = torch.tensor(1)
+        del bare._dataset
+        assert list(counted) == list(bare) == [0, 1, 2]
+    assert following.notes == []
+
+
+def test_a_dropouts_rate_is_not_computed(tmp_path):
+    class Varying(nn.Dropout):
+        p = property(lambda self: torch.rand(()).item() / 2, lambda self, value: None)
+
+    draws = []
+    for context in ExitStack(), following(tmp_path):
+        with context:
+            torch.manual_seed(0)
+            sgd(nn.Sequential(mlp(), Varying()))
+        draws.append(torch.rand(()))
+    assert draws[0] == draws[1]
 
 
 def test_a_signal_handlers_exception_reaches_the_script(tmp_path, monkeypatch):

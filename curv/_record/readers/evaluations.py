@@ -38,6 +38,8 @@ class EvaluationReader(Reader):
         self._inputs = Counter[object]()  # of the open evaluation
         self._observed: list[Evaluation] = []
         self._evaluations = 0
+        self._pass: tuple[int, int] | None = None  # the dataset and step of the last pass taken for an evaluation
+        self._loads_without_gradients = False  # whether the script draws its training batches under `no_grad()`
         self._has_other_model: bool | None = None
         self._written: Evaluations | None = None
         self._hook = ExitStack()
@@ -63,11 +65,15 @@ class EvaluationReader(Reader):
 
     def after_batches(self, dataset: int, count: int) -> None:
         """The first batch itself may be a mere look at the data, or come before a framework has set the mode."""
+        if self._pass and self._pass[0] == dataset:
+            self._loads_without_gradients |= count > 1 and self._pass[1] < self.context.step_number()
+            self._pass = self._pass if count > 1 else None
         if count == 1 and self._layer and not self._has_hook:
             if self._open and self._open.step != self.context.step_number():
                 self._finish_open()
             if self._is_in_train_mode() and not (torch.is_grad_enabled() or self._may_be_for_other_model()):
                 self._note_call(dataset, batches=0)
+                self._pass = dataset, self.context.step_number()
 
     def at_end(self) -> None:
         if self._layer is None:
@@ -140,7 +146,7 @@ class EvaluationReader(Reader):
         has_counter, counted = (self._counter.is_regular, self._counter.found) if self._counter else (False, [])
         # A BatchNorm's counter knows better: it leaves out a deliberate refresh of the statistics.
         is_known = bool(self._layer and self._layer.is_norm) or (self._has_proper and not self._has_hook)
-        observed = self._observed if is_rare and not is_known else []
+        observed = self._observed if is_rare and not (is_known or self._loads_without_gradients) else []
         sources = {each.step: each.source for each in self._observed}
         counted = [each._replace(source=sources.get(each.step)) for each in counted]
         record = Evaluations(counted, observed, has_counter, self._has_hook, self._has_proper)

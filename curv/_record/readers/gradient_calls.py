@@ -45,6 +45,7 @@ class _Noted:
     after: _Size | None = None
     numbers: dict[str, Number] = field(default_factory=dict)  # for fields of `call`
     backward: RecordedBackward | None = None  # if it passed through this model to reach another
+    clipped: set[Slot] = field(default_factory=set)  # of the slots in `before`
     left: _Size | None = None  # for a step's first pass: the gradient as the last update, or a clip since, left it
 
 
@@ -75,7 +76,9 @@ class GradientCallReader(Reader):
         noted.backward = backward if call.is_shared and self._has_last_layer(backward) else None
         noted.left = self._left[1] if self._left[0] == self.context.step_number() else None
         self._before_pass, self._left = None, (-1, None)
-        self._signs = self._read_signs(noted.after.slots[-4:] if noted.after else [])
+        # From both ends: a multi-task method may replace only the gradients of the trunk.
+        slots = noted.after.slots if noted.after else []
+        self._signs = self._read_signs([*slots[:2], *slots[len(slots) // 2 :][:1], *slots[-2:]])
         self._add(step, noted)
 
     def before_call(self, step: RecordedStep) -> None:
@@ -85,7 +88,8 @@ class GradientCallReader(Reader):
         before, self._before = self._before, None
         if before is None or (call.name == "zero_grad" and not before.slots):
             return
-        if call.parameters and set(map(id, call.parameters)).isdisjoint(map(id, self.context.trained.parameters())):
+        given = set(map(id, call.parameters or ()))
+        if given and given.isdisjoint(map(id, self.context.trained.parameters())):
             return
         after = before if call.name == "unscale" else self._size()
         noted = _Noted(Call(call.name, user_line(), is_empty=call.parameters == []), before, after)
@@ -93,6 +97,7 @@ class GradientCallReader(Reader):
             noted.numbers["limit" if call.name == "clip" else "scale"] = self.context.transfers.number(call.number)
         if call.name == "clip":
             self._left = self._left[0], after
+            noted.clipped = {slot for slot in before.slots if id(slot()) in given}
         self._add(step, noted)
 
     def before_update(self, step: RecordedStep, optimizer: Optimizer | None) -> None:
@@ -155,6 +160,13 @@ class GradientCallReader(Reader):
             sizes = first_pass.after.by_slot() if first_pass.after else {}
             keeps_all = bool(layers) and all(layer_of(names[k]) in layers for k in names if sizes.get(k))
             first_pass.call = first_pass.call._replace(kept_layers=list(layers)[:_NAMED_LAYERS], keeps_all=keeps_all)
+        reached_later = set[Slot]()
+        for noted in reversed(calls):
+            if noted.clipped and reached_later and reached_later.isdisjoint(noted.clipped):
+                noted.call = noted.call._replace(is_for_part=True)
+            elif noted.call.name == "backward" and noted is not first_pass and noted.before and noted.after:
+                before = noted.before.by_slot()
+                reached_later |= {slot for slot, norm in noted.after.by_slot().items() if norm != before.get(slot, 0)}
         self.context.describe_step(CALLS, to_json([_finished(noted) for noted in calls]))
         return {}
 

@@ -43,8 +43,9 @@ class SchedulerReader(Reader):
             starts.pop(dataset, None)
             self._starts = dict([*starts.items(), (dataset, number)][-_MOST:])
         elif self._epoch_start + 1 < starts[dataset] < number:
+            length = {"steps": starts[dataset] - self._epoch_start} if self._epoch_count else {}
             self._epoch_count, self._epoch_start = self._epoch_count + 1, starts[dataset]
-            self.context.describe(EPOCHS, {"count": self._epoch_count})
+            self.context.describe(EPOCHS, {"count": self._epoch_count, **length})
 
     def at_end(self) -> None:
         self._read(self.context.step_number(), is_final=True)
@@ -77,11 +78,12 @@ class SchedulerReader(Reader):
         if (scheduler := noted.reference()) is None:
             return state
         epoch = vars(scheduler).get("last_epoch", 0)
-        is_given_metric = state.is_given_metric or isinstance(epoch, Tensor)
+        is_given_metric = state.is_given_metric or (isinstance(epoch, Tensor) and epoch.is_floating_point())
         if isinstance(epoch, float) and epoch % 1 and not isinstance(scheduler, CosineAnnealingWarmRestarts):
             is_given_metric |= epoch < self._epochs.get(noted, epoch)
             self._epochs[noted] = epoch
         return state._replace(
+            first_epoch=state.first_epoch if number else _whole(epoch) or 0,
             step=number,
             last_epoch=_whole(epoch) or 0,
             length=_length(scheduler),
