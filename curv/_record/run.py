@@ -31,6 +31,7 @@ _MAX_POSSIBLE_STEPS = 8
 _MOST_PASSES = 1 << 14  # in one step; bounds the memory if the optimizer never steps again
 _LEAST_SCALE = 64  # the smallest loss scale; a smaller factor may be part of the loss
 _MAX_UNUSED_PASSES = 4  # passes dropped without a step of this run, after which detailed logging pauses
+_MOST_IDLE_PASSES = 256  # it also pauses after this many of other models, or that the script clears, as in an attack
 
 
 class _PossibleStep(NamedTuple):
@@ -73,6 +74,7 @@ class RecordedRun:
         self._compare_values = True  # whether weights are compared by value, and not only by version counter
         self._prior_gradient: Number = 1.0  # zero if `.grad` was cleared before the current pass
         self._unused_passes = 0
+        self._idle_passes = 0  # of the process, since the last one that reached this run
         self._has_foreign_gradients = False  # whether another optimizer's loss leaves gradients here
         self._infers_steps = False  # whether steps are being inferred, without calls of `step()`
 
@@ -125,6 +127,9 @@ class RecordedRun:
         if self.step.passes and not self.step.is_closed:
             self._classify_passes()
             self._update_wants_detail()
+        self._idle_passes += bool(self.steps)
+        if self._idle_passes == _MOST_IDLE_PASSES:
+            self._update_wants_detail()
         sample, is_due = self._sample, self.wants_detail
         if not self.step.passes:
             self._prior_gradient = sample.gradient_size(sample.slots) if is_due else 0.0
@@ -145,6 +150,9 @@ class RecordedRun:
         `is_own` is False if the loss also includes the loss of an unrelated model.
         """
         step, self.was_reached = self.step, True
+        was_idle, self._idle_passes = self._idle_passes >= _MOST_IDLE_PASSES, 0
+        if was_idle:
+            self._update_wants_detail()
         if not self.was_called:
             self.thread = backward.thread
         if step.is_closed:
@@ -226,6 +234,8 @@ class RecordedRun:
 
     def _discard(self) -> None:
         step = self.step
+        step.discarded_passes += len(step.passes)
+        step.is_detailed &= step.discarded_passes < _MOST_IDLE_PASSES  # what was read is not of the update's gradient
         step.passes, step.is_plain_sum, step.has_other_passes, self._sample_stamps = [], True, True, {}
         step.examined_passes = step.written_passes = 0
 
@@ -266,8 +276,8 @@ class RecordedRun:
         step.is_called, step.is_in_backward, step.has_closure = True, in_backward, not step.passes
         if step.passes and step.passes[-1].backward.factor != 1 and not (step.least_loss_scale or step.scaler):
             step.least_loss_scale = self._least_loss_scale()
-        if self._unused_passes:
-            self._unused_passes = 0
+        if self._unused_passes or self._idle_passes:
+            self._unused_passes = self._idle_passes = 0
             self._update_wants_detail()
         self._check_loss_jump(self._possible_steps[0].step if self._possible_steps else step)
         if self.wants_detail:
@@ -340,7 +350,8 @@ class RecordedRun:
         is_due = self.schedule.is_detailed(self.steps) or (
             possible > 0 and self.schedule.is_detailed(self.steps + possible)
         )
-        self.wants_detail = is_due and self._unused_passes < _MAX_UNUSED_PASSES
+        is_idle = max(self._idle_passes, self.step.discarded_passes) >= _MOST_IDLE_PASSES
+        self.wants_detail = is_due and self._unused_passes < _MAX_UNUSED_PASSES and not is_idle
 
     def _log_step(self, step: RecordedStep, figures: list[Tags]) -> None:
         """Logs a finished step, and advances the step count and the schedule of detailed steps."""

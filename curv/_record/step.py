@@ -36,6 +36,7 @@ class RecordedStep:
     hides_groups = False  # whether `step()` ran with only some of the optimizer's parameter groups
     is_taken = True  # False for a last loss that no update followed
     written_passes = examined_passes = 0  # `len(passes)` when the loss was last logged, and last checked for a jump
+    discarded_passes = 0  # whose gradients were cleared before any update
     optimizers = 1  # the number of runs in the process at this step
 
     def __init__(self) -> None:

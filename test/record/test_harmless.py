@@ -320,6 +320,25 @@ def test_a_dropouts_rate_is_not_computed(tmp_path):
     assert draws[0] == draws[1]
 
 
+@pytest.mark.parametrize("is_own", [True, False])
+def test_passes_that_lead_to_no_step_are_not_read_for_ever(tmp_path, monkeypatch, is_own):
+    """They are the model's own, as for a Fisher matrix, or train another model while its optimizer waits."""
+    read, model, (x, y) = [], mlp(), examples()
+    monkeypatch.setattr("curv._record.run._MOST_IDLE_PASSES", 4)
+    monkeypatch.setattr(LayerReader, "before_backward", lambda self, step, _: read.append(self), raising=False)
+    with following(tmp_path):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(3):
+            for _ in range(20 if step == 1 and is_own else 1):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            is_own or step or sgd(mlp(), 20)
+    history = read_history(tmp_path)
+    assert read.count(read[0]) <= 7 and len(history["train/loss"].steps) == 3
+    assert history["train/grad_norm"].steps.tolist() == ([0, 2] if is_own else [0, 1, 2])
+
+
 def test_a_signal_handlers_exception_reaches_the_script(tmp_path, monkeypatch):
     def handler(number, frame):
         raise TimeoutError
