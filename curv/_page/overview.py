@@ -43,10 +43,10 @@ def overview(run: PageRun) -> Json:
     advice = re.split(r"(?<=\.) (?=[A-Z])", verdict["rate"]["text"], maxsplit=1) if is_checked else []
     findings, ending, remarks = verdict.get("findings", []), _ending(run), _remarks(run)
     has_factor = is_checked and verdict["rate"]["factor"] is not None
-    advice_leads = is_checked and not findings and (has_factor or not (ending or is_clear))
+    advice_leads = is_checked and not findings and (has_factor or not ending)
     summary = "" if is_checked else _summary_of_reports(run)
     titles = [each["title"] for each in findings]
-    answers = [*titles, ending, *(advice if advice_leads else ()), ALL_CLEAR * is_clear, *remarks, summary]
+    answers = [*titles, ending, *advice, ALL_CLEAR * is_clear, *remarks, summary]
     return {
         "index": run.index,
         "name": run.name,

@@ -8,7 +8,7 @@ import numpy as np
 from curv._checks.figures import interval
 from curv._logs.glossary import CHECKS, GLOSSARY, meaning
 from curv._logs.history import Series
-from curv._logs.rate_tags import FACTOR, NOISE_LOSS, PROGRESS
+from curv._logs.rate_tags import NOISE_LOSS, PROGRESS
 from curv._logs.tags import GROUP_RATE
 from curv._page.blocks import block_prefixes
 from curv._page.inputs import PageRun
@@ -157,7 +157,7 @@ def other_tags(runs: Sequence[PageRun]) -> list[Json]:
     tags = dict.fromkeys(tag for run in runs for tag in run.history if tag.rpartition("/")[0] not in layers)
     ends = {f"{tag}_{end}" for tag in tags for end in ("low", "high") if f"{tag}_high" in tags}
     others = [tag for tag in tags if tag not in charted and tag not in ends]
-    others.sort(key=lambda tag: (tag in CHECKS, tag != FACTOR))  # the checks' raw readings say least to a reader
+    others.sort(key=lambda tag: [*CHECKS].index(tag) if tag in CHECKS else -1)  # the checks' raw readings come last
     points = int(np.clip(MENU_POINTS // max(len(others) * len(runs), 1), 20, POINTS))
     return [
         {

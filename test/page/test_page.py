@@ -262,7 +262,7 @@ def test_compared_losses_are_smoothed_alike(tmp_path):
 @pytest.mark.parametrize(
     ("end", "blow_up", "headlines"),
     [
-        ({}, None, ["None of curv's checks found a fault."]),
+        ({}, None, ["Cannot tell.", "None of curv's checks found a fault."]),
         ({}, NotChecked("two optimizers take turns"), ["Cannot tell."]),
         ({"failure": "raised ValueError"}, None, ["The script raised ValueError."]),
         ({"complete": False}, None, ["The log is unfinished: the run is still going, or was cut short."]),

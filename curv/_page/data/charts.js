@@ -92,13 +92,14 @@ function scaleFor(series, span) {
 }
 
 // An axis that holds the values with a margin. A constant gets a range in proportion to its size.
-function axisFor(values, type) {
+// A log axis of under `fineUpTo` decades also has ticks at 2 and 5.
+function axisFor(values, type, fineUpTo = 2) {
   const placed = values.filter((value) => isKnown(value) && (type !== "log" || value > 0)).map((value) => (type === "log" ? Math.log10(value) : value));
   if (!placed.length) return { type, range: [0, 1], showticklabels: false, fixedrange: true };
   const [low, high] = [lowest(placed), highest(placed)];
   const margin = 0.07 * (high - low) || (type === "log" ? 0.35 : Math.abs(high) / 2 || 1);
   const decades = high - low + 2 * margin;
-  const ticks = type !== "log" || decades < 0.6 ? {} : { dtick: decades < 2 ? "D2" : Math.ceil(decades / 6) };
+  const ticks = type !== "log" || decades < 0.6 ? {} : { dtick: decades < fineUpTo ? "D2" : Math.ceil(decades / 6) };
   return { type, range: [low - margin, high + margin], nticks: 6, fixedrange: true, ...ticks };
 }
 

@@ -6,7 +6,7 @@ function chart(parent, { data, layout }) {
   for (const side of ["x", "y"]) {
     const guides = layout.shapes.filter((shape) => !shape[`${side}ref`]).map((shape) => shape[`${side}0`]);
     const own = layout[`${side}axis`];
-    layout[`${side}axis`] = { ...axisFor([...data.flatMap((trace) => trace[side]), ...guides], own.type), fixedrange: false, ...own };
+    layout[`${side}axis`] = { ...axisFor([...data.flatMap((trace) => trace[side]), ...guides], own.type, 3), fixedrange: false, ...own };
   }
   return draw(parent.appendChild(element("div")), data, layout);
 }
