@@ -105,7 +105,7 @@ def _high_start(history: History, losses: np.ndarray) -> str:
 
 def _finding(found: dict[str, Any], layer: dict[str, Any], word: str, more: str) -> Finding:
     return Finding(
-        f"`{layer['layer']}` starts with weights that are too {word}",
+        f"Layer `{layer['layer']}` starts with weights that are too {word}",
         f"They are {rounded(layer['gain'])} times the size that keeps its input's scale{more}",
         f"Initialise it with a deviation of about 1/√fan_in, which is {rounded(layer['fan_in'] ** -0.5)}.",
         found["step"],
@@ -121,7 +121,7 @@ def _from_outlier(history: History) -> Finding | None:
     if first[column] < max(_LARGE_SCALE, STANDS_OUT * float(others)):
         return None
     return Finding(
-        f"`{layer}` starts with weights that are too large",
+        f"Layer `{layer}` starts with weights that are too large",
         f"They are {rounded(first[column])} times the size that keeps its input's scale, and most other layers' are "
         f"under {rounded(others)}.",
         _ADVICE,

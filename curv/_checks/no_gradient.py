@@ -58,7 +58,7 @@ def check(history: History) -> Answer:
     if len(silent) == len(shares.layers):
         advice = f"No layer gets one: check that the optimizer holds the model that computes the loss. {advice}"
     return Finding(
-        f"`{layer}` gets no gradient",
+        f"Layer `{layer}` gets no gradient",
         f"{evidence} in every record from step {step:,} on.{before}",
         advice,
         step,

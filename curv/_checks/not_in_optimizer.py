@@ -39,7 +39,7 @@ def check(history: History) -> Answer:
             "and give the optimizer every module's parameters. If they are meant to stay, freeze them."
         )
     return Finding(
-        f"`{layers[0]}` is not in the optimizer",
+        f"Layer `{layers[0]}` is not in the optimizer",
         f"{found['size']:,} weights of {listed(layers)} get gradients, but no optimizer holds them and "
         f"they never change.{why}",
         advice,

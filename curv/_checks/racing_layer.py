@@ -29,7 +29,7 @@ def check(history: History) -> Answer:
     for move in outliers:
         if counts[move.layer] > (1 if has_groups else max(1, records / 3)):
             return Finding(
-                f"`{move.layer}` moves too fast",
+                f"Layer `{move.layer}` moves too fast",
                 f"At step {move.step:,} it moved {describe(move)}.",
                 "Lower its learning rate: check its parameter group and its schedule."
                 if has_groups

@@ -74,8 +74,8 @@ def test_a_gradient_that_is_not_finite_names_the_layer_where_it_starts(tmp_path)
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda model: model[2].weight.mul_(40), ["`2` starts with weights that are too large"]),
-        (lambda model: model[2].bias.fill_(-20), ["`2` gets no gradient"]),
+        (lambda model: model[2].weight.mul_(40), ["Layer `2` starts with weights that are too large"]),
+        (lambda model: model[2].bias.fill_(-20), ["Layer `2` gets no gradient"]),
         (lambda model: model[2].requires_grad_(False), []),
         (lambda model: model[5].weight.zero_(), []),
     ],

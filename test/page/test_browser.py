@@ -122,7 +122,8 @@ def test_the_zoom_is_shared_and_the_filter_takes_a_parameter(blown_up):
     page.get_by_role("link", name="Zoom to step 700").click()
     assert axis_range(layers, "x") == [675, 705]
 
-    for text, names in {" b.fc.weight ": ["b.fc"], "C. fc": ["c.fc"], "fc.bias": ["a.fc", "b.fc", "c.fc"]}.items():
+    texts = {" b.fc.weight ": ["b.fc"], "C. fc": ["c.fc"], "fc.bias": ["a.fc", "b.fc", "c.fc"]}
+    for text, names in (texts | {"module.a.fc.weight": ["a.fc"]}).items():
         layers.get_by_role("searchbox").fill(text)
         expect(layers.locator("tbody .name")).to_have_text(names)
     layers.get_by_role("searchbox").fill("head")
@@ -204,6 +205,10 @@ def test_a_dozen_runs_keep_their_colours_and_can_be_hidden(opened, tmp_path):
     assert [stripe["color"] for stripe in stripes] == colours and {sum(dash) for dash in dashes} == {13 * 9}
     assert [dash[1:3] for dash in dashes] == [[9 * slot, 9] for slot in range(13)]
 
+    page.get_by_role("checkbox", name="run-03").hover()
+    assert [trace.get("opacity") or 1 for trace in traces(page.locator("#other"), "solid")] == [
+        1 if number == 3 else 0.1 for number in range(13)
+    ]
     page.get_by_role("checkbox", name="run-00").uncheck()
     assert [trace["line"]["color"] for trace in traces(page.locator("#other"), "solid")] == colours[1:]
     expect(page.get_by_label("Run", exact=True)).to_have_value("run-01")

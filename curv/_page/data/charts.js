@@ -22,9 +22,9 @@ const TEMPLATE = {
 const CONFIG = { responsive: true, displaylogo: false, showTips: false, modeBarButtons: [["toImage"]] };
 const SYMBOLS = ["circle-open", "cross-thin-open", "square-open", "x-thin-open", "diamond-open", "star-open"];
 
-const view = { hidden: new Set(), zoom: null, listeners: [] };
+const view = { hidden: new Set(), pointed: null, zoom: null, listeners: [] };
 
-// Calls `render` now, and whenever a run is hidden or the zoom changes.
+// Calls `render` now, and whenever a run is hidden or pointed at, or the zoom changes.
 function follow(render) {
   view.listeners.push(render);
   return render();

@@ -8,7 +8,8 @@ function matching(rows, text) {
   const direct = rows.filter((row) => squeezed(row.name).includes(wanted));
   if (direct.length || !wanted.includes(".")) return direct;
   const layer = wanted.slice(0, wanted.lastIndexOf("."));
-  const exact = rows.filter((row) => squeezed(row.name) === layer);
+  const unwrapped = layer.replace(/^((module|_orig_mod)\.)+/, ""); // as DDP and torch.compile name it
+  const exact = rows.filter((row) => [layer, unwrapped].includes(squeezed(row.name)));
   return exact.length ? exact : rows.filter((row) => squeezed(row.name).endsWith(`.${layer}`));
 }
 

@@ -14,6 +14,8 @@ function chart(parent, { data, layout }) {
 const switches = [...document.querySelectorAll("input[data-run]")];
 const readSwitches = () => changeView({ hidden: new Set(switches.filter((box) => !box.checked).map((box) => Number(box.dataset.run))) });
 for (const box of switches) {
+  box.parentElement.onpointerenter = () => changeView({ pointed: Number(box.dataset.run) });
+  box.parentElement.onpointerleave = () => changeView({ pointed: null });
   box.onchange = readSwitches;
   box.parentElement.ondblclick = () => {
     switches.forEach((other) => (other.checked = other === box));

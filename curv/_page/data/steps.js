@@ -145,9 +145,12 @@ async function drawSteps(target, chart) {
   const inView = (step) => range[0] <= step && step <= range[1];
   const traces = lines.map((line) => {
     const peers = new Map(lines.filter((other) => other.style === line.style).map((other) => [colourOf(other), other]));
-    return lineTraces(line, [...peers.values()], inView, chart.share ? "%{y:.1%}" : "%{y:.4~g}");
+    const { own, over = [] } = lineTraces(line, [...peers.values()], inView, chart.share ? "%{y:.1%}" : "%{y:.4~g}");
+    const isFaded = line.run !== view.pointed && lines.some((other) => other.run === view.pointed);
+    if (isFaded) for (const trace of [...own, ...over]) trace.opacity = 0.1 * (trace.opacity ?? 1);
+    return { own, over };
   });
-  const data = [...traces.flatMap(({ own }) => own), ...traces.flatMap(({ over }) => over ?? []), ...legendTraces(lines)];
+  const data = [...traces.flatMap(({ own }) => own), ...traces.flatMap(({ over }) => over), ...legendTraces(lines)];
   const { yaxis, cut, annotations } = valueAxis(lines, chart, inView);
   if (cut < Infinity) data.push(...lines.filter((line) => !STYLES[line.style].isDerived).map((line) => cutTrace(line, cut)));
   const shapes = findingMarks([...new Set(lines.map((line) => line.run))], range, chart.unlabelled);
