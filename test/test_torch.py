@@ -17,8 +17,9 @@ def test_only_one_package_touches_private_attributes_that_are_not_curvs_own():
     files = [path for package in ("curv", "autograd_lib") for path in (ROOT / package).rglob("*.py")]
     others = [path for path in files if path.parent.name != "_torch"]
     nodes = [(path, node) for path in others for node in ast.walk(ast.parse(path.read_bytes()))]
-    own = {path.stem for path in files} | {"_fields", "_replace", "_asdict"}  # the last are public in a named tuple
+    own = {path.stem for path in files} | {"_fields", "_field_defaults", "_replace", "_asdict"}  # of a named tuple
     own |= {"_current_frames", "_getframe", "_exit", "_bootstrap", "_run_module_as_main"}  # the standard library's
+    own.add("_args_from_interpreter_flags")
     for _, node in nodes:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             own.add(node.name)
