@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from curv._capture import Capture, TappedPass
 from curv._errors import CurvError, InputError, attempt
+from curv._graph.graph import edge_of
 from curv._rows import coarsest, tolerance
 from curv._torch import in_float64, shape_of
 from curv._workload import Batch, Objective
@@ -32,38 +33,49 @@ class ExampleRunner:
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self._by_batch: bool | None = None  # whether whole batches have given the losses; None before the first
+        self._by_batch = True  # until a whole batch has not given the losses
+        self._is_summed = False
 
     def run(self, batch: Batch, for_norms: bool = False) -> Iterator[tuple[TappedPass, OwnLosses]]:
         """Yields passes that cover the examples in order."""
-        if self._by_batch is not False:
+        if self._by_batch:
             tapped = self._capture.run(batch, for_norms)
             with tapped.taps.active():  # a checkpointed loss runs the model again
                 own = _own_losses(tapped.objective)
-            if own and (self._by_batch or self._is_confirmed(tapped, batch, own)):
-                self._by_batch = True
+            if own and self._is_confirmed(tapped, batch, own):
                 yield tapped, own
                 return
-            self._by_batch = False
+            self._by_batch, self._is_summed = False, tapped.objective.reduction == "sum"
             del tapped
         if batch.is_packed:
             raise InputError(f"Each example's own loss is unknown, and this batch cannot be taken apart. {_OWN_LOSS}")
         for index in range(batch.size):
-            yield self._run_one(_twice(batch, index))
+            yield self._run_one(batch, index)
 
     def _is_confirmed(self, tapped: TappedPass, batch: Batch, own: OwnLosses) -> bool:
-        """Whether an example has the same loss by itself. It has not if the loss normalises weights over the batch."""
-        if batch.is_packed or not tapped.deterministic:
-            return True
-        index = int(own.losses.abs().argmax())
-        with attempt(), self._capture.workload.fresh() as spare:
-            alone = float(spare.evaluate(_twice(batch, index)).objective.mean.detach())
-            return math.isclose(alone, own.losses[index], rel_tol=_slack(tapped.precision))
-        return True  # the model or the loss needs its batch size
+        """Whether the examples with the highest and the median loss have the same loss by themselves.
 
-    def _run_one(self, pair: Batch) -> tuple[TappedPass, OwnLosses]:
+        They have not if the loss normalises weights over the batch. Equal weights hide that, so each batch is tried."""
+        workload = self._capture.workload
+        is_builtin = type(workload.loss_function).__module__ == nn.MSELoss.__module__
+        if is_builtin or batch.is_packed or not tapped.deterministic or _is_cross_entropy(tapped.objective):
+            return True
+        ranked = [index for index in own.losses.abs().argsort().tolist() if own.losses[index]]
+        slack, floor = _slack(tapped.precision), tolerance(tapped.precision) * float(own.losses.abs().max())
+        with attempt(), workload.fresh() as spare:
+            for index in {*ranked[-1:], *ranked[: (len(ranked) + 1) // 2][-1:]}:
+                alone = float(spare.evaluate(_twice(batch, index)).objective.mean.detach())
+                if not math.isclose(alone, own.losses[index], rel_tol=slack, abs_tol=floor):
+                    return False
+        return True  # also if the model or the loss needs its batch size
+
+    def _run_one(self, batch: Batch, index: int) -> tuple[TappedPass, OwnLosses]:
+        tapped = None
+        if self._is_summed:  # two copies would share a penalty that is added to the sum
+            with attempt():
+                tapped = self._capture.run(batch.select(slice(index, index + 1)))
         try:
-            tapped = self._capture.run(pair)
+            tapped = tapped or self._capture.run(_twice(batch, index))
         except CurvError as error:
             raise type(error)(
                 f"An example that works in its batch fails on its own, as when a mask leaves it nothing to average. "
@@ -72,6 +84,11 @@ class ExampleRunner:
         objective = tapped.objective
         values = [[float(objective.mean.detach())], [float(not objective.empty)]]
         return tapped, OwnLosses(*torch.tensor(values, dtype=torch.float64, device="cpu"))
+
+
+def _is_cross_entropy(objective: Objective) -> bool:
+    """Whether the loss is the very result of one cross-entropy, so that no other code has weighted it."""
+    return any(edge_of(term.result) == edge_of(objective.value) for term in objective.softmax_terms)
 
 
 def _twice(batch: Batch, index: int) -> Batch:
