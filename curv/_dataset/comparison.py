@@ -1,6 +1,8 @@
 """`compare_gradients`: whether sources of data or terms of a loss conflict, which dominates, and which is noisier."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -27,6 +29,7 @@ _TWO_WAYS = (
     'Pass two or more sources, as in `{"web": loader_a, "code": loader_b}`, or one loader and a `loss` or '
     '`training_step` that returns two or more terms, as in `{"task": ..., "kl": ...}`.'
 )
+_LEFT_OUT = "Left out, for lack of a gradient: {}. To compare a term, return it without `detach()` or `item()`."
 
 
 def compare_gradients(
@@ -68,16 +71,35 @@ def compare_gradients(
         by_term = not isinstance(data, Mapping) or any(isinstance(value, Tensor) for value in data.values())
     ranks.require_same((list(workload.parameters), by_term, bool(found), seed), "kind of `data`, `params` and `seed`")
     with Capture(workload, budget, check) as shared:
+        constants: list[str] = []
         if by_term:
-            sources = term_sources(model, params, shared, data, ranks)
+            with _explaining_dict(data):
+                sources, constants = term_sources(model, params, shared, data, ranks)
         else:
             ranks.require_same(list(data), "names of sources")
             with ranks.together():
                 read = RepeatedData if found else Data  # the optimizer's scales take a pass of their own
                 sources = {name: Source(shared, read(workload, each, budget), False) for name, each in data.items()}
+        left_out = (_LEFT_OUT.format(", ".join(map(repr, constants))),) if constants else ()
         if len(sources) < 2:
-            raise InputError(f"There is nothing to compare: curv found {list(sources)}. {_TWO_WAYS}")
-        return _compared(sources, by_term, found, seed, ranks)
+            advice = left_out[0] if left_out else _TWO_WAYS
+            raise InputError(f"There is nothing to compare: curv found {list(sources)}. {advice}")
+        result = _compared(sources, by_term, found, seed, ranks)
+    return replace(result, notes=result.notes + left_out)
+
+
+@contextmanager
+def _explaining_dict(data: Any) -> Iterator[None]:
+    """A dict of tensors is one batch. If the user's step cannot take it, it was probably meant as sources."""
+    try:
+        yield
+    except (TypeError, AttributeError, KeyError) as error:
+        if not isinstance(data, Mapping):
+            raise
+        raise InputError(
+            f"`data` is a dict of tensors, so curv took it for one batch, which failed with {error!r}. If each tensor "
+            'is a source, put it in a list, as in `{"web": [x_web], "code": [x_code]}`.'
+        ) from error
 
 
 def _compared(

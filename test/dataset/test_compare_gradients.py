@@ -150,3 +150,18 @@ def test_bad_arguments_are_named():
             curv.compare_gradients(model, data, loss)
     with pytest.raises(curv.CurvError, match="'b' holds no batches"):
         curv.compare_gradients(model, sources | {"b": []}, loss)
+    with pytest.raises(curv.CurvError, match="put it in a list"):
+        curv.compare_gradients(model, {"a": normal(4, 5), "b": normal(4, 5)}, training_step=lambda x: model(x).mean())
+
+
+def test_predictions_are_no_terms_and_detached_terms_are_named():
+    model, sources, loss = two_sources()
+
+    def terms(output, y):
+        task, size = loss(output, y), output.square().mean()
+        return {"loss": task + size, "task": task, "size": size.detach(), "prediction": output[:, 0]}
+
+    found = curv.compare_gradients(model, sources["a"], terms)
+    assert list(found.norm) == ["loss", "task"] and "lack of a gradient: 'size'." in str(found)
+    with pytest.raises(curv.CurvError, match=r"nothing to compare.*'task', 'size'"):
+        curv.compare_gradients(model, sources["a"], lambda output, y: terms(output, y) | {"task": 0.5})
