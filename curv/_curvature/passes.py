@@ -31,7 +31,7 @@ class Passes:
         self._attention: Callable[[], Any] = (lambda: plain_forms) if twice else nullcontext
         with workload:  # outside the caller's inference mode, so that the copies can join a graph
             self.model = ModelSnapshot(workload.model, workload.device, budget)
-            self.data = RepeatedData(workload, data, budget)
+            self.data = self._read(workload, data)
         self.nbytes: float = self.model.nbytes + self.data.nbytes
         """The memory of this object and of one pass."""
         self.root_count = 0
@@ -50,6 +50,9 @@ class Passes:
         # float32 loses a confident prediction's curvature.
         self.capture = Capture(workload.fresh(precise=trial.outputs <= _FEW_OUTPUTS), budget, check)
         self._plan(trial)
+
+    def _read(self, workload: Workload, data: Any) -> RepeatedData:
+        return RepeatedData(workload, data, self.budget)
 
     def _plan(self, trial: Trial) -> None:
         """Decide how batches are cut, and refuse now if the largest cannot fit."""

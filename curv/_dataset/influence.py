@@ -1,8 +1,9 @@
 """`influence`: how much each training example lowers the loss of each query."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from curv._dataset.inverse import DampedInverse, checked_options
 from curv._dataset.order import in_dataset_order
 from curv._dataset.passes import DatasetPasses
 from curv._distributed import Ranks
-from curv._errors import InputError
+from curv._errors import CurvError, InputError
 from curv._options import integer
 from curv._planning import RepeatedData
 from curv._planning.data import checksum_of
@@ -21,6 +22,9 @@ from curv._rows import DenseTerm, LookupTerm, Rows
 from curv._rows.spans import spans
 from curv._workload import LossFunction, Patterns, TrainingStep, Workload
 from curv._workload.grad_mode import differentiable
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SOLVED_NUMBERS = 2**22  # of the queries' gradients that are formed and solved for at once
 _SOLVE_COPIES = 4  # of those, while they are rotated
@@ -31,6 +35,14 @@ class TopInfluence(NamedTuple):
 
     values: Tensor
     indices: Tensor
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each `query` and `rank`, with the `example` and its `influence`."""
+        import pandas as pd
+
+        index = pd.MultiIndex.from_product([range(length) for length in self.values.shape], names=["query", "rank"])
+        columns = {"example": self.indices.flatten().numpy(), "influence": self.values.flatten().numpy()}
+        return pd.DataFrame(columns, index)
 
 
 def influence(
@@ -79,11 +91,11 @@ def influence(
         workload = Workload(model, loss, params, training_step, precise=False)
         budget = Budget(memory_limit, workload.device)
         query = in_dataset_order(query, Ranks(False), "query")
-        with workload:
-            queries = RepeatedData(workload, query, budget)
-            if not queries.examples:
-                raise InputError("`query` holds no batches.")
+        with workload, _blaming_query():
+            queries = query.read(workload, budget)
             checksums = [checksum_of(batch) for batch in queries] if ranks.count > 1 else []
+        if not queries.examples:
+            raise InputError("`query` holds no batches.")
     ranks.require_same((checksums, top, bool(largest)), "`query`, `top` and `largest`")
     passes = DatasetPasses("influence", workload, data, budget, check, "ekfac", ranks)
     with ranks.together():
@@ -97,12 +109,24 @@ def influence(
             kept = _KeptInfluence(queries.examples, passes, top, bool(largest), inverse.dtype)
             weight, step = 0.0, _queries_at_once(passes, inverse, held)
             for span in spans(queries.examples, step) if passes.data.examples else ():
-                with passes.pinned():
+                with passes.pinned(), _blaming_query():
                     solved = _solved_gradients(passes, queries, inverse, range(queries.examples)[span])
                 with passes.pinned():
                     weight = _add_products(passes, solved, kept, span)
                 del solved
     return kept.result(ranks, passes.examples / sum(ranks.gather(weight)))
+
+
+@contextmanager
+def _blaming_query() -> Iterator[None]:
+    """Says that an error is the query's. The shared messages speak of `data`."""
+    try:
+        yield
+    except CurvError as error:
+        message = str(error).replace("`data`", "`query`")
+        if "`query`" not in message:
+            message = f"In `query`, which needs a batch axis even for one example: {message}"
+        raise type(error)(message) from error
 
 
 def _result_bytes(queries: int, passes: DatasetPasses, top: int | None, ranks: Ranks) -> float:

@@ -5,9 +5,10 @@ from statistics import median_high
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 from tqdm import tqdm
 
+from curv._dataset.order_checks import UNTRACEABLE, CheckedCollate, OrderedData
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._state.random_state import GENERATORS, draws_undone
@@ -15,7 +16,7 @@ from curv._state.random_state import GENERATORS, draws_undone
 _LOADER_OPTIONS = "num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor"
 
 
-def in_dataset_order(data: Any, ranks: Ranks, name: str = "data") -> Any:
+def in_dataset_order(data: Any, ranks: Ranks, name: str = "data") -> OrderedData:
     """Returns `data`, or a loader of the same examples in the order of their dataset. Raises if it cannot.
 
     If the ranks' samplers share one dataset out, each rank gets one run of it, so that rank order is dataset order.
@@ -26,7 +27,7 @@ def in_dataset_order(data: Any, ranks: Ranks, name: str = "data") -> Any:
     shards = ranks.gather(indices and (len(loader.dataset), indices))
     with ranks.together():
         if not indices:
-            return data
+            return OrderedData(data, name)
         size, own = len(loader.dataset), set(indices)
         is_shared = ranks.count > 1 and len(own) < size and all(shard and shard[0] == size for shard in shards)
         if is_shared and (
@@ -40,18 +41,21 @@ def in_dataset_order(data: Any, ranks: Ranks, name: str = "data") -> Any:
             wanted = indices
         else:
             raise InputError(
-                f"`{name}` draws {len(own):,} of its dataset's {size:,} examples out of order, so a score could not "
-                "be traced to its example. Pass a DataLoader over the dataset, or over a `Subset` of it."
+                f"`{name}` draws {len(own):,} of its dataset's {size:,} examples out of order, {UNTRACEABLE}. "
+                "Pass a DataLoader over the dataset, or over a `Subset` of it."
             )
         if type(loader).__iter__ is DataLoader.__iter__ and loader.batch_sampler is not None:
             options = {option: getattr(loader, option) for option in _LOADER_OPTIONS}
-            return DataLoader(loader.dataset, batch_sampler=_batches(wanted, batch_size), **options)
+            if loader.collate_fn is not default_collate:
+                options["collate_fn"] = CheckedCollate(loader.collate_fn, name)
+            rebuilt = DataLoader(loader.dataset, batch_sampler=_batches(wanted, batch_size), **options)
+            return OrderedData(rebuilt, name, len(wanted))
         if wanted != indices:
             raise InputError(
                 f"`{name}` does not read its dataset in order, and this {type(loader).__name__} cannot be rebuilt to. "
                 "Pass a plain DataLoader with a `batch_size`."
             )
-        return data
+        return OrderedData(data, name)
 
 
 def _drawn(loader: Any) -> tuple[list[int] | None, int]:

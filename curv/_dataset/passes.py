@@ -8,8 +8,10 @@ from curv._budget import Budget
 from curv._critical.progress import Progress
 from curv._curvature.passes import Passes
 from curv._dataset.order import in_dataset_order
+from curv._dataset.order_checks import OrderedData
 from curv._distributed import Ranks
 from curv._errors import InputError
+from curv._planning import RepeatedData
 from curv._workload import Batch, Workload
 
 
@@ -32,6 +34,9 @@ class DatasetPasses(Passes):
         self.examples, self.first_example = sum(shards), sum(shards[: ranks.index])
         if not self.examples:
             raise InputError("`data` holds no batches. An iterator that was already used up is one cause.")
+
+    def _read(self, workload: Workload, data: OrderedData) -> RepeatedData:
+        return data.read(workload, self.budget)
 
     def __iter__(self) -> Iterator[Batch]:
         with self._progress.bar(self.stage, self.data.examples) as bar:

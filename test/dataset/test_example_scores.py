@@ -74,6 +74,20 @@ def test_a_sequences_score_ignores_the_others_padding(name, as_step):
     assert_alone(curv.example_scores(model, batch, self_influence=False, **given), model, batch, loss)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        TOKEN_LOSSES["weights of mean one"],
+        lambda output, y: each_token(output, y).sum(1) / (y >= 0).sum(1).double().mean(),
+    ],
+    ids=["scalar", "for each example"],
+)
+def test_a_first_batch_without_padding_does_not_hide_a_normalised_loss(loss):
+    model, (x, y) = tokens()
+    batch = x.flip(0), torch.cat([x[:3], y[:3]])
+    assert_alone(curv.example_scores(model, cut(batch, 3), loss, self_influence=False), model, batch, loss)
+
+
 @pytest.mark.parametrize("loss", [token_mean, lambda output, y: F.mse_loss(output.sum(2), y.double())])
 def test_common_losses_take_one_pass_for_a_batch(loss):
     (model, batch), sizes = tokens(40), []
@@ -82,11 +96,12 @@ def test_common_losses_take_one_pass_for_a_batch(loss):
     assert len(sizes) < 15
 
 
-def test_a_penalty_counts_in_full():
-    model, batch, plain = classifier(5)
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_penalty_counts_in_full(reduction):
+    model, batch, _ = classifier(5)
 
     def loss(output, y):
-        return plain(output, y) + model[0].weight.square().sum()
+        return F.cross_entropy(output, y, reduction=reduction) + model[0].weight.square().sum()
 
     assert_alone(curv.example_scores(model, batch, loss, self_influence=False), model, batch, loss)
     with pytest.raises(curv.CurvError, match="self_influence=False"):
@@ -146,7 +161,27 @@ class OwnLoop(loaders.DataLoader):
         return super().__iter__()
 
 
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
+def collating(data, change, batch_size=4):
+    return loaders.DataLoader(data, batch_size, True, collate_fn=lambda items: loaders.default_collate(change(items)))
+
+
+def by_input(items):
+    return sorted(items, key=lambda item: float(item[0][0]))
+
+
 SHUFFLING = {
+    "wrapped, in order": lambda data: Wrapper(loaders.DataLoader(data, 4)),
+    "augmenting": lambda data: (batch for batch in loaders.DataLoader(data, 4) if len(torch.randperm(50))),
+    "own collate": lambda data: collating(data, lambda items: [items.pop(0) for _ in list(items)]),
+    "sorting one example": lambda data: collating(data, by_input, 1),
     "shuffle": lambda data: loaders.DataLoader(data, 4, shuffle=True),
     "drop_last": lambda data: loaders.DataLoader(data, 5, shuffle=True, drop_last=True),
     "buckets": lambda data: loaders.DataLoader(data, batch_sampler=[[7, 8, 9, 10], [3, 1, 2], [0, 4, 5, 6]]),
@@ -173,6 +208,25 @@ def test_an_order_that_cannot_be_traced_is_refused(name):
     model, batch, loss = classifier()
     with pytest.raises(curv.CurvError, match="order"):
         curv.example_scores(model, REFUSED[name](loaders.TensorDataset(*batch)), loss)
+
+
+UNTRACEABLE = {
+    "iterator": lambda data: iter(loaders.DataLoader(data, 4, shuffle=True)),
+    "wrapper": lambda data: Wrapper(loaders.DataLoader(data, 4, shuffle=True, drop_last=True)),
+    "own permutation": lambda data: (data[index] for _ in "1" for index in torch.randperm(11).split(4)),
+    "sorting collate": lambda data: collating(data, by_input),
+    "dropping collate": lambda data: collating(data, lambda items: items[:3]),
+}
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_an_order_that_no_sampler_shows_is_refused(name):
+    model, batch, loss = classifier()
+    data = loaders.TensorDataset(*batch)
+    with pytest.raises(curv.CurvError, match=r"`data`.* could not be traced"):
+        curv.example_scores(model, UNTRACEABLE[name](data), loss)
+    with pytest.raises(curv.CurvError, match=r"`query`.* could not be traced"):
+        curv.influence(model, batch, loss, query=UNTRACEABLE[name](data))
 
 
 def test_checkpoints_add_up_print_and_convert():

@@ -90,10 +90,29 @@ def test_a_large_parameter_without_factors_gets_its_diagonal(monkeypatch):
     H, G = oracle.gauss_newton(model, batch, loss), oracle.gradient_matrix(model, batch, loss)
     expected = query_gradients(model, batch, loss) / (H.diag() + 0.03) @ G.T
     assert_close(curv.influence(model, cut(batch, 5), loss, query=batch, damping=0.03), expected)
-    assert_close(curv.example_scores(model, cut(batch, 5), loss, damping=0.03)["self_influence"], expected.diag())
+    own = (query_gradients(model, batch, loss).square() / (H.diag() + 0.03)).sum(1)
+    assert_close(curv.example_scores(model, cut(batch, 5), loss, damping=0.03)["self_influence"], own)
 
 
-@pytest.mark.parametrize(("options", "message"), [({"top": 0}, "`top`"), ({"query": []}, "`query` holds no")])
+def test_the_top_examples_convert():
+    model, batch, loss = classifier()
+    top = curv.influence(model, batch, loss, query=cut(batch, 2)[0], top=3)
+    frame = top.to_pandas()
+    assert len(frame) == 6 and frame.loc[1].to_dict("list") == {
+        "example": top.indices[1].tolist(),
+        "influence": top.values[1].tolist(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"top": 0}, "`top`"),
+        ({"query": []}, "`query` holds no"),
+        ({"query": torch.ones(2, 5)}, "`query` must be a batch"),
+        ({"query": (torch.ones(5).double(), torch.tensor(0))}, "`query`, which needs a batch axis"),
+    ],
+)
 def test_bad_arguments_are_named(options, message):
     model, batch, loss = classifier()
     with pytest.raises(curv.CurvError, match=message):
