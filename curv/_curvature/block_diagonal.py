@@ -26,15 +26,23 @@ class BlockDiagonalBackend(Backend):
     """An approximation of the Gauss-Newton matrix with one block for each parameter.
 
     A parameter without Kronecker factors gets its exact block. With `bounded`, it gets the diagonal if that is large.
+    `expand` chooses KFAC-expand even if the loss has one term for each example.
     """
 
     def __init__(
-        self, kind: str, passes: Passes, ranks: Ranks, samples: int | None, seed: int, bounded: bool = False
+        self,
+        kind: str,
+        passes: Passes,
+        ranks: Ranks,
+        samples: int | None,
+        seed: int,
+        bounded: bool = False,
+        expand: bool = False,
     ) -> None:
         super().__init__(kind, passes, ranks, samples, seed)
         self._bounded = bounded
         counts, per_position = zip(*ranks.gather((passes.root_count, passes.per_position)), strict=True)
-        self._stacks, self._expand = samples or max(counts), any(per_position)
+        self._stacks, self._expand = samples or max(counts), expand or any(per_position)
         self._roots = partial(passes.roots, samples, seed, self.first_example)
         self._diagonal = None
         if kind == "diag":

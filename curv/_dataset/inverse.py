@@ -30,7 +30,8 @@ class DampedInverse:
         stacks = max(ranks.gather(passes.root_count))  # each takes a backward pass
         if samples is None and (stacks > MAX_EXACT_ROWS or stacks * passes.examples > _EXACT_ROWS):
             samples = 1
-        backend = BlockDiagonalBackend("ekfac", passes, ranks, samples, seed, bounded=True)
+        # Pooling a convolution's positions gives influences that agree less with retraining.
+        backend = BlockDiagonalBackend("ekfac", passes, ranks, samples, seed, bounded=True, expand=True)
         spectrum = backend.spectrum(None)
         assert spectrum is not None
         self._blocks, self.dtype = dict(zip(backend.shapes, spectrum.blocks, strict=True)), backend.dtype

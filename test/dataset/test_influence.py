@@ -34,7 +34,7 @@ def query_gradients(model, query, loss):
 def test_it_is_the_dense_formula(problem, queries):
     model, batch, loss = problem()
     query = cut(batch, queries)[1]
-    H = expected_matrix("ekfac", model, batch, loss, "expand" if problem is language_model else "reduce")
+    H = expected_matrix("ekfac", model, batch, loss, "expand")
     inverse = torch.linalg.inv(H + 0.03 * torch.eye(len(H), dtype=H.dtype))
     expected = query_gradients(model, query, loss) @ inverse @ oracle.gradient_matrix(model, batch, loss).T
     loader = DataLoader(TensorDataset(*batch), 4, shuffle=True)
