@@ -115,7 +115,7 @@ def sweep(model: nn.Module, batch: images.ImageBatch, results: SweepFile, args: 
     if done := len(args.estimators) * len(args.rollouts) - len(missing):
         print(f"resuming: {done} points are in {results.path} already")
     options = {key: getattr(args, key) for key in ("method", "samples", "mini_batch_size", "seed")}
-    together = {}
+    together: dict[str, Any] = {}
     if args.method == "exact" and len(missing) > 1:  # one pass over the batch serves every point
         names, counts = (list(dict.fromkeys(column)) for column in zip(*missing, strict=True))
         try:
