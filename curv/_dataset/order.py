@@ -1,11 +1,12 @@
 """Replaces a DataLoader that shuffles by one that reads the same dataset in order."""
 
+import copy
 from itertools import chain, pairwise
 from statistics import median_high
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, default_collate
 from tqdm import tqdm
 
 from curv._dataset.order_checks import UNTRACEABLE, CheckedCollate, OrderedData
@@ -64,18 +65,29 @@ def _drawn(loader: Any) -> tuple[list[int] | None, int]:
         return None, 0
     if isinstance(loader.dataset, IterableDataset):
         return None, 0
-    batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    sampler = getattr(batches, "sampler", loader.sampler)
-    generators = [getattr(owner, "generator", None) for owner in (loader, batches, sampler)]
-    with draws_undone(torch.device("cpu"), [each for each in generators if isinstance(each, GENERATORS)]):
+    batches = _copied(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    with draws_undone(torch.device("cpu")):
         if type(batches) is BatchSampler:  # from its sampler, since `drop_last` would leave examples out
-            drawn, batch_size = list(sampler), batches.batch_size
+            drawn, batch_size = list(batches.sampler), batches.batch_size
         else:
             groups = [list(group) if hasattr(group, "__len__") else [group] for group in batches]
             drawn, batch_size = list(chain.from_iterable(groups)), median_high(map(len, groups or [[]]))
     if all(hasattr(index, "__index__") for index in drawn):
         return list(map(int, drawn)), batch_size
     return None, 0  # keys, which give no order
+
+
+def _copied(sampler: Any) -> Any:
+    """A copy with its own generators and inner samplers, so that reading it leaves the user's next epoch as it was."""
+    if not hasattr(sampler, "__dict__"):  # a list or an iterator
+        return sampler
+    twin = copy.copy(sampler)
+    for name, value in vars(sampler).items():
+        if isinstance(value, GENERATORS):
+            vars(twin)[name] = copy.deepcopy(value)
+        elif isinstance(value, Sampler):
+            vars(twin)[name] = _copied(value)
+    return twin
 
 
 def _batches(indices: list[int], size: int) -> list[list[int]]:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import curv
+from curv._state import random_state
 
 
 def plain_hessian(value, model):
@@ -199,7 +200,8 @@ def test_randomness_that_cannot_be_pinned_is_refused(options):
         dense(curv.curvature(model, cut(batch, 6), loss, check=False, **options))
 
 
-def test_a_generator_of_the_users_own_gives_one_matrix_until_they_draw_from_it():
+def test_a_generator_of_the_users_own_gives_one_matrix_until_they_draw_from_it(monkeypatch):
+    monkeypatch.setattr(random_state, "has_other_threads", lambda: False)  # else it is never rewound
     model, batch, loss = classifier()
     draws = random.Random(0)
     model[1].register_forward_hook(lambda module, args, output: output * draws.random())

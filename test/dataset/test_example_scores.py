@@ -15,6 +15,7 @@ from torch.utils import data as loaders
 from tqdm import tqdm
 
 import curv
+from curv._state import random_state
 
 
 def alone(model, batch, loss):
@@ -143,7 +144,8 @@ def test_an_optimizer_scales_the_gradient_norm():
     assert_close(found, (oracle.gradient_matrix(model, batch, loss) * scale).norm(dim=1))
 
 
-def test_it_runs_in_eval_mode_and_leaves_all_as_found():
+def test_it_runs_in_eval_mode_and_leaves_all_as_found(monkeypatch):
+    monkeypatch.setattr(random_state, "has_other_threads", lambda: True)  # no generator can then be rewound
     model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3)).double()
     (_, batch, loss), generator = classifier(), torch.Generator()
     loader = loaders.DataLoader(loaders.TensorDataset(*batch), 4, shuffle=True, generator=generator)
