@@ -3,8 +3,8 @@
 With `zero_grad()` inside an accumulation loop, only the last micro-batch counts: the batch is smaller than intended,
 and the rest of the work is wasted. With `zero_grad()` between `backward()` and `step()`, nothing is learnt at all.
 
-A cleared micro-batch counts only if it comes from the same line as the one that is kept, since adversarial training
-clears a pass from another line on purpose.
+Adversarial training clears a pass on purpose. So a cleared pass counts only if it comes from the same line as the one
+that is kept, or if it alone reaches some layer at every step, as a task's loss reaches its own head.
 
     for batch in micro_batches:                      # bad
         optimizer.zero_grad(); loss(batch).backward()
@@ -30,7 +30,7 @@ def check(history: History) -> Answer:
     for fault in _cleared_before_step, _cleared_between_passes:
         if found := first_lasting({step: fault(calls) for step, calls in steps.items()}):
             return found[1]._replace(step=found[0], is_certain=True)
-    return None
+    return _cleared_task(steps)
 
 
 def _cleared_before_step(calls: list[Call]) -> Finding | None:
@@ -63,6 +63,30 @@ def _cleared_between_passes(calls: list[Call]) -> Finding | None:
         "Call zero_grad() once for each step(), outside the loop over micro-batches.",
         source=(clearing or lost[0]).source,
     )
+
+
+def _cleared_task(steps: dict[int, list[Call]]) -> Finding | None:
+    """A layer that only a cleared pass reaches never trains, wherever that pass comes from."""
+    lost = [_lost_layers(calls) for calls in steps.values()]
+    layer = next((layer for layer in lost[0] if all(layer in each for each in lost)), None)
+    if layer is None:
+        return None
+    (step, calls), backward = next(iter(steps.items())), lost[0][layer]
+    return Finding(
+        "One loss's gradients are cleared before the optimizer steps",
+        f"The backward(){at_line(backward)} gives `{layer}` a gradient, but it is cleared before the step's next "
+        "backward(), so that loss trains nothing.",
+        "Call zero_grad() once for each step(), and not before each backward().",
+        step,
+        layer,
+        source=(_clearing_after(backward, calls) or backward).source,
+    )
+
+
+def _lost_layers(calls: list[Call]) -> dict[str, Call]:
+    """The layers that have no gradient at the update, each with a cleared pass that gave it one."""
+    cleared = [first for first, second in pairwise(passes(calls)) if _has_gradient(first) and second.norm_before == 0]
+    return {} if calls[-1].is_replaced else {layer: call for call in cleared for layer in call.lost_layers}
 
 
 def _has_gradient(call: Call) -> bool:

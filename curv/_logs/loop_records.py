@@ -35,6 +35,7 @@ class Call(NamedTuple):
     is_for_other: bool = False  # it only passed through this model, to train another one, and that one has stepped
     kept_layers: list[str] = []  # noqa: RUF012  the first few whose gradient was left from the last update
     keeps_all: bool = False  # that holds for every layer that has a gradient
+    lost_layers: list[str] = []  # noqa: RUF012  the first few that had a gradient after it, and none at the update
     # clip
     limit: float = math.nan
     is_empty: bool = False  # it was given no parameters

@@ -290,6 +290,21 @@ def test_gradients_of_two_tasks_that_are_taken_one_by_one_and_combined(tmp_path)
     assert findings(tmp_path, train) == []
 
 
+@pytest.mark.parametrize("clears_between", [True, False])
+def test_two_tasks_whose_passes_come_from_two_lines(tmp_path, clears_between):
+    def train():
+        trunk, first, second = model = nn.ModuleList([nn.Linear(5, 5), nn.Linear(5, 3), nn.Linear(5, 3)])
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(STEPS):
+            loss_of(lambda x: first(trunk(x))).backward()
+            clears_between and optimizer.zero_grad()
+            loss_of(lambda x: second(trunk(x))).backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    found = [(each.check, each.layer, "clears_between" in text_of(each)) for each in findings(tmp_path, train)]
+    assert found == [(DISCARDED, "1", True)] * clears_between
+
+
 def test_an_attack_that_restores_the_clean_gradient_before_its_last_pass(tmp_path):
     def train():
         optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)

@@ -160,6 +160,11 @@ class GradientCallReader(Reader):
             sizes = first_pass.after.by_slot() if first_pass.after else {}
             keeps_all = bool(layers) and all(layer_of(names[k]) in layers for k in names if sizes.get(k))
             first_pass.call = first_pass.call._replace(kept_layers=list(layers)[:_NAMED_LAYERS], keeps_all=keeps_all)
+        used = _layers_with_gradient(calls[-1].before, names)
+        for noted in calls:
+            if noted.call.name == "backward" and used:
+                lost = [layer for layer in _layers_with_gradient(noted.after, names) if layer not in used]
+                noted.call = noted.call._replace(lost_layers=lost[:_NAMED_LAYERS])
         reached_later = set[Slot]()
         for noted in reversed(calls):
             if noted.clipped and reached_later and reached_later.isdisjoint(noted.clipped):
@@ -175,6 +180,11 @@ def _gradients(slots: list[Slot]) -> dict[Slot, Tensor]:
     gradients = ((slot, value.grad) for slot in slots if (value := slot()) is not None and value.is_leaf)
     values = ((slot, real_values(gradient)) for slot, gradient in gradients if gradient is not None)
     return {slot: value for slot, value in values if value.numel()}
+
+
+def _layers_with_gradient(size: _Size | None, names: dict[Slot, str]) -> dict[str, None]:
+    by_slot = size.by_slot() if size else {}
+    return dict.fromkeys(layer_of(names[slot]) for slot, norm in by_slot.items() if norm != 0 and slot in names)
 
 
 def _are_alike(first: Tensor | None, second: Tensor) -> bool:
