@@ -10,6 +10,7 @@ from followed import followed
 from torch import nn
 
 from curv._checks import run_checks
+from curv._logs.model_tags import GAINS
 
 
 def mlp(*widths, activation=nn.ReLU):
@@ -230,6 +231,26 @@ def test_a_tied_head_of_unit_variance_is_too_large_even_behind_a_norm(tmp_path):
         train(lambda x: F.linear(model.body(x), model.embed.weight), adam(model))
 
     assert found_in(tmp_path, script) == [("bad-init", "embed")]
+
+
+@pytest.mark.parametrize("scale", [1, 30])
+def test_a_loss_that_holds_derivatives_does_not_transpose_a_layer(tmp_path, scale):
+    model = mlp(1, 64, 1, activation=nn.Tanh)
+    model[2].weight.data *= scale
+
+    def script():
+        optimizer = adam(model, rate=1e-2)
+        for _ in range(60):
+            x = torch.randn(16, 1, requires_grad=True)
+            (slope,) = torch.autograd.grad((u := model(x)).sum(), x, create_graph=True)
+            optimizer.zero_grad()
+            (slope + u).square().mean().backward()
+            optimizer.step()
+
+    history = followed(tmp_path, script)
+    assert {each["layer"]: each["fan_in"] for each in history.details[GAINS]["layers"]} == {"0": 1, "2": 64}
+    found = [each.layer for each in run_checks(history).findings if each.check == "bad-init"]
+    assert found == ["2"] * (scale > 1)
 
 
 def test_weights_too_small_to_carry_a_signal(tmp_path):

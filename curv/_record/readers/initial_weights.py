@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from curv._graph.affine import affine_of
+from curv._graph.affine import Affine, affine_of
 from curv._graph.end_layers import last_layers
 from curv._graph.loss_part import LossPart
 from curv._logs.model_tags import GAINS, IDENTICAL_UNITS
@@ -17,6 +17,7 @@ from curv._record.readers.first_pass import FirstPassReader, in_rows
 from curv._record.step import RecordedStep
 from curv._record.tensors import norms, real_values
 from curv._record.transfers import Numbers
+from curv._torch import sequence_number
 
 _SECOND_READING = 4  # the detailed step by which a layer that starts at zero on purpose has a gradient
 _FEWEST_UNITS = 4
@@ -35,8 +36,8 @@ class InitialWeightsReader(FirstPassReader):
     def _gains(self, backward: RecordedBackward) -> Tags:
         """A layer's gain is the size of its outputs for inputs of size 1: its weights' RMS times √fan-in."""
         found, is_chain = last_layers(LossPart(backward.edges))
-        named = self.named()
-        layers = [layer for layer in found if id(layer.weight) in named]
+        named, first_uses = self.named(), _first_uses(backward)
+        layers = [first_uses.get(id(layer.weight), layer) for layer in found if id(layer.weight) in named]
         sizes = self._numbers([real_values(layer.weight) for layer in layers])
         shapes = [(layer_of(named[id(each.weight)].name), each.fan_in, each.weight.numel()) for each in layers]
         return partial(self._describe_gains, self.context.step_number(), shapes, sizes, is_chain)
@@ -54,7 +55,7 @@ class InitialWeightsReader(FirstPassReader):
 
     def _identical_units(self, backward: RecordedBackward) -> Tags:
         """Units with equal weights and equal gradients stay equal."""
-        layers = {id(layer.weight): layer for node in backward.graph.nodes if (layer := affine_of(node))}
+        layers = _first_uses(backward)
         names, units, tensors = list[str](), list[int](), list[Tensor]()
         for key, named in self.named().items():
             if (layer := layers.get(key)) is None or (gradient := layer.weight.grad) is None or gradient.is_sparse:
@@ -80,3 +81,9 @@ class InitialWeightsReader(FirstPassReader):
 
     def _numbers(self, tensors: list[Tensor]) -> Numbers:
         return self.context.transfers.numbers(norms(tensors)) if tensors else []
+
+
+def _first_uses(backward: RecordedBackward) -> dict[int, Affine]:
+    """Each weight's earliest call. A loss that holds derivatives uses it again transposed, with another fan-in."""
+    layers = filter(None, map(affine_of, backward.graph.nodes))
+    return {id(each.weight): each for each in sorted(layers, key=lambda each: -sequence_number(each.output))}
