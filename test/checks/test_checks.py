@@ -59,6 +59,21 @@ def test_a_rate_that_is_too_high_for_all_layers_gets_the_advice_to_warm_up(tmp_p
     assert found.step < 3 and "warm-up" in found.advice
 
 
+def test_first_updates_that_replace_the_weights_are_blamed_on_the_rate_though_the_loss_recovers(tmp_path):
+    def train():
+        model = nn.Sequential(nn.Linear(8, 64), nn.LayerNorm(64), nn.Tanh(), nn.Linear(64, 2))
+        optimizer = torch.optim.RMSprop(model.parameters(), 0.1)
+        for _ in range(90):
+            x = torch.randn(32, 8)
+            F.cross_entropy(model(x), (x[:, 0] > 0).long()).backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    found = findings(history := followed(tmp_path, train))[0]
+    losses = history["train/loss"].values
+    assert losses[-10:].min() < losses[0] / 2
+    assert found.check == "rate-too-high" and found.advice.startswith("Try 0.25 times")
+
+
 def test_a_bad_batch_accuses_no_layer(tmp_path):
     (found,) = run(tmp_path, network(), lambda step, groups, x: step == 23 and x[0].fill_(torch.nan))
     assert (found.step, found.layer) == (23, None) and "batch" in found.advice and "blew up" in found.evidence

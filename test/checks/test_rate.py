@@ -187,6 +187,14 @@ def test_rate_too_low(history, is_found):
     assert isinstance(rate_too_low.check(history), Finding) == is_found
 
 
+def test_a_first_batch_that_is_easy_by_chance_is_not_a_rate_that_is_too_high():
+    for first in 1.0, 0.21, 0.05:
+        history = log(0.08, np.where(STEPS < 10, 1.0, 0.25)[:250], scatter=0)
+        history["train/loss"].values[:] *= np.random.default_rng(0).chisquare(2, 250) / 2
+        history["train/loss"].values[:5] = first, 1.4, 0.7, 1.2, 0.9
+        assert rate_too_high.check(history) is None
+
+
 def test_a_short_run_is_not_checked():
     for check in rate_too_high, rate_too_low:
         assert check.check(log(0.5, LEVEL[:50])) == NotChecked("a run of 50 steps is too short")
