@@ -7,7 +7,8 @@ that is never stepped, that is created anew in each epoch, or that belongs to an
 A rate has decayed too soon if it is a millionth of its peak for a quarter of the run, a thousandth for 70%, a hundredth
 for 90% or a tenth for 95%. That, a climb along a cosine and a negative rate are also found in schedules written by
 hand. A cosine is taken to cycle on purpose if it comes down a second time, and either its length is in whole epochs or
-the run ends at one of its first four minima.
+the run ends at one of its first four minima. A script may begin to step its scheduler at a later epoch, so in a run
+that was stopped, one that was not stepped counts only if it holds the rate at the start of a warm-up.
 
     scheduler = StepLR(optimizer, step_size=30)          # 30 epochs
     for epoch in range(90):
@@ -31,6 +32,7 @@ _LONGEST_WARM_UP, _MOST_EPOCHS = 50, 1000  # a longer warm-up or schedule is not
 _LONG_EPOCH = 100  # steps
 _FEWEST_SWINGS, _MOST_SWINGS = 2.9, 7.1  # the falls and climbs of a cosine that may cycle on purpose
 _DECAYING = "StepLR", "MultiStepLR", "ReduceLROnPlateau"  # after some epochs at the first rate
+_RISING = "OneCycleLR", "CyclicLR"  # from the rate that they give the optimizer
 _PER_BATCH = "If the schedule is counted in epochs, call scheduler.step() once an epoch."
 _PER_EPOCH = (
     'Call scheduler.step() after every optimizer.step(); in Lightning, set "interval": "step". Or count the schedule '
@@ -116,8 +118,10 @@ def _unused(history: History, rates: Series, schedulers: list[Scheduler]) -> Ans
     is_in_batches = length > _MOST_EPOCHS and steps >= _LONG_EPOCH
     may_count_epochs = epochs == 1 and length < steps / 2  # and the run has ended within its first
     has_ended = is_known and not (was_stopped(history) or may_count_epochs)
-    if not (has_ended or epochs >= _FEWEST_EPOCHS or is_in_batches or rates.values[0] == 0):
-        return NotChecked("the scheduler has not been stepped yet")
+    is_in_warm_up = scheduler.name in _RISING or rates.values[0] < 0.9 * (scheduler.base_rate or 0)
+    is_overdue = (epochs >= _FEWEST_EPOCHS or is_in_batches) and (is_in_warm_up or not was_stopped(history))
+    if not (has_ended or is_overdue or rates.values[0] == 0):
+        return NotChecked(f"`{scheduler.name}` was not stepped in these {steps:,} steps: check that it is later")
     return _finding(
         scheduler,
         "The scheduler is never stepped",

@@ -139,10 +139,10 @@ def test_a_run_that_is_cut_short_may_not_have_reached_its_schedulers_step(tmp_pa
         return schedules.StepLR(optimizer, 1)
 
     assert check(trained(tmp_path / "ended", make, "epoch", epochs=2)) is None
-    history = trained(tmp_path / "long", make, "never", epochs=3)
+    history = trained(tmp_path / "long", warm_up_and_cosine, "never", epochs=3)
     history.details[END]["stopped"] = True
     assert history.details["curv/epochs"] == {"count": 3, "steps": BATCHES} and "never stepped" in check(history).title
-    history = trained(tmp_path / "stopped", make, "never", epochs=2)
+    history = trained(tmp_path / "stopped", make, "never", epochs=5)
     assert "never stepped" in check(history).title
     history.details[END]["stopped"] = True
     assert isinstance(check(history), NotChecked)
