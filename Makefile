@@ -39,7 +39,7 @@ lint: $(VENV)/installed-for-development
 	MYPYPATH=build/typing $(BIN)/mypy -p curv -p autograd_lib -p curv_experiments
 	$(BIN)/lint-imports
 
-wheel: $(VENV)/installed
+wheel: $(VENV)/installed-for-development
 	bash .ci/check-wheel $(BIN)/python
 
 $(BIN)/pip:

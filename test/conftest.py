@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 
@@ -37,6 +38,13 @@ def device(pytestconfig):
     if name is None:
         pytest.skip("needs --device")
     return importlib.import_module("standin").DEVICE if name == "standin" else torch.empty(0, device=name).device
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _old_objects_are_not_scanned():
+    """With all the frameworks imported, each full collection would take a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
