@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -47,7 +48,8 @@ def start(folder, source, *options, launcher=()):
     (folder / "train.py").write_text(source)
     command = [sys.executable, *launcher, "-m", "curv", "check", "--logdir", "log", *options]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=folder, text=True, env=ENVIRONMENT, **pipes)
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
+    return subprocess.Popen(command, cwd=folder, text=True, env=ENVIRONMENT, preexec_fn=interruptible, **pipes)
 
 
 def finish(folder, process, processes=0):

@@ -97,6 +97,7 @@ if __name__ == "__main__":
         for item in torch.utils.data.DataLoader(Data(), 2, num_workers=1, multiprocessing_context=method):
             model(item.x).square().mean().backward()
             optimizer.step()
+            optimizer.zero_grad()
     for _ in range(20):
         child = multiprocessing.get_context("fork").Process(target=__import__("time").sleep, args=(9,))
         child.start(), child.terminate(), child.join()

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 import curv
 
+if not hasattr(torch.jit, "script"):
+    pytest.skip("curvlinops' dependencies need TorchScript, which this torch lacks", allow_module_level=True)
 # `make` installs it. The `test` extra cannot: it needs a torchvision, which would replace torch.
 curvlinops = pytest.importorskip("curvlinops")
 

@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from followed import followed, following, printed
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from monitored import examples, mlp
 from torch import nn
@@ -145,6 +145,8 @@ def train(block_kind, contexts, optimizer_kind, extras):
     st.sets(st.sampled_from(EXTRAS)),
 )
 def test_any_loop_trains_as_without_curv(tmp_path_factory, block, contexts, optimizer, extras):
+    is_refused_by_torch = block == "selective checkpoint" and "saved tensor hooks" in contexts
+    assume(torch.__version__ < "2.16" or not is_refused_by_torch)
     folder, outcomes = tmp_path_factory.mktemp("run"), []
     for context in (ExitStack(), following(folder)):
         with warnings.catch_warnings(record=True) as caught, context:
@@ -234,7 +236,8 @@ def test_tracing_and_saving_between_steps(tmp_path):
     model, (x, y) = mlp(), examples()
 
     def export():
-        torch.jit.script(model).eval()
+        if hasattr(torch.jit, "script"):
+            torch.jit.script(model).eval()
         torch.save(model, io.BytesIO())
         twin = copy.deepcopy(model)
         torch.fx.experimental.proxy_tensor.make_fx(lambda x: F.cross_entropy(twin(x), y).backward())(x)
