@@ -78,14 +78,12 @@ def measure(case, share):
     small = nn.Sequential(nn.Conv1d(2, 2, 2), nn.Flatten()), (torch.randn(8, 2, 3), torch.arange(8) % 4)
     CALLS[call](*small, nn.CrossEntropyLoss())  # so that loading the libraries' code is not counted
     arguments, refused = make(share), False
-    before, code = status("VmRSS"), status("RssFile")
+    before = status("VmRSS")
     try:
         CALLS[call](*arguments, memory_limit=limit)
     except curv.CurvError as error:
         refused = str(error)
-    code = status("RssFile") - code  # larger inputs reach further kernels
-    peak = status("VmHWM") - before - code
-    print(json.dumps({"case": case, "limit": limit, "peak": peak, "code": code, "refused": refused}), flush=True)
+    print(json.dumps({"case": case, "limit": limit, "peak": status("VmHWM") - before, "refused": refused}), flush=True)
 
 
 if __name__ == "__main__":
