@@ -13,10 +13,10 @@ DataLoader. It is not checked in a GAN, and an evaluation after every step count
 
 from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.gradient_steps import FEWEST_STEPS, TOO_FEW
-from curv._checks.run_end import was_stopped
+from curv._checks.run_end import is_trial, was_stopped
 from curv._logs.history import History
 from curv._logs.loop_records import EVAL_MODE, EVALUATIONS, by_step, evaluations_of
-from curv._logs.tags import ALTERNATES, START
+from curv._logs.tags import ALTERNATES
 
 
 def check(history: History) -> Answer:
@@ -46,5 +46,4 @@ def check(history: History) -> Answer:
         return NotChecked("the script was stopped before it evaluated the model")
     if record.has_counter or record.has_hook:
         return None
-    is_probed = history.details.get(START, {}).get("probes")
-    return NotChecked("a hook does not see the model's calls" if is_probed else "needs curv check")
+    return NotChecked("a hook does not see the model's calls" if is_trial(history) else "needs curv check")

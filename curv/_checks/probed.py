@@ -3,13 +3,13 @@
 from typing import Any
 
 from curv._checks.finding import NotChecked
+from curv._checks.run_end import is_trial
 from curv._logs.history import History
-from curv._logs.tags import START
 
 
 def probe_result(history: History, tag: str) -> dict[str, Any] | NotChecked:
     if (result := history.details.get(tag)) is not None:
         return NotChecked(result["reason"]) if "reason" in result else result
-    if history.details.get(START, {}).get("probes"):
+    if is_trial(history):
         return NotChecked("no backward pass came at a step that is probed")
     return NotChecked("needs curv check")

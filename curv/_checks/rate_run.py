@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curv._checks.run_end import is_trial
 from curv._logs.history import History
 from curv._logs.loop_records import EPOCHS
 from curv._logs.rate_tags import SETUP, STEP_NOISE_IN_NORMS, STEP_NOISE_LOSS, Setup
-from curv._logs.tags import ALTERNATES, START
+from curv._logs.tags import ALTERNATES
 from curv._stats.rate_balance import Blocks, RunProfile
 
 TESTED_OPTIMIZERS = "SGD", "Adam", "AdamW", "RMSprop", "Adadelta", "Adagrad", "Muon"
@@ -36,8 +37,7 @@ def run_of(history: History, others: Sequence[History] = ()) -> Run:
         epochs=history.details.get(EPOCHS, {}).get("count"),
     )
     is_diverged = "train/loss" in history and not np.isfinite(history["train/loss"].values[-1])
-    is_trial = bool(history.details.get(START, {}).get("probes"))
-    return Run(blocks, setup, setup.shares_loss and not partners, is_diverged, is_trial)
+    return Run(blocks, setup, setup.shares_loss and not partners, is_diverged, is_trial(history))
 
 
 def _setup_of(history: History) -> Setup:

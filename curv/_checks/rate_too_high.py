@@ -16,6 +16,7 @@ from curv._checks.moves import STANDS_OUT, large_moves
 from curv._checks.rate_advice import far_off
 from curv._checks.rate_limits import FEWEST_STEPS_TO_CHECK, Obstacle, measured_balance, obstacle_in_loop
 from curv._checks.rate_run import Run, run_of
+from curv._checks.surges import EARLY_STEPS
 from curv._logs.history import History
 from curv._stats.estimate import rounded
 from curv._stats.rate_balance import LEAST_FACTOR, Balance
@@ -23,7 +24,7 @@ from curv._stats.rate_balance import LEAST_FACTOR, Balance
 _TITLE = "The learning rate is far too high"
 _LARGEST_FACTOR = 0.4
 _SHARE_OF_FALL, _SHARE_OF_LOSS = 0.3, 0.07  # that noise must add
-_FIRST_STEPS, _GROWTH = 20, 10
+_GROWTH = 10
 _START_STEPS = 5
 
 
@@ -59,7 +60,7 @@ def _starting_loss(run: Run, balance: Balance) -> float:
 def _diverges_at_once(history: History, run: Run) -> Finding | None:
     """The loss grows tenfold in the first steps, and the initial weights are lost or no batch's loss recovers."""
     blocks = run.blocks
-    first, early = blocks.loss[0], blocks.where(blocks.first < _FIRST_STEPS)
+    first, early = blocks.loss[0], blocks.where(blocks.first < EARLY_STEPS)
     grown = np.flatnonzero(early.loss > _GROWTH * first)
     if not (first > 0 and len(grown)):
         return None

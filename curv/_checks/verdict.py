@@ -15,6 +15,7 @@ from curv._checks.figures import latest_figures
 from curv._checks.finding import Finding
 from curv._checks.rate_advice import RateAdvice, advise
 from curv._checks.registry import NAMES, Results, in_order, run_checks, run_rank_checks
+from curv._checks.run_end import is_trial
 from curv._files import replacing
 from curv._logs.folders import optimizer_folder, rank_logs
 from curv._logs.history import History, read_history
@@ -68,7 +69,7 @@ class RunVerdict:
             clean,
             not_checked,
             start.get("ignored", []),
-            start.get("probes", False),
+            is_trial(first),
         )
 
     @property

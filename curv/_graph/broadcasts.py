@@ -24,7 +24,7 @@ class Broadcast(NamedTuple):
 def broadcast_in(part: LossPart) -> Broadcast | None:
     found = []
     for node in part.of_kinds(_PAIRING):
-        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        edges = _sources(node)
         after = max([shape_of(node), *(shape_of(*edge) for edge in edges)], key=math.prod)
         operands = [_unexpanded(edge) for edge in edges]
         is_square = len(after) > 1 and after[0] == after[1] > 1

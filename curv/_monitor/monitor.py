@@ -30,7 +30,7 @@ from curv._monitor.time_share import DEFAULT_SHARE, PLANNED, MeasurementSchedule
 from curv._monitor.window import Window
 from curv._monitor.wrappers import require_supported, reshard
 from curv._optimizers import Divisor, NoStepYet, divisors, unwrapped
-from curv._stats.estimate import Estimate, undefined
+from curv._stats.estimate import Estimate, columns_of, undefined
 from curv._workload.parameters import reusable, select_parameters
 
 if TYPE_CHECKING:
@@ -192,9 +192,8 @@ class Monitor:
         import pandas as pd
 
         names, estimates = zip(*self.per_parameter.items(), ("total", self.noise_scale), strict=True)
-        rows = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
-        columns = ["noise_scale", "noise_scale_low", "noise_scale_high"]
-        return pd.DataFrame(rows, pd.Index(names, name="parameter"), columns)
+        rows = [columns_of(noise_scale=estimate) for estimate in estimates]
+        return pd.DataFrame(rows, pd.Index(names, name="parameter"))
 
     @_torch.uncompiled
     def step(self) -> None:
