@@ -16,6 +16,7 @@ _CONVOLUTIONS: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _WEIGHT_GRADIENTS = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
 # With fewer channels or positions than these, a matrix product of the copied patches is faster.
 _FEWEST_CHANNELS, _FEWEST_POSITIONS = 16, 512
+_SHORT_RUN = 8  # up to this many positions along the last axis, patches are gathered by index
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,13 @@ class Patches(Factor):
         self.images, self.geometry = images, geometry
 
     @property
+    def _padded(self) -> Tensor:
+        ends = [size for size in self.geometry.padding[::-1] for _ in range(2)]
+        return F.pad(self.images, ends) if any(ends) else self.images
+
+    @property
     def values(self) -> Tensor:
-        geometry = self.geometry
-        ends = [size for size in geometry.padding[::-1] for _ in range(2)]
-        images = F.pad(self.images, ends) if any(ends) else self.images
+        geometry, images = self.geometry, self._padded
         example, channel, *spatial = images.stride()
         within = (step * dilation for step, dilation in zip(spatial, geometry.dilation, strict=True))
         between = (step * stride for step, stride in zip(spatial, geometry.stride, strict=True))
@@ -83,6 +87,16 @@ class Patches(Factor):
 
     def moved(self, device: torch.device) -> "Patches":
         return Patches(self.images.to(device), self.geometry)
+
+    def matrices(self, dtype: torch.dtype | None = None) -> Tensor:
+        if self.geometry.positions[-1] > _SHORT_RUN or prod(self.geometry.kernel) == 1 or not self.images.is_cpu:
+            return super().matrices(dtype)
+        # A strided copy starts anew for each run along the last axis, so for short runs indexing is faster.
+        images, geometry = self._padded, replace(self.geometry, groups=1, padding=(0,) * self.position_axes)
+        pixels = torch.arange(prod(images.shape[2:]), device=images.device).view(1, 1, *images.shape[2:])
+        index = Patches(pixels, geometry).values.flatten().expand(*images.shape[:2], -1)
+        values = images.flatten(2).gather(2, index).view(*self.shape[:3], self.stored_width, self.positions)
+        return values if dtype is None else values.to(dtype)
 
     def along(self, directions: Tensor) -> Tensor:
         geometry, images = self.geometry, self.images[:, : self._channels].to(directions.dtype)

@@ -76,6 +76,12 @@ class Factor:
         values = self.values.reshape(*self.shape[:3], self.stored_width, self.positions)
         return values if self.vocabulary or dtype is None else values.to(dtype)
 
+    def columns(self, dtype: torch.dtype) -> Tensor:
+        """The vectors as (G, features, k·n·T), with at most one copy."""
+        first = -self.position_axes - 2
+        values = self.values.movedim((0, 1), (first, first + 1))
+        return values.reshape(self.shape[2], self.stored_width, -1).to(dtype)
+
     def along(self, directions: Tensor) -> Tensor:
         """Project the vectors of the first stack and group on `directions` (features, j), giving (n, T, j)."""
         return self.matrices(directions.dtype)[0, :, 0].mT @ directions

@@ -12,7 +12,7 @@ _PARTS, _LONG = 8, 64  # rows this many times longer than their number are multi
 def upper_bands(rows: Tensor) -> Iterator[Tensor]:
     """Horizontal bands of `rows @ rows.mT`, each from the diagonal to the last column."""
     count = rows.shape[-2]
-    step = min(256, max(32, 16 * -(-count // 32)))
+    step = min(256, max(32, 16 * -(-count // 64)))
     return (rows[..., start : start + step, :] @ rows[..., start:, :].mT for start in range(0, count, step))
 
 

@@ -46,9 +46,10 @@ def convolutions(draw):
     return kind(2 * groups, 3 * groups, **options), normal(3, 2 * groups, *per_axis(5, 6))
 
 
-@given(convolutions())
-def test_convolutions(case):
-    assert_fast(*case)
+@given(convolutions(), st.sampled_from([0, 100]))
+def test_convolutions(case, short_run):
+    with mock.patch.object(conv_patches, "_SHORT_RUN", short_run):  # both ways to unfold
+        assert_fast(*case)
 
 
 @given(convolutions(), st.booleans())

@@ -42,10 +42,10 @@ class Root(ABC):
         Each example's generator is seeded by its index in the data, so the split into batches does not matter.
         """
         indices = range(first_example, first_example + self._objective.size)
-        device = self._objective.value.device
+        device, draws = self._objective.value.device, self._draws
         for sample in range(samples):
             streams = (np.random.default_rng([seed % 2**64, index, sample]) for index in indices)
-            uniforms = torch.from_numpy(np.stack([stream.random(self._draws) for stream in streams]))
+            uniforms = torch.from_numpy(np.stack([stream.random(draws) for stream in streams]))
             yield self._draw(uniforms.to(widest_float(device)).to(device), scale / samples)
 
 
