@@ -119,6 +119,10 @@ class TappedPass:
             penalties = {name: rows * scale for name, rows in penalties.items()}
         return self.rows(cotangent, reduce, watch=watch, extra=penalties)
 
+    def weighted_gradient_rows(self, reduce: Reducer[T]) -> dict[str, T]:
+        """The rows of each example's part in the mean loss over all batches, up to one constant for them all."""
+        return self.gradient_rows(reduce, self.objective.weight / self.size)
+
     def gradient_sq_norms(self) -> dict[str, Tensor]:
         """The squared norms (n,) of the per-example gradients, from the self-check where it computed them."""
         if len(self.checked_sq_norms) < len(self.workload.parameters):

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curv._capture import TappedPass
 from curv._curvature.backend import Backend
 from curv._curvature.block_sums import BlockSums, Key, add_to
+from curv._curvature.kept_rows import KeptRows
 from curv._curvature.passes import Passes
 from curv._distributed import Ranks
 from curv._errors import CurvError
@@ -19,6 +21,7 @@ from curv._linalg.kronecker import KroneckerFactors
 from curv._rows import Rows, concatenate
 
 _DECOMPOSITION = 6  # a matrix, its float64 copy, its eigenvectors and LAPACK's workspace, in its own size
+_KEPT_SHARE = 1 / 4  # of the memory that is left, for each set of rows that is kept for a later pass
 _MAX_DENSE = 4096  # with `bounded`, an exact block has at most the square of this many elements
 
 
@@ -26,7 +29,8 @@ class BlockDiagonalBackend(Backend):
     """An approximation of the Gauss-Newton matrix with one block for each parameter.
 
     A parameter without Kronecker factors gets its exact block. With `bounded`, it gets the diagonal if that is large.
-    `expand` chooses KFAC-expand even if the loss has one term for each example.
+    `expand` chooses KFAC-expand even if the loss has one term for each example. `gradients` is filled with the
+    `weighted_gradient_rows` of the first pass, if they fit.
     """
 
     def __init__(
@@ -38,12 +42,16 @@ class BlockDiagonalBackend(Backend):
         seed: int,
         bounded: bool = False,
         expand: bool = False,
+        gradients: KeptRows | None = None,
     ) -> None:
         super().__init__(kind, passes, ranks, samples, seed)
-        self._bounded = bounded
+        self._bounded, self._workspace = bounded, 0
         counts, per_position = zip(*ranks.gather((passes.root_count, passes.per_position)), strict=True)
         self._stacks, self._expand = samples or max(counts), expand or any(per_position)
         self._roots = partial(passes.roots, samples, seed, self.first_example)
+        self._kept_roots, self._gradients = KeptRows(passes.capture.workload, passes.data.examples), gradients
+        if kind != "ekfac":  # no other makes a second pass
+            self._kept_roots.drop()
         self._diagonal = None
         if kind == "diag":
             self._diagonal = self._column_sums(lambda name, rows: rows.column_sq_sums())
@@ -51,7 +59,7 @@ class BlockDiagonalBackend(Backend):
         else:
             self._spectrum = self._kronecker()
         self.held_bytes -= passes.nbytes
-        del self._roots, self.passes  # frees the copies of the model and the data
+        del self._roots, self._kept_roots, self._gradients, self.passes  # frees the copies of the model and the data
 
     def _of_diagonal(self, diagonal: Tensor) -> BlockDiagonalMatrix:
         blocks = [KroneckerBlock(KroneckerFactors.diagonal(part)) for part in diagonal.split(self.sizes)]
@@ -62,6 +70,12 @@ class BlockDiagonalBackend(Backend):
 
         def add(total: Tensor) -> float:
             weight, targets = 0.0, dict(zip(self.shapes, total.split(self.sizes), strict=True))
+            if self._kept_roots.is_usable:
+                for piece in self.passes.with_progress(self._kept_roots.pieces):
+                    for name, rows in piece.rows:
+                        targets[name].add_(reduce(name, rows), alpha=piece.weight / piece.size)
+                    weight += piece.weight
+                return weight
             for tapped, cotangents in self._roots():
                 for cotangent in cotangents:
                     for name, sums in tapped.rows(cotangent, reduce, names).items():
@@ -114,17 +128,31 @@ class BlockDiagonalBackend(Backend):
                     self._reserve(*key, rows, count)
                     reserved.add(key)
                 sums.add(key, rows.to(self.dtype))
+                if form == "kron":
+                    self._kept_roots.add(name, rows)
 
-        for tapped, cotangents in self._roots():
+        self._share_room(self.held_bytes)
+        for tapped, cotangents in self._roots(self._keep_gradients):
             for cotangent in cotangents:
                 # `tapped.rows` would search each stack for NaN, which costs as much as summing it.
                 if general := self.shapes.keys() - tapped.fast_rows(cotangent, add):
                     tapped.rows(cotangent, add, general)
             sums.end_batch(self.share(tapped.objective))
+            self._kept_roots.end_piece(tapped.objective)
             weight += tapped.objective.weight
             del tapped, cotangents
         _require_finite(sums.sums)
         return sums.sums, weight
+
+    def _keep_gradients(self, tapped: TappedPass) -> None:
+        if self._gradients and self._gradients.is_keeping:
+            tapped.weighted_gradient_rows(self._gradients.add)
+            self._gradients.end_piece(tapped.objective)
+
+    def _share_room(self, needed: float) -> None:
+        """Lets the kept rows use some of the memory that is not `needed`."""
+        for kept in filter(None, (self._kept_roots, self._gradients)):
+            kept.set_room(_KEPT_SHARE * (self.budget.limit - needed))
 
     def _reserve(self, name: str, form: str, rows: Rows, count: int) -> None:
         """Counts the memory of one parameter's block, and raises if it exceeds the budget."""
@@ -139,11 +167,11 @@ class BlockDiagonalBackend(Backend):
         if form == "rows":
             kept += 2 * rows.compact().nbytes * count // rows.examples
         self.held_bytes += kept
-        self.budget.require(
-            self.held_bytes + _DECOMPOSITION * self.dtype.itemsize * square,
-            f"The blocks up to `{name}`",
-            'Choose fewer `params`, set `samples=`, use kind="ggn" or "diag"',
-        )
+        self._workspace = max(self._workspace, _DECOMPOSITION * self.dtype.itemsize * square)
+        needed = self.held_bytes + self._workspace
+        remedy = 'Choose fewer `params`, set `samples=`, use kind="ggn" or "diag"'
+        self.budget.require(needed, f"The blocks up to `{name}`", remedy)
+        self._share_room(needed)
 
     def _correct(self, blocks: dict[str, KroneckerBlock | LowRankBlock], factors: dict[str, KroneckerFactors]) -> None:
         """Replaces each block's eigenvalues by the exact diagonal in its eigenbasis (EKFAC), in a second pass."""

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from curv._budget import Budget
 from curv._capture import Capture, TappedPass, root_of
+from curv._curvature.kept_rows import KeptPiece
 from curv._planning import Demand, RepeatedData, Splitter, Trial
 from curv._planning.trial import finite_objective
 from curv._state.snapshot import ModelSnapshot
 from curv._torch import plain_forms
 from curv._workload import Batch, Cotangent, Objective, Workload
+
+Piece = TypeVar("Piece", Batch, KeptPiece)
 
 _GRAPHS = 6  # a pass with second derivatives at its peak, in units of what the forward pass saves
 _PASS_SHARE = 2 / 3  # of the memory that is left, if batches can be split; the rest is for the solvers
@@ -89,7 +92,11 @@ class Passes:
                 yield
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.pieces_of(self.data)
+        return self.with_progress(self.pieces_of(self.data))
+
+    def with_progress(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """Yields the pieces of one pass. A subclass shows a progress bar meanwhile."""
+        return iter(pieces)
 
     def pieces_of(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         return (piece for batch in batches for piece in self._pieces(batch))
@@ -97,12 +104,17 @@ class Passes:
     def evaluate(self, batch: Batch) -> Objective:
         return finite_objective(self.capture.workload, batch)
 
-    def roots(self, samples: int | None, seed: int, first: int) -> Iterator[tuple[TappedPass, Iterator[Cotangent]]]:
+    def roots(
+        self, samples: int | None, seed: int, first: int, visit: Callable[[TappedPass], None] | None = None
+    ) -> Iterator[tuple[TappedPass, Iterator[Cotangent]]]:
         """Yields each piece's forward pass, with the cotangents whose rows form a root of the Gauss-Newton matrix.
 
-        `first` is the number of this rank's first example, which seeds its sampled labels."""
+        `first` is the number of this rank's first example, which seeds its sampled labels. `visit` is called with
+        every forward pass, also one without targets, which is not yielded."""
         for batch in self:
             tapped = self.capture.run(batch)
+            if visit:
+                visit(tapped)
             root = root_of(tapped.objective, self.capture.parameters)
             if tapped.objective.weight:
                 yield tapped, root.sampled(samples, seed, first) if samples else root.exact()

@@ -1,26 +1,29 @@
 """`influence`: how much each training example lowers the loss of each query."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from curv._budget import Budget
+from curv._curvature.kept_rows import KeptRows
 from curv._dataset.alone import ExampleRunner
 from curv._dataset.inverse import DampedInverse, checked_options
 from curv._dataset.order import in_dataset_order
 from curv._dataset.passes import DatasetPasses
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
+from curv._linalg.kronecker import KroneckerBasis
 from curv._options import integer
 from curv._planning import RepeatedData
 from curv._planning.data import checksum_of
 from curv._rows import DenseTerm, LookupTerm, Rows
 from curv._rows.spans import spans
-from curv._workload import LossFunction, Patterns, TrainingStep, Workload
+from curv._workload import Batch, LossFunction, Patterns, TrainingStep, Workload
 from curv._workload.grad_mode import differentiable
 
 if TYPE_CHECKING:
@@ -103,16 +106,18 @@ def influence(
         what = f"The influence of {passes.examples:,} examples on {queries.examples:,} queries"
         budget.require(held, what, "Pass `top=100` to keep so many examples for each query, pass fewer queries")
     with differentiable(workload.device):
-        inverse = DampedInverse(passes, ranks, *options)
+        gradients = KeptRows(workload, passes.data.examples)
+        inverse = DampedInverse(passes, ranks, *options, gradients)
         passes.stage = "influence"
         with ranks.together():
+            weight, step = 0.0, _queries_at_once(passes, inverse, gradients, held)
             kept = _KeptInfluence(queries.examples, passes, top, bool(largest), inverse.dtype)
-            weight, step = 0.0, _queries_at_once(passes, inverse, held)
+            bases = inverse.cheaper_in_eigenbasis(gradients, min(step, queries.examples))
             for span in spans(queries.examples, step) if passes.data.examples else ():
                 with passes.pinned(), _blaming_query():
-                    solved = _solved_gradients(passes, queries, inverse, range(queries.examples)[span])
+                    solved = _solved_gradients(passes, queries, inverse, bases, range(queries.examples)[span])
                 with passes.pinned():
-                    weight = _add_products(passes, solved, kept, span)
+                    weight = _add_products(passes, gradients, solved, bases, kept, span)
                 del solved
     return kept.result(ranks, passes.examples / sum(ranks.gather(weight)))
 
@@ -136,16 +141,19 @@ def _result_bytes(queries: int, passes: DatasetPasses, top: int | None, ranks: R
     return 3 * queries * (min(top, passes.examples) * ranks.count + passes.data.largest_batch) * (itemsize + 8)
 
 
-def _queries_at_once(passes: DatasetPasses, inverse: DampedInverse, held: float) -> int:
-    """The number of queries whose solved gradients fit in memory. Each such group takes one pass over the data."""
+def _queries_at_once(passes: DatasetPasses, inverse: DampedInverse, gradients: KeptRows, held: float) -> int:
+    """The number of queries whose solved gradients fit in memory. Each such group takes one pass over the data.
+
+    Drops the kept `gradients` if they would take over half of the memory that is left."""
     sizes = [parameter.numel() * inverse.dtype.itemsize for parameter in passes.capture.parameters.values()]
     held += inverse.nbytes + _SOLVE_COPIES * max(sizes)
     passes.budget.require(held + 2 * sum(sizes), "The curvature and one query's gradient", "Choose fewer `params`")
-    return int((passes.budget.limit - held) // (sum(sizes) + max(sizes)))
+    gradients.set_room((passes.budget.limit - held - 2 * sum(sizes)) / 2)
+    return int((passes.budget.limit - held - gradients.nbytes) // (sum(sizes) + max(sizes)))
 
 
 def _solved_gradients(
-    passes: DatasetPasses, queries: RepeatedData, inverse: DampedInverse, wanted: range
+    passes: DatasetPasses, queries: RepeatedData, inverse: DampedInverse, in_eigenbasis: Container[str], wanted: range
 ) -> dict[str, Tensor]:
     """Returns (H + damping·I)⁻¹g for the `wanted` queries, as `{name: (queries, elements of the parameter)}`."""
     solved = {
@@ -158,9 +166,9 @@ def _solved_gradients(
         inside = range(max(wanted.start, start), min(wanted.stop, start + len(own.factors)))
         for span in spans(len(inside), _SOLVED_NUMBERS // rows.size):
             first, stop = inside[span].start, inside[span].stop
-            gradients = rows.take(examples=slice(first - start, stop - start)).dense()
-            gradients *= own.factors[first - start : stop - start, None].to(gradients.dtype).to(gradients.device)
-            solved[name][first - wanted.start : stop - wanted.start] = inverse.solve(name, gradients)
+            vectors = inverse.solve(name, rows.take(examples=slice(first - start, stop - start)), name in in_eigenbasis)
+            vectors *= own.factors[first - start : stop - start, None].to(vectors.dtype).to(vectors.device)
+            solved[name][first - wanted.start : stop - wanted.start] = vectors
 
     for piece in passes.pieces_of(queries):
         if start >= wanted.stop or start + piece.size <= wanted.start:
@@ -184,18 +192,32 @@ def _products(rows: Rows, vectors: Tensor) -> Tensor:
     return rows.gram(replace(rows, terms=(DenseTerm(vectors[None, :, :, None]),), examples=len(vectors)))
 
 
-def _add_products(passes: DatasetPasses, solved: Mapping[str, Tensor], kept: "_KeptInfluence", span: slice) -> float:
-    """Makes one pass over this rank's data, for the queries in `span`. Returns the weight of its loss."""
-    start, weight = 0, 0.0
-    for piece in passes:
+def _add_products(
+    passes: DatasetPasses,
+    gradients: KeptRows,
+    solved: Mapping[str, Tensor],
+    bases: Mapping[str, KroneckerBasis],
+    kept: "_KeptInfluence",
+    span: slice,
+) -> float:
+    """Makes one pass over this rank's data, for the queries in `span`. Returns the weight of its loss.
+
+    `bases` has the eigenbasis of each parameter whose `solved` gradients are in it."""
+    start, total = 0, 0.0
+
+    def products(name: str, rows: Rows) -> Tensor:
+        rows = rows.to(kept.dtype)
+        return _products(bases[name].rotate_rows(rows) if name in bases else rows, solved[name])
+
+    def by_model(piece: Batch) -> tuple[list[Tensor], float]:
         tapped = passes.capture.run(piece)
-        # Times its weight, a batch's mean loss is its part of the whole data's, up to one constant.
-        scale = tapped.objective.weight / piece.size
-        parts = tapped.gradient_rows(lambda name, rows: _products(rows.to(kept.dtype), solved[name]), scale)
-        kept.add(span, start, torch.stack([*parts.values()]).sum(0).T.cpu())
-        start, weight = start + piece.size, weight + tapped.objective.weight
-        del tapped, parts  # before the next graph is built
-    return weight
+        return [*tapped.weighted_gradient_rows(products).values()], tapped.objective.weight
+
+    by_kept = ((list(starmap(products, piece.rows)), piece.weight) for piece in passes.with_progress(gradients.pieces))
+    for parts, weight in by_kept if gradients.is_usable else map(by_model, passes):
+        kept.add(span, start, torch.stack(parts).sum(0).T.cpu())
+        start, total = start + len(parts[0]), total + weight
+    return total
 
 
 class _KeptInfluence:

@@ -6,9 +6,12 @@ from torch import Tensor
 
 from curv._capture import MAX_EXACT_ROWS
 from curv._curvature.block_diagonal import BlockDiagonalBackend
+from curv._curvature.kept_rows import KeptRows
 from curv._dataset.passes import DatasetPasses
 from curv._distributed import Ranks
 from curv._errors import CurvError, InputError
+from curv._linalg.blocks import KroneckerBlock
+from curv._linalg.kronecker import KroneckerBasis
 from curv._options import integer, number
 from curv._rows import Rows
 
@@ -23,15 +26,27 @@ def checked_options(damping: Any, samples: Any, seed: Any) -> tuple[float | None
 
 
 class DampedInverse:
-    """(H + damping·I)⁻¹, one parameter at a time, where H is the EKFAC of the mean loss over all ranks' data."""
+    """(H + damping·I)⁻¹, one parameter at a time, where H is the EKFAC of the mean loss over all ranks' data.
 
-    def __init__(self, passes: DatasetPasses, ranks: Ranks, damping: float | None, samples: int | None, seed: int):
+    Its first pass also fills `gradients`, if they fit."""
+
+    def __init__(
+        self,
+        passes: DatasetPasses,
+        ranks: Ranks,
+        damping: float | None,
+        samples: int | None,
+        seed: int,
+        gradients: KeptRows | None = None,
+    ) -> None:
         ranks.require_same(damping, "`damping`")
         stacks = max(ranks.gather(passes.root_count))  # each takes a backward pass
         if samples is None and (stacks > MAX_EXACT_ROWS or stacks * passes.examples > _EXACT_ROWS):
             samples = 1
         # Pooling a convolution's positions gives influences that agree less with retraining.
-        backend = BlockDiagonalBackend("ekfac", passes, ranks, samples, seed, bounded=True, expand=True)
+        backend = BlockDiagonalBackend(
+            "ekfac", passes, ranks, samples, seed, bounded=True, expand=True, gradients=gradients
+        )
         spectrum = backend.spectrum(None)
         assert spectrum is not None
         self._blocks, self.dtype = dict(zip(backend.shapes, spectrum.blocks, strict=True)), backend.dtype
@@ -40,9 +55,21 @@ class DampedInverse:
         if not self.damping:
             raise CurvError("The loss has no curvature, as with an L1 loss, so H cannot be inverted. Pass a `damping`.")
 
-    def solve(self, name: str, vectors: Tensor) -> Tensor:
-        """Multiplies each row of `vectors`, (k, elements of the parameter)."""
-        return self._blocks[name].solve(vectors.to(self.dtype), self.damping).to(self.dtype).to(vectors.device)
+    def cheaper_in_eigenbasis(self, gradients: KeptRows, solves: int) -> dict[str, KroneckerBasis]:
+        """The bases into which rotating all `gradients` is cheaper than rotating so many results of `solve` back."""
+        bases = {name: block.basis for name, block in self._blocks.items() if isinstance(block, KroneckerBlock)}
+        costs = {name: 0.0 for name, basis in bases.items() if basis.inputs is not None and gradients.pieces}
+        for name, rows in (each for piece in gradients.pieces for each in piece.rows if each[0] in costs):
+            costs[name] += bases[name].factor_cost(rows)
+        return {name: bases[name] for name, cost in costs.items() if cost < solves * bases[name].vector_cost}
+
+    def solve(self, name: str, rows: Rows, in_eigenbasis: bool) -> Tensor:
+        """Multiplies each row, giving (rows, elements of the parameter)."""
+        block, rows = self._blocks[name], rows.to(self.dtype)
+        if not isinstance(block, KroneckerBlock):
+            return block.solve(rows.dense(), self.damping).to(self.dtype).to(rows.device)
+        solved = block.basis.rotate_rows(rows).dense().div_(block.values + self.damping)
+        return solved if in_eigenbasis else block.basis.rotate(solved, back=True)
 
     def sq_norms(self, name: str, rows: Rows) -> Tensor:
         """The parameter's part of gᵀ(H + damping·I)⁻¹g for each row g."""

@@ -1,18 +1,18 @@
 """The passes over a dataset that `example_scores` and `influence` make: in order, in eval mode, with a progress bar."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from curv._budget import Budget
 from curv._critical.progress import Progress
-from curv._curvature.passes import Passes
+from curv._curvature.passes import Passes, Piece
 from curv._dataset.order import in_dataset_order
 from curv._dataset.order_checks import OrderedData
 from curv._distributed import Ranks
 from curv._errors import InputError
 from curv._planning import RepeatedData
-from curv._workload import Batch, Workload
+from curv._workload import Workload
 
 
 class DatasetPasses(Passes):
@@ -38,8 +38,8 @@ class DatasetPasses(Passes):
     def _read(self, workload: Workload, data: OrderedData) -> RepeatedData:
         return data.read(workload, self.budget)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def with_progress(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         with self._progress.bar(self.stage, self.data.examples) as bar:
-            for piece in super().__iter__():
+            for piece in pieces:
                 yield piece
                 bar.update(piece.size)

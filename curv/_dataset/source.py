@@ -102,8 +102,7 @@ class Source:
             for group, members in groups.items() if rows.terms else ():
                 sums.add(name, group, rows.take(examples=members).rmatvec(ones[members]), squares[members].sum())
 
-        # Times its weight, a batch's mean loss is its part of the whole data's, up to one constant.
-        tapped.gradient_rows(add, tapped.objective.weight / piece.size)
+        tapped.weighted_gradient_rows(add)
         sums.count(piece.size, 1, tapped.objective.weight, batch_size * (tapped.objective.reduction == "sum"))
 
     def _add_mean(self, sums: GroupSums, batch: Batch, scales: Mapping[str, Tensor], as_one_draw: bool) -> None:

@@ -59,9 +59,8 @@ class KroneckerBlock:
         basis, scale = self.basis, (self.values + damping).rsqrt_()
         if basis.inputs is None and basis.backprops.numel() == 1:  # a diagonal matrix
             return scale_columns(rows, scale).sq_norms()
-        if self._corrected and rows.factored:
-            return torch.cat([scale_columns(basis.rotate_rows(chunk), scale).sq_norms() for chunk in rows.chunks()])
-        return torch.cat([basis.rotate(c.dense()).mul_(scale).square_().sum(1) for c in rows.chunks(extra=rows.size)])
+        chunks = rows.chunks(extra=0 if rows.factored else rows.size)
+        return torch.cat([scale_columns(basis.rotate_rows(chunk), scale).sq_norms() for chunk in chunks])
 
     def pseudo_solve(self, vectors: Tensor, rcond: float) -> Tensor:
         return self.basis.rotate(self.basis.rotate(vectors) * _kept_inverses(self.values, rcond), back=True)

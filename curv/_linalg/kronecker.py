@@ -1,5 +1,6 @@
 """Kronecker factors of a weight's Gauss-Newton Hessian (Martens and Grosse 2015; Eschenhagen et al. 2023)."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -28,15 +29,10 @@ def _outer_term(rows: Rows) -> OuterTerm:
     return rows.factored
 
 
-def _as_columns(vectors: Tensor) -> Tensor:
-    """From (k, n, G, width, T) to (G, width, k·n·T)."""
-    return vectors.permute(2, 3, 0, 1, 4).flatten(2)
-
-
 def backprop_columns(roots: Rows, expand: bool) -> Tensor:
     """The vectors (G, width, m) whose outer products add up to the backprops' factor."""
-    backprops = _outer_term(roots).backprops.matrices(roots.dtype)
-    return _as_columns(backprops if expand else backprops.sum(-1, keepdim=True))
+    backprops = _outer_term(roots).backprops
+    return (backprops if expand else Factor(backprops.matrices(roots.dtype).sum(-1, keepdim=True))).columns(roots.dtype)
 
 
 def reached_positions(roots: Rows) -> Tensor:
@@ -66,19 +62,23 @@ class KroneckerFactors:
     def completed(cls, backprops: Tensor, roots: Rows, reached: Tensor, expand: bool) -> "KroneckerFactors":
         """Combine a given `backprops` factor with the inputs' factor of `roots`, over the `reached` positions."""
         term = _outer_term(roots)
-        inputs, weights = term.inputs.matrices(roots.dtype), reached.to(roots.dtype)
+        inputs, weights = term.inputs, reached.to(roots.dtype)
         if not expand:
             weights = weights / weights.sum(1, keepdim=True).clamp_min(1)
         count = (reached if expand else reached.any(1)).sum().to(roots.dtype)
-        if vocabulary := term.inputs.vocabulary:
+        if vocabulary := inputs.vocabulary:
+            indices = inputs.values[0, :, 0, 0]
             if expand:
-                counts = weights.new_zeros(vocabulary).index_add_(0, inputs.flatten(), weights.flatten())
+                counts = weights.new_zeros(vocabulary).index_add_(0, indices.flatten(), weights.flatten())
                 return cls(backprops, counts, count, term.transposed)
-            bags = weights.new_zeros(roots.examples, vocabulary).scatter_add_(1, inputs[0, :, 0, 0], weights)
-            inputs = bags[None, :, None, :, None]
+            columns = weights.new_zeros(roots.examples, vocabulary).scatter_add_(1, indices, weights).T[None]
+        elif expand:
+            columns = inputs.columns(roots.dtype)
+            if not (reached.is_cpu and reached.all()):  # on an accelerator, asking would wait for it
+                columns = columns * weights.flatten()
         else:
-            inputs = inputs * weights[:, None, None] if expand else inputs @ weights[:, None, :, None]
-        return cls(backprops, own_products(_as_columns(inputs)), count, term.transposed)
+            columns = Factor(inputs.matrices(roots.dtype) @ weights[:, None, :, None]).columns(roots.dtype)
+        return cls(backprops, own_products(columns), count, term.transposed)
 
     @classmethod
     def dense(cls, matrix: Tensor) -> "KroneckerFactors":
@@ -123,11 +123,26 @@ class KroneckerBasis:
         matrices = matrices.mT if self.transposed else matrices
         matrices = (self.backprops if back else self.backprops.mT) @ matrices
         if self.inputs is not None:
-            matrices = matrices @ (self.inputs.mT if back else self.inputs)
+            matrices = torch.einsum("...glr,grs->...gls", matrices, self.inputs.mT if back else self.inputs)
         return (matrices.mT if self.transposed else matrices).flatten(-3)
 
+    @property
+    def vector_cost(self) -> float:
+        """The multiplications to rotate one dense vector."""
+        return len(self.values) * (self.backprops.shape[-1] + (0 if self.inputs is None else self.inputs.shape[-1]))
+
+    def factor_cost(self, rows: Rows) -> float:
+        """The multiplications to rotate the factors of `rows` at each position. Infinite if they have other factors."""
+        term, (groups, width, _) = rows.factored, self.backprops.shape
+        if term is None or (term.layout[0], term.backprops.width, term.transposed) != (groups, width, self.transposed):
+            return math.inf
+        inputs = 0 if self.inputs is None or term.inputs.vocabulary else self.inputs.numel()
+        return rows.examples * term.positions * (rows.stacks * self.backprops.numel() + inputs)
+
     def rotate_rows(self, rows: Rows) -> Rows:
-        """Rotate rows into the eigenbasis. Each factor is rotated separately, so the rows stay factored."""
+        """Rotate rows into the eigenbasis. They stay factored, unless rotating the formed rows is cheaper."""
+        if self.factor_cost(rows) > len(rows) * self.vector_cost:
+            return rows.with_values(self.rotate(rows.dense()))
         term = _outer_term(rows)
 
         def rotated(factor: Factor, vectors: Tensor) -> Factor:

@@ -73,10 +73,11 @@ class Rows:
         groups = by_kind((*self.terms, *terms)).values()
         rows = replace(self, terms=tuple(first.joined(rest, POSITIONS) for first, *rest in groups))
         if len({term.layout for term in rows.terms if isinstance(term, OuterTerm)}) > 1:
-            return rows._of_dense(sum(replace(rows, terms=(term,)).dense() for term in rows.terms))
+            return rows.with_values(sum(replace(rows, terms=(term,)).dense() for term in rows.terms))
         return rows
 
-    def _of_dense(self, values: Any) -> "Rows":
+    def with_values(self, values: Any) -> "Rows":
+        """Dense rows of the same shape, from `values` with k·n·P elements."""
         return replace(self, terms=(DenseTerm(values.reshape(self.stacks, self.examples, self.size, 1)),))
 
     def _zeros(self, *shape: int) -> Tensor:
@@ -122,7 +123,7 @@ class Rows:
         return replace(self, terms=tuple(term.moved(device) for term in self.terms), device=device)
 
     def densified(self) -> "Rows":
-        return self._of_dense(self.dense())
+        return self.with_values(self.dense())
 
     def compact(self, keep_factors: bool = False) -> "Rows":
         """The same rows, factored or dense, whichever takes less memory."""

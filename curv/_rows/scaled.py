@@ -48,8 +48,8 @@ class _ScaledRows(Rows):
     def _pair_cost(self, other: Rows) -> float:
         return inf
 
-    def _of_dense(self, values: Any) -> Rows:
-        return self._unscaled._of_dense(values)
+    def with_values(self, values: Any) -> Rows:
+        return self._unscaled.with_values(values)
 
     def _write(self, out: Tensor, layout: Layout, span: slice = EVERYTHING) -> Tensor:
         return super()._write(out, layout, span).mul_(self.scale.view(layout)[:, span])

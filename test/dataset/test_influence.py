@@ -11,11 +11,18 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import curv
+from curv._linalg.kronecker import KroneckerBasis
 
 
 def convolutional():
     model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(9, 3)).double()
     return model, (normal(12, 2, 4), torch.arange(12) % 3), nn.CrossEntropyLoss()
+
+
+def many_positions():
+    """More positions than channels, so that the formed gradients are rotated. The runs are long, then short."""
+    layers = nn.Conv1d(2, 4, 2, groups=2), nn.Tanh(), nn.Conv1d(4, 2, 2, 2), nn.Flatten(), nn.Linear(10, 2)
+    return nn.Sequential(*layers).double(), (normal(8, 2, 11), torch.arange(8) % 2), nn.CrossEntropyLoss()
 
 
 def language_model():
@@ -29,9 +36,21 @@ def query_gradients(model, query, loss):
     return torch.cat([oracle.gradient_matrix(model, each, loss) for each in cut(query, 1)])
 
 
+@pytest.fixture
+def keep_no_rows(monkeypatch):
+    return lambda: monkeypatch.setattr("curv._curvature.block_diagonal._KEPT_SHARE", 0)
+
+
+def batch_sizes(model):
+    """A list that gets the size of each batch that the model runs."""
+    sizes = []
+    model.register_forward_hook(lambda module, args, output: sizes.append(len(output)))
+    return sizes
+
+
 @pytest.mark.parametrize("queries", [1, 4])
-@pytest.mark.parametrize("problem", [classifier, convolutional, language_model])
-def test_it_is_the_dense_formula(problem, queries):
+@pytest.mark.parametrize("problem", [classifier, convolutional, many_positions, language_model])
+def test_it_is_the_dense_formula(problem, queries, keep_no_rows):
     model, batch, loss = problem()
     query = cut(batch, queries)[1]
     H = expected_matrix("ekfac", model, batch, loss, "expand")
@@ -39,6 +58,54 @@ def test_it_is_the_dense_formula(problem, queries):
     expected = query_gradients(model, query, loss) @ inverse @ oracle.gradient_matrix(model, batch, loss).T
     loader = DataLoader(TensorDataset(*batch), 4, shuffle=True)
     assert_close(curv.influence(model, loader, loss, query=cut(query, 2), damping=0.03), expected)
+    keep_no_rows()
+    assert_close(curv.influence(model, loader, loss, query=cut(query, 2), damping=0.03), expected)
+
+
+@pytest.mark.parametrize(("queries", "rotated_back"), [(1, True), (30, False)])
+def test_many_queries_stay_in_the_eigenbasis(queries, rotated_back, monkeypatch):
+    model, batch, loss = classifier()
+    query, sizes, rotate = classifier(queries)[1], [], KroneckerBasis.rotate
+
+    def noting(basis, vectors, back=False):
+        sizes.append(back and vectors.shape[-1])
+        return rotate(basis, vectors, back)
+
+    monkeypatch.setattr(KroneckerBasis, "rotate", noting)
+    H = expected_matrix("ekfac", model, batch, loss) + 0.03 * torch.eye(39, dtype=torch.float64)
+    expected = query_gradients(model, query, loss) @ H.inverse() @ oracle.gradient_matrix(model, batch, loss).T
+    assert_close(curv.influence(model, cut(batch, 4), loss, query=query, damping=0.03), expected)
+    assert (model[0].weight.numel() in sizes) == rotated_back
+
+
+@pytest.mark.parametrize(("memory_limit", "passes"), [(None, 1), (6e5, 3)])
+def test_the_model_runs_once_if_the_rows_fit(memory_limit, passes):
+    model, batch, loss = classifier(1200)
+    sizes = batch_sizes(model)
+    curv.influence(model, cut(batch, 100), loss, query=cut(batch, 2)[0], memory_limit=memory_limit)
+    assert sizes.count(100) == 12 * passes
+
+
+def test_a_batch_without_targets_keeps_its_place():
+    model, (x, y), loss = language_model()
+    y[3:6], query = -100, (x[:2], y[:2])
+    found, others = curv.influence(model, cut((x, y), 3), loss, query=query), [0, 1, 2, 6, 7, 8]
+    assert not found[:, 3:6].any()
+    assert_close(found[:, others] / 9, curv.influence(model, (x[others], y[others]), loss, query=query) / 6)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_rows_that_a_later_batch_overwrites_are_not_reused(through_data):
+    model, batch, loss = classifier(12)
+    options, scratch = {"query": cut(batch, 4)[0], "check": False}, torch.zeros(4, 5, dtype=torch.float64)
+    expected = curv.influence(model, cut(batch, 4), loss, **options)
+
+    class Refilling(nn.Sequential):
+        def forward(self, x):
+            (scratch.data if through_data else scratch)[: len(x)] = x
+            return super().forward(scratch[: len(x)])
+
+    assert_close(curv.influence(Refilling(*model), cut(batch, 4), loss, **options), expected)
 
 
 def test_it_predicts_leaving_one_example_out():
@@ -65,13 +132,17 @@ def test_top_keeps_the_extremes(top, largest):
     )
 
 
-def test_queries_that_do_not_fit_together_take_several_passes():
+@pytest.mark.parametrize("keeps_rows", [True, False])
+def test_queries_that_do_not_fit_together_take_several_passes(keeps_rows, keep_no_rows):
     model, loss = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 2)).double(), nn.CrossEntropyLoss()
     data, query = (normal(12, 40), torch.arange(12) % 2), (normal(90, 40), torch.arange(90) % 2)
-    expected, passes = curv.influence(model, data, loss, query=query), []
-    model.register_forward_hook(lambda module, args, output: passes.append(len(output)))
+    expected, sizes = curv.influence(model, data, loss, query=query), batch_sizes(model)
+    if not keeps_rows:
+        keep_no_rows()
     assert_close(curv.influence(model, data, loss, query=cut(query, 20), memory_limit=1.2e6), expected)
-    assert passes.count(12) > 3  # two for the curvature, and one for each group of queries
+    assert sizes.count(20) > 4  # a batch of queries that two groups share runs for each
+    # Without kept rows: two passes for the curvature, and one for each group of queries.
+    assert sizes.count(12) == 1 if keeps_rows else sizes.count(12) > 3
 
 
 def test_a_result_that_does_not_fit_is_refused_in_favour_of_top():
