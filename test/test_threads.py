@@ -136,6 +136,33 @@ def test_a_checkpoint_repeats_its_dropout():
     assert torch.equal(x.grad, output)
 
 
+class Dropped(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward, setup_context = staticmethod(lambda x: F.dropout(x)), staticmethod(lambda *_: None)
+
+
+@pytest.mark.usefixtures("_with_other_threads")
+def test_a_custom_function_runs_under_vmap_and_draws_privately():
+    """transformers 4 builds its masks so."""
+    dropped, before = torch.vmap(Dropped.apply, randomness="different"), torch.get_rng_state()
+    with draws_undone(CPU):
+        private = dropped(torch.ones(4, 16))
+    assert torch.equal(torch.get_rng_state(), before) and torch.equal(private, dropped(torch.ones(4, 16)))
+
+
+@pytest.mark.usefixtures("_with_other_threads")
+def test_a_higher_order_operator_may_be_defined_during_a_call():
+    class Doubling(torch._ops.HigherOrderOperator):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    with draws_undone(CPU):
+        doubling = Doubling("curv_test_doubling")
+        for key in torch.DispatchKey.AutogradCPU, torch.DispatchKey.CPU:
+            doubling.py_impl(key)(lambda x: 2 * x)
+        assert doubling(torch.ones(())) == 2
+
+
 @pytest.mark.parametrize("alone", [True, False])
 def test_the_users_own_generators_are_rewound_unless_another_thread_may_share_them(alone, monkeypatch):
     def generators():

@@ -41,6 +41,10 @@ def register_redirection(
 
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
+    # Higher-order operators ignore that fallback. They are behind `torch.cond`, and a custom Function under `vmap`.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SPARE_KEY)  # for those defined later
+    for higher_order in list(torch._ops._higher_order_ops.values()):
+        higher_order.fallthrough(_SPARE_KEY)
     for schema in torch._C._jit_get_all_schemas():
         names = [argument.name for argument in schema.arguments] if schema.name.startswith("aten::") else []
         rates = [
