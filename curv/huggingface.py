@@ -63,7 +63,11 @@ class MonitorCallback(TrainerCallback):
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self.monitor:
             self.monitor._count_epochs(int(state.epoch or 0) + 1)
-            self.monitor.step()
+            try:
+                self.monitor.step()
+            except BaseException:
+                self.monitor.close()  # the Trainer will not call `on_train_end`
+                raise
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Not an ExportableState: the Trainer would rebuild the callback from JSON, and lose its options.

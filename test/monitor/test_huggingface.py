@@ -164,6 +164,13 @@ def test_the_sharpness_needs_no_probe(tmp_path):
     assert (monitor.sharpness, monitor.max_learning_rate) == pytest.approx((exact, 2 / exact), rel=0.01)
 
 
+def test_an_error_of_the_monitors_leaves_torch_and_the_model_as_they_were(tmp_path):
+    backward, callback = torch.autograd._engine_run_backward, curv.huggingface.MonitorCallback()
+    with mock.patch.object(curv.Monitor, "_measure", side_effect=MemoryError), pytest.raises(MemoryError):
+        train(model := tiny(), tmp_path, callback=callback)
+    assert torch.autograd._engine_run_backward is backward and not hooks_in(model)
+
+
 def test_it_is_disabled_when_the_trainer_uses_data_parallel(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
     with pytest.warns(UserWarning, match="is off.*torchrun"):
