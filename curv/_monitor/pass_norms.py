@@ -21,6 +21,8 @@ from curv._rows import Rows, Term, coarsest
 from curv._rows.norms import squares_of
 from curv._rows.precision import without_autocast
 
+_FLOAT16_SPACING = 2.0**-24  # of its subnormal numbers
+
 
 class PassNorms:
     """Accumulates one pass's squared norms. `receive` gets each layer's inputs and output gradients.
@@ -140,5 +142,11 @@ class PassNorms:
     def _verify(self, name: str, rows: Rows, gradient: Tensor) -> None:
         ones = torch.ones(len(rows), device=rows.device)
         precision = coarsest([gradient.dtype, *self._dtypes, torch.float16])  # TF32 products have float16's precision
-        if add_up(rows, ones, gradient.to_dense(), precision) is False:
+        agrees = partial(add_up, rows, ones, gradient := gradient.to_dense(), precision)
+        verdict = agrees()
+        if verdict is False and torch.float16 in {gradient.dtype, *self._dtypes}:
+            # Without a loss scale, each call's gradient may be subnormal, and then its rounding error is absolute.
+            total, rounding = rows.rmatvec(ones.to(rows.dtype)), _FLOAT16_SPACING * len(rows.terms)
+            verdict = agrees(total + (gradient.flatten() - total).clamp(-rounding, rounding))
+        if verdict is False:
             self._failed_rules[name] = "its rule's rows do not add up to its gradient"

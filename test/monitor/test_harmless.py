@@ -21,6 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import curv
+from curv._capture.taps import Call
 from curv._monitor.script_monitor import ScriptMonitor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Full backward hook")
@@ -458,3 +459,20 @@ def test_reformer():
 def test_stock_models_are_measured_by_default(name, autocast):
     monitor = train_stock(STOCK[name](), name, autocast)
     assert (monitor.skipped_steps, monitor.covered_share) == (0, 1) and monitor.sharpness > 0
+
+
+@pytest.mark.filterwarnings("ignore:curv.Monitor")
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_float16_rounding_of_tiny_gradients_is_told_from_a_wrong_rule(is_wrong, monkeypatch):
+    model, (x, y) = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3)), examples()
+    model[1].weight.data *= 2e-5  # the first layer's gradients are then a few times float16's least number
+    if is_wrong:
+        terms = Call.terms
+        monkeypatch.setattr(Call, "terms", lambda call, x, b: terms(call, x, 2 * b if b.shape[-1] == 7 else b))
+    with curv.Monitor(model) as monitor:
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        monitor.step()
+    assert 0 < model[0].weight.grad.abs().max() < torch.finfo(torch.float16).tiny
+    assert sorted(monitor.left_out) == ["0.bias", "0.weight"] * is_wrong
