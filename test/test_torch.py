@@ -1,6 +1,7 @@
 """torch's private parts stay in one package, and its patches leave no trace."""
 
 import ast
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,25 @@ def test_recurrent_layers_run_without_cudnn_which_stays_on_for_the_rest(monkeypa
     monkeypatch.setattr(torch._VF, "gru", lambda *args: seen.append(torch.backends.cudnn.enabled) or gru(*args))
     curv.per_example_grads(model, torch.randn(3, 4, 2), training_step=lambda x: model(x)[0].square().mean())
     assert set(seen) == {False} and torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize("way", ["block", "open block", "one tensor"])
+def test_a_saved_tensor_is_read_unless_that_would_run_a_hook(way):
+    x, factor, unpacked = torch.ones((), requires_grad=True), torch.tensor(3.0), []
+    hooks = torch.Tensor.detach, lambda value: unpacked.append(value) or value
+    with _torch.noting_saved_hooks, ExitStack() as block:
+        if way != "one tensor":
+            block.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+        hooked = x * factor
+        if way == "one tensor":
+            hooked.grad_fn._raw_saved_other.register_hooks(*hooks)
+        if way == "block":
+            block.close()
+        assert _torch.has_saved_hooks(hooked.grad_fn) and _torch.saved_without_hooks(hooked.grad_fn, "other") is None
+        block.close()
+        later = hooked * factor
+        assert not _torch.has_saved_hooks(later.grad_fn) and _torch.saved_without_hooks(later.grad_fn, "other") == 3
+    assert not unpacked
 
 
 def test_tf32_is_switched_off_and_on_again():

@@ -4,7 +4,7 @@ A token in a short micro-batch then counts for more than one in a long micro-bat
 large batch, and the model is pulled towards the short examples.
 
 It is reported if, in a typical step, one micro-batch's tokens weigh 1.5 times as much as another's. It is not checked
-for a compiled loss or a cross-entropy with class weights, nor on torch 2.6.
+for a compiled loss or a cross-entropy with class weights.
 
     for batch in micro_batches:
         (mean_loss(batch) / len(micro_batches)).backward()   # bad

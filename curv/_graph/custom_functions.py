@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from curv._errors import attempt
 from curv._graph import graph
-from curv._torch import saved_tensor_slots
+from curv._torch import register_own_hooks, saved_tensor_slots
 from curv._tree import map_tensors
 
 
@@ -22,7 +22,7 @@ def make_repeatable(loss: Tensor) -> bool:
             continue
         for slot in saved_tensor_slots(node):
             with attempt():  # it may be None, or have hooks already: a checkpoint computes it anew each time
-                slot.register_hooks(_pack, _copied)
+                register_own_hooks(slot, _pack, _copied)
         # A weak reference, since Python's collector cannot see a cycle through a node.
         node.register_prehook(partial(_give_copies, weakref.ref(node), dict(vars(node))))
     return bool(nodes)

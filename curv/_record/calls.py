@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from curv._record import schedulers
 from curv._record.readers.base import GradientCall
 from curv._record.recorder import Recorder
-from curv._torch import loop_calls, skipped_by_compiler
+from curv._torch import drop_own_frame, loop_calls, skipped_by_compiler
 
 _MOST_EVALS = 256  # that are noted, since some loops call `eval()` at every step
 
@@ -31,12 +31,6 @@ def wrappers(read: Function, is_wanted: Callable[[], bool]) -> Iterator[tuple[Pl
     for set_up in loop_calls.SCHEDULER_SETUP:
         yield [set_up], _creating_scheduler(getattr(*set_up), read)
     yield [loop_calls.RATE_UPDATE], _updating_rate(getattr(*loop_calls.RATE_UPDATE), read)
-
-
-@skipped_by_compiler
-def drop_own_frame(error: BaseException) -> None:
-    """So that the script's traceback reads as it does without curv."""
-    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
 def _clipping(run: Function, read: Function, is_wanted: Callable[[], bool]) -> Function:

@@ -18,16 +18,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from curv._errors import from_signal_handler
-from curv._record.calls import drop_own_frame, wrappers
+from curv._record.calls import wrappers
 from curv._record.recorder import Recorder
 from curv._record.settings import RunSettings
 from curv._torch import (
     ENGINE,
     OPTIMIZER_SETUP,
     count_dispatch_modes,
+    drop_own_frame,
     in_functorch,
     in_jit_trace,
     is_profiling,
+    noting_saved_hooks,
     set_frame_compiler,
     skipped_by_compiler,
     unobserved,
@@ -47,6 +49,7 @@ class RecorderHooks:
         self._lock, self._busy, self._is_on = threading.RLock(), False, True
         self._in_step = self._may_nest = False  # the stack is searched only once two steps have overlapped
         self._undo = ExitStack()
+        self._undo.enter_context(noting_saved_hooks)
         self._wrap_backward()
         self._wrap_optimizers()
         self._wrap_scaler()

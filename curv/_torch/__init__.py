@@ -7,12 +7,10 @@ from curv._torch.backward_calls import (
     before_backward,
     has_node_hook,
     has_older_part,
-    has_saved_hooks,
     has_tensor_hook,
     hidden_function,
     saves_subclass,
     scaler_of,
-    under_saved_hooks,
 )
 from curv._torch.collectives import CollectiveRecorder
 from curv._torch.compiler import (
@@ -106,3 +104,11 @@ from curv._torch.reading import (
     unobserved,
 )
 from curv._torch.sampling import real_values, sample
+from curv._torch.saved_hooks import (
+    has_saved_hooks,
+    noting_saved_hooks,
+    register_own_hooks,
+    saved_without_hooks,
+    under_saved_hooks,
+)
+from curv._torch.tracebacks import drop_own_frame

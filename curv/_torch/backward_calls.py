@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,9 @@ from torch.autograd.function import FunctionCtx
 from curv._torch.compiler import skipped_by_compiler, untraced
 from curv._torch.nodes import in_backward, is_builtin, sequence_number
 from curv._torch.patches import SharedPatch, replaced
+from curv._torch.saved_hooks import noting_saved_hooks, packed_tensors
 
 _HOOKED, _SCALER = "curv.hooked", "curv.scaler"  # in a node's metadata
-_SHOWS_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # torch 2.6 does not
 
 
 def hidden_function() -> str:
@@ -60,48 +60,17 @@ def scaler_of(loss: Tensor) -> Any:
     return loss.grad_fn.metadata.get(_SCALER)  # type: ignore[union-attr]
 
 
-def has_saved_hooks(node: Any) -> bool:
-    """Whether unpacking what the node saved runs a hook, as in a checkpoint.
-
-    Where torch does not show that: whether any such hooks have been used inside `before_backward`."""
-    if not _SHOWS_SAVED_HOOKS:
-        return bool(_saved_hooks_used) or under_saved_hooks()
-    for field in _saved_fields(node.__class__):
-        value = getattr(node, field)
-        if any(saved.unpack_hook is not None for saved in (value if isinstance(value, tuple) else (value,))):
-            return True
-    return False
-
-
 def saves_subclass(node: Any) -> bool:
     """Whether the node saved a tensor whose class has its own `__torch_dispatch__`. Torch 2.6 does not show it.
 
     Tensors on a device whose backend is written in Python are of such a class too, and do not count."""
-    for field in _saved_fields(node.__class__):
-        value = getattr(node, field)
-        for saved in value if isinstance(value, tuple) else (value,):
-            data = getattr(saved, "data", None)
-            if not isinstance(data, Tensor) or type(data).__torch_dispatch__ is Tensor.__torch_dispatch__:
-                continue
-            if data.device.type != torch._C._get_privateuse1_backend_name():
-                return True
+    for saved in packed_tensors(node):
+        data = getattr(saved, "data", None)
+        if not isinstance(data, Tensor) or type(data).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            continue
+        if data.device.type != torch._C._get_privateuse1_backend_name():
+            return True
     return False
-
-
-def under_saved_hooks() -> bool:
-    """Whether a tensor that is saved now goes through a hook."""
-    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
-        return top(False) is not None
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
-
-
-@cache
-def _saved_fields(kind: type) -> list[str]:
-    return [field for field in dir(kind) if field.startswith("_raw_saved_")]
 
 
 class BackwardCall(NamedTuple):
@@ -115,7 +84,6 @@ class BackwardCall(NamedTuple):
 BackwardListener = Callable[[BackwardCall], AbstractContextManager[Any] | None]
 _backward_listeners: list["weakref.ref[BackwardListener]"] = []  # weak, so that an abandoned Monitor can be collected
 _first_numbers: dict[int, int] = {}  # for the thread that began the noting, the number of its next node
-_saved_hooks_used: set[type] = set()
 _node_hook_tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _changing_views: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -140,8 +108,8 @@ def _noting_tensor_hook(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _noting_calls() -> AbstractContextManager[None]:
     """Note the calls whose effect on a graph a walk does not show."""
-    saved_hooks, register = torch.autograd.graph.saved_tensors_hooks, torch.autograd.Function._register_hook
-    enter, mark_dirty, scale = saved_hooks.__enter__, FunctionCtx.mark_dirty, torch.amp.GradScaler.scale
+    register = torch.autograd.Function._register_hook
+    mark_dirty, scale = FunctionCtx.mark_dirty, torch.amp.GradScaler.scale
 
     @skipped_by_compiler
     def noted_register(table: Any, hook: Any) -> Any:
@@ -163,11 +131,6 @@ def _noting_calls() -> AbstractContextManager[None]:
             scaled.grad_fn.metadata[_SCALER] = scaler  # type: ignore[index]
         return scaled
 
-    def noted_enter(hooks: Any) -> None:
-        _saved_hooks_used.add(type(hooks))
-        enter(hooks)
-
-    _saved_hooks_used.clear()
     _first_numbers.clear()
     _first_numbers[threading.get_ident()] = sequence_number()
     return replaced(
@@ -176,7 +139,6 @@ def _noting_calls() -> AbstractContextManager[None]:
             (torch.autograd.function._HookMixin, "_register_hook", staticmethod(noted_register)),
             (FunctionCtx, "mark_dirty", noted_mark_dirty),
             (torch.amp.GradScaler, "scale", noted_scale),
-            *([] if _SHOWS_SAVED_HOOKS else [(saved_hooks, "__enter__", noted_enter)]),
         ]
     )
 
@@ -209,7 +171,7 @@ def _patched_backward() -> Iterator[None]:
         results = run_with_listeners(roots, gradients, args, options)
         return results[0] if results else run(roots, gradients, *args, **options)
 
-    with replaced([(torch.autograd, "_engine_run_backward", announced)]), _noting_calls():
+    with replaced([(torch.autograd, "_engine_run_backward", announced)]), _noting_calls(), noting_saved_hooks:
         yield
 
 

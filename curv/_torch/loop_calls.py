@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import dataloader
 
 from curv._torch.nodes import is_builtin
+from curv._torch.saved_hooks import saved_without_hooks
 
 # Each list has the owners and names of one function. `clip_grad_norm_` calls the first.
 CLIPPING = (
@@ -50,26 +51,15 @@ def batch_counter(norm: nn.Module) -> Tensor | None:
     return norm._buffers.get("num_batches_tracked")
 
 
-def readable(node: Any, argument: str) -> Any:
-    """An argument that the node saved; None if reading it might run a hook, or if it is gone."""
-    raw = getattr(node, f"_raw_saved_{argument}", None)
-    if raw is not None and getattr(raw, "unpack_hook", True) is not None:
-        return None
-    try:
-        return getattr(node, f"_saved_{argument}", None)
-    except RuntimeError:  # freed or overwritten, which the script's own backward pass will report
-        return None
-
-
 def model_input(node: Any) -> Tensor | None:
     """The input of the node's layer, if that takes no gradient: the batch, or what frozen layers made of it."""
     kind = type(node).__name__
     if kind.startswith("Embedding"):
-        value = readable(node, "indices")
+        value = saved_without_hooks(node, "indices")
     else:
         index, argument = {"AddmmBackward0": (1, "mat1"), "MmBackward0": (0, "self")}.get(kind, (0, "input"))
         is_constant = bool(node.next_functions) and is_builtin(node) and node.next_functions[index][0] is None
-        value = readable(node, argument) if is_constant else None
+        value = saved_without_hooks(node, argument) if is_constant else None
     return value if isinstance(value, Tensor) and value.layout == torch.strided and value.numel() else None
 
 

@@ -46,7 +46,7 @@ def is_builtin(node: Any) -> bool:
 
 
 def saved_tensor_slots(node: Any) -> Sequence[Any]:
-    """A custom node's saved tensors, still packed. Each has `register_hooks`."""
+    """A custom node's saved tensors, still packed."""
     return node._raw_saved_tensors
 
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
+from curv._torch.saved_hooks import saved_without_hooks
+
 # Each is an owner and the name of its function.
 ENGINE = torch.autograd, "_engine_run_backward"  # behind `backward()` and `autograd.grad`
 OPTIMIZER_SETUP = Optimizer, "_patch_step_function"  # called by `__init__`, and by unpickling
@@ -42,10 +44,10 @@ def is_compilers_own(module: nn.Module) -> bool:
 
 
 def constant_factor(node: Any) -> Tensor | None:
-    """By which the node multiplies, if that can be read without running a hook. Torch 2.6 does not show that."""
+    """By which the node multiplies, if that can be read without running a hook."""
     if type(node).__name__ != "MulBackward0" or node.next_functions[1][0] is not None:
         return None
-    return node._saved_other if getattr(node._raw_saved_other, "unpack_hook", True) is None else None
+    return saved_without_hooks(node, "other")
 
 
 def current_scale(scaler: Any) -> Tensor | None:

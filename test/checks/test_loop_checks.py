@@ -373,7 +373,6 @@ def accumulate(loss):
         optimizer.zero_grad()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="it does not show that a divisor can be read without a hook")
 @pytest.mark.parametrize("kind", UNEVEN_LOSSES)
 def test_uneven_accumulation(tmp_path, kind):
     (finding,) = findings(tmp_path, partial(accumulate, UNEVEN_LOSSES[kind]))

@@ -254,8 +254,6 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_of_sgd_gives_the_same_log(tmp_path, spelling):
-    if ("master" in spelling or "scale" in spelling) and torch.__version__ < "2.7":
-        pytest.skip("torch 2.6 does not show that a loss scale can be read without running a hook")
     losses, model = [], mlp()
     expected = followed(tmp_path / "plain", lambda: sgd(mlp(), losses=losses))
     found = followed(tmp_path, lambda: SPELLINGS[spelling](model))

@@ -12,7 +12,7 @@ from curv._record.readers.base import Reader, ReaderContext, Tags
 from curv._record.source import user_line
 from curv._record.step import RecordedStep
 from curv._record.transfers import Number, Transfers
-from curv._torch.loop_calls import readable
+from curv._torch import saved_without_hooks
 
 _MOST_NODES, _MOST_PASSES = 64, 64
 _MEAN = 1  # a loss function's `reduction`
@@ -89,7 +89,8 @@ def _main_term(root: Any) -> _Term | None:
             pending += [(source, multipliers, divisors) for source, _ in sources]
         elif kind.startswith(("MulBackward", "DivBackward")) and len(sources) == 1:
             is_first, is_product = node.next_functions[0][0] is not None, kind.startswith("Mul")
-            if (constant := readable(node, "other" if is_first else "self")) is None or not (is_first or is_product):
+            constant = saved_without_hooks(node, "other" if is_first else "self")
+            if constant is None or not (is_first or is_product):
                 return None
             factors = ((*multipliers, constant), divisors) if is_product else (multipliers, (*divisors, constant))
             pending.append((sources[0][0], *factors))
@@ -98,11 +99,11 @@ def _main_term(root: Any) -> _Term | None:
 
 def _reduction(node: Any, size: int, multipliers: tuple[Any, ...], divisors: tuple[Any, ...]) -> _Term | None:
     kind = type(node).__name__
-    is_mean = kind.startswith("Mean") or readable(node, "reduction") == _MEAN
+    is_mean = kind.startswith("Mean") or saved_without_hooks(node, "reduction") == _MEAN
     count = None if kind.startswith("Sum") else size
     # With class weights, `total_weight` is no count.
     if kind.startswith("Nll") and (
-        (count := readable(node, "total_weight")) is None or readable(node, "weight") is not None
+        (count := saved_without_hooks(node, "total_weight")) is None or saved_without_hooks(node, "weight") is not None
     ):
         return None
     return _Term(kind, is_mean, count, multipliers, divisors)
