@@ -15,6 +15,10 @@ from curv._workload.parameters import describe
 from curv._workload.workload import Evaluation, Workload
 
 
+class NotFinite(CurvError):
+    """A loss, gradient or curvature is NaN or infinite."""
+
+
 def watch_modules(
     workload: Workload, evaluation: Evaluation, batch: Batch, see: Callable[[str, nn.Module, list[Tensor]], None]
 ) -> None:
@@ -30,7 +34,7 @@ def watch_modules(
         workload.replay(evaluation, batch)
 
 
-def not_finite(workload: Workload, evaluation: Evaluation, parameter: str | None = None) -> CurvError:
+def not_finite(workload: Workload, evaluation: Evaluation, parameter: str | None = None) -> NotFinite:
     """An error that names where NaN or infinity first appears. `parameter` is the first one with such a gradient."""
     found: list[tuple[bool, str]] = []
 
@@ -53,4 +57,4 @@ def not_finite(workload: Workload, evaluation: Evaluation, parameter: str | None
     for role, part in (("inputs", batch.inputs), ("targets", batch.targets)):
         if any(not tensor.isfinite().all() for tensor in tensors_in(part)):
             place = f"the {role}, and then in {place}"
-    return CurvError(f"NaN or infinite values first appear in {place}.")
+    return NotFinite(f"NaN or infinite values first appear in {place}.")

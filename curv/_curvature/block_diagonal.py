@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from curv._capture import TappedPass
+from curv._capture.diagnosis import NotFinite
 from curv._curvature.backend import Backend
 from curv._curvature.block_sums import BlockSums, Key, add_to
 from curv._curvature.kept_rows import KeptRows
@@ -57,6 +58,9 @@ class BlockDiagonalBackend(Backend):
             self._diagonal = self._column_sums(lambda name, rows: rows.column_sq_sums())
             self._spectrum = self._of_diagonal(self._diagonal)
         else:
+            with ranks.together():
+                passes.leave_room(_expected_bytes(passes, self._stacks * self.examples, ranks))
+            self.held_bytes = passes.nbytes
             self._spectrum = self._kronecker()
         self.held_bytes -= passes.nbytes
         del self._roots, self._kept_roots, self._gradients, self.passes  # frees the copies of the model and the data
@@ -163,7 +167,7 @@ class BlockDiagonalBackend(Backend):
             square = term.layout[0] * (term.backprops.width**2 + inputs**2)
         else:
             square = 0 if form == "diagonal" else min(count, rows.size) ** 2
-        kept = self.dtype.itemsize * ((2 + self.ranks.count) * square + 2 * rows.size)
+        kept = self.dtype.itemsize * _block_numbers(square, rows.size, self.ranks)
         if form == "rows":
             kept += 2 * rows.compact().nbytes * count // rows.examples
         self.held_bytes += kept
@@ -206,6 +210,22 @@ class BlockDiagonalBackend(Backend):
         return None if spectrum is None else spectrum.power_sum(2)
 
 
+def _block_numbers(square: int, size: int, ranks: Ranks) -> int:
+    """The numbers that a block holds, if its matrices have `square` elements and its parameter has `size`."""
+    return (2 + ranks.count) * square + 2 * size
+
+
+def _expected_bytes(passes: Passes, count: int, ranks: Ranks) -> float:
+    """What `_reserve` will ask for with `count` rows, as far as the trial shows it."""
+    held = workspace = 0.0
+    for each in passes.footprints.values():
+        rank, itemsize = min(count, each.size), each.dense / max(1, each.size)
+        square = each.factor_numbers or (rank**2 if rank * each.size <= _MAX_DENSE**2 else 0)
+        held += itemsize * _block_numbers(square, each.size, ranks)
+        workspace = max(workspace, itemsize * _DECOMPOSITION * square)
+    return held + workspace
+
+
 def _require_finite(sums: dict[Key, Any]) -> None:
     def total(part: Any) -> Tensor:
         tensors = [rows.mass for rows in part] if isinstance(part, list) else [part.backprops, part.inputs]
@@ -214,7 +234,7 @@ def _require_finite(sums: dict[Key, Any]) -> None:
     totals = torch.stack([*map(total, sums.values())]).tolist() if sums else []
     for (name, _), value in zip(sums, totals, strict=True):
         if not math.isfinite(value):
-            raise CurvError(f"The curvature of `{name}` is NaN or infinite, although the loss is finite.")
+            raise NotFinite(f"The curvature of `{name}` is NaN or infinite, although the loss is finite.")
 
 
 def _moved(part: Any, device: torch.device) -> Any:

@@ -10,17 +10,26 @@ from torch import Tensor
 from curv._budget import Budget
 from curv._capture import Capture, TappedPass, root_of
 from curv._curvature.kept_rows import KeptPiece
-from curv._planning import Demand, RepeatedData, Splitter, Trial
+from curv._planning import Data, Demand, RepeatedData, Splitter, Trial
+from curv._planning.footprint import Footprint
 from curv._planning.trial import finite_objective
 from curv._state.snapshot import ModelSnapshot
 from curv._torch import plain_forms
+from curv._tree import strided_parts, tensors_in
 from curv._workload import Batch, Cotangent, Objective, Workload
 
 Piece = TypeVar("Piece", Batch, KeptPiece)
 
+LOADED_BATCHES = 3  # alive while a loader is read: the trial's, the present one and the next
 _GRAPHS = 6  # a pass with second derivatives at its peak, in units of what the forward pass saves
 _PASS_SHARE = 2 / 3  # of the memory that is left, if batches can be split; the rest is for the solvers
 _FEW_OUTPUTS = 4096  # for each example; up to here a float64 loss costs next to nothing
+
+
+def batch_bytes(data: Data) -> int:
+    """The memory of the widest batch."""
+    tensors = tensors_in((data.widest.inputs, data.widest.targets)) if data.widest else ()
+    return sum(part.nbytes for tensor in tensors for part in strided_parts(tensor))
 
 
 class Passes:
@@ -44,6 +53,9 @@ class Passes:
         """Whether one graph covers all the data, so that it can be kept between products."""
         self.precision = [parameter.dtype for parameter in workload.parameters.values()]
         """The types that the model computes in."""
+        self.footprints: dict[str, Footprint] = {}
+        self._left_free = 0.0
+        self._pieces: Callable[[Batch], list[Batch]] = lambda batch: [batch]  # until there is a plan
         if self.data.widest is None:
             return
         with self.pinned():
@@ -52,23 +64,31 @@ class Passes:
         self.precision += trial.output_dtypes
         # float32 loses a confident prediction's curvature.
         self.capture = Capture(workload.fresh(precise=trial.outputs <= _FEW_OUTPUTS), budget, check)
-        self._plan(trial)
+        self.footprints, self._each = trial.footprints, max(1, trial.pass_bytes(_GRAPHS))
+        self._splitter = Splitter(self.capture.workload, budget, trial.width)
+        gradient = sum(parameter.nbytes for parameter in workload.parameters.values())
+        self._held = self.nbytes + 2 * gradient + (0 if self.data.held else LOADED_BATCHES * batch_bytes(self.data))
+        self._plan()
 
     def _read(self, workload: Workload, data: Any) -> RepeatedData:
         return RepeatedData(workload, data, self.budget)
 
-    def _plan(self, trial: Trial) -> None:
+    def leave_room(self, nbytes: float) -> None:
+        """Before the first pass: makes the pieces small enough to leave `nbytes` more to the caller, if they can be."""
+        self._left_free += nbytes
+        if self.data.widest is not None and not self.budget.fits(self.nbytes + self._left_free):
+            self._plan()
+
+    def _plan(self) -> None:
         """Decide how batches are cut, and refuse now if the largest cannot fit."""
-        self.nbytes += 2 * sum(parameter.nbytes for parameter in self.capture.parameters.values())  # gradients
-        each = max(1, trial.pass_bytes(_GRAPHS))
-        preferred = _PASS_SHARE * (self.budget.limit - self.nbytes) / each
-        splitter = Splitter(self.capture.workload, self.budget, trial.width)
-        self._pieces = partial(splitter.pieces, demand=Demand(self.nbytes, each), preferred=preferred)
+        held, each = self._held, self._each
+        preferred = _PASS_SHARE * (self.budget.limit - held - self._left_free) / each
+        self._pieces = partial(self._splitter.pieces, demand=Demand(held, each), preferred=preferred)
         with self.pinned():
             largest = next(batch for batch in self.data if batch.size == self.data.largest_batch)
             pieces = self._pieces(largest)
         self.single = self.data.count == len(pieces) == 1 and not self.capture.workload.changes_tensors
-        self.nbytes += each * max(pieces[0].size, min(preferred, largest.size))
+        self.nbytes = held + each * max(pieces[0].size, min(preferred, largest.size))
 
     @cached_property
     def row_bytes(self) -> float:

@@ -78,14 +78,20 @@ def compare_gradients(
         else:
             ranks.require_same(list(data), "names of sources")
             with ranks.together():
-                read = RepeatedData if found else Data  # the optimizer's scales take a pass of their own
-                sources = {name: Source(shared, read(workload, each, budget), False) for name, each in data.items()}
+                sources = {name: _source(shared, name, each, bool(found)) for name, each in data.items()}
         left_out = (_LEFT_OUT.format(", ".join(map(repr, constants))),) if constants else ()
         if len(sources) < 2:
             advice = left_out[0] if left_out else _TWO_WAYS
             raise InputError(f"There is nothing to compare: curv found {list(sources)}. {advice}")
         result = _compared(sources, by_term, found, seed, ranks)
     return replace(result, notes=result.notes + left_out)
+
+
+def _source(capture: Capture, name: str, data: Any, repeated: bool) -> Source:
+    """`repeated` is for an optimizer, whose scales take a pass of their own."""
+    read = (RepeatedData if repeated else Data)(capture.workload, data, capture.budget)
+    is_loaded = not (repeated or isinstance(data, tuple | list | Mapping | Tensor))
+    return Source(capture, read, False, f"the source {name!r}", is_loaded)
 
 
 @contextmanager

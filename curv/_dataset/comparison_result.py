@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from curv._dataset.gradient_moments import Comparison
+from curv._dataset.gradient_moments import Comparison, table_rows
 from curv._dataset.printing import Blocks, as_html, as_text
-from curv._stats.estimate import Estimate, columns_of, rounded
+from curv._stats.estimate import Estimate, rounded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,18 +45,12 @@ class GradientComparison:
         return as_html(self._blocks())
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A row for each parameter, then `total`, and each source. The columns are `norm`, `variance`, and
-        `cosine_{other}` for each source, all with `_low` and `_high` for their intervals."""
+        """A row for each parameter, then `total`, and each source. The columns are as in `Comparison.to_pandas`."""
         import pandas as pd
 
         total = Comparison(dict(self.cosine), dict(self.norm), dict(self.variance))
-        rows = [
-            {"parameter": parameter, "source": name}
-            | columns_of(norm=block.norm[name], variance=block.variance[name])
-            | columns_of(**{f"cosine_{other}": block.cosine[name, other] for other in self.norm if other != name})
-            for parameter, block in (*self.per_parameter.items(), ("total", total))
-            for name in self.norm
-        ]
+        blocks = *self.per_parameter.items(), ("total", total)
+        rows = [{"parameter": parameter} | row for parameter, block in blocks for row in table_rows(block)]
         return pd.DataFrame(rows).set_index(["parameter", "source"])
 
     def _blocks(self) -> Blocks:

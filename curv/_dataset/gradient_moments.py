@@ -7,15 +7,18 @@ Products of gradients from different groups have no such bias, even if two sourc
 import math
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from itertools import combinations
+from itertools import combinations_with_replacement
 from operator import add
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 from curv._dataset.group_sums import GROUPS, GroupSums
-from curv._stats.estimate import NO_INTERVAL, Estimate, ratio_estimate, student_quantile, undefined
+from curv._stats.estimate import NO_INTERVAL, Estimate, columns_of, ratio_estimate, student_quantile, undefined
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _ONE_DRAW = "not corrected for noise, which takes more than one batch or example"
 _KEPT = np.concatenate([np.ones((1, GROUPS)), 1 - np.eye(GROUPS)])  # all groups, then each left out in turn
@@ -27,6 +30,25 @@ class Comparison(NamedTuple):
     cosine: dict[tuple[str, str], Estimate]
     norm: dict[str, Estimate]
     variance: dict[str, Estimate]
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each `source`. The columns are `norm`, `variance`, and `cosine_{other}` for each source, all with
+        `_low` and `_high` for their intervals."""
+        import pandas as pd
+
+        return pd.DataFrame(table_rows(self)).set_index("source")
+
+
+def table_rows(comparison: Comparison) -> list[dict[str, object]]:
+    cosine, norm, variance = comparison
+    return [
+        {
+            "source": name,
+            **columns_of(norm=norm[name], variance=variance[name]),
+            **columns_of(**{f"cosine_{other}": cosine[name, other] for other in norm}),
+        }
+        for name in norm
+    ]
 
 
 class _Moments(NamedTuple):
@@ -72,9 +94,11 @@ def _comparison(moments: _Moments, sums: Mapping[str, GroupSums]) -> Comparison:
     for a, name in enumerate(names):
         variance = (moments.squares[a] @ _KEPT.T - whole[a, a] / n[a]) / (draws[a] @ _KEPT.T - 1)
         result.norm[name], result.variance[name] = _norm_and_variance(plain[a, a], variance, n[a], draws[a])
-    for a, b in combinations(range(len(names)), 2):
+    for a, b in combinations_with_replacement(range(len(names)), 2):
         if not (plain[a, a, 0] and plain[b, b, 0]):
             cosine = undefined(f"{names[b if plain[a, a, 0] else a]!r} has no gradient")
+        elif a == b:
+            cosine = Estimate(1.0, 1.0, 1.0, True)
         elif min(draws[a].sum(), draws[b].sum()) < 2:
             value = plain[a, b, 0] / math.sqrt(plain[a, a, 0]) / math.sqrt(plain[b, b, 0])
             cosine = Estimate(float(value), math.nan, math.nan, False, _ONE_DRAW)

@@ -102,9 +102,12 @@ def influence(
     ranks.require_same((checksums, top, bool(largest)), "`query`, `top` and `largest`")
     passes = DatasetPasses("influence", workload, data, budget, check, "ekfac", ranks)
     with ranks.together():
-        held = passes.nbytes + queries.nbytes + _result_bytes(queries.examples, passes, top, ranks)
+        held = queries.nbytes + _result_bytes(queries.examples, passes, top, ranks)
+        passes.leave_room(held + _solving_bytes(passes, 1))
         what = f"The influence of {passes.examples:,} examples on {queries.examples:,} queries"
-        budget.require(held, what, "Pass `top=100` to keep so many examples for each query, pass fewer queries")
+        budget.require(
+            passes.nbytes + held, what, "Pass `top=100` to keep so many examples for each query, pass fewer queries"
+        )
     with differentiable(workload.device):
         gradients = KeptRows(workload, passes.data.examples)
         inverse = DampedInverse(passes, ranks, *options, gradients)
@@ -114,7 +117,7 @@ def influence(
             kept = _KeptInfluence(queries.examples, passes, top, bool(largest), inverse.dtype)
             bases = inverse.cheaper_in_eigenbasis(gradients, min(step, queries.examples))
             for span in spans(queries.examples, step) if passes.data.examples else ():
-                with passes.pinned(), _blaming_query():
+                with _blaming_query(), passes.pinned(queries=queries):
                     solved = _solved_gradients(passes, queries, inverse, bases, range(queries.examples)[span])
                 with passes.pinned():
                     weight = _add_products(passes, gradients, solved, bases, kept, span)
@@ -134,8 +137,18 @@ def _blaming_query() -> Iterator[None]:
         raise type(error)(message) from error
 
 
+def _itemsize(passes: DatasetPasses) -> int:
+    return max(4, *(parameter.dtype.itemsize for parameter in passes.capture.parameters.values()))
+
+
+def _solving_bytes(passes: DatasetPasses, queries: int) -> int:
+    """The memory for so many solved gradients. At least one, and at most 1 / `_SOLVE_COPIES`, are solved at once."""
+    sizes = [parameter.numel() for parameter in passes.capture.parameters.values()]
+    return _itemsize(passes) * (queries * (sum(sizes) + max(sizes)) + _SOLVE_COPIES * max(sizes))
+
+
 def _result_bytes(queries: int, passes: DatasetPasses, top: int | None, ranks: Ranks) -> float:
-    itemsize = max(4, *(parameter.dtype.itemsize for parameter in passes.capture.parameters.values()))
+    itemsize = _itemsize(passes)
     if top is None:  # gathering copies it
         return queries * passes.examples * itemsize * (1 if ranks.count == 1 else 3)
     return 3 * queries * (min(top, passes.examples) * ranks.count + passes.data.largest_batch) * (itemsize + 8)
@@ -145,11 +158,11 @@ def _queries_at_once(passes: DatasetPasses, inverse: DampedInverse, gradients: K
     """The number of queries whose solved gradients fit in memory. Each such group takes one pass over the data.
 
     Drops the kept `gradients` if they would take over half of the memory that is left."""
-    sizes = [parameter.numel() * inverse.dtype.itemsize for parameter in passes.capture.parameters.values()]
-    held += inverse.nbytes + _SOLVE_COPIES * max(sizes)
-    passes.budget.require(held + 2 * sum(sizes), "The curvature and one query's gradient", "Choose fewer `params`")
-    gradients.set_room((passes.budget.limit - held - 2 * sum(sizes)) / 2)
-    return int((passes.budget.limit - held - gradients.nbytes) // (sum(sizes) + max(sizes)))
+    held += passes.nbytes + inverse.nbytes
+    scratch, one = _solving_bytes(passes, 0), _solving_bytes(passes, 1)
+    passes.budget.require(held + one, "The curvature and one query's gradient", "Choose fewer `params`")
+    gradients.set_room((passes.budget.limit - held - one) / 2)
+    return int((passes.budget.limit - held - scratch - gradients.nbytes) // (one - scratch))
 
 
 def _solved_gradients(
@@ -164,7 +177,7 @@ def _solved_gradients(
 
     def write(name: str, rows: Rows) -> None:
         inside = range(max(wanted.start, start), min(wanted.stop, start + len(own.factors)))
-        for span in spans(len(inside), _SOLVED_NUMBERS // rows.size):
+        for span in spans(len(inside), min(_SOLVED_NUMBERS // rows.size, len(wanted) // _SOLVE_COPIES)):
             first, stop = inside[span].start, inside[span].stop
             vectors = inverse.solve(name, rows.take(examples=slice(first - start, stop - start)), name in in_eigenbasis)
             vectors *= own.factors[first - start : stop - start, None].to(vectors.dtype).to(vectors.device)

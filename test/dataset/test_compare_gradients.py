@@ -141,6 +141,16 @@ def test_it_prints_the_answers_and_converts():
     frame = found.to_pandas()
     assert frame.loc[("total", "b"), "cosine_<a>_high"] == found.cosine["<a>", "b"].high
     assert frame.loc[("0.weight", "b"), "norm"] == found.per_parameter["0.weight"].norm["b"].value
+    assert found.per_parameter["0.weight"].to_pandas().equals(frame.loc["0.weight"])
+    assert found.cosine["b", "b"].low == frame.loc[("0.weight", "b"), "cosine_b"] == 1
+
+
+@pytest.mark.parametrize("index", [1, 9])
+def test_a_nan_example_is_named(index):
+    model, (x, y), loss = classifier()
+    broken = x.index_fill(0, torch.tensor(index), math.nan)
+    with pytest.raises(curv.CurvError, match=f"the inputs.* index {index} in the source 'b'"):
+        curv.compare_gradients(model, {"a": (x, y), "b": cut((broken, y), 4)}, loss)
 
 
 def test_bad_arguments_are_named():

@@ -188,3 +188,35 @@ def test_bad_arguments_are_named(options, message):
     model, batch, loss = classifier()
     with pytest.raises(curv.CurvError, match=message):
         curv.influence(model, batch, loss, **{"query": batch} | options)
+
+
+@pytest.mark.parametrize("index", [0, 6, 10])
+def test_a_nan_example_is_named(index):
+    model, (x, y), loss = classifier()
+    broken = cut((x.index_fill(0, torch.tensor(index), torch.nan), y), 4)
+    with pytest.raises(curv.CurvError, match=f"the inputs.* index {index} in `data`"):
+        curv.influence(model, broken, loss, query=(x, y))
+    with pytest.raises(curv.CurvError, match=f"^NaN.* index {index} in `query`"):
+        curv.influence(model, (x, y), loss, query=broken)
+
+
+@pytest.mark.parametrize("self_influence", [True, False])
+def test_an_example_with_a_finite_loss_and_a_nan_gradient_is_named(self_influence):
+    class Root(nn.Module):
+        def forward(self, x):
+            return x.abs().sqrt()
+
+    model, (x, y) = nn.Sequential(nn.Linear(5, 4, bias=False), Root(), nn.Linear(4, 3)).double(), classifier()[1]
+    x[7] = 0
+    with pytest.raises(curv.CurvError, match="index 7 in `data`"):
+        curv.example_scores(model, cut((x, y), 4), nn.CrossEntropyLoss(), self_influence=self_influence)
+
+
+def test_the_pieces_shrink_to_leave_room_for_the_curvature(monkeypatch):
+    model, loss = nn.Sequential(nn.Linear(60, 60), nn.Tanh(), nn.Linear(60, 2)).double(), nn.CrossEntropyLoss()
+    data, query = (normal(100, 60), torch.arange(100) % 2), (normal(2, 60), torch.arange(2))
+    expected = curv.influence(model, data, loss, query=query)
+    assert_close(curv.influence(model, data, loss, query=query, memory_limit=1.2e6), expected)
+    monkeypatch.setattr("curv._curvature.passes.Passes.leave_room", lambda *args: None)
+    with pytest.raises(curv.CurvError, match="The blocks"):
+        curv.influence(model, data, loss, query=query, memory_limit=1.2e6)
