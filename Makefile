@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/pip install --quiet
+# Most installed modules are never imported, and compiling them all takes half of the installation.
+PIP := $(BIN)/pip install --quiet --no-compile
 TORCH ?= 2.13.0
 OLDEST ?= .venv-oldest
 NEWEST ?= .venv-newest

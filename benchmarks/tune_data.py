@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from curv import CurvError
 from curv_experiments.digits import load_digits
@@ -56,6 +57,12 @@ class Data:
         return load_digits(width=14)
 
     @cached_property
+    def upscaling(self) -> Splits:
+        """Fashion-MNIST at 7 × 7 pixels, and at 14 × 14."""
+        train, held_out = ((avg_pool2d(images, 2), images) for images, _ in self.clothes)
+        return train, held_out
+
+    @cached_property
     def _texts(self) -> list[str]:
         """In the order of the files' names, which begin with the year."""
         if self._text is None or not (files := sorted(self._text.rglob("*.txt"))):
@@ -78,6 +85,12 @@ class Data:
         return _split(rows[:, :8], rows[:, 8], 8192)
 
     @cached_property
+    def middle_character(self) -> Splits:
+        """Three characters on each side, and the one between them."""
+        rows = self.characters[0][0]
+        return _split(rows[:, [0, 1, 2, 4, 5, 6]], rows[:, 3], 8192)
+
+    @cached_property
     def eras(self) -> Splits:
         """Sixteen words, and their era. Rare words share the code 0."""
         texts = [re.findall("[a-z]+", text.lower()) for text in self._texts]
@@ -93,6 +106,11 @@ class Data:
         tokenizer = Tokenizer.from_pretrained(PRETRAINED)
         tokenizer.no_padding(), tokenizer.no_truncation()
         return [tokenizer.encode(text[:2000], add_special_tokens=False).ids for text in self._texts]
+
+    @cached_property
+    def passages(self) -> Splits:
+        """Twelve tokens, and their era."""
+        return _split(*_by_era(self._word_pieces, TOKENS), 1024)
 
     @cached_property
     def punctuation(self) -> Splits:

@@ -4,6 +4,7 @@ import copy
 from functools import cache
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from tune_data import ALPHABET, CONTEXT, ERAS, PRETRAINED, WORDS
@@ -88,21 +89,81 @@ class VisionTransformer(nn.Module):
         return self.head(self.blocks(self.patches(images.reshape(-1, 7, 28)) + self.positions.weight).mean(1))
 
 
-class Lstm(nn.Module):
-    def __init__(self) -> None:
+class Recurrent(nn.Module):
+    def __init__(self, kind: type[nn.RNNBase] = nn.LSTM) -> None:
         super().__init__()
-        self.tokens, self.lstm = nn.Embedding(len(ALPHABET), 16), nn.LSTM(16, 48, batch_first=True)
+        self.tokens, self.cells = nn.Embedding(len(ALPHABET), 16), kind(16, 48, batch_first=True)
         self.head = nn.Linear(48, len(ALPHABET))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.lstm(self.tokens(tokens))[0])
+        return self.head(self.cells(self.tokens(tokens))[0])
+
+
+def plain_cnn() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(1, 12, 4, 2), nn.ReLU(), nn.MaxPool2d(2), mlp(108, 48, 10))
+
+
+def deep_cnn() -> nn.Module:
+    layers = _convolution(1, 8, 4, 2), _convolution(8, 16, 3), _convolution(16, 32, 3)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), mlp(32, 10))
+
+
+def upscaler() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 4, 1), nn.PixelShuffle(2)
+    )
+
+
+def era_mlp() -> nn.Module:
+    return nn.Sequential(nn.EmbeddingBag(WORDS, 24, mode="sum"), mlp(24, 48, ERAS))
+
+
+def gap_filler() -> nn.Module:
+    return nn.Sequential(nn.Embedding(len(ALPHABET), 8), mlp(48, 64, len(ALPHABET), norm=nn.LayerNorm))
+
+
+class PostNormTransformer(nn.Module):
+    """Predicts the next character with torch's own layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(len(ALPHABET), 48), nn.Embedding(CONTEXT, 48)
+        self.layer = nn.TransformerEncoderLayer(48, 4, 96, dropout=0, activation="gelu", batch_first=True)
+        self.head, self.mask = nn.Linear(48, len(ALPHABET)), nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.layer(self.tokens(tokens) + self.positions.weight, self.mask, is_causal=True))
+
+
+class ResidualMlp(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.head = mlp(196, 48), nn.Linear(48, 10)
+        self.hidden = nn.ModuleList(nn.Linear(48, 48, bias=False) for _ in range(3))
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.stem(images)
+        for layer in self.hidden:
+            x = x + layer(F.gelu(F.rms_norm(x, [48])))
+        return self.head(F.rms_norm(x, [48]))
+
+
+class TwoTowers(nn.Module):
+    """Embeds the upper and the lower half of an image."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.towers = nn.ModuleList(mlp(98, 64, 24) for _ in range(2))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.stack([tower(half) for tower, half in zip(self.towers, images.chunk(2, -2), strict=True)], 1)
 
 
 @cache
-def _encoder() -> nn.Module:
+def _encoder(name: str = PRETRAINED) -> nn.Module:
     from transformers import BertModel
 
-    return BertModel.from_pretrained(PRETRAINED, num_hidden_layers=1, add_pooling_layer=False)
+    return BertModel.from_pretrained(name, num_hidden_layers=1, add_pooling_layer=False)
 
 
 class Tagger(nn.Module):
@@ -116,3 +177,16 @@ class Tagger(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.encoder(tokens).last_hidden_state)
+
+
+class EraClassifier(nn.Module):
+    """E5's first layer with frozen embeddings, and a new head on the mean of its tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder, self.head = copy.deepcopy(_encoder("intfloat/e5-small-v2")), nn.Linear(384, ERAS)
+        self.encoder.embeddings.requires_grad_(False)
+        self.train()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.encoder(tokens).last_hidden_state.mean(1))

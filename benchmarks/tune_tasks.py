@@ -9,11 +9,13 @@ from functools import partial
 
 import numpy as np
 import torch
+import tune_models as models
 from torch import Tensor, nn, optim
 from torch.nn import functional as F
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
 from tune_data import Data, Examples, Splits
-from tune_models import Lstm, ResNet, Tagger, Transformer, VisionTransformer, bag_of_words, character_mlp, cnn, mlp
+from tune_models import Recurrent, ResNet, Tagger, Transformer, VisionTransformer, bag_of_words, character_mlp, cnn, mlp
 
 Schedule = Callable[[float], float]
 Optimizers = Callable[[nn.Module, float], list[Optimizer]]  # at a rate for the first parameter group
@@ -21,6 +23,20 @@ Optimizers = Callable[[nn.Module, float], list[Optimizer]]  # at a rate for the 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+
+
+def contrastive(towers: Tensor, targets: Tensor) -> Tensor:
+    """Each example's first embedding must pick its second from those of the batch."""
+    first, second = F.normalize(towers, dim=-1).unbind(1)
+    return F.cross_entropy(10 * first @ second.T, torch.arange(len(first)))
+
+
+@dataclass
+class _Epoch(IterableDataset):
+    batches: Iterator[Examples]
+
+    def __iter__(self) -> Iterator[Examples]:
+        return self.batches
 
 
 @dataclass(frozen=True)
@@ -51,10 +67,10 @@ class Task:
             yield inputs[chosen], targets[chosen]
 
     def batches(self, size: int, seed: int) -> Iterator[Examples]:
-        """An endless stream of shuffled epochs."""
+        """An endless stream of shuffled epochs. Each comes from a DataLoader, by which `curv run` counts them."""
         generator = torch.Generator().manual_seed(seed)
         while True:
-            yield from self.epoch(size, generator)
+            yield from DataLoader(_Epoch(self.epoch(size, generator)), batch_size=None, generator=torch.Generator())
 
 
 def constant(fraction: float) -> float:
@@ -124,13 +140,32 @@ TASKS: dict[str, Callable[[Data], Task]] = {
     ),
     "dev-layernorm-sgd": lambda data: Task(character_mlp, data.last_character, sgd(), 0.8, 64, 2000, linear),
     "dev-layernorm-adam": lambda data: Task(character_mlp, data.last_character, adam(), 0.005, 32, 1500, constant),
-    "autoencoder-adam": _autoencoder,
-    "digits-sgd": lambda data: Task(_small, data.digits, sgd(), 0.4, 32, 2000, linear),
-    "words-sgd": lambda data: Task(bag_of_words, data.eras, _momentum, 0.025, 32, 10_000, constant),
-    "resnet-sgd": lambda data: Task(ResNet, data.clothes, _nesterov, 0.05, 32, 600, two_drops),
-    "vit-adamw": lambda data: Task(VisionTransformer, data.clothes, adamw(weight_decay=0.05), 0.01, 32, 800, one_cycle),
-    "lstm-rmsprop": lambda data: Task(Lstm, data.characters, _one(optim.RMSprop), 0.008, 16, 700, constant, 1),
-    "transformer-muon": lambda data: Task(Transformer, data.characters, muon, 0.02, 16, 500, late_decay),
-    "batchnorm-adamw": lambda data: Task(_wide, data.clothes, adamw(), 0.008, 32, 3000, warmed_up(cosine, 0.02)),
-    "fine-tune": lambda data: Task(Tagger, data.punctuation, adamw(), 8e-4, 4, 500, warmed_up(linear, 0.1), 1),
+    "dev-autoencoder-adam": _autoencoder,
+    "dev-digits-sgd": lambda data: Task(_small, data.digits, sgd(), 0.4, 32, 2000, linear),
+    "dev-words-sgd": lambda data: Task(bag_of_words, data.eras, _momentum, 0.025, 32, 10_000, constant),
+    "dev-resnet-sgd": lambda data: Task(ResNet, data.clothes, _nesterov, 0.05, 32, 600, two_drops),
+    "dev-vit-adamw": lambda data: Task(
+        VisionTransformer, data.clothes, adamw(weight_decay=0.05), 0.01, 32, 800, one_cycle
+    ),
+    "dev-lstm-rmsprop": lambda data: Task(Recurrent, data.characters, _one(optim.RMSprop), 0.008, 16, 700, constant, 1),
+    "dev-transformer-muon": lambda data: Task(Transformer, data.characters, muon, 0.02, 16, 500, late_decay),
+    "dev-batchnorm-adamw": lambda data: Task(_wide, data.clothes, adamw(), 0.008, 32, 3000, warmed_up(cosine, 0.02)),
+    "dev-fine-tune": lambda data: Task(Tagger, data.punctuation, adamw(), 8e-4, 4, 500, warmed_up(linear, 0.1), 1),
+    "cnn-adam": lambda data: Task(models.plain_cnn, data.clothes, adam(), 0.004, 32, 1000, constant),
+    "batchnorm-sgd": lambda data: Task(models.deep_cnn, data.clothes, _decaying, 0.05, 32, 800, one_cycle),
+    "post-norm-adamw": lambda data: Task(
+        models.PostNormTransformer, data.characters, adamw(weight_decay=0.1), 0.008, 8, 1500, warmed_up(cosine), 1
+    ),
+    "gru-sgd": lambda data: Task(partial(Recurrent, nn.GRU), data.characters, sgd(), 2, 16, 600, two_drops, 0.5),
+    "eras-rmsprop": lambda data: Task(models.era_mlp, data.eras, _one(optim.RMSprop), 0.004, 32, 3000, constant),
+    "residual-muon": lambda data: Task(models.ResidualMlp, data.clothes, muon, 0.01, 64, 500, linear),
+    "upscaling-sgd": lambda data: Task(
+        models.upscaler, data.upscaling, _nesterov, 0.1, 16, 2000, cosine, None, F.smooth_l1_loss
+    ),
+    "layernorm-sgd": lambda data: Task(models.gap_filler, data.middle_character, _momentum, 0.01, 16, 10_000, constant),
+    "two-towers-adamw": lambda data: Task(
+        models.TwoTowers, data.clothes, adamw(), 0.004, 64, 1500, warmed_up(late_decay), None, contrastive
+    ),
+    "digits-adam": lambda data: Task(partial(mlp, 196, 96, 32, 10), data.digits, adam(), 0.004, 64, 500, constant),
+    "fine-tune-e5": lambda data: Task(models.EraClassifier, data.passages, adamw(), 4e-4, 8, 500, warmed_up(linear), 1),
 }

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from curv._checks.finding import Finding
-from curv._checks.rate_limits import ABOUT_RIGHT, Obstacle, trusted_balance
+from curv._checks.rate_limits import ABOUT_RIGHT, FEW_EPOCHS, HELD_OUT, Obstacle, trusted_balance
 from curv._checks.rate_run import Run, run_of
 from curv._logs.history import History
-from curv._stats.rate_balance import LEAST_FACTOR, MOST_FACTOR, Balance, Blocks, rate_factor
+from curv._stats.rate_balance import LEAST_FACTOR, MOST_FACTOR, Balance, Blocks
 
 _UNCERTAINTY = 1.9  # of the method itself, as a factor; that of the measured progress is added
 _ROUND_FACTORS = 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 12, 16, 20, 30
+_OVERFITTING = 4  # on repeated data, the training loss asks for about this many times the best rate
 _DECAYED = 0.15  # of the peak rate
 _FACTORS_OF_FINDINGS = {"rate-too-high": LEAST_FACTOR, "rate-too-low": MOST_FACTOR}
 
@@ -48,10 +49,14 @@ def advise(history: History, findings: Sequence[Finding] = (), others: Sequence[
 def advice_for(run: Run) -> RateAdvice:
     if isinstance(balance := trusted_balance(run), Obstacle):
         return cannot_tell(*balance)
-    advice, noise = _advice_on(balance), _last_noise(run.blocks)
+    advice, noise, epochs = _advice_on(balance), _last_noise(run.blocks), run.setup.epochs
+    if epochs is not None and epochs > FEW_EPOCHS and balance.factor > 1 / ABOUT_RIGHT:
+        advice = _on_repeated_data(balance, epochs)
+    uncounted = f"That is for at most {FEW_EPOCHS} passes over the data; with more, check the held-out loss."
+    repeats = uncounted if epochs is None and balance.factor >= ABOUT_RIGHT else ""
     together = "That is for all the optimizers of this loss together." if run.setup.shares_loss else ""
     trial = f"That is for a run of {run.blocks.end:,} steps; a longer one often needs less." if run.is_trial else ""
-    text = " ".join(filter(None, [advice.text, together, trial, _noise_sentence(noise, run.blocks)]))
+    text = " ".join(filter(None, [advice.text, repeats, together, trial, _noise_sentence(noise, run.blocks)]))
     return advice._replace(noise_loss=noise, text=text)
 
 
@@ -67,7 +72,7 @@ def far_off(factor: float) -> RateAdvice:
 
 
 def _advice_on(balance: Balance) -> RateAdvice:
-    low, high = (rate_factor(balance.cost, balance.progress + sign * balance.progress_error) for sign in (-1, 1))
+    low, high = balance.factor_at(-1), balance.factor_at(1)
     factor, low, high = map(_round, (balance.factor, low / _UNCERTAINTY, high * _UNCERTAINTY))
     if 1 / ABOUT_RIGHT < balance.factor < ABOUT_RIGHT:
         return RateAdvice(1.0, low, high, None, "Your learning rate is about right.")
@@ -77,6 +82,17 @@ def _advice_on(balance: Balance) -> RateAdvice:
         text = f"Your learning rate is about right, though {factor:g} times it may be a little better."
         return RateAdvice(factor, low, high, None, text)
     return RateAdvice(factor, low, high, None, f"Try {factor:g} times your learning rate ({low:g} to {high:g}).")
+
+
+def _on_repeated_data(balance: Balance, epochs: int) -> RateAdvice:
+    """For a run whose training loss does not ask for a lower rate. A higher one also memorises sooner."""
+    passes, most = f"after {epochs:,} passes over the data", _round(balance.factor)
+    if (factor := _round(balance.factor / _OVERFITTING)) < 1.5:
+        alone = "your rate is about right" if balance.factor < ABOUT_RIGHT else f"{most:g} times your rate is best"
+        reason = f"by the training loss alone {alone}, but {passes} that loss may hide overfitting"
+        return cannot_tell(reason, HELD_OUT)
+    text = f"Try {factor:g} times your learning rate (1 to {most:g}), and compare the held-out losses:"
+    return RateAdvice(factor, 1.0, most, None, f"{text} {passes}, a higher rate may overfit.")
 
 
 def _round(factor: float) -> float:

@@ -6,13 +6,14 @@ import numpy as np
 
 from curv._checks.rate_run import TESTED_OPTIMIZERS, Run
 from curv._stats.estimate import rounded
-from curv._stats.rate_balance import Balance, Blocks, balance_of, rate_factor
+from curv._stats.rate_balance import Balance, Blocks, balance_of
 
 ABOUT_RIGHT = 1.35  # a factor nearer to 1 than this is not worth another run
 _FEWEST_STEPS, FEWEST_STEPS_TO_CHECK = 250, 100  # a rate that is far off shows sooner
-_FEW_EPOCHS, _MANY_EPOCHS = 4, 30
+FEW_EPOCHS, _MANY_EPOCHS = 4, 30
+_LEVEL_FACTORS = 0.7, 2  # beyond these, the noise is too large or too small for any progress that a level loss may hide
 _TUNE = "`curv.tune` tries rates on held-out data."
-_HELD_OUT = "Compare rates by their held-out loss, as `curv.tune` does."
+HELD_OUT = "Compare rates by their held-out loss, as `curv.tune` does."
 
 
 class Obstacle(NamedTuple):
@@ -65,20 +66,18 @@ def trusted_balance(run: Run) -> Balance | Obstacle:
         return balance
     blocks, epochs, is_raise = run.blocks, run.setup.epochs, balance.factor > 1
     if epochs is not None and epochs > _MANY_EPOCHS:
-        return Obstacle(f"after {epochs:,} passes over the data, the training loss may hide overfitting", _HELD_OUT)
-    if is_raise and (epochs is None or epochs > _FEW_EPOCHS) and _may_be_memorising(blocks, balance, epochs):
-        return Obstacle("the training loss falls as it does when a model memorises repeated data", _HELD_OUT)
+        return Obstacle(f"after {epochs:,} passes over the data, the training loss may hide overfitting", HELD_OUT)
+    if is_raise and epochs is None and _may_be_memorising(blocks, balance):
+        return Obstacle("the training loss falls as it does when a model memorises repeated data", HELD_OUT)
     if balance.factor > 1 / ABOUT_RIGHT and _largest_rise(blocks) > 0:
         return Obstacle("the loss rose for a while, so training may be unstable", "Try half the rate, or a warm-up.")
     if is_raise and _is_smooth(blocks, balance):
         return Obstacle("the loss has no noise from batches, so it is stability that limits the rate", _TUNE)
-    if balance.progress < 2 * balance.progress_error:
-        may_be_low = rate_factor(balance.cost, max(balance.progress, 0) + balance.progress_error) > 1.5
-        if may_be_low or balance.noise < abs(balance.loss) / 200:
-            return Obstacle(
-                f"the loss is level near {rounded(balance.loss)}, within the scatter of its batches",
-                f"A lower rate would gain {balance.noise:.2g} at most. For more, try 4 times the rate, or more steps.",
-            )
+    if balance.progress < 2 * balance.progress_error and _LEVEL_FACTORS[0] < balance.factor < _LEVEL_FACTORS[1]:
+        return Obstacle(
+            f"the loss is level near {rounded(balance.loss)}, within the scatter of its batches",
+            f"A lower rate would gain {balance.noise:.2g} at most. {_TUNE}",
+        )
     return balance
 
 
@@ -91,11 +90,9 @@ def _largest_rise(blocks: Blocks) -> float:
     return float(np.triu(rises * (later.rate <= 1.5 * later.rate[:, None]), 1).max(initial=0))
 
 
-def _may_be_memorising(blocks: Blocks, balance: Balance, epochs: int | None) -> bool:
-    """On new data the loss flattens out. Where it is not known that the data repeats, more evidence is needed."""
-    if epochs is not None:
-        return balance.progress > 0.25 * balance.loss > 0
-    return balance.progress > 0.4 * balance.loss > 0 and balance.loss < 0.2 * blocks.loss[0]
+def _may_be_memorising(blocks: Blocks, balance: Balance) -> bool:
+    """Whether the loss is heading for zero. On new data it flattens out."""
+    return 0 < balance.loss < min(4 * balance.progress, 0.1 * blocks.loss[0])
 
 
 def _is_smooth(blocks: Blocks, balance: Balance) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from curv._checks.run_end import is_trial
 from curv._logs.history import History
 from curv._logs.loop_records import EPOCHS
-from curv._logs.rate_tags import SETUP, STEP_NOISE_IN_NORMS, STEP_NOISE_LOSS, Setup
+from curv._logs.rate_tags import READING, SETUP, Setup
 from curv._logs.tags import ALTERNATES
 from curv._stats.rate_balance import Blocks, RunProfile
 
@@ -29,7 +29,11 @@ def run_of(history: History, others: Sequence[History] = ()) -> Run:
     partners = [each for each in others if setup.shares_loss and each is not history and _same_losses(each, history)]
     for partner in partners:
         added = _blocks_of(history, partner)
-        blocks = blocks._replace(noise=blocks.noise + added.noise, noise_in_norms=0 * blocks.noise)
+        blocks = blocks._replace(
+            noise=blocks.noise + added.noise,
+            noise_in_scales=blocks.noise_in_scales + added.noise_in_scales,
+            squared_weights=blocks.squared_weights + added.squared_weights,
+        )
         if (kind := _setup_of(partner).optimizer) not in TESTED_OPTIMIZERS:
             setup = setup._replace(optimizer=kind)
     setup = setup._replace(
@@ -51,9 +55,9 @@ def _blocks_of(history: History, noise_from: History) -> Blocks:
         losses, rates = history["train/loss"], history["train/learning_rate"]
         steps, with_loss, with_rate = np.intersect1d(losses.steps, rates.steps, True, return_indices=True)
         profile.add_steps(steps, losses.values[with_loss], rates.values[with_rate])
-    in_norms = dict(zip(*noise_from.get(STEP_NOISE_IN_NORMS, ((), ())), strict=True))
-    for step, noise in zip(*noise_from.get(STEP_NOISE_LOSS, ((), ())), strict=True):
-        profile.add_noise(step, noise, in_norms.get(step, 0.0))
+    columns = [dict(zip(*noise_from.get(tag, ((), ())), strict=True)) for tag in READING]
+    for step in set().union(*columns):
+        profile.add_noise(step, columns[0].get(step, np.nan), *(column.get(step, 0.0) for column in columns[1:]))
     return profile.blocks()
 
 

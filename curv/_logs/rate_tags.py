@@ -5,14 +5,17 @@ from typing import NamedTuple
 from curv._stats.rate_balance import RunProfile
 
 NOISE_LOSS, PROGRESS, FACTOR = "rate/noise_loss", "rate/progress", "rate/factor"
-STEP_NOISE_LOSS, STEP_NOISE_IN_NORMS = "rate/step_noise_loss", "rate/step_noise_loss_in_norms"
+STEP_NOISE_LOSS, STEP_NOISE_IN_SCALES = "rate/step_noise_loss", "rate/step_noise_loss_in_scales"
+SQUARED_WEIGHTS = "rate/squared_weights"
+READING = STEP_NOISE_LOSS, STEP_NOISE_IN_SCALES, SQUARED_WEIGHTS  # as `StepSample.reading` orders them
 SETUP = "curv/rate_setup"  # not a number: the fields of `Setup`
 
 _FIRST_STEP = 80  # of the curves
 
 MEANINGS = {
     STEP_NOISE_LOSS: "the part of the loss that gradient noise adds, as one step shows it",
-    STEP_NOISE_IN_NORMS: "under SGD, the part of that which comes from the parameters of normalisation layers",
+    STEP_NOISE_IN_SCALES: "the part of that in biases and gains, with a tenth of the output layer's",
+    SQUARED_WEIGHTS: "the squared norm of the weights that are trained from the first step, estimated from a sample",
     NOISE_LOSS: "the part of the loss that gradient noise adds, averaged over the steps that the advice uses",
     PROGRESS: "the fall of the loss over those steps, each time the run gets 2.7 times as long",
     FACTOR: "the multiple of the learning rate that balances noise and progress, if the run ended at this step",

@@ -287,7 +287,7 @@ class Monitor:
 
     def _follow_rate(self, optimizer: Any) -> None:
         if self._advises and optimizer is not None and not self._rate:
-            self._rate = RateTracker(self._model, optimizer, self._scaler, self._ranks, self._log)
+            self._rate = RateTracker(optimizer, self._scaler, self._ranks, self._log)
             self._listening.enter_context(_torch.before_backward(self._rate.listen))
 
     def _count_epochs(self, begun: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from curv import _torch
 from curv._checks.rate_advice import RateAdvice, advice_for
@@ -18,16 +18,16 @@ from curv._errors import InputError
 from curv._logs.rate_tags import Setup, rate_curves
 from curv._monitor.log import MonitorLog
 from curv._optimizers import innermost, optimizer_kind, steps_taken
-from curv._stats.noise_loss import StepSample, counts_apart
+from curv._stats.noise_loss import StepSample
 from curv._stats.rate_balance import RunProfile, is_read
 
 
 class RateTracker:
     """`listen` gets each backward pass. Values stay on the device until the end of a step whose update is read."""
 
-    def __init__(self, model: nn.Module, optimizer: Any, scaler: Any, ranks: Ranks, log: MonitorLog) -> None:
+    def __init__(self, optimizer: Any, scaler: Any, ranks: Ranks, log: MonitorLog) -> None:
         self._optimizer, self._scaler, self._ranks, self._log = innermost(optimizer), scaler, ranks, log
-        self._model, self._profile, self._setup = model, RunProfile(), Setup(optimizer_kind(self._optimizer))
+        self._profile, self._setup = RunProfile(), Setup(optimizer_kind(self._optimizer))
         self.epochs: int | None = None  # a callback counts them
         self._is_diverged = False
         self._steps: list[tuple[int, Tensor, list[Any]]] = []  # number, loss and rates; not yet in the profile
@@ -36,6 +36,7 @@ class RateTracker:
         self._sample: StepSample | None = None  # of this step, or of the last until this one's first pass
         self._scale: Tensor | float = 1.0  # of the sample's gradients
         self._sampled_step = 0
+        self._tracked: set[int] = set()  # the ids of the parameters that the first reading had
         self._other_losses = 0  # the readings that showed one, less those that did not
 
     def start_step(self, number: int) -> None:
@@ -57,16 +58,18 @@ class RateTracker:
                 self._log.scalars(self._number, lambda: curves)
 
     def advice(self) -> RateAdvice:
+        setup = self._setup._replace(epochs=self.epochs)
+        return advice_for(Run(self._whole_run().blocks(), setup, is_diverged=self._is_diverged))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"sums": self._whole_run().to_list(), "setup": self._setup._asdict()}
+
+    def _whole_run(self) -> RunProfile:
         """Several ranks leave out the steps since they last compared their losses, so that they agree."""
         profile = copy.deepcopy(self._profile)
         if self._ranks.count == 1:
             profile.sums += self._recent().sums
-        return advice_for(
-            Run(profile.blocks(), self._setup._replace(epochs=self.epochs), is_diverged=self._is_diverged)
-        )
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"sums": self._profile.to_list(), "setup": self._setup._asdict()}
+        return profile
 
     def resume(self, saved: Mapping[str, Any] | None) -> None:
         """From `to_dict`, or None for a state that was saved without one. A damaged one changes nothing."""
@@ -95,11 +98,9 @@ class RateTracker:
         """The last step's update is over by now, whether `Monitor.step()` came before it or after."""
         sample, self._sample = self._sample, None
         if sample:
-            apart = (layer for layer in self._model.modules() if counts_apart(type(layer), self._setup.optimizer))
-            in_norms = [parameter for layer in apart for parameter in layer.parameters(recurse=False)]
-            noises = (sample.noise_loss(each, [self._optimizer]) for each in (self._parameters(), in_norms))
-            if found := [noise / self._scale for noise in noises if noise is not None]:
-                self._noises.append((self._sampled_step, found))
+            self._tracked = self._tracked or set(sample.weights)
+            if (reading := sample.reading(self._parameters(), [self._optimizer], self._tracked)) is not None:
+                self._noises.append((self._sampled_step, [*(reading[:2] / self._scale), reading[2]]))
         if self._number == 0:
             earlier = float(steps_taken(self._optimizer))
             self._setup = self._setup._replace(earlier_steps=earlier if math.isfinite(earlier) else None)

@@ -9,7 +9,7 @@ where g is the gradient of the loss, before clipping, and c is the share of its 
 One step's value is noisy; N is its mean over steps.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from curv._torch import sample, shard
 
 _SAMPLE = 1 << 13  # elements of each tensor
+_OUTPUT_SHARE = 0.1  # fitted to sweeps
 
 
 class StepSample:
@@ -30,8 +31,8 @@ class StepSample:
     >>> step.read_gradients([weight])
     >>> step.read_weights([weight])
     >>> _ = optimizer.step()
-    >>> step.noise_loss([weight], [optimizer])  # 0.5 × 2 / 4
-    tensor(0.2500)
+    >>> step.reading([weight], [optimizer], step.weights)  # N is 0.5 × 2 / 4
+    tensor([0.2500, 0.2500, 2.0000])
     """
 
     def __init__(self) -> None:
@@ -57,30 +58,47 @@ class StepSample:
         """Call it before the update."""
         self.weights = {id(parameter): _copy(parameter) for parameter in parameters if parameter.requires_grad}
 
-    def noise_loss(self, parameters: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> Tensor | None:
-        """Call it after the update. The result still has the gradients' loss scale. None if there was no gradient."""
+    def reading(
+        self, parameters: Iterable[Tensor], optimizers: Sequence[Optimizer], tracked: Container[int]
+    ) -> Tensor | None:
+        """After the update: N, its part in scales, and the squared norm of the `tracked` ids' weights.
+
+        The part in scales is that of biases and gains, and a share of the last matrix's, which is taken for the output
+        layer. Both noises still have the gradients' loss scale. None if there was no gradient.
+        """
         groups = [(group, _immediate_share(group)) for optimizer in optimizers for group in optimizer.param_groups]
         shares = {id(parameter): share for group, share in groups for parameter in group["params"]}
         default = groups[0][1] if groups else 1.0  # an optimizer of master weights does not hold the parameters
-        terms = []
+        noises, in_scales, squares, in_output = [], [], [], None
         for parameter in parameters:
             gradient, before = self.gradients.get(id(parameter)), self.weights.get(id(parameter))
-            if gradient is None or before is None or not gradient.numel():
+            if before is None or not before.numel():
+                continue
+            multiple = parameter.numel() * (1 + parameter.is_complex()) / before.numel()
+            if id(parameter) in tracked:
+                squares.append(before.square().sum().mul_(multiple))
+            if gradient is None:
                 continue
             after = sample(parameter, _SAMPLE)
             if gradient.shape == before.shape == after.shape and gradient.device == before.device == after.device:
-                multiple = parameter.numel() * (1 + parameter.is_complex()) / after.numel()
                 factor = multiple / (4 * shares.get(id(parameter), default))
-                terms.append((before - after).mul_(gradient).sum().mul_(factor))
-        if not terms:
+                noises.append((before - after).mul_(gradient).sum().mul_(factor))
+                if parameter.ndim <= 1:
+                    in_scales.append(noises[-1])
+                else:
+                    in_output = noises[-1]
+        if not noises:
             return None
-        home = next((term.device for term in terms if not term.is_cpu), terms[0].device)
-        return torch.stack([term if term.device == home else term.to(home, non_blocking=True) for term in terms]).sum()
+        if in_output is not None:
+            in_scales.append(_OUTPUT_SHARE * in_output)
+        zero = next((noise for noise in noises if not noise.is_cpu), noises[0]).new_zeros(())
+        return torch.stack([_total(terms, zero) for terms in (noises, in_scales, squares)])
 
 
-def counts_apart(layer: type, optimizer_kind: str) -> bool:
-    """Whether `noise_cost` needs the N of this class of layer by itself: that of normalisation layers under SGD."""
-    return optimizer_kind == "SGD" and any("Norm" in kind.__name__ for kind in layer.__mro__)
+def _total(terms: list[Tensor], zero: Tensor) -> Tensor:
+    """On the device of `zero`."""
+    home = zero.device
+    return torch.stack([zero, *(t if t.device == home else t.to(home, non_blocking=True) for t in terms)]).sum()
 
 
 def _copy(tensor: Tensor) -> Tensor:

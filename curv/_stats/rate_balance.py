@@ -1,7 +1,7 @@
 """Weighs the loss that gradient noise adds, N, against the progress P = −dL / d ln t.
 
 A higher learning rate gets further along the same path, which gains P for each factor of e, and costs in proportion
-to N. The best rate is near the one at which the two are equal. The time t is the sum of the rates so far.
+to N. The best rate is near the one at which the two balance. The time t is the sum of the rates so far.
 """
 
 import math
@@ -10,46 +10,33 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-FIRST_READING = 20  # earlier steps are never used
+FIRST_READING = 20  # of the earlier steps, only the first is read, for the initial weights
 LEAST_FACTOR, MOST_FACTOR = 1 / 4, 16
 _START, _LATE_START, _FEWEST_BLOCKS = 1 / 8, 1 / 3, 4
 # These were fitted to sweeps; benchmarks/rate.py scores them on other tasks.
-_BALANCE, _POWER = 0.66, 0.9
-_DECAY_ALLOWS = 1.9
-_ALL_WEIGHTS, _NORM_WEIGHTS = 0.35, 16.0
+_BALANCE, _POWER = 1.2, 0.7
+_DECAY_ALLOWS = 2.0
+_MOST_PROGRESS = 0.2  # of the loss
+_USUAL_SHARE, _LEAST_SHARE, _SHARE_POWER = 0.07, 0.004, 0.75
+_MOST_CHANGE, _CHANGE_POWER = 20, 0.6
+_FITTED_STEPS, _STEPS_POWER = (300, 10_000), 1 / 3
 _WIDEST_GAP = 1000  # between readings
 
-_COUNT, _LOSS, _RATE, _PAIRS, _SCATTER, _READINGS, _NOISE, _NOISE_IN_NORMS = _COLUMNS = range(8)
+_COUNT, _LOSS, _RATE, _PAIRS, _SCATTER, _READINGS, _NOISE, _NOISE_IN_SCALES, _SQUARED_WEIGHTS = _COLUMNS = range(9)
 _EDGES = np.unique(np.ceil(2 ** (np.arange(8 * 40) / 8)) - 1)  # each block's first step
 _BLOCKS, _FIRST_STEPS = len(_EDGES), frozenset(map(int, _EDGES))
 
 
-def rate_factor(noise: float, progress: float) -> float:
-    """What to multiply the learning rate by, given N > 0 (or its `noise_cost`) and P."""
-    return min(max((_BALANCE * max(progress, 0) / noise) ** _POWER, LEAST_FACTOR), MOST_FACTOR)
-
-
-def noise_cost(noise: float, noise_in_norms: float, decay: float) -> float:
-    """What a higher rate costs at the end of a run whose rate falls by the share `decay`.
-
-    Under SGD, weights before a normalisation layer grow until their own N hardly depends on the rate. The gains and
-    biases of the normalisation layers cannot do that, so their part, `noise_in_norms`, shows the cost.
-    """
-    if noise_in_norms > 0:
-        noise = _ALL_WEIGHTS * noise + _NORM_WEIGHTS * noise_in_norms
-    return noise / _DECAY_ALLOWS**decay
-
-
 def is_read(step: int) -> bool:
     """Whether to read N at this step, so that each of a `RunProfile`'s blocks has a reading."""
-    return step >= FIRST_READING and (step in _FIRST_STEPS or step % _WIDEST_GAP == 0)
+    return not 0 < step < FIRST_READING and (step in _FIRST_STEPS or step % _WIDEST_GAP == 0)
 
 
 class Balance(NamedTuple):
     """N and P over the steps `first` to `last`."""
 
     noise: float
-    cost: float  # from `noise_cost`
+    cost: float  # from `_noise_cost`
     progress: float
     progress_error: float  # its standard error
     loss: float  # its mean
@@ -58,7 +45,16 @@ class Balance(NamedTuple):
 
     @property
     def factor(self) -> float:
-        return rate_factor(self.cost, self.progress)
+        """What to multiply the learning rate by, if N > 0."""
+        return self.factor_at(0)
+
+    def factor_at(self, errors: float) -> float:
+        """The same, if P is higher by this many standard errors."""
+        # The true P is positive, so a small one was more likely measured too low than too high.
+        progress = max(self.progress + errors * self.progress_error, 0) + self.progress_error / 2
+        if self.loss > 0:  # a loss that falls faster will soon reach its floor
+            progress = min(progress, _MOST_PROGRESS * self.loss)
+        return min(max((_BALANCE * progress / self.cost) ** _POWER, LEAST_FACTOR), MOST_FACTOR)
 
     def within(self, blocks: "Blocks") -> "Blocks":
         """Those of the blocks that it was measured on."""
@@ -75,7 +71,8 @@ class Blocks(NamedTuple):
     rate: np.ndarray
     time: np.ndarray  # the sum of the rates up to its middle
     noise: np.ndarray  # NaN without a reading
-    noise_in_norms: np.ndarray
+    noise_in_scales: np.ndarray
+    squared_weights: np.ndarray
 
     def where(self, chosen: np.ndarray | slice) -> "Blocks":
         return Blocks(*(column[chosen] for column in self))
@@ -133,22 +130,21 @@ class RunProfile:
         for column, values in (_PAIRS, None), (_SCATTER, np.diff(kept_losses) ** 2 / 2):
             self.sums[:, column] += np.bincount(blocks[1:], values, _BLOCKS)
 
-    def add_noise(self, step: int, noise: float, noise_in_norms: float = 0.0) -> None:
-        """One step's N. With SGD, also give the part of it that the normalisation layers' parameters have."""
-        if math.isfinite(noise + noise_in_norms):
-            self.sums[_block_of(step), _READINGS:] += 1, noise, noise_in_norms
+    def add_noise(self, step: int, noise: float, in_scales: float = 0.0, squared_weights: float = 0.0) -> None:
+        """One step's reading, from `StepSample.reading`. Of the first step, only the weights count."""
+        reading = (noise, in_scales, squared_weights) if step else (0, 0, squared_weights)
+        if math.isfinite(sum(reading)):
+            self.sums[_block_of(step), _READINGS:] += 1, *reading
 
     def blocks(self) -> Blocks:
         """Those that have a loss."""
         seen = np.flatnonzero(self.sums[:, _COUNT])
-        count, loss, rate, pairs, scatter, readings, noise, in_norms = self.sums[seen].T
+        count, loss, rate, pairs, scatter, readings, *read = self.sums[seen].T
         first, rate = _EDGES[seen], rate / count
         spent = np.diff(first + count, prepend=0) * rate  # steps without a loss count at the next known rate
         with np.errstate(invalid="ignore"):
             time = spent.cumsum() - count * rate / 2
-            return Blocks(
-                first, count, loss / count, scatter / pairs, rate, time, noise / readings, in_norms / readings
-            )
+            return Blocks(first, count, loss / count, scatter / pairs, rate, time, *(read / readings))
 
     def balance(self) -> Balance | None:
         """None if the run has too few steps near its full rate."""
@@ -170,8 +166,24 @@ def balance_of(blocks: Blocks) -> Balance | None:
         # The later steps measure P less precisely, but they show a loss that has levelled off.
         late_progress, late_error = _progress(late, noise_per_rate)
         progress = min(progress, max(late_progress, 0) + late_error)
-    cost = noise_cost(noise, used.mean(used.noise_in_norms), float(1 - blocks.rate[-1] / peak))
+    cost = _noise_cost(noise, used, blocks)
     return Balance(noise, cost, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1)
+
+
+def _noise_cost(noise: float, used: Blocks, blocks: Blocks) -> float:
+    """What a higher rate costs at the end of the run, in the units of N.
+
+    At too high a rate, N itself stops rising: the norms of the weight matrices adapt to the noise. So the cost also
+    counts how much the weights' norm has changed, and the share of N in the scales, which cannot adapt in this way.
+    """
+    share = max(used.mean(used.noise_in_scales) / noise, 0) if noise > 0 else 0
+    share = _USUAL_SHARE if share > 0.999 else share + _LEAST_SHARE  # under FSDP, all parameters are flat
+    start, end = (each.squared_weights[~np.isnan(each.noise)] for each in (blocks, used))
+    less, more = sorted([start[0], end[-1]])
+    change = more / max(less, more / _MOST_CHANGE) if more > 0 else 1
+    saturation = change**_CHANGE_POWER * (share / _USUAL_SHARE) ** _SHARE_POWER
+    length, decay = np.clip(blocks.end, *_FITTED_STEPS) / 1000, 1 - blocks.rate[-1] / blocks.rate.max()
+    return float(noise * saturation / length**_STEPS_POWER / _DECAY_ALLOWS**decay)
 
 
 def _progress(blocks: Blocks, noise_per_rate: float) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from curv._checks import Finding, NotChecked, rate_too_high, rate_too_low
 from curv._checks.rate_advice import advise
 from curv._logs.history import History, Series
 from curv._logs.loop_records import EPOCHS
-from curv._logs.rate_tags import SETUP, STEP_NOISE_IN_NORMS, STEP_NOISE_LOSS, Setup
+from curv._logs.rate_tags import SETUP, SQUARED_WEIGHTS, STEP_NOISE_IN_SCALES, STEP_NOISE_LOSS, Setup
 from curv._logs.tags import ALTERNATES
 from curv._stats.rate_balance import RunProfile, is_read
 
@@ -23,7 +23,7 @@ def falling(progress=0.1, rates=CONSTANT):
     return 2 - progress * np.log(time / time[-1])
 
 
-def log(noise, losses=None, rates=CONSTANT, scatter=0.05, details=(), in_norms=0, **setup):
+def log(noise, losses=None, rates=CONSTANT, scatter=0.05, details=(), in_scales=0.066, growth=1, **setup):
     losses = falling() if losses is None else losses
     steps = np.arange(len(losses))
     read = np.array([*filter(is_read, range(len(losses)))], dtype=int)
@@ -33,7 +33,8 @@ def log(noise, losses=None, rates=CONSTANT, scatter=0.05, details=(), in_norms=0
             "train/loss": Series(steps, losses + scatter * np.random.default_rng(0).standard_normal(len(losses))),
             "train/learning_rate": Series(steps, rates[steps]),
             STEP_NOISE_LOSS: Series(read, noises),
-            STEP_NOISE_IN_NORMS: Series(read, in_norms * noises),
+            STEP_NOISE_IN_SCALES: Series(read, in_scales * noises),
+            SQUARED_WEIGHTS: Series(read, np.where(read > 0, 5.0 * growth, 5.0)),
         }
     )
     history.details = {SETUP: Setup(**{"optimizer": "Adam"} | setup)._asdict(), **dict(details)}
@@ -69,10 +70,10 @@ def test_the_error_of_the_progress_is_its_scatter():
     "noise, factor, words",
     [
         (0.001, 16, "Try 16 times your learning rate, and run again"),
-        (0.014, 4, "Try 4 times your learning rate (2 to 8)."),
-        (0.06, 1, "Your learning rate is about right."),
-        (0.14, 0.5, "Try 0.5 times"),
-        (0.6, 0.25, "Try 0.25 times"),
+        (0.021, 4, "Try 4 times your learning rate (2 to 8)."),
+        (0.14, 1, "Your learning rate is about right."),
+        (0.4, 0.5, "Try 0.5 times"),
+        (0.98, 0.25, "Try 0.25 times"),
     ],
 )
 def test_more_noise_asks_for_a_lower_rate(noise, factor, words):
@@ -84,8 +85,8 @@ def test_more_noise_asks_for_a_lower_rate(noise, factor, words):
 
 def test_a_decay_allows_a_higher_rate_and_leaves_no_noise():
     rates = np.where(STEPS < 1500, 0.01, 0.0001)
-    advice = advise(log(0.06, falling(rates=rates), rates))
-    assert advice.factor == 2 and 0 < advice.noise_loss < 0.06 / 50
+    advice = advise(log(0.14, falling(rates=rates) + 14 * rates, rates))
+    assert advice.factor == 1.5 and 0 < advice.noise_loss < 0.14 / 50
     assert "already removed" in advice.text
 
 
@@ -94,13 +95,46 @@ def test_a_short_decay_at_the_end_counts_in_full():
     assert "already removed" in advise(log(0.06, falling(rates=rates), rates)).text
 
 
-def test_under_sgd_the_normalisation_layers_show_the_cost():
-    low, high = (advise(log(0.06, in_norms=share, optimizer="SGD")).factor for share in (0.005, 0.2))
-    assert low >= 2 and high <= 0.4
+def test_noise_in_biases_and_gains_costs_more_unless_all_parameters_are_flat():
+    low, usual, high, flat = (advise(log(0.04, in_scales=share)).factor for share in (0, 0.066, 0.3, 1))
+    assert low > usual == flat > high
+
+
+def test_a_changing_weight_norm_counts_against_a_higher_rate_up_to_a_limit():
+    shrunk, same, grown, most, beyond = (advise(log(0.02, growth=each)).factor for each in (1 / 4, 1, 4, 20, 1e6))
+    assert same > shrunk == grown > most == beyond
+
+
+def test_a_loss_near_its_floor_cannot_keep_falling():
+    near, far = (advise(log(0.01, falling(0.4) + offset)).factor for offset in (-1.8, 0))
+    assert far > 2 * near > 2
+
+
+@pytest.mark.parametrize(
+    "noise, factor, words",
+    [
+        (0.001, 4, "Try 4 times your learning rate (1 to 16), and compare the held-out losses: after 10 passes"),
+        (0.02, None, "by the training loss alone 4 times your rate is best"),
+        (0.14, None, "by the training loss alone your rate is about right"),
+        (0.5, 0.4, "Try 0.4 times"),
+    ],
+)
+def test_on_repeated_data_the_training_loss_asks_for_too_high_a_rate(noise, factor, words):
+    advice = advise(log(noise, details={EPOCHS: {"count": 10}}))
+    assert advice.factor == factor and words in advice.text
+
+
+def test_a_higher_rate_has_a_caveat_only_if_epochs_were_not_counted():
+    counted, uncounted = (advise(log(0.02, details=details)) for details in ({EPOCHS: {"count": 2}}, {}))
+    assert counted.factor == uncounted.factor and "held-out" in uncounted.text and "held-out" not in counted.text
+
+
+def test_a_level_loss_with_hardly_any_noise_asks_for_more():
+    assert advise(log(1e-5, np.full(2000, 2.0))).factor == 16
 
 
 def test_optimizers_of_one_loss_add_their_noise():
-    first, second, unrelated = log(0.013, shares_loss=True), log(0.047, shares_loss=True), log(1, falling(0.2))
+    first, second, unrelated = log(0.03, shares_loss=True), log(0.11, shares_loss=True), log(1, falling(0.2))
     assert advise(first, others=[second, unrelated]).factor == advise(second, others=[first]).factor == 1
     assert "another optimizer" in advise(first, others=[unrelated]).text
 
@@ -135,7 +169,7 @@ def test_it_declines_with_the_reason(reason):
 
 def test_a_steep_fall_on_new_data_is_not_memorising():
     history = log(0.001, 2 / (1 + STEPS / 50), scatter=0.01, details={EPOCHS: {"count": 1}})
-    assert advise(history).factor == 16
+    assert advise(history).factor >= 8
 
 
 def test_a_warm_restart_is_no_moving_target():

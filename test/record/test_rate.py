@@ -4,14 +4,25 @@ import json
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
+import ranks
 import torch
 import torch.nn.functional as F
-from followed import by_step, followed, verdict_on
+from followed import by_step, followed, following, verdict_on
 from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
 
 import curv
-from curv._logs.rate_tags import FACTOR, NOISE_LOSS, PROGRESS, SETUP, STEP_NOISE_IN_NORMS, STEP_NOISE_LOSS
+from curv._logs.rate_tags import (
+    FACTOR,
+    NOISE_LOSS,
+    PROGRESS,
+    SETUP,
+    SQUARED_WEIGHTS,
+    STEP_NOISE_IN_SCALES,
+    STEP_NOISE_LOSS,
+)
 from curv._stats.noise_loss import StepSample
 
 OPTIMIZERS = {
@@ -37,7 +48,7 @@ def test_it_is_the_excess_loss_on_a_noisy_quadratic(kind, clip):
         if clip:
             nn.utils.clip_grad_norm_([weight], clip)
         optimizer.step()
-        found.append([float(step.noise_loss([weight], [optimizer])), float(curvature @ weight.detach() ** 2 / 2)])
+        found.append([float(step.reading([weight], [optimizer], ())[0]), float(curvature @ weight.detach() ** 2 / 2)])
     read, truth = torch.tensor(found[70:]).mean(0).tolist()
     assert read == pytest.approx(truth, rel=0.1)
 
@@ -49,7 +60,7 @@ def test_a_gradient_in_another_layout_is_sampled_at_the_same_places():
     step.read_gradients([weight])
     step.read_weights([weight])
     optimizer.step()
-    found = float(step.noise_loss([weight], [optimizer]))
+    found = float(step.reading([weight], [optimizer], ())[0])
     assert found == pytest.approx(float(weight.grad.square().sum()) / 4, rel=0.05)
 
 
@@ -112,12 +123,30 @@ def test_the_reading_is_the_formula_with_accumulation_and_loss_scaling(tmp_path)
     squares = {}
     train(0.1, 60, norm=nn.BatchNorm1d, squares=squares)
     history = recorded(tmp_path / "norm", 0.1, 60, norm=nn.BatchNorm1d, scaled=True)[0]
-    for tag, first in (STEP_NOISE_LOSS, 0), (STEP_NOISE_IN_NORMS, 1):
+    for tag, shares in (STEP_NOISE_LOSS, [1, 1, 1]), (STEP_NOISE_IN_SCALES, [0.1, 1, 1]):
         found = by_step(history, tag)
         assert len(found) > 5
-        assert found == pytest.approx({step: 0.1 * sum(squares[step][first:]) / 4 for step in found}, rel=0.01)
+        assert found == pytest.approx({step: 0.1 * np.dot(squares[step], shares) / 4 for step in found}, rel=0.01)
     whole, parts = (by_step(recorded(tmp_path / str(n), 0.1, 60, parts=n)[0], STEP_NOISE_LOSS) for n in (1, 2))
     assert parts == pytest.approx(whole, rel=0.01)
+
+
+def test_weights_that_are_unfrozen_later_are_no_growth(tmp_path):
+    def unfreezing():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(100, 100).requires_grad_(False), nn.Linear(100, 1))
+        optimizer = optim.SGD(model.parameters(), 1e-6)
+        for step, x in enumerate(torch.randn(60, 4, 100)):
+            model.requires_grad_(True) if step == 30 else None
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        heads.append(sum(float(each.detach().double().square().sum()) for each in model[1].parameters()))
+
+    heads = []
+    found = by_step(followed(tmp_path, unfreezing), SQUARED_WEIGHTS)
+    assert min(found) == 0 and max(found) > 40
+    assert found == pytest.approx(dict.fromkeys(found, heads[0]), rel=1e-3)
 
 
 def test_a_resumed_optimizer_is_recognised(tmp_path):
@@ -141,6 +170,30 @@ def test_the_monitor_gives_the_same_advice_and_changes_nothing(tmp_path, options
     advice = monitors[0].rate_advice
     assert run.rate.low <= advice.factor <= run.rate.high and advice.factor > 1
     assert advice.noise_loss == pytest.approx(run.rate.noise_loss, rel=0.5)
+
+
+def share_of_a_run(rank, world_size, folder):
+    """The Monitor's advice on each rank's share of the same batches. `curv run` records them too."""
+    torch.manual_seed(0)
+    model, batches = nn.Linear(30, 2), torch.randn(280, 32, 32).chunk(world_size, 1)[rank]
+    model = DistributedDataParallel(model) if world_size > 1 else model
+    optimizer = optim.Adam(model.parameters(), 0.003)
+    recording = following(folder, rank=rank, ranks=world_size) if world_size > 1 else following(folder)
+    with recording, curv.Monitor(model, optimizer=optimizer, every=1000) as monitor:
+        for x in batches:
+            optimizer.zero_grad()
+            F.mse_loss(model(x[:, :30]), x[:, :2] + x[:, 30:]).backward()
+            monitor.step()
+            optimizer.step()
+    return monitor.rate_advice
+
+
+def test_two_ranks_get_the_advice_of_one_process(tmp_path):
+    alone = share_of_a_run(0, 1, tmp_path / "one")
+    first, second = ranks.run(share_of_a_run, tmp_path / "two")
+    assert first == second and first.factor == alone.factor > 1
+    one, two = (verdict_on(tmp_path / name).runs[0].rate for name in ("one", "two"))
+    assert two.factor == one.factor > 1 and two.noise_loss == pytest.approx(one.noise_loss, rel=1e-3)
 
 
 def test_the_monitors_advice_survives_a_checkpoint():

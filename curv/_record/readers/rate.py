@@ -5,12 +5,12 @@ from functools import partial
 
 from torch.optim import Optimizer
 
-from curv._logs.rate_tags import SETUP, STEP_NOISE_IN_NORMS, STEP_NOISE_LOSS, Setup, rate_curves
+from curv._logs.rate_tags import READING, SETUP, Setup, rate_curves
 from curv._optimizers import optimizer_kind, steps_taken
 from curv._record.readers.base import Reader, ReaderContext, Tags
 from curv._record.step import RecordedStep
-from curv._record.transfers import Number
-from curv._stats.noise_loss import StepSample, counts_apart
+from curv._record.transfers import Number, Numbers
+from curv._stats.noise_loss import StepSample
 from curv._stats.rate_balance import FIRST_READING, RunProfile
 
 _CURVE_SPACING, _MOST_WAITING = 0.3, 1000  # the steps between two points: a share of all so far, up to a limit
@@ -25,6 +25,7 @@ class RateReader(Reader):
         self._earlier_steps: Number = 0.0
         self._step: RecordedStep | None = None  # the one that `_sample` and `_number` belong to
         self._sample, self._number = StepSample(), 0
+        self._tracked: set[int] = set()  # the ids of the parameters that the first reading had
         self._is_from_step_call = False  # whether the weights were read at an optimizer's step()
 
     def after_backward(self, step: RecordedStep) -> None:
@@ -50,33 +51,30 @@ class RateReader(Reader):
             has_sparse_gradients=self._setup.has_sparse_gradients or sample.has_sparse,
             shares_loss=any(each.backward.runs > 1 for each in step.passes),
         )
-        noises = {}
-        if sample.gradients:
-            apart = (each for each in trained.description.parameters if counts_apart(each.owner, setup.optimizer))
-            in_norms = [value for each in apart if (value := each.slot()) is not None]
-            for tag, parameters in (STEP_NOISE_LOSS, trained.parameters()), (STEP_NOISE_IN_NORMS, in_norms):
-                if (noise := sample.noise_loss(parameters, optimizers)) is not None:
-                    noises[tag] = self.context.transfers.number(noise)
-        return partial(self._tags, step, self._number, setup, noises)
+        self._tracked = self._tracked or set(sample.weights)
+        reading = sample.reading(trained.parameters(), optimizers, self._tracked) if sample.gradients else None
+        numbers = () if reading is None else self.context.transfers.numbers(reading)
+        return partial(self._tags, step, self._number, setup, numbers)
 
     def _is_read(self, step: RecordedStep) -> bool:
         if step is not self._step:
             self._step, self._number = step, self.context.step_number()
             self._sample, self._is_from_step_call = StepSample(), False
-        return self._number >= FIRST_READING and not step.is_in_backward
+        return not 0 < self._number < FIRST_READING and not step.is_in_backward
 
-    def _tags(self, step: RecordedStep, number: int, setup: Setup, noises: dict[str, Number]) -> dict[str, float]:
+    def _tags(self, step: RecordedStep, number: int, setup: Setup, reading: Numbers) -> dict[str, float]:
         earlier = float(self._earlier_steps)
         setup = setup._replace(earlier_steps=earlier if math.isfinite(earlier) else None)
         if setup != self._setup or not number:
             self._setup = setup
             self.context.describe(SETUP, setup._asdict())
-        tags = {tag: float(noise) / step.scale for tag, noise in noises.items()}
-        if not math.isfinite(tags.get(STEP_NOISE_LOSS, math.nan)):
+        values = [value / scale for value, scale in zip(reading, (step.scale, step.scale, 1), strict=False)]
+        if not values:
             return {}
-        self._profile.add_noise(number, tags[STEP_NOISE_LOSS], tags.get(STEP_NOISE_IN_NORMS, 0.0))
+        self._profile.add_noise(number, *values)
+        tags = {tag: value for tag, value in zip(READING, values, strict=True) if math.isfinite(value)}
         losses = self.context.losses
-        if len(losses) < min(number * _CURVE_SPACING, _MOST_WAITING):  # the curves cost more than a reading does
+        if len(losses) <= min(number * _CURVE_SPACING, _MOST_WAITING):  # the curves cost more than a reading does
             return tags
         self._profile.add_steps(*zip(*losses, strict=True))
         losses.clear()
