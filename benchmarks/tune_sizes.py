@@ -17,7 +17,7 @@ from tune_tasks import TASKS, Task
 import curv
 from curv_experiments.command_line import one_line_errors, sole_writer
 
-DEFAULT_TASKS = ["autoencoder-adam", "digits-sgd", "resnet-sgd", "vit-adamw", "lstm-rmsprop", "transformer-muon"]
+DEFAULT_TASKS = ["cnn-adam", "batchnorm-sgd", "post-norm-adamw", "gru-sgd", "residual-muon", "eras-rmsprop"]
 FACTORS = 6, 36  # the sweep's other sizes, over the task's
 
 

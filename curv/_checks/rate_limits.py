@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from curv._checks.rate_run import TESTED_OPTIMIZERS, Run
+from curv._checks.rate_run import Run
 from curv._stats.estimate import rounded
+from curv._stats.noise_loss import TESTED_OPTIMIZERS
 from curv._stats.rate_balance import Balance, Blocks, balance_of
 
 ABOUT_RIGHT = 1.35  # a factor nearer to 1 than this is not worth another run

@@ -10,9 +10,8 @@ from curv._logs.history import History
 from curv._logs.loop_records import EPOCHS
 from curv._logs.rate_tags import READING, SETUP, Setup
 from curv._logs.tags import ALTERNATES
+from curv._stats.noise_loss import TESTED_OPTIMIZERS
 from curv._stats.rate_balance import Blocks, RunProfile
-
-TESTED_OPTIMIZERS = "SGD", "Adam", "AdamW", "RMSprop", "Adadelta", "Adagrad", "Muon"
 
 
 class Run(NamedTuple):

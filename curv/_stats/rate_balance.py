@@ -18,7 +18,7 @@ _BALANCE, _POWER = 1.2, 0.7
 _DECAY_ALLOWS = 2.0
 _MOST_PROGRESS = 0.2  # of the loss
 _USUAL_SHARE, _LEAST_SHARE, _SHARE_POWER = 0.07, 0.004, 0.75
-_MOST_CHANGE, _CHANGE_POWER = 20, 0.6
+_MOST_CHANGE, _CHANGE_POWER, _LATE_POWER = 20, 0.6, 4
 _FITTED_STEPS, _STEPS_POWER = (300, 10_000), 1 / 3
 _WIDEST_GAP = 1000  # between readings
 
@@ -178,12 +178,18 @@ def _noise_cost(noise: float, used: Blocks, blocks: Blocks) -> float:
     """
     share = max(used.mean(used.noise_in_scales) / noise, 0) if noise > 0 else 0
     share = _USUAL_SHARE if share > 0.999 else share + _LEAST_SHARE  # under FSDP, all parameters are flat
-    start, end = (each.squared_weights[~np.isnan(each.noise)] for each in (blocks, used))
-    less, more = sorted([start[0], end[-1]])
-    change = more / max(less, more / _MOST_CHANGE) if more > 0 else 1
+    whole, late = (each.squared_weights[~np.isnan(each.noise)] for each in (blocks, used))
+    # Weights that start near zero grow manyfold at any rate. Their later change bounds what counts.
+    change = min(_ratio(whole[0], late[-1]), _ratio(late[0], late[-1]) ** _LATE_POWER)
     saturation = change**_CHANGE_POWER * (share / _USUAL_SHARE) ** _SHARE_POWER
     length, decay = np.clip(blocks.end, *_FITTED_STEPS) / 1000, 1 - blocks.rate[-1] / blocks.rate.max()
     return float(noise * saturation / length**_STEPS_POWER / _DECAY_ALLOWS**decay)
+
+
+def _ratio(first: float, second: float) -> float:
+    """The larger over the smaller, up to `_MOST_CHANGE`."""
+    less, more = sorted([first, second])
+    return more / max(less, more / _MOST_CHANGE) if more > 0 else 1
 
 
 def _progress(blocks: Blocks, noise_per_rate: float) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from curv._state.random_state import RandomState
 from curv._state.undo_log import TensorCopy
 from curv._tune.batch_cache import CPU, BatchCache, joined, regrouped
 from curv._tune.batch_traits import BatchTraits
+from curv._tune.branch_balance import BranchBalance
 from curv._tune.branch_run import BranchRequest, BranchRun
 from curv._tune.optimizer_set import OptimizerSet
 from curv._tune.schedule import Schedule
@@ -49,7 +50,7 @@ class BranchTrainer:
     def __post_init__(self) -> None:
         self._model, self._random = self.workload.state, RandomState(self.workload.device)
         self._model.reset_with_cloned_buffers()
-        self._scale = 1.0
+        self._scale, self._balance = 1.0, BranchBalance(self.optimizers)
         self.eval_batches = self._large_enough(self.eval_batches)
         self.start = self._evaluate()
         if (empty := np.isnan(self.start)).any():
@@ -82,6 +83,7 @@ class BranchTrainer:
         """Go back to the initial model and random state, with the optimizers restarted."""
         self._model.reset_with_cloned_buffers()
         self._random.restore()
+        self._balance = BranchBalance(self.optimizers)
         self._scale = LOSS_SCALE if self.workload.autocast == torch.float16 else 1.0
         with self._model.undo_log.recording():
             self.optimizers.restart()
@@ -99,6 +101,7 @@ class BranchTrainer:
             rate = request.rate * schedule.at(step, request.steps) * min((step + 1) / warm_up, 1)
             with self._catching_divergence(run, passes):
                 loss = self._step(rate, passes, seconds)
+                self._balance.after_step(loss, rate)
                 if step in due and math.isfinite(loss):
                     run.batch_losses[due[step]] = self._evaluate(due[step])
             self.on_step()
@@ -108,6 +111,7 @@ class BranchTrainer:
                 break
         run.batch_losses[~np.isfinite(run.batch_losses)] = math.inf
         run.diverged = bool(run.loss > self.start.mean() + abs(self.start.mean()))
+        run.factor = math.nan if run.diverged else self._balance.factor()
         run.step_seconds = float(np.quantile(seconds, 0.1))  # a low quantile ignores other load
         return run
 
@@ -163,6 +167,7 @@ class BranchTrainer:
                 break
             self._scale /= 4
             total = self._backward(passes)
+        self._balance.before_clipping()
         self.clip(self.optimizers.parameters)
         return total
 

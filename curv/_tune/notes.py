@@ -14,8 +14,6 @@ from curv._tune.schedule import Schedule
 from curv._tune.size_search import SizeSearch
 from curv._workload import Batch
 
-MANY_EPOCHS = 5
-
 
 def input_notes(
     model: nn.Module,
@@ -91,13 +89,13 @@ def data_notes(rates: RateSearch, sizes: SizeSearch, is_held_out: bool) -> list[
     notes = []
     if branches.total:
         ends = f"The data ends after {branches.total:,} examples."
-        epochs, tried = (steps * branches.size / branches.total for steps in (rates.horizon, rates.steps))
         if not is_held_out:
             notes.append(f"{ends} The loss is the training loss, which hides overfitting. Pass more, or `held_out=`.")
-        elif epochs > max(MANY_EPOCHS, tried):
+        if (factor := rates.overfitting_factor) > 1.1:
             notes.append(
-                f"{ends} Your run goes through them {epochs:.3g} times and a branch {tried:.3g} times, so the run may "
-                "overfit more. Pass more if you have more."
+                f"Your run goes through the {branches.total:,} examples {rates.epochs:.3g} times, and may overfit more "
+                f"than a branch does, so the rate was divided by {factor:.2g}. If you have more data, pass it. If not, "
+                "`steps` nearer to `horizon` gives a surer rate."
             )
     if accumulated := [size for size in sizes.needed if sizes.matches[size].passes > 1]:
         notes.append(

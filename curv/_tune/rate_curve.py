@@ -1,6 +1,7 @@
 """The final loss against the learning rate, at one batch size and one length of branch."""
 
 import math
+from statistics import median
 
 from curv._tune.branch_run import BranchRequest, BranchRun, Fall
 from curv._tune.branches import Branches
@@ -76,6 +77,15 @@ class RateCurve:
         losses = {power: min(run.loss, ceiling) for power, run in self.runs.items()}
         power, loss = lowest_point(losses, self._best_power)
         return min(power, self._failing_power - 1), loss
+
+    @property
+    def balanced_power(self) -> float:
+        """Halfway from the power of least loss to the one at which the branches' noise and progress balance.
+
+        The two err for different reasons, and the second still shows the way where the losses hardly differ."""
+        power = self.lowest[0]
+        balanced = [each + math.log2(run.factor) for each, run in self.runs.items() if run.factor > 0]
+        return min((power + median(balanced)) / 2, self._failing_power - 1) if balanced else power
 
     def _loses_ground(self, power: float) -> bool:
         run = self.runs[power]

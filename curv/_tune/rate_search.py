@@ -10,9 +10,10 @@ from curv._tune.rate_curve import RateCurve
 SHORTEST_BRANCH = 20
 STRETCH = 4  # the run's length over a long branch's, and that over a short branch's
 COST_IN_BRANCHES = 6  # what a search may cost, in long branches
-# The best rate falls as the run's length to this power: the first after a full decay, the second at a constant rate.
-EXPONENTS = 0.15, 0.35
-SHORT_RUN_BIAS = 0.15  # taken off that power for the first factor of STRETCH, since the early steps favour low rates
+# The best rate falls as the run's length to this power. Beyond a factor of STRETCH, a constant rate falls faster.
+EXPONENT, CONSTANT_EXTRA = 0.2, 0.1
+# A run that repeats its data overfits more than a branch does. That asked for 1 to 6 times less in sweeps.
+FEW_EPOCHS, OVERFITTING_EXPONENT = 4, 0.6
 DECAY_FACTOR = 2  # a linear decay is tried from this multiple of the best constant rate
 
 
@@ -42,7 +43,7 @@ class RateSearch:
         if self.may_shorten:  # so that three long branches fit, and in a time limit four
             length = (budget - branches.cost()) / (4 if deadline.is_set else 3) - branches.evaluation_cost
             self.steps = int(min(self.steps, max(length, 2 * short_steps, SHORTEST_BRANCH)))
-        guess = self.power_at(self.steps, short) if short.fall.value > 0 else 0
+        guess = self.power_at(self.steps, short, short.lowest[0]) if short.fall.value > 0 else 0
         self.long = RateCurve(branches, branches.size, self.steps).search(round(2 * guess) / 2, 1, budget)
         if is_constant and self.is_resolved:
             curve = self.long if branches.cost() + self.steps + branches.evaluation_cost <= self.budget else short
@@ -57,12 +58,27 @@ class RateSearch:
         affordable = min(branches.ranks.gather(0.9 * left))
         self.budget = min(self.budget, branches.cost() + affordable)
 
-    def power_at(self, steps: int, curve: RateCurve) -> float:
-        """The best power for a run of `steps`, extrapolated from `curve`."""
-        after_decay, constant = EXPONENTS
-        exponent = after_decay + (constant - after_decay) * self.branches.trainer.schedule.final_share
-        stretch = steps / curve.steps
-        return curve.lowest[0] - exponent * math.log2(stretch) + SHORT_RUN_BIAS * math.log2(min(stretch, STRETCH))
+    def power_at(self, steps: int, curve: RateCurve, power: float) -> float:
+        """The best power for a run of `steps`, if `power` is the best for the branches of `curve`."""
+        stretch, extra = steps / curve.steps, CONSTANT_EXTRA * self.branches.trainer.schedule.final_share
+        return power - EXPONENT * math.log2(stretch) - extra * math.log2(max(stretch / STRETCH, 1))
+
+    @property
+    def power(self) -> float:
+        """The best one for the whole run."""
+        assert self.long
+        return self.power_at(self.horizon, self.long, self.long.balanced_power) - math.log2(self.overfitting_factor)
+
+    @property
+    def epochs(self) -> float:
+        """Of the whole run. 0 if the branches did not reach the end of the data."""
+        return self.horizon * self.branches.size / (self.branches.total or math.inf)
+
+    @property
+    def overfitting_factor(self) -> float:
+        """What the rate is divided by. It grows from 1 at `FEW_EPOCHS` to its full size at twice as many."""
+        weight = min(math.log2(max(self.epochs / FEW_EPOCHS, 1)), 1)
+        return min(self.horizon / self.steps, STRETCH) ** (OVERFITTING_EXPONENT * weight)
 
     @property
     def late_fall(self) -> Fall:

@@ -51,7 +51,7 @@ class SizeSearch:
     def run(self) -> None:
         while self.is_possible and (size := self._next_size()):
             if self._own.steps != self.steps:
-                guess = self._rates.power_at(self.steps, self._own)
+                guess = self._rates.power_at(self.steps, self._own, self._own.lowest[0])
                 self._own = RateCurve(self._branches, self.size, self.steps).search(guess, 1)
             if len(self.matches) == 1:
                 self.matches[self.size] = self._match(
@@ -69,9 +69,7 @@ class SizeSearch:
 
     def rate(self, size: int) -> float:
         """For the whole run."""
-        assert self._rates.long
-        own = self._rates.power_at(self._rates.horizon, self._rates.long)
-        return self._own.rate(own + self.matches[size].power - self.matches[self.size].power)
+        return self._own.rate(self._rates.power + self.matches[size].power - self.matches[self.size].power)
 
     def steps_at_horizon(self, size: int) -> int:
         """The steps that get as far as the user's whole run: by the branches or by the fit, whichever asks for more."""

@@ -51,7 +51,7 @@ def test_text_becomes_next_character_pairs(tmp_path):
     assert task.model()(inputs).shape == (2, 16, len(tune_data.ALPHABET))
 
 
-@pytest.mark.parametrize(("task", "words"), [("vit-adamw", "needs --images"), ("lstm-rmsprop", "gives 1 examples")])
+@pytest.mark.parametrize(("task", "words"), [("cnn-adam", "needs --images"), ("gru-sgd", "gives 1 examples")])
 def test_missing_data_ends_in_one_line(tmp_path, capsys, task, words):
     (tmp_path / "speech.txt").write_text("Hello, fellow citizens")
     with pytest.raises(SystemExit):

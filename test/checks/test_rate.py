@@ -34,7 +34,7 @@ def log(noise, losses=None, rates=CONSTANT, scatter=0.05, details=(), in_scales=
             "train/learning_rate": Series(steps, rates[steps]),
             STEP_NOISE_LOSS: Series(read, noises),
             STEP_NOISE_IN_SCALES: Series(read, in_scales * noises),
-            SQUARED_WEIGHTS: Series(read, np.where(read > 0, 5.0 * growth, 5.0)),
+            SQUARED_WEIGHTS: Series(read, 5.0 * growth ** (read / len(losses))),
         }
     )
     history.details = {SETUP: Setup(**{"optimizer": "Adam"} | setup)._asdict(), **dict(details)}
@@ -101,8 +101,14 @@ def test_noise_in_biases_and_gains_costs_more_unless_all_parameters_are_flat():
 
 
 def test_a_changing_weight_norm_counts_against_a_higher_rate_up_to_a_limit():
-    shrunk, same, grown, most, beyond = (advise(log(0.02, growth=each)).factor for each in (1 / 4, 1, 4, 20, 1e6))
+    shrunk, same, grown, most, beyond = (advise(log(0.02, growth=each)).factor for each in (1 / 4, 1, 4, 100, 1e6))
     assert same > shrunk == grown > most == beyond
+
+
+def test_weights_that_start_at_zero_and_settle_have_not_adapted():
+    history = log(0.02)
+    history[SQUARED_WEIGHTS].values[0] = 0
+    assert advise(history).factor == advise(log(0.02)).factor
 
 
 def test_a_loss_near_its_floor_cannot_keep_falling():

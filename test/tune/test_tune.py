@@ -231,7 +231,7 @@ def test_small_data_is_partly_held_out():
     result = tuned(data=list(zip(x.split(4), y.split(4), strict=True)), loss=loss, steps=40, horizon=400)
     assert set(itertools.chain(*trained[2:])) == set(y[40:, 0].tolist())  # the first two passes are trials
     assert set(y[:40, 0].tolist()) <= set(itertools.chain(*judged))
-    assert "goes through them 10 times" in " ".join(result.notes)
+    assert "examples 10 times" in " ".join(result.notes)
 
 
 def test_a_loss_that_only_falls_at_first_gives_no_advice_and_says_what_it_needs():
