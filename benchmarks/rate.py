@@ -35,6 +35,7 @@ class Case(NamedTuple):
     start: float
     advice: RateAdvice
     loss_before: float
+    loss_after_one: float
     loss_after_two: float
     seed_noise: float  # the standard deviation of a run's final loss, near the best rate
 
@@ -70,9 +71,9 @@ def cases(sweep: Sweep, advice_at: Callable[[int], RateAdvice]) -> list[Case]:
     for power, first in advice.items():
         wanted = power + math.log2(first.factor or 1)
         second = min(advice, key=lambda other: abs(other - wanted))
-        rates = sweep.rate(power), sweep.rate(second) * (advice[second].factor or 1)
-        before, after = (sweep.loss_at(rate) - least for rate in rates)
-        found.append(Case(power - middle, rates[0] / best, first, before, after, seed_noise))
+        rates = sweep.rate(power), sweep.rate(wanted), sweep.rate(second) * (advice[second].factor or 1)
+        losses = (sweep.loss_at(rate) - least for rate in rates)
+        found.append(Case(power - middle, rates[0] / best, first, *losses, seed_noise))
     return found
 
 
@@ -90,14 +91,17 @@ def summary(found: list[Case]) -> str:
     far = [case for case in found if abs(case.power) >= 2]
     wrong_way = sum(case.power * math.log(case.advice.factor or 1) > 0 for case in far)
     covered = sum((case.advice.low or 0) <= 1 / case.start <= (case.advice.high or math.inf) for case in given)
+    missed = [case for case in found if case.error > 2.5]
     return (
         f"{len(found)} runs, of which it declined {len(found) - len(given)} (*). "
         f"Off by {median(case.error for case in found):.2f}× in the median, "
-        f"within 2.5× in {sum(case.error <= 2.5 for case in found)}, "
+        f"within 2.5× in {len(found) - len(missed)}, "
         f"and {max(case.error for case in found):.1f}× at worst. "
+        f"Of the others, {sum(case.loss_after_one <= 2 * case.seed_noise for case in missed)} still end within two of "
+        "the seeds' standard deviations of the least loss. "
         f"The range held the best rate in {covered} of {len(given)}. "
         f"Of {len(far)} runs from 4× off or more, {wrong_way} went the wrong way. "
-        f"Following it twice ended within two of the seeds' standard deviations of the least loss in "
+        f"Following it twice ended that near in "
         f"{sum(map(is_within_noise, found))}; "
         f"before, {sum(case.loss_before <= 2 * case.seed_noise for case in found)} were."
     )
