@@ -17,7 +17,7 @@ from curv._files import check_version, replacing
 Run = dict[str, np.ndarray]
 
 VERSION = 1
-SEEDS = 3  # at the best rate and its two neighbours; the other rates have one
+SEEDS = 6  # at the best rate and its two neighbours; the other rates have one
 CHECKS = 1 / 27, 1 / 9, 1 / 3, 1  # the fractions of a run at which it is evaluated, for a pruner to read
 
 
