@@ -127,14 +127,13 @@ def influence(
 
 @contextmanager
 def _blaming_query() -> Iterator[None]:
-    """Says that an error is the query's. The shared messages speak of `data`."""
+    """Says that an error is the query's., unless it says so itself."""
     try:
         yield
     except CurvError as error:
-        message = str(error).replace("`data`", "`query`")
-        if "`query`" not in message:
-            message = f"In `query`, which needs a batch axis even for one example: {message}"
-        raise type(error)(message) from error
+        if "`query`" in str(error):
+            raise
+        raise type(error)(f"In `query`, which needs a batch axis even for one example: {error}") from error
 
 
 def _itemsize(passes: DatasetPasses) -> int:

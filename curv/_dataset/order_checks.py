@@ -32,7 +32,7 @@ class OrderedData:
         """Reads it within `with workload`. Raises if that shows that a position is not an index of the dataset."""
         if self.examples is None and not isinstance(self.data, list):
             return self._read_unless_shuffled(workload, budget)
-        read = RepeatedData(workload, self.data, budget)
+        read = RepeatedData(workload, self.data, budget, self.name)
         if self.examples not in (None, read.examples):
             raise InputError(
                 f"`{self.name}` makes {read.examples:,} examples of its dataset's {self.examples:,}, {UNTRACEABLE}. "
@@ -42,7 +42,7 @@ class OrderedData:
 
     def _read_unless_shuffled(self, workload: Workload, budget: Budget) -> RepeatedData:
         with _Permutations() as drawn:
-            read = RepeatedData(workload, self.data, budget)
+            read = RepeatedData(workload, self.data, budget, self.name)
         # A shuffle permutes all examples once, or twice in a RandomSampler. An augmentation draws for each batch.
         is_shuffled = read.count > 1 and sum(length >= read.examples for length in drawn.lengths) in (1, 2)
         batches = getattr(self.data, "_index_sampler", None)  # with workers, `iter(loader)` has drawn already

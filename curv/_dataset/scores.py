@@ -14,13 +14,12 @@ from curv._dataset.inverse import DampedInverse, checked_options
 from curv._dataset.passes import DatasetPasses
 from curv._dataset.score_table import ExampleScores
 from curv._distributed import Ranks
-from curv._errors import CurvError
 from curv._optimizers import divisors
 from curv._rows import Rows, scale_columns, working_dtype
 from curv._workload import LossFunction, Patterns, TrainingStep, Workload, require_targets
 from curv._workload.grad_mode import differentiable
 from curv._workload.gradient import step_gradient
-from curv._workload.objective import USE_HESSIAN
+from curv._workload.objective import NoGaussNewton
 
 
 def example_scores(
@@ -69,11 +68,8 @@ def example_scores(
         passes = DatasetPasses(
             "example_scores", workload, data, budget, check, "ekfac" if self_influence else "fisher", ranks
         )
-    except CurvError as error:
-        if self_influence and "Gauss-Newton" in str(error):
-            remedy = "`self_influence=False` gives the other scores."
-            raise type(error)(f"{str(error).replace(USE_HESSIAN, '').rstrip()} {remedy}") from error
-        raise
+    except NoGaussNewton as error:
+        raise NoGaussNewton(error.cause, "`self_influence=False` gives the other scores.") from None
     with differentiable(workload.device):
         inverse = DampedInverse(passes, ranks, *options) if self_influence else None
         passes.stage, scales = "scores", {}

@@ -23,11 +23,11 @@ _SMALL_DATA = 2**26  # data up to this many bytes is held in memory instead of b
 class Data:
     """One pass over a batch or an iterable of batches. Iterating yields the `held` batches, then the unread ones.
 
-    Read it only inside the workload's `with` block.
+    Read it only inside the workload's `with` block. `name` is the argument's, for errors.
     """
 
-    def __init__(self, workload: Workload, data: Any, budget: Budget) -> None:
-        self._workload, self._budget = workload, budget
+    def __init__(self, workload: Workload, data: Any, budget: Budget, name: str = "data") -> None:
+        self._workload, self._budget, self._name = workload, budget, name
         self._data: Any = [workload.batch(data)] if workload.is_batch(data) else data
         self._unread = self._read()
         self.held: list[Batch] = []
@@ -37,7 +37,7 @@ class Data:
         self.widest: Batch | None = None  # the batch with the longest examples, to run the trial on
 
     def _read(self) -> Iterator[Batch]:
-        return self._workload.batches(self._data)
+        return self._workload.batches(self._data, self._name)
 
     def read_ahead(self, examples: float = math.inf) -> Iterator[Batch]:
         """Reads batches into `held` and yields each, until `examples` examples have been read or the data ends."""
@@ -100,10 +100,10 @@ class RepeatedData(Data):
     state, which repeats PyTorch's shuffling and augmentation. Checksums confirm that the batches are the same.
     """
 
-    def __init__(self, workload: Workload, data: Any, budget: Budget) -> None:
+    def __init__(self, workload: Workload, data: Any, budget: Budget, name: str = "data") -> None:
         self._random = RandomState(_CPU)
         self._checksums: list[int] = []  # empty while all batches are held
-        super().__init__(workload, data, budget)
+        super().__init__(workload, data, budget, name)
         self.hold()
         if self._checksums:
             self.nbytes = 0

@@ -196,12 +196,12 @@ def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     return True
 
 
-def batches_in(data: Any) -> Iterator[Any]:
-    """Returns an iterator over `data`, or raises if it is no iterable of batches."""
+def batches_in(data: Any, name: str = "data") -> Iterator[Any]:
+    """Returns an iterator over `data`, or raises if it is no iterable of batches. `name` is the argument's."""
     if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
-        raise InputError("`data` is a Dataset of single examples. Wrap it in a DataLoader.")
+        raise InputError(f"`{name}` is a Dataset of single examples. Wrap it in a DataLoader.")
     if not isinstance(data, Iterable) or isinstance(data, Tensor | str):
         raise InputError(
-            f"`data` must be a batch or an iterable of batches, not a {type(data).__name__}. {_FORMS}. {USE_STEP}"
+            f"`{name}` must be a batch or an iterable of batches, not a {type(data).__name__}. {_FORMS}. {USE_STEP}"
         )
     return iter(data)

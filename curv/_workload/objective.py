@@ -24,6 +24,17 @@ USE_HESSIAN = 'For the true Hessian of any loss, use `curv.curvature(..., kind="
 ON_LABELS = graph.ORDER_PRESERVING | graph.kinds("LogSoftmax", "NllLoss", "NllLoss2D")  # a plain cross-entropy's nodes
 
 
+class NoGaussNewton(CurvError):
+    """The loss has no Gauss-Newton root, for this `cause`. A caller may raise it again with its own `remedy`."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return " ".join(self.args).rstrip()
+
+
 @dataclass(eq=False)
 class Objective:
     """The loss of one batch and its graph. It depends only on model outputs that have the examples first."""
@@ -197,10 +208,10 @@ class Objective:
     def require_outer_loss(self, parameters: Mapping[str, Tensor]) -> None:
         """Raises if the loss has no Gauss-Newton matrix for these parameters."""
         if reached := self.reached_directly(parameters):
-            raise CurvError(
+            raise NoGaussNewton(
                 f"The loss reaches `{reached[0]}` other than through the model's output, as an L2 penalty does, and "
-                f"the Gauss-Newton Hessian would miss that. Leave the penalty out, or that parameter with `params`. "
-                + USE_HESSIAN
+                f"the Gauss-Newton Hessian would miss that. Leave the penalty out, or that parameter with `params`.",
+                USE_HESSIAN,
             )
         self.require_separable()
 

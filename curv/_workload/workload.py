@@ -184,13 +184,13 @@ class Workload:
             isinstance(data, Tensor) or is_batch(data) or (is_record and not isinstance(data, torch.utils.data.Dataset))
         )
 
-    def batches(self, data: Any) -> Iterator[Batch]:
+    def batches(self, data: Any, name: str = "data") -> Iterator[Batch]:
         """`data` is one batch, or an iterable of batches. A DataLoader's own generator is rewound with the workload."""
         is_loader = isinstance(data, DataLoader) and self._entries
         for owner in (data, data.sampler, getattr(data.batch_sampler, "sampler", None)) if is_loader else ():
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
                 self.cleanup.callback(rewinder(generator))
-        yield from in_one_unit(map(self.batch, [data] if self.is_batch(data) else batches_in(data)))
+        yield from in_one_unit(map(self.batch, [data] if self.is_batch(data) else batches_in(data, name)))
 
     def training_loss(self, batch: Batch) -> Tensor:
         """The scalar that the user's own loop descends, on the live model, with nothing restored."""

@@ -17,7 +17,7 @@ from curv._graph import graph
 from curv._graph.last_operations import ends_nonlinearly
 from curv._torch import dtype_of, shape_of
 from curv._workload import Objective
-from curv._workload.objective import USE_HESSIAN
+from curv._workload.objective import USE_HESSIAN, NoGaussNewton
 
 __all__ = ["DEFAULT_SAMPLES", "MAX_EXACT_ROWS", "Root", "root_of"]
 
@@ -32,10 +32,11 @@ def root_of(objective: Objective, parameters: Mapping[str, Tensor]) -> Root:
     if root := softmax_root(objective) or likelihood_root(objective):
         return root
     if not objective.log_probabilities and any(map(ends_nonlinearly, objective.outputs)) and objective.is_linear:
-        raise CurvError(
+        raise NoGaussNewton(
             "The loss is linear in what the model returns, so there is no convex outer loss, and the Gauss-Newton "
             "Hessian would be zero. Let the model return its last layer's output, such as logits, and move what "
-            f"follows it into the loss. {USE_HESSIAN}"
+            "follows it into the loss.",
+            USE_HESSIAN,
         )
     return AutogradRoot(objective)
 

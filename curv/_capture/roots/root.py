@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from curv._errors import CurvError
 from curv._graph.cut import Cotangent
 from curv._torch import widest_float
-from curv._workload.objective import USE_HESSIAN, Objective
+from curv._workload.objective import USE_HESSIAN, NoGaussNewton, Objective
 
 
 class Root(ABC):
@@ -49,10 +48,10 @@ class Root(ABC):
             yield self._draw(uniforms.to(widest_float(device)).to(device), scale / samples)
 
 
-def not_convex() -> CurvError:
-    return CurvError(
-        "The loss is not convex in the model's output, so it has no Gauss-Newton root (focal loss is one such). "
-        + USE_HESSIAN
+def not_convex() -> NoGaussNewton:
+    return NoGaussNewton(
+        "The loss is not convex in the model's output, so it has no Gauss-Newton root (focal loss is one such).",
+        USE_HESSIAN,
     )
 
 
