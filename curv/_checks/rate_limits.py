@@ -6,8 +6,7 @@ import numpy as np
 
 from curv._checks.rate_run import Run
 from curv._stats.estimate import rounded
-from curv._stats.noise_loss import TESTED_OPTIMIZERS
-from curv._stats.rate_balance import Balance, Blocks, balance_of
+from curv._stats.rate_balance import TESTED_OPTIMIZERS, Balance, Blocks, balance_of
 
 ABOUT_RIGHT = 1.35  # a factor nearer to 1 than this is not worth another run
 _FEWEST_STEPS, FEWEST_STEPS_TO_CHECK = 250, 100  # a rate that is far off shows sooner

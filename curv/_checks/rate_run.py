@@ -10,8 +10,7 @@ from curv._logs.history import History
 from curv._logs.loop_records import EPOCHS
 from curv._logs.rate_tags import READING, SETUP, Setup
 from curv._logs.tags import ALTERNATES
-from curv._stats.noise_loss import TESTED_OPTIMIZERS
-from curv._stats.rate_balance import Blocks, RunProfile
+from curv._stats.rate_balance import TESTED_OPTIMIZERS, Blocks, RunProfile
 
 
 class Run(NamedTuple):

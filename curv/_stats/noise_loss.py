@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 
 from curv._torch import sample, shard
 
-TESTED_OPTIMIZERS = "SGD", "Adam", "AdamW", "RMSprop", "Adadelta", "Adagrad", "Muon"
 _SAMPLE = 1 << 13  # elements of each tensor
 _OUTPUT_SHARE = 0.1  # fitted to sweeps
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+TESTED_OPTIMIZERS = "SGD", "Adam", "AdamW", "RMSprop", "Adadelta", "Adagrad", "Muon"
 FIRST_READING = 20  # of the earlier steps, only the first is read, for the initial weights
 LEAST_FACTOR, MOST_FACTOR = 1 / 4, 16
 _START, _LATE_START, _FEWEST_BLOCKS = 1 / 8, 1 / 3, 4

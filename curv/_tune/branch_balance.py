@@ -3,8 +3,8 @@
 import math
 
 from curv._optimizers import optimizer_kind
-from curv._stats.noise_loss import TESTED_OPTIMIZERS, StepSample
-from curv._stats.rate_balance import RunProfile, is_read
+from curv._stats.noise_loss import StepSample
+from curv._stats.rate_balance import TESTED_OPTIMIZERS, RunProfile, is_read
 from curv._tune.optimizer_set import OptimizerSet
 
 
