@@ -15,6 +15,7 @@ from curv._capture.rules import mixes_examples, rule_for
 from curv._capture.tapped_pass import TappedPass
 from curv._capture.taps import Call, Taps
 from curv._errors import CurvError, InteractionError
+from curv._torch import storage_of
 from curv._tree import tensors_in
 from curv._workload.batch import Batch
 from curv._workload.parameters import describe
@@ -28,10 +29,23 @@ def _has_distinct_examples(batch: Batch) -> bool:
     return batch.size > 1 and main is not None and (len(main) == 1 or not torch.equal(main[1:], main[:-1]))
 
 
-def _with_data_copied(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Clones a trained layer's data inputs: a training step may refill the same buffer while earlier rows use it."""
+def _is_shared_outside_torch(tensor: Tensor) -> bool:
+    """Whether its memory is shared with NumPy or the like, whose writes do not change the tensor's version."""
+    return bool(storage_of(tensor)) and not tensor.untyped_storage().resizable()
+
+
+def _with_data_copied(in_step: bool, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Clones a trained layer's data inputs if they may be refilled unnoticed while earlier rows use them.
+
+    A training step may refill any buffer, and a model may refill a NumPy array."""
+
+    def is_at_risk(x: Any) -> bool:
+        return isinstance(x, Tensor) and not x.requires_grad and (in_step or _is_shared_outside_torch(x))
+
+    if not any(map(is_at_risk, args)):
+        return None
     is_trained = torch.is_grad_enabled() and any(value.requires_grad for value in layer.parameters(recurse=False))
-    return tuple(x.clone() if is_trained and isinstance(x, Tensor) and not x.requires_grad else x for x in args)
+    return tuple(x.clone() if is_trained and is_at_risk(x) else x for x in args)
 
 
 class Capture:
@@ -76,11 +90,12 @@ class Capture:
             if taps.enabled:
                 raise InteractionError(f"The examples interact in {describe(name, layer)}: {reason}.")
 
+        copy_data = partial(_with_data_copied, bool(self.workload.given_step))
         for name, layer in self.workload.model.named_modules():
             if reason := mixes_examples(layer):
                 cleanup.enter_context(layer.register_forward_pre_hook(partial(refuse, name, reason)))
-            if self.workload.given_step and rule_for(layer):
-                cleanup.enter_context(layer.register_forward_pre_hook(_with_data_copied))
+            if rule_for(layer):
+                cleanup.enter_context(layer.register_forward_pre_hook(copy_data))
         return taps
 
     def _tapped(self, batch: Batch) -> TappedPass:

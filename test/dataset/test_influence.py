@@ -108,6 +108,21 @@ def test_rows_that_a_later_batch_overwrites_are_not_reused(through_data):
     assert_close(curv.influence(Refilling(*model), cut(batch, 4), loss, **options), expected)
 
 
+@pytest.mark.parametrize("check", [True, False])
+def test_a_model_may_refill_a_numpy_array(check):
+    model, batch, loss = classifier(12)
+    scratch, G = torch.zeros(12, 5, dtype=torch.float64).numpy(), oracle.gradient_matrix(model, batch, loss)
+    H = expected_matrix("ekfac", model, batch, loss) + 0.03 * torch.eye(39, dtype=torch.float64)
+
+    class Refilling(nn.Sequential):
+        def forward(self, x):
+            scratch[: len(x)] = x.detach().numpy()
+            return super().forward(torch.from_numpy(scratch[: len(x)]))
+
+    found = curv.influence(Refilling(*model), cut(batch, 4), loss, query=batch, damping=0.03, check=check)
+    assert_close(found, G @ H.inverse() @ G.T)
+
+
 def test_it_predicts_leaving_one_example_out():
     x, query = normal(200, 3), (normal(2, 3), normal(2, 1))
     y, model = x.sum(1, keepdim=True) + normal(200, 1), nn.Linear(3, 1, bias=False).double()
