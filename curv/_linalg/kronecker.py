@@ -132,7 +132,7 @@ class KroneckerBasis:
         return len(self.values) * (self.backprops.shape[-1] + (0 if self.inputs is None else self.inputs.shape[-1]))
 
     def factor_cost(self, rows: Rows) -> float:
-        """The multiplications to rotate the factors of `rows` at each position. Infinite if they have other factors."""
+        """The multiplications to rotate the factors of `rows`. Infinite unless they have factors of this shape."""
         term, (groups, width, _) = rows.factored, self.backprops.shape
         if term is None or (term.layout[0], term.backprops.width, term.transposed) != (groups, width, self.transposed):
             return math.inf
@@ -142,7 +142,7 @@ class KroneckerBasis:
     def rotate_rows(self, rows: Rows) -> Rows:
         """Rotate rows into the eigenbasis. They stay factored, unless rotating the formed rows is cheaper."""
         if self.factor_cost(rows) > len(rows) * self.vector_cost:
-            return rows.with_values(self.rotate(rows.dense()))
+            return rows.with_values(self.rotate(rows.to(self.backprops.dtype).dense()))
         term = _outer_term(rows)
 
         def rotated(factor: Factor, vectors: Tensor) -> Factor:

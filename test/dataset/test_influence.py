@@ -123,6 +123,14 @@ def test_a_model_may_refill_a_numpy_array(check):
     assert_close(found, G @ H.inverse() @ G.T)
 
 
+def test_the_layers_may_have_different_types():
+    model, (x, y), loss = many_positions()
+    H, G = expected_matrix("ekfac", model, (x, y), loss, "expand"), oracle.gradient_matrix(model, (x, y), loss)
+    model[0].float().register_forward_hook(lambda module, args, output: output.double())
+    found = curv.influence(model, (x.float(), y), loss, query=(x.float(), y), damping=0.03)
+    assert_close(found, G @ (H + 0.03 * torch.eye(len(H), dtype=H.dtype)).inverse() @ G.T, rtol=1e-4, atol=1e-4)
+
+
 def test_it_predicts_leaving_one_example_out():
     x, query = normal(200, 3), (normal(2, 3), normal(2, 1))
     y, model = x.sum(1, keepdim=True) + normal(200, 1), nn.Linear(3, 1, bias=False).double()
