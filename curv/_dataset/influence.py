@@ -1,16 +1,16 @@
 """`influence`: how much each training example lowers the loss of each query."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import starmap
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from curv._budget import Budget
-from curv._curvature.kept_rows import KeptRows
+from curv._curvature.kept_rows import KeptPiece, KeptRows
 from curv._dataset.alone import ExampleRunner
 from curv._dataset.inverse import DampedInverse, checked_options
 from curv._dataset.order import in_dataset_order
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _SOLVED_NUMBERS = 2**22  # of the queries' gradients that are formed and solved for at once
 _SOLVE_COPIES = 4  # of those, while they are rotated
+_PRODUCT_COPIES = 3  # of a batch's (examples, queries) products: their sum, one parameter's, and one term's
 
 
 class TopInfluence(NamedTuple):
@@ -127,7 +128,7 @@ def influence(
 
 @contextmanager
 def _blaming_query() -> Iterator[None]:
-    """Says that an error is the query's., unless it says so itself."""
+    """Adds to an error that it comes from `query`, unless its message names that already."""
     try:
         yield
     except CurvError as error:
@@ -141,9 +142,11 @@ def _itemsize(passes: DatasetPasses) -> int:
 
 
 def _solving_bytes(passes: DatasetPasses, queries: int) -> int:
-    """The memory for so many solved gradients. At least one, and at most 1 / `_SOLVE_COPIES`, are solved at once."""
+    """The memory to solve for so many queries' gradients, hold them, and multiply them by one batch's rows."""
     sizes = [parameter.numel() for parameter in passes.capture.parameters.values()]
-    return _itemsize(passes) * (queries * (sum(sizes) + max(sizes)) + _SOLVE_COPIES * max(sizes))
+    # One in `_SOLVE_COPIES` of the queries is solved at once, and at least one. Hence the two terms with `max`.
+    each = sum(sizes) + max(sizes) + _PRODUCT_COPIES * passes.data.largest_batch
+    return _itemsize(passes) * (queries * each + _SOLVE_COPIES * max(sizes))
 
 
 def _result_bytes(queries: int, passes: DatasetPasses, top: int | None, ranks: Ranks) -> float:
@@ -154,7 +157,7 @@ def _result_bytes(queries: int, passes: DatasetPasses, top: int | None, ranks: R
 
 
 def _queries_at_once(passes: DatasetPasses, inverse: DampedInverse, gradients: KeptRows, held: float) -> int:
-    """The number of queries whose solved gradients fit in memory. Each such group takes one pass over the data.
+    """The number of queries whose solved gradients fit in memory. Each such group takes one pass over the rows.
 
     Drops the kept `gradients` if they would take over half of the memory that is left."""
     held += passes.nbytes + inverse.nbytes
@@ -167,7 +170,9 @@ def _queries_at_once(passes: DatasetPasses, inverse: DampedInverse, gradients: K
 def _solved_gradients(
     passes: DatasetPasses, queries: RepeatedData, inverse: DampedInverse, in_eigenbasis: Container[str], wanted: range
 ) -> dict[str, Tensor]:
-    """Returns (H + damping·I)⁻¹g for the `wanted` queries, as `{name: (queries, elements of the parameter)}`."""
+    """Returns (H + damping·I)⁻¹g for the `wanted` queries, as `{name: (queries, elements of the parameter)}`.
+
+    Those of the parameters `in_eigenbasis` are not rotated back."""
     solved = {
         name: parameter.new_empty(len(wanted), parameter.numel(), dtype=inverse.dtype)
         for name, parameter in passes.capture.parameters.items()
@@ -212,24 +217,34 @@ def _add_products(
     kept: "_KeptInfluence",
     span: slice,
 ) -> float:
-    """Makes one pass over this rank's data, for the queries in `span`. Returns the weight of its loss.
+    """Adds this rank's influences on the queries in `span` to `kept`. Returns the weight of this rank's loss.
 
-    `bases` has the eigenbasis of each parameter whose `solved` gradients are in it."""
-    start, total = 0, 0.0
+    The model runs only if `gradients` is not usable. `bases` has the eigenbasis of each parameter whose `solved`
+    gradients were left in it."""
+    start, weight = 0, 0.0
 
-    def products(name: str, rows: Rows) -> Tensor:
+    def add(sums: Tensor, name: str, rows: Rows) -> None:
         rows = rows.to(kept.dtype)
-        return _products(bases[name].rotate_rows(rows) if name in bases else rows, solved[name])
+        sums += _products(bases[name].rotate_rows(rows) if name in bases else rows, solved[name])
 
-    def by_model(piece: Batch) -> tuple[list[Tensor], float]:
-        tapped = passes.capture.run(piece)
-        return [*tapped.weighted_gradient_rows(products).values()], tapped.objective.weight
+    for piece in passes.with_progress(gradients.pieces) if gradients.is_usable else passes:
+        first = next(iter(solved.values()))
+        sums = first.new_zeros(piece.size, len(first))
+        weight += _visit_rows(passes, piece, partial(add, sums))
+        kept.add(span, start, sums.T.cpu())
+        start += piece.size
+    return weight
 
-    by_kept = ((list(starmap(products, piece.rows)), piece.weight) for piece in passes.with_progress(gradients.pieces))
-    for parts, weight in by_kept if gradients.is_usable else map(by_model, passes):
-        kept.add(span, start, torch.stack(parts).sum(0).T.cpu())
-        start, total = start + len(parts[0]), total + weight
-    return total
+
+def _visit_rows(passes: DatasetPasses, piece: Batch | KeptPiece, visit: Callable[[str, Rows], None]) -> float:
+    """Calls `visit` with each parameter's weighted gradient rows. Returns the weight of the piece's loss."""
+    if isinstance(piece, KeptPiece):
+        for name, rows in piece.rows:
+            visit(name, rows)
+        return piece.weight
+    tapped = passes.capture.run(piece)
+    tapped.weighted_gradient_rows(visit)
+    return tapped.objective.weight
 
 
 class _KeptInfluence:

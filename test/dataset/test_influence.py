@@ -1,5 +1,7 @@
 """`influence` against the dense float64 formula, and against retraining."""
 
+import weakref
+
 import oracle
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import curv
+from curv._dataset.influence import _products
 from curv._linalg.kronecker import KroneckerBasis
 
 
@@ -129,6 +132,22 @@ def test_the_layers_may_have_different_types():
     model[0].float().register_forward_hook(lambda module, args, output: output.double())
     found = curv.influence(model, (x.float(), y), loss, query=(x.float(), y), damping=0.03)
     assert_close(found, G @ (H + 0.03 * torch.eye(len(H), dtype=H.dtype)).inverse() @ G.T, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("keeps_rows", [True, False])
+def test_one_parameters_products_are_held_at_a_time(keeps_rows, keep_no_rows, monkeypatch):
+    (model, batch, loss), made, alive = classifier(), [], []
+
+    def noting(rows, vectors):
+        alive.append(sum(reference() is not None for reference in made))
+        made.append(weakref.ref(products := _products(rows, vectors)))
+        return products
+
+    monkeypatch.setattr("curv._dataset.influence._products", noting)
+    if not keeps_rows:
+        keep_no_rows()
+    curv.influence(model, batch, loss, query=batch)
+    assert alive == [0, 0, 0, 0]
 
 
 def test_it_predicts_leaving_one_example_out():
