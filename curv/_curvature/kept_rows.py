@@ -18,7 +18,7 @@ class KeptPiece(NamedTuple):
 class KeptRows:
     """Call `add` for each stack of a piece, then `end_piece`. It keeps the rows of all `examples`, or none.
 
-    It gives up as soon as the pieces so far show that the whole would take more than `room` bytes."""
+    It gives up as soon as the pieces so far show that the whole would take more bytes than `set_room` gave it."""
 
     def __init__(self, workload: Workload, examples: int) -> None:
         self._workload, self._examples = workload, examples

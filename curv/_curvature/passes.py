@@ -74,7 +74,7 @@ class Passes:
         return RepeatedData(workload, data, self.budget)
 
     def leave_room(self, nbytes: float) -> None:
-        """Before the first pass: makes the pieces small enough to leave `nbytes` more to the caller, if they can be."""
+        """Shrinks the pieces, as far as possible, to leave the caller `nbytes` more. Call it before the first pass."""
         self._left_free += nbytes
         if self.data.widest is not None and not self.budget.fits(self.nbytes + self._left_free):
             self._plan()

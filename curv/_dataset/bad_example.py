@@ -34,7 +34,7 @@ def _fails(workload: Workload, batch: Batch) -> bool:
 
 
 def _failing_example(workload: Workload, batch: Batch) -> int | None:
-    """Halves a batch that fails. None if it cannot be split, or if neither half fails."""
+    """Finds its index by halving a batch that fails. None if the batch cannot be split, or if neither half fails."""
     indices = torch.arange(batch.size, device="cpu")
     while len(indices) > 1 and not batch.is_packed:
         # Two copies stand for one example, whose batch axis `squeeze()` would drop.

@@ -56,7 +56,7 @@ class DampedInverse:
             raise CurvError("The loss has no curvature, as with an L1 loss, so H cannot be inverted. Pass a `damping`.")
 
     def cheaper_in_eigenbasis(self, gradients: KeptRows, solves: int) -> dict[str, KroneckerBasis]:
-        """The bases into which rotating all `gradients` is cheaper than rotating so many results of `solve` back."""
+        """The parameters' bases for which rotating all `gradients` in costs less than rotating `solves` rows back."""
         bases = {name: block.basis for name, block in self._blocks.items() if isinstance(block, KroneckerBlock)}
         costs = {name: 0.0 for name, basis in bases.items() if basis.inputs is not None and gradients.pieces}
         for name, rows in (each for piece in gradients.pieces for each in piece.rows if each[0] in costs):
@@ -64,7 +64,7 @@ class DampedInverse:
         return {name: bases[name] for name, cost in costs.items() if cost < solves * bases[name].vector_cost}
 
     def solve(self, name: str, rows: Rows, in_eigenbasis: bool) -> Tensor:
-        """Multiplies each row, giving (rows, elements of the parameter)."""
+        """Multiplies each row, giving (rows, elements of the parameter). `in_eigenbasis` skips the rotation back."""
         block, rows = self._blocks[name], rows.to(self.dtype)
         if not isinstance(block, KroneckerBlock):
             return block.solve(rows.dense(), self.damping).to(self.dtype).to(rows.device)

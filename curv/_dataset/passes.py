@@ -28,7 +28,7 @@ class DatasetPasses(Passes):
         self, call: str, workload: Workload, data: Any, budget: Budget, check: bool, kind: str, ranks: Ranks
     ) -> None:
         self.stage, self._progress = "curvature", Progress(None, ranks.index > 0, call)
-        # Until the ranks have counted their examples:
+        # For errors in the trial, which runs before the ranks have counted their examples.
         self.first_example, self._name = 0, "`data`" if ranks.count == 1 else "this rank's part of `data`"
         data = in_dataset_order(data, ranks)
         with ranks.together(), ExitStack() as undo:

@@ -31,7 +31,8 @@ class Source:
     """Call `prepare`, then `summed`.
 
     With `own_capture`, it opens that for each pass, so that all terms of a step get the same random draws. Otherwise
-    the capture must be open. `name` is what errors call the data. With `is_loaded`, reading it makes tensors."""
+    the capture must be open. `name` is what errors call the data. `is_loaded` says that the batches come from a
+    loader, so that their memory counts against the limit."""
 
     def __init__(
         self, capture: Capture, data: Data, own_capture: bool, name: str = "`data`", is_loaded: bool = False
