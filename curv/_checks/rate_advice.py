@@ -14,7 +14,9 @@ from curv._stats.rate_balance import LEAST_FACTOR, MOST_FACTOR, Balance, Blocks
 
 _UNCERTAINTY = 1.9  # of the method itself, as a factor; that of the measured progress is added
 _ROUND_FACTORS = 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 12, 16, 20, 30
-_OVERFITTING = 4  # on repeated data, the training loss asks for about this many times the best rate
+# On repeated data, the training loss asks for too high a rate. In sweeps that was by about this factor where its fall
+# grew steeper, and else by what this power of the epochs, on the cost of noise, makes up for.
+_MEMORISING, _EPOCHS_POWER = 4, 0.5
 _DECAYED = 0.15  # of the peak rate
 _FACTORS_OF_FINDINGS = {"rate-too-high": LEAST_FACTOR, "rate-too-low": MOST_FACTOR}
 
@@ -42,22 +44,35 @@ def advise(history: History, findings: Sequence[Finding] = (), others: Sequence[
     if not findings:
         return advice_for(run_of(history, others))
     if factor := _FACTORS_OF_FINDINGS.get(findings[0].check):
-        return far_off(factor)
+        return _with_noise(far_off(factor), run_of(history, others).blocks)
     return cannot_tell(f"the finding `{findings[0].check}` comes first", "Fix it, and run again.")
 
 
 def advice_for(run: Run) -> RateAdvice:
     if isinstance(balance := trusted_balance(run), Obstacle):
         return cannot_tell(*balance)
-    advice, noise, epochs = _advice_on(balance), _last_noise(run.blocks), run.setup.epochs
-    if epochs is not None and epochs > FEW_EPOCHS and balance.factor > 1 / ABOUT_RIGHT:
-        advice = _on_repeated_data(balance, epochs)
-    uncounted = f"That is for at most {FEW_EPOCHS} passes over the data; with more, check the held-out loss."
-    repeats = uncounted if epochs is None and balance.factor >= ABOUT_RIGHT else ""
-    together = "That is for all the optimizers of this loss together." if run.setup.shares_loss else ""
-    trial = f"That is for a run of {run.blocks.end:,} steps; a longer one often needs less." if run.is_trial else ""
-    text = " ".join(filter(None, [advice.text, repeats, together, trial, _noise_sentence(noise, run.blocks)]))
-    return advice._replace(noise_loss=noise, text=text)
+    epochs, notes = run.setup.epochs, []
+    if epochs is None or epochs <= FEW_EPOCHS:
+        advice = _advice_on(balance)
+    elif balance.is_steepening and balance.factor > 1 / ABOUT_RIGHT:
+        advice = _while_memorising(balance, epochs)
+    else:
+        advice = _advice_on(balance._replace(cost=balance.cost * (epochs / FEW_EPOCHS) ** _EPOCHS_POWER))
+    if advice.factor and advice.factor >= 2 and (epochs is None or epochs > FEW_EPOCHS):
+        repeats = "If your run repeats its data" if epochs is None else f"After {epochs:,} passes over the data"
+        notes.append(f"{repeats}, a higher rate may overfit: compare the held-out losses.")
+    if run.setup.shares_loss:
+        notes.append("That is for all the optimizers of this loss together.")
+    if run.is_trial:
+        notes.append(f"That is for a run of {run.blocks.end:,} steps; a longer one often needs less.")
+    return _with_noise(advice._replace(text=" ".join([advice.text, *notes])), run.blocks)
+
+
+def _with_noise(advice: RateAdvice, blocks: Blocks) -> RateAdvice:
+    if len(blocks.rate) < 2:
+        return advice
+    noise = _last_noise(blocks)
+    return advice._replace(noise_loss=noise, text=f"{advice.text} {_noise_sentence(noise, blocks)}".rstrip())
 
 
 def cannot_tell(reason: str, remedy: str) -> RateAdvice:
@@ -84,15 +99,14 @@ def _advice_on(balance: Balance) -> RateAdvice:
     return RateAdvice(factor, low, high, None, f"Try {factor:g} times your learning rate ({low:g} to {high:g}).")
 
 
-def _on_repeated_data(balance: Balance, epochs: int) -> RateAdvice:
-    """For a run whose training loss does not ask for a lower rate. A higher one also memorises sooner."""
+def _while_memorising(balance: Balance, epochs: int) -> RateAdvice:
+    """For a loss that falls ever more steeply on repeated data. So does one whose rate is far too low."""
     passes, most = f"after {epochs:,} passes over the data", _round(balance.factor)
-    if (factor := _round(balance.factor / _OVERFITTING)) < 1.5:
+    if (factor := _round(balance.factor / _MEMORISING)) < 1.5:
         alone = "your rate is about right" if balance.factor < ABOUT_RIGHT else f"{most:g} times your rate is best"
         reason = f"by the training loss alone {alone}, but {passes} that loss may hide overfitting"
         return cannot_tell(reason, HELD_OUT)
-    text = f"Try {factor:g} times your learning rate (1 to {most:g}), and compare the held-out losses:"
-    return RateAdvice(factor, 1.0, most, None, f"{text} {passes}, a higher rate may overfit.")
+    return RateAdvice(factor, 1.0, most, None, f"Try {factor:g} times your learning rate (1 to {most:g}).")
 
 
 def _round(factor: float) -> float:

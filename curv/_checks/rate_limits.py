@@ -67,7 +67,7 @@ def trusted_balance(run: Run) -> Balance | Obstacle:
     blocks, epochs, is_raise = run.blocks, run.setup.epochs, balance.factor > 1
     if epochs is not None and epochs > _MANY_EPOCHS:
         return Obstacle(f"after {epochs:,} passes over the data, the training loss may hide overfitting", HELD_OUT)
-    if is_raise and epochs is None and _may_be_memorising(blocks, balance):
+    if is_raise and (epochs is None or epochs > FEW_EPOCHS) and _may_be_memorising(blocks, balance):
         return Obstacle("the training loss falls as it does when a model memorises repeated data", HELD_OUT)
     if balance.factor > 1 / ABOUT_RIGHT and _largest_rise(blocks) > 0:
         return Obstacle("the loss rose for a while, so training may be unstable", "Try half the rate, or a warm-up.")

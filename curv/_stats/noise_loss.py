@@ -63,13 +63,15 @@ class StepSample:
     ) -> Tensor | None:
         """After the update: N, its part in scales, and the squared norm of the `tracked` ids' weights.
 
-        The part in scales is that of biases and gains, and a share of the last matrix's, which is taken for the output
-        layer. Both noises still have the gradients' loss scale. None if there was no gradient.
+        The part in scales is that of biases and gains, and a share of the matrix with the most N for each weight, which
+        is usually the output layer. Both noises still have the gradients' loss scale. None if there was no gradient.
         """
         groups = [(group, _immediate_share(group)) for optimizer in optimizers for group in optimizer.param_groups]
         shares = {id(parameter): share for group, share in groups for parameter in group["params"]}
         default = groups[0][1] if groups else 1.0  # an optimizer of master weights does not hold the parameters
-        noises, in_scales, squares, in_output = [], [], [], None
+        in_vectors: list[Tensor] = []
+        in_matrices: list[Tensor] = []
+        squares, per_weight = [], []
         for parameter in parameters:
             gradient, before = self.gradients.get(id(parameter)), self.weights.get(id(parameter))
             if before is None or not before.numel():
@@ -82,23 +84,23 @@ class StepSample:
             after = sample(parameter, _SAMPLE)
             if gradient.shape == before.shape == after.shape and gradient.device == before.device == after.device:
                 factor = multiple / (4 * shares.get(id(parameter), default))
-                noises.append((before - after).mul_(gradient).sum().mul_(factor))
-                if parameter.ndim <= 1:
-                    in_scales.append(noises[-1])
-                else:
-                    in_output = noises[-1]
-        if not noises:
+                noise = (before - after).mul_(gradient).sum().mul_(factor)
+                (in_vectors if parameter.ndim <= 1 else in_matrices).append(noise)
+                per_weight += [] if parameter.ndim <= 1 else [noise / parameter.numel()]
+        if not (noises := in_vectors + in_matrices):
             return None
-        if in_output is not None:
-            in_scales.append(_OUTPUT_SHARE * in_output)
         zero = next((noise for noise in noises if not noise.is_cpu), noises[0]).new_zeros(())
-        return torch.stack([_total(terms, zero) for terms in (noises, in_scales, squares)])
+        vectors, matrices = _stacked(in_vectors, zero).sum(), _stacked(in_matrices, zero)
+        in_output = matrices.gather(0, _stacked(per_weight, zero).argmax(0, keepdim=True))[0]
+        return torch.stack(
+            [vectors + matrices.sum(), vectors + _OUTPUT_SHARE * in_output, _stacked(squares, zero).sum()]
+        )
 
 
-def _total(terms: list[Tensor], zero: Tensor) -> Tensor:
-    """On the device of `zero`."""
+def _stacked(terms: list[Tensor], zero: Tensor) -> Tensor:
+    """`zero` and the terms, on its device."""
     home = zero.device
-    return torch.stack([zero, *(t if t.device == home else t.to(home, non_blocking=True) for t in terms)]).sum()
+    return torch.stack([zero, *(t if t.device == home else t.to(home, non_blocking=True) for t in terms)])
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _START, _LATE_START, _FEWEST_BLOCKS = 1 / 8, 1 / 3, 4
 # These were fitted to sweeps; benchmarks/rate.py scores them on other tasks.
 _BALANCE, _POWER = 1.2, 0.7
 _DECAY_ALLOWS = 2.0
-_MOST_PROGRESS = 0.2  # of the loss
+_MOST_PROGRESS, _LEAST_KEPT = 0.2, 0.25  # of the loss, and of the progress
 _USUAL_SHARE, _LEAST_SHARE, _SHARE_POWER = 0.07, 0.004, 0.75
 _MOST_CHANGE, _CHANGE_POWER, _LATE_POWER = 20, 0.6, 4
 _FITTED_STEPS, _STEPS_POWER = (300, 10_000), 1 / 3
@@ -43,6 +43,7 @@ class Balance(NamedTuple):
     loss: float  # its mean
     first: int
     last: int
+    is_steepening: bool  # whether P is higher in the later of those steps
 
     @property
     def factor(self) -> float:
@@ -53,8 +54,8 @@ class Balance(NamedTuple):
         """The same, if P is higher by this many standard errors."""
         # The true P is positive, so a small one was more likely measured too low than too high.
         progress = max(self.progress + errors * self.progress_error, 0) + self.progress_error / 2
-        if self.loss > 0:  # a loss that falls faster will soon reach its floor
-            progress = min(progress, _MOST_PROGRESS * self.loss)
+        if self.loss > 0:  # a loss that falls faster will soon reach zero, though that need not be its floor
+            progress = max(min(progress, _MOST_PROGRESS * self.loss), _LEAST_KEPT * progress)
         return min(max((_BALANCE * progress / self.cost) ** _POWER, LEAST_FACTOR), MOST_FACTOR)
 
     def within(self, blocks: "Blocks") -> "Blocks":
@@ -162,13 +163,14 @@ def balance_of(blocks: Blocks) -> Balance | None:
     if len(used.first) < _FEWEST_BLOCKS or not used.time[0] > 0 or math.isnan(noise := used.mean(used.noise)):
         return None
     noise_per_rate = noise / used.mean(used.rate)
-    progress, error = _progress(used, noise_per_rate)
+    (progress, error), is_steepening = _progress(used, noise_per_rate), False
     if len((late := used.where(used.first >= _LATE_START * used.end)).first) >= _FEWEST_BLOCKS:
         # The later steps measure P less precisely, but they show a loss that has levelled off.
         late_progress, late_error = _progress(late, noise_per_rate)
+        is_steepening = bool(late_progress > progress)
         progress = min(progress, max(late_progress, 0) + late_error)
     cost = _noise_cost(noise, used, blocks)
-    return Balance(noise, cost, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1)
+    return Balance(noise, cost, progress, error, used.mean(used.loss), int(used.first[0]), used.end - 1, is_steepening)
 
 
 def _noise_cost(noise: float, used: Blocks, blocks: Blocks) -> float:

@@ -1,6 +1,8 @@
 """Reads a branch as `curv run` reads a run: by how much its rate should change to balance noise and progress."""
 
+import copy
 import math
+from statistics import fmean
 
 from curv._optimizers import optimizer_kind
 from curv._stats.noise_loss import StepSample
@@ -32,8 +34,15 @@ class BranchBalance:
         ):
             self._profile.add_noise(step, *reading.tolist())
 
+    @property
+    def training_loss(self) -> float:
+        """The mean over the last eighth of the steps."""
+        return fmean(loss for _, loss, _ in self._steps[-len(self._steps) // 8 :])
+
+    @property
     def factor(self) -> float:
-        """After the last step. NaN if the branch does not show it."""
-        self._profile.add_steps(*zip(*self._steps, strict=True))
-        balance = self._profile.balance() if self._is_readable else None
+        """NaN if the branch does not show it."""
+        profile = copy.deepcopy(self._profile)
+        profile.add_steps(*zip(*self._steps, strict=True))
+        balance = profile.balance() if self._is_readable else None
         return balance.factor if balance and balance.noise > 0 else math.nan

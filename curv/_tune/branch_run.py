@@ -27,6 +27,7 @@ class BranchRun:
     passes: int = 1
     step_seconds: float = math.nan
     diverged: bool = False
+    training_loss: float = math.nan  # the mean over its last steps
     factor: float = math.nan  # on its rate, at which noise and progress would balance
     error: str = ""  # what the user's code raised as it diverged
 

@@ -50,7 +50,7 @@ class BranchTrainer:
     def __post_init__(self) -> None:
         self._model, self._random = self.workload.state, RandomState(self.workload.device)
         self._model.reset_with_cloned_buffers()
-        self._scale, self._balance = 1.0, BranchBalance(self.optimizers)
+        self._scale = 1.0
         self.eval_batches = self._large_enough(self.eval_batches)
         self.start = self._evaluate()
         if (empty := np.isnan(self.start)).any():
@@ -111,7 +111,8 @@ class BranchTrainer:
                 break
         run.batch_losses[~np.isfinite(run.batch_losses)] = math.inf
         run.diverged = bool(run.loss > self.start.mean() + abs(self.start.mean()))
-        run.factor = math.nan if run.diverged else self._balance.factor()
+        if not run.diverged:
+            run.training_loss, run.factor = self._balance.training_loss, self._balance.factor
         run.step_seconds = float(np.quantile(seconds, 0.1))  # a low quantile ignores other load
         return run
 

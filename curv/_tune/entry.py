@@ -121,7 +121,7 @@ def tune(
             first = _at_most(size, cache.first)
             known = _schedule(schedule, configured, epoch_steps, plan.horizon, workload.model, deadline)
         shape = known or Schedule.named("constant")
-        notes = input_notes(workload.model, data, cache.first, optimizers, horizon, known, ranks)
+        notes = input_notes(workload.model, data, cache.first, optimizers, horizon, epoch_steps, known, ranks)
         progress = stack.enter_context(tqdm(desc="tune", unit=" steps", leave=False, disable=bool(ranks.index) or None))
         try:
             with _out_of_time_together(ranks), workload.state.undo_log.recording():

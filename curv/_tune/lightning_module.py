@@ -30,11 +30,11 @@ class Configuration:
             return None
         limits = self.trainer.max_steps, (self.trainer.max_epochs or 0) * epoch_steps
         total = min((math.ceil(limit) for limit in limits if limit > 0), default=None)
-        return total and (max(total - self.trainer.global_step, 0) or total)
+        return total and (total if self.trainer.state.finished else max(total - self.trainer.global_step, 0) or total)
 
 
 def configuration_of(model: nn.Module) -> Configuration:
-    """Its Trainer's optimizers and first scheduler if it has them, or else new ones."""
+    """The optimizers and first scheduler of its Trainer's run, or new ones if that has ended or not begun."""
     if not hasattr(model, "configure_optimizers"):
         raise InputError("Pass `optimizer=`: the one that you train with, or a list of them.")
     if not getattr(model, "automatic_optimization", True):
@@ -47,7 +47,7 @@ def configuration_of(model: nn.Module) -> Configuration:
         if from_signal_handler(error):
             raise
         trainer = None
-    if optimizers := getattr(trainer, "optimizers", None):
+    if (optimizers := getattr(trainer, "optimizers", None)) and not trainer.state.finished:
         entry: Any = next(map(vars, trainer.lr_scheduler_configs), None)
     else:
         try:
@@ -56,7 +56,7 @@ def configuration_of(model: nn.Module) -> Configuration:
             if from_signal_handler(error):
                 raise
             raise InputError(
-                f"`configure_optimizers` failed outside a Trainer ({error}). Pass `optimizer=`."
+                f"`configure_optimizers` failed outside a Trainer ({error}). Pass `optimizer=` and `schedule=`."
             ) from error
         entry = _first_scheduler(optimizers)
     entry = entry if isinstance(entry, Mapping) else {"scheduler": entry}

@@ -7,12 +7,15 @@ from torch.utils.data import SequentialSampler
 
 from curv._distributed import Ranks
 from curv._tune.batch_cache import looks_sorted
+from curv._tune.branch_run import Fall
 from curv._tune.optimizer_set import OptimizerSet
 from curv._tune.rate_curve import MOST_DOUBLINGS
 from curv._tune.rate_search import DECAY_FACTOR, SHORTEST_BRANCH, STRETCH, RateSearch
 from curv._tune.schedule import Schedule
 from curv._tune.size_search import SizeSearch
 from curv._workload import Batch
+
+MANY_EPOCHS = 5
 
 
 def input_notes(
@@ -21,16 +24,20 @@ def input_notes(
     first: Batch,
     optimizers: OptimizerSet,
     horizon: int | None,
+    epoch_steps: float,
     schedule: Schedule | None,
     ranks: Ranks,
 ) -> list[str]:
     in_order = isinstance(getattr(getattr(data, "batch_sampler", None), "sampler", None), SequentialSampler)
     unknown = "The optimizer has a scheduler, but the advice is for a constant rate. Pass `schedule=`."
-    scheduled = "Your scheduler will overwrite `lr`: build it anew with the advised rate."
+    scheduled = "Your scheduler will overwrite `lr`: build it anew with the advised rate. Mid-run, keep its step."
     near_zero = "The schedule is near zero now, so the rates before scheduling were taken as yours."
+    epochs = (horizon or 0) / epoch_steps
+    repeats = f"Your run goes through the data {epochs:.3g} times, so it may overfit more than a branch does."
     notes = {
         "The loader does not shuffle, and branches see only its start. If the data is sorted, shuffle it.": in_order,
         "The data looks sorted, and branches read it in its order. Shuffle it, and tune again.": looks_sorted(first),
+        f"{repeats} If you have more data, pass it.": epochs > MANY_EPOCHS,
         unknown: optimizers.scheduled and schedule is None,
         scheduled: optimizers.scheduled,
         near_zero: optimizers.uses_initial_rates and schedule is None,
@@ -45,16 +52,19 @@ def rate_notes(rates: RateSearch) -> list[str]:
     assert rates.short and rates.long
     notes = []
     if (run := rates.decayed) is not None:
-        constant = (rates.long if run.request.steps == rates.steps else rates.short).best.loss
+        best = (rates.long if run.request.steps == rates.steps else rates.short).best
+        gain = Fall.between(best.batch_losses, run.batch_losses)
         notes.append(
             f"A linear decay to zero allows about {DECAY_FACTOR} times the rate. In {run.request.steps:,} steps it "
-            f'reached a loss of {run.loss:.4g}, against {constant:.4g}. To tune for it, pass `schedule="linear"`.'
-            if run.loss < constant
+            f"reached a loss of {run.loss:.4g}, against {best.loss:.4g}{'' if gain.is_clear else ' (within noise)'}. "
+            'To tune for it, pass `schedule="linear"`.'
+            if gain.value > 0
             else f"A linear decay from {DECAY_FACTOR} times the rate did no better in {run.request.steps:,} steps."
         )
     if not rates.long.is_bracketed or abs(rates.long.lowest[0]) > MOST_DOUBLINGS - 1:
         notes.append(
-            "The best rate is at the end of the range that was tried. Set it in the optimizer, and tune again."
+            "The best branch was at the end of the range that was tried, so the rate is less sure. "
+            + ("Raise `seconds`." if rates.branches.out_of_time else "To go on, tune again from the advised rate.")
         )
     if not rates.late_fall.is_clear:
         notes.append("The loss levelled off in the short branches. If it falls again later, the rate may be far off.")
@@ -91,11 +101,10 @@ def data_notes(rates: RateSearch, sizes: SizeSearch, is_held_out: bool) -> list[
         ends = f"The data ends after {branches.total:,} examples."
         if not is_held_out:
             notes.append(f"{ends} The loss is the training loss, which hides overfitting. Pass more, or `held_out=`.")
-        if (factor := rates.overfitting_factor) > 1.1:
+        if (factor := rates.overfitting_factor) > 1:
             notes.append(
-                f"Your run goes through the {branches.total:,} examples {rates.epochs:.3g} times, and may overfit more "
-                f"than a branch does, so the rate was divided by {factor:.2g}. If you have more data, pass it. If not, "
-                "`steps` nearer to `horizon` gives a surer rate."
+                f"The best branch overfits, and a longer run does so more, so the rate was divided by {factor:.2g}. "
+                "For a surer rate, raise `steps`."
             )
     if accumulated := [size for size in sizes.needed if sizes.matches[size].passes > 1]:
         notes.append(

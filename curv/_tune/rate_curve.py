@@ -9,6 +9,7 @@ from curv._tune.fit import lowest_point
 
 MOST_DOUBLINGS = 14  # rates are tried within a factor of 2 ** this of the user's
 _PLATEAU = 0.03  # two losses that differ by under this share of the fall may both be those of a collapsed model
+_FURTHEST_SHIFT = 0.5  # of the power, from that of least loss
 _UNCHANGED = 1e-3  # of the loss
 
 
@@ -80,12 +81,13 @@ class RateCurve:
 
     @property
     def balanced_power(self) -> float:
-        """Halfway from the power of least loss to the one at which the branches' noise and progress balance.
+        """Up to halfway from the power of least loss to the one at which the branches' noise and progress balance.
 
         The two err for different reasons, and the second still shows the way where the losses hardly differ."""
         power = self.lowest[0]
         balanced = [each + math.log2(run.factor) for each, run in self.runs.items() if run.factor > 0]
-        return min((power + median(balanced)) / 2, self._failing_power - 1) if balanced else power
+        shift = min(max((median(balanced) - power) / 2, -_FURTHEST_SHIFT), _FURTHEST_SHIFT) if balanced else 0
+        return min(power + shift, self._failing_power - 1)
 
     def _loses_ground(self, power: float) -> bool:
         run = self.runs[power]

@@ -98,7 +98,8 @@ class Tuning:
         if self.rate_kind == "averaged":
             yield _AVERAGED
         start = self.branches[0].losses[0] if self.branches else math.nan
-        yield f"In {self.steps:,} steps at your size, the best rate took the loss from {start:.4g} to {self.level:.4g}."
+        fall = f"from {start:.4g} to {self.level:.4g}"
+        yield f"In {self.steps:,} steps at your size, the best branch took the loss {fall}."
         if not math.isnan(self.critical.value):
             yield f"Critical batch size: {self.critical}, as B in steps = S_min (1 + B / size)."
         elif self.critical.reason != NOT_ASKED:

@@ -23,7 +23,7 @@ NAMED: dict[str, Multiplier] = {
     "linear": lambda fraction: 1 - fraction,
     "cosine": lambda fraction: (1 + math.cos(math.pi * fraction)) / 2,
 }
-_SAMPLES = 256
+_SAMPLES, _SPENT = 256, 0.01
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,17 @@ def can_be_read(scheduler: Any) -> bool:
 
 def read_scheduler(scheduler: LRScheduler, updates: float, model: nn.Module, deadline: Deadline) -> Multiplier:
     """The first group's multiplier over the scheduler's next `updates` calls of `step()`. It is left unchanged."""
+    multiplier = _coming_multipliers(scheduler, updates, model, deadline)
+    # The peak that makes up for such multipliers would destroy a run whose scheduler starts anew.
+    if max(multiplier(step / _SAMPLES) for step in range(_SAMPLES)) < _SPENT:
+        raise InputError(
+            f"The scheduler's rate stays under {_SPENT:.0%} of its peak from here on. Pass a new scheduler, or a name "
+            "or a function as `schedule`."
+        )
+    return multiplier
+
+
+def _coming_multipliers(scheduler: LRScheduler, updates: float, model: nn.Module, deadline: Deadline) -> Multiplier:
     if not can_be_read(scheduler):
         raise InputError(f"The rates of {type(scheduler).__name__} depend on the run. Pass a function as `schedule`.")
     if type(scheduler) is LambdaLR:  # a long run need not be stepped through

@@ -116,18 +116,28 @@ def test_a_loss_near_its_floor_cannot_keep_falling():
     assert far > 2 * near > 2
 
 
+STEEPENING = falling(0.07) - STEPS / 20_000
+
+
 @pytest.mark.parametrize(
-    "noise, factor, words",
+    "noise, losses, factor, words",
     [
-        (0.001, 4, "Try 4 times your learning rate (1 to 16), and compare the held-out losses: after 10 passes"),
-        (0.02, None, "by the training loss alone 4 times your rate is best"),
-        (0.14, None, "by the training loss alone your rate is about right"),
-        (0.5, 0.4, "Try 0.4 times"),
+        (0.001, STEEPENING, 4, "(1 to 16). After 16 passes over the data, a higher rate may overfit"),
+        (0.025, STEEPENING, None, "by the training loss alone 4 times your rate is best"),
+        (0.14, STEEPENING, None, "by the training loss alone your rate is about right"),
+        (0.5, STEEPENING, 0.3, "Try 0.3 times"),
+        (0.018, falling(0.13) + STEPS / 20_000, 2, "Try 2 times"),
+        (0.06, falling(0.13) + STEPS / 20_000, 1, "about right"),
     ],
 )
-def test_on_repeated_data_the_training_loss_asks_for_too_high_a_rate(noise, factor, words):
-    advice = advise(log(noise, details={EPOCHS: {"count": 10}}))
+def test_on_repeated_data_the_training_loss_asks_for_too_high_a_rate(noise, losses, factor, words):
+    advice = advise(log(noise, losses, details={EPOCHS: {"count": 16}}))
     assert advice.factor == factor and words in advice.text
+
+
+@pytest.mark.parametrize("offset", [-2.09, -2.05, -2, -1.5, -5, 100])
+def test_a_constant_in_the_loss_does_not_reverse_the_advice(offset):
+    assert advise(log(0.014, falling() + offset, details={EPOCHS: {"count": 1}})).factor >= 2
 
 
 def test_a_higher_rate_has_a_caveat_only_if_epochs_were_not_counted():
@@ -186,6 +196,7 @@ def test_a_warm_restart_is_no_moving_target():
 def test_a_bug_comes_first_but_a_wrong_rate_has_a_factor():
     bug, high, low = (Finding("", "", "", check=name) for name in ("sorted-data", "rate-too-high", "rate-too-low"))
     assert "`sorted-data`" in advise(log(0.01), [bug, high]).text
+    assert advise(log(0.01), [low]).noise_loss == pytest.approx(0.01)
     assert [advise(log(0.01), each).factor for each in ([bug], [high, bug], [low])] == [None, 0.25, 16]
 
 

@@ -3,6 +3,7 @@
 import json
 from contextlib import nullcontext
 from functools import partial
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -62,6 +63,18 @@ def test_a_gradient_in_another_layout_is_sampled_at_the_same_places():
     optimizer.step()
     found = float(step.reading([weight], [optimizer], ())[0])
     assert found == pytest.approx(float(weight.grad.square().sum()) / 4, rel=0.05)
+
+
+def test_the_reading_does_not_depend_on_the_order_of_the_parameters():
+    weights = [torch.zeros(shape, requires_grad=True) for shape in ((8, 8), (2, 3), (4,))]
+    for weight, size in zip(weights, (1.0, 2.0, 3.0), strict=True):
+        weight.grad = torch.full_like(weight, size)
+    optimizer, step = optim.SGD(weights, 4.0), StepSample()
+    step.read_gradients(weights)
+    step.read_weights(weights)
+    optimizer.step()
+    for order in permutations(weights):
+        assert step.reading(order, [optimizer], ()).tolist() == pytest.approx([64 + 24 + 36, 36 + 2.4, 0])
 
 
 def train(rate, steps=300, *, parts=1, scaled=False, monitored=None, norm=nn.Identity, squares=None, **options):

@@ -58,6 +58,7 @@ def test_trainer(tmp_path):
 )
 def test_lightning_module(configured, every):
     import lightning
+    from lightning.pytorch.trainer.states import TrainerStatus
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -83,6 +84,11 @@ def test_lightning_module(configured, every):
     options = {"optimizer": torch.optim.SGD(module.parameters(), 0.1), "schedule": halving, "horizon": 80}
     plain = curv.tune(module.layer, regression(), nn.MSELoss(), sizes=[4], **options)
     assert (found.horizon, found.branches) == (80, plain.branches)
+
+    # After a run, its scheduler is spent, and the advice is for a new run.
+    optimizer = torch.optim.SGD(module.parameters(), 1e-6)
+    module.trainer.strategy.optimizers, module.trainer.state.status = [optimizer], TrainerStatus.FINISHED
+    assert curv.tune(module, regression(), sizes=[4]).branches == plain.branches
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 
 import pytest
 import torch
@@ -19,13 +20,19 @@ class Clock:
             x = torch.randn(4, 8)
             yield x, x.sum(1, True)
 
-    def tune(self, data, **options):
+    def tune(self, data, update=0, **options):
         def loss(output, y):
             self.now += 1
             return nn.functional.mse_loss(output, y)
 
         model = nn.Linear(8, 1)
-        return curv.tune(model, data, loss, optimizer=torch.optim.SGD(model.parameters(), 0.1), **options)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if update:
+            ticks = []
+            tick = ticks.append  # `tune` would restore a list or a clock that it found in a hook
+            optimizer.register_step_post_hook(lambda *_: tick(update))
+            time.monotonic = time.perf_counter = lambda: self.now + update * len(ticks)  # the fixture undoes it
+        return curv.tune(model, data, loss, optimizer=optimizer, **options)
 
 
 @pytest.fixture
@@ -49,6 +56,21 @@ def test_the_branches_are_shortened_so_that_the_rate_is_found_in_time(clock):
     assert 40 < result.steps < 500 / 4
     assert result.seconds < 500
     assert math.isfinite(result.learning_rate)
+
+
+def test_the_time_of_the_optimizers_step_counts(clock):
+    result = clock.tune(clock.batches(), update=9, seconds=3000, horizon=4000, sizes=[4])
+    assert sum(branch.steps[-1] == result.steps for branch in result.branches) >= 3
+
+
+def test_long_branches_that_ended_in_time_give_a_rate(clock):
+    def tuned(seconds):
+        torch.manual_seed(0)
+        return clock.tune(clock.batches(), steps=100, sizes=[4], schedule="linear", seconds=seconds)
+
+    whole = tuned(None)
+    cut = tuned(whole.seconds - 50)
+    assert len(cut.branches) == len(whole.branches) - 1 and math.isfinite(cut.learning_rate)
 
 
 @pytest.mark.parametrize("steps", [None, 200, 10**12])

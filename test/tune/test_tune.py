@@ -231,7 +231,24 @@ def test_small_data_is_partly_held_out():
     result = tuned(data=list(zip(x.split(4), y.split(4), strict=True)), loss=loss, steps=40, horizon=400)
     assert set(itertools.chain(*trained[2:])) == set(y[40:, 0].tolist())  # the first two passes are trials
     assert set(y[:40, 0].tolist()) <= set(itertools.chain(*judged))
-    assert "examples 10 times" in " ".join(result.notes)
+    assert "goes through the data 8 times" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize(("noise", "batches", "overfits"), [(0, 60, False), (0.5, 8, True)])
+def test_the_rate_is_lowered_only_where_a_branch_overfits(noise, batches, overfits):
+    data, held_out = (list(itertools.islice(stream(4, seed, noise), count)) for seed, count in ((0, batches), (1, 100)))
+    result = tuned(data=data, held_out=held_out, horizon=400, schedule="linear")
+    assert ("the rate was divided by 2.3" in " ".join(result.notes)) == overfits
+
+
+def test_a_spent_scheduler_is_refused():
+    optimizer = torch.optim.SGD((model := linear()).parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.01)
+    for _ in range(2):
+        optimizer.step()
+        scheduler.step()
+    with pytest.raises(curv.CurvError, match="Pass a new scheduler"):
+        curv.tune(model, stream(4), MSE, optimizer=optimizer, schedule=scheduler)
 
 
 def test_a_loss_that_only_falls_at_first_gives_no_advice_and_says_what_it_needs():
