@@ -39,7 +39,7 @@ class RateCurve:
 
     def refined(self) -> "RateCurve":
         """Halves the stride if twice the best rate fails. Just below that limit, progress grows with the rate."""
-        return self.search(self._best_power, 0.5) if self._failing_power <= self._best_power + 1 else self
+        return self.search(self._best_power, 0.5) if self._is_at_limit else self
 
     def rate(self, power: float) -> float:
         return self._branches.trainer.optimizers.rate * 2.0**power
@@ -56,6 +56,11 @@ class RateCurve:
         """The lowest one above the best at which the loss fell under half as far. Infinite if there is none."""
         halfway, best = (self._branches.start_loss + self.best.loss) / 2, self._best_power
         return min((power for power, run in self.runs.items() if power > best and run.loss > halfway), default=math.inf)
+
+    @property
+    def _is_at_limit(self) -> bool:
+        """Whether twice the best rate fails, so that stability limits the rate, not noise."""
+        return self._failing_power <= self._best_power + 1
 
     @property
     def best(self) -> BranchRun:
@@ -86,7 +91,9 @@ class RateCurve:
         The two err for different reasons, and the second still shows the way where the losses hardly differ."""
         power = self.lowest[0]
         balanced = [each + math.log2(run.factor) for each, run in self.runs.items() if run.factor > 0]
-        shift = min(max((median(balanced) - power) / 2, -_FURTHEST_SHIFT), _FURTHEST_SHIFT) if balanced else 0
+        if self._is_at_limit or not balanced:
+            return power
+        shift = min(max((median(balanced) - power) / 2, -_FURTHEST_SHIFT), _FURTHEST_SHIFT)
         return min(power + shift, self._failing_power - 1)
 
     def _loses_ground(self, power: float) -> bool:
