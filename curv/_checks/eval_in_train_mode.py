@@ -15,13 +15,13 @@ from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.gradient_steps import FEWEST_STEPS, TOO_FEW
 from curv._checks.run_end import is_trial, was_stopped
 from curv._logs.history import History
-from curv._logs.loop_records import EVAL_MODE, EVALUATIONS, by_step, evaluations_of
+from curv._logs.loop_records import EVAL_MODE, EVALUATIONS, evaluations_of
 from curv._logs.tags import ALTERNATES
 
 
 def check(history: History) -> Answer:
     if EVALUATIONS not in history.details:  # the model has no layer whose mode matters
-        return None if len(by_step(history.details, EVAL_MODE)) >= FEWEST_STEPS else TOO_FEW
+        return None if len(history.details_by_step.get(EVAL_MODE, {})) >= FEWEST_STEPS else TOO_FEW
     if history.details.get(ALTERNATES):
         return NotChecked("models that take turns, as in a GAN, are often run in train mode on purpose")
     record = evaluations_of(history.details[EVALUATIONS])

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from curv._checks.finding import NotChecked
 from curv._logs.history import History
-from curv._logs.loop_records import Call, calls_by_step
+from curv._logs.loop_records import CALLS, Call, calls_by_step
 
 Fault = TypeVar("Fault")
 FEWEST_STEPS = 3  # with a fault, so that it is a part of the loop and no exception
@@ -15,7 +15,9 @@ TOO_FEW = NotChecked(f"it needs {FEWEST_STEPS} steps with a backward() call befo
 
 def steps_with_passes(history: History) -> dict[int, list[Call]]:
     """The calls of each detailed step that had a backward pass."""
-    return {step: calls for step, calls in calls_by_step(history.details).items() if passes(calls)}
+    return {
+        step: calls for step, calls in calls_by_step(history.details_by_step.get(CALLS, {})).items() if passes(calls)
+    }
 
 
 def passes(calls: Iterable[Call]) -> list[Call]:

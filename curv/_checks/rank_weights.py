@@ -6,7 +6,7 @@ import numpy as np
 
 from curv._checks.finding import NotChecked
 from curv._logs.history import History
-from curv._logs.loop_records import REPLICA, WEIGHT_SUMS, Replica, by_step
+from curv._logs.loop_records import REPLICA, WEIGHT_SUMS, Replica
 from curv._logs.tags import START
 
 _LEAST_DISTANCE = 0.01  # between ranks, over the distance that the weights have moved
@@ -48,7 +48,7 @@ def common_replica(histories: dict[int, History]) -> Replica | NotChecked | None
 
 def rank_weights(histories: dict[int, History]) -> RankWeights:
     """At the steps that all ranks have recorded, as long as the weights are finite."""
-    records = [by_step(each.details, WEIGHT_SUMS) for each in histories.values()]
+    records = [each.details_by_step.get(WEIGHT_SUMS, {}) for each in histories.values()]
     steps = sorted(set(records[0]).intersection(*records[1:]))
     steps = [step for step in steps if not any(None in sums for each in records for sums in each[step].values())]
     tables = [each[step] for each in records for step in steps]

@@ -14,7 +14,7 @@ import numpy as np
 from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.rank_weights import common_replica, rank_weights
 from curv._logs.history import History
-from curv._logs.loop_records import INPUT_SUMS, Replica, by_step
+from curv._logs.loop_records import INPUT_SUMS, Replica
 
 _FEWEST_STEPS, _LEAST_SHARE = 10, 0.9
 
@@ -52,7 +52,7 @@ def check_ranks(histories: dict[int, History]) -> Answer:
 
 
 def _inputs(history: History) -> Values:
-    return {step: tuple(sums) for step, sums in by_step(history.details, INPUT_SUMS).items() if None not in sums}
+    return {step: tuple(sums) for step, sums in history.details_by_step.get(INPUT_SUMS, {}).items() if None not in sums}
 
 
 def _losses(history: History) -> Values:

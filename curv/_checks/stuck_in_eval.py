@@ -18,11 +18,11 @@ from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.gradient_steps import FEWEST_STEPS, TOO_FEW
 from curv._checks.run_end import was_stopped
 from curv._logs.history import History
-from curv._logs.loop_records import EVAL_MODE, EVALUATIONS, EvalMode, by_step
+from curv._logs.loop_records import EVAL_MODE, EVALUATIONS, EvalMode
 
 
 def check(history: History) -> Answer:
-    records = {step: EvalMode(**each) for step, each in by_step(history.details, EVAL_MODE).items()}
+    records = {step: EvalMode(**each) for step, each in history.details_by_step.get(EVAL_MODE, {}).items()}
     if len(records) < FEWEST_STEPS:
         return TOO_FEW
     first_good = min((step for step, record in records.items() if not record.layer), default=None)

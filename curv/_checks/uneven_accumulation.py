@@ -16,7 +16,7 @@ import statistics
 from curv._checks.finding import Answer, Finding, NotChecked
 from curv._checks.gradient_steps import FEWEST_STEPS, TOO_FEW, steps_with_passes
 from curv._logs.history import History
-from curv._logs.loop_records import MICRO_BATCHES, MicroBatches, by_step
+from curv._logs.loop_records import MICRO_BATCHES, MicroBatches
 
 _FEWEST_RECORDS = 8
 _LEAST_RATIO = 1.5  # between the weights in a typical step; a random mask or a last short batch gives less
@@ -25,7 +25,7 @@ _LEAST_RATIO = 1.5  # between the weights in a typical step; a random mask or a 
 def check(history: History) -> Answer:
     if len(steps_with_passes(history)) < FEWEST_STEPS:
         return TOO_FEW
-    records = {step: MicroBatches(**each) for step, each in by_step(history.details, MICRO_BATCHES).items()}
+    records = {step: MicroBatches(**each) for step, each in history.details_by_step.get(MICRO_BATCHES, {}).items()}
     ratios = {step: _ratio(record) for step, record in records.items() if any(record.weights)}
     if records and not ratios:
         return NotChecked("the graph does not show how each micro-batch's loss is averaged")

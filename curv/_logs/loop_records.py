@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-# One record for each detailed step, under `{tag}/{step}`.
+# One record for each detailed step, in `History.details_by_step`.
 CALLS = "curv/calls"  # a list of `Call`
 MICRO_BATCHES = "curv/micro_batches"  # `MicroBatches`
 EVAL_MODE = "curv/eval_mode"  # `EvalMode`
@@ -120,17 +120,11 @@ def to_json(record: Any) -> Any:
     return {key: to_json(value) for key, value in given if value == value}
 
 
-def by_step(details: Mapping[str, Any], tag: str) -> dict[int, Any]:
-    """The records `{tag}/{step}`, in the order of their steps."""
-    found = {int(key[len(tag) + 1 :]): value for key, value in details.items() if key.startswith(f"{tag}/")}
-    return dict(sorted(found.items()))
-
-
-def calls_by_step(details: Mapping[str, Any]) -> dict[int, list[Call]]:
+def calls_by_step(records: Mapping[int, Any]) -> dict[int, list[Call]]:
     """JSON stores an infinite size as null, which becomes NaN here."""
     return {
         step: [Call(**{key: value for key, value in call.items() if value is not None}) for call in calls]
-        for step, calls in by_step(details, CALLS).items()
+        for step, calls in records.items()
     }
 
 

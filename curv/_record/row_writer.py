@@ -23,7 +23,7 @@ class RowWriter:
         self._waiting: deque[tuple[int, int, RecordedStep | None, list[Tags]]] = deque()
         self._notes: list[str] = []
         self._details: dict[str, Any] = {}  # for the next line
-        self._last_step, self._writing, self._alternates = 0, 0, False
+        self._last_step, self._alternates = 0, False
         self.is_stopped = False  # by `curv check`, and not at the script's own end
         self.losses: deque[tuple[int, float, float]] = deque(maxlen=2048)  # step, loss and highest rate, for a reader
 
@@ -58,12 +58,8 @@ class RowWriter:
             self._details[NOTES] = self._notes
 
     def describe(self, tag: str, value: Any) -> None:
-        """Logs a value that is not a number with the next row. It must be JSON, and replaces the tag's last value."""
+        """Logs a value that is not a number with the next row. It must be JSON. A row's figures add to that row."""
         self._details[tag] = value
-
-    def describe_step(self, tag: str, value: Any) -> None:
-        """As `describe`, under `{tag}/{step}`. Only a row's figures may call it, while the row is being written."""
-        self._details[f"{tag}/{self._writing}"] = value
 
     def note_alternation(self) -> None:
         """Another optimizer steps on other losses between this one's steps."""
@@ -96,7 +92,7 @@ class RowWriter:
 
     def _write(self, number: int, step: RecordedStep | None, figures: list[Tags]) -> None:
         assert self._file
-        tags, self._writing = self._loss_and_rates(step) if step else {}, number
+        tags = self._loss_and_rates(step) if step else {}
         if "train/loss" in tags and "train/learning_rate" in tags:
             self.losses.append((number, tags["train/loss"], tags["train/learning_rate"]))
         for figure in figures:

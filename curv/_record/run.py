@@ -57,7 +57,7 @@ class RecordedRun:
         self.step, self.steps = RecordedStep(), 0
         self.thread: int | None = None
         self.was_called = self.was_reached = self.is_ended = self.shares_parameters = False
-        writers = rows.add_now, rows.note, rows.describe, rows.describe_step
+        writers = rows.add_now, rows.note, rows.describe
         context = ReaderContext(trained, transfers, settings, *writers, lambda: self.steps, rows.losses, optimizers)
         self.readers = Readers(context)
         self.schedule, self._sample = DetailSchedule(len(trained.slots)), SampleParameters(transfers)

@@ -23,7 +23,6 @@ class ReaderContext(NamedTuple):
     write: Callable[[int, Mapping[str, float]], None]
     note: Callable[[str], None]  # for the verdict; the text follows the word "curv"
     describe: Callable[[str, Any], None]  # logs a dict, list or text under a tag; `History.details` has the latest
-    describe_step: Callable[[str, Any], None]  # for use inside `Tags`: as `describe`, under `{tag}/{step}`
     step_number: Callable[[], int]  # of the step in progress
     losses: deque[tuple[int, float, float]]  # each logged step with its loss and highest rate, until a reader takes it
     all_optimizers: Callable[[], list[Optimizer]]  # the live ones of the process

@@ -65,7 +65,7 @@ class EvalModeReader(Reader):
         return reading, 1.0 if counter is None else self.context.transfers.number(counter)
 
     def _write(self, reading: EvalMode, batches: Number) -> dict[str, float]:
-        self.context.describe_step(EVAL_MODE, to_json(reading._replace(is_untrained=float(batches) == 0)))
+        self.context.describe(EVAL_MODE, to_json(reading._replace(is_untrained=float(batches) == 0)))
         return {}
 
 

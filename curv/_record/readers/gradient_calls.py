@@ -172,7 +172,7 @@ class GradientCallReader(Reader):
             elif noted.call.name == "backward" and noted is not first_pass and noted.before and noted.after:
                 before = noted.before.by_slot()
                 reached_later |= {slot for slot, norm in noted.after.by_slot().items() if norm != before.get(slot, 0)}
-        self.context.describe_step(CALLS, to_json([_finished(noted) for noted in calls]))
+        self.context.describe(CALLS, to_json([_finished(noted) for noted in calls]))
         return {}
 
 

@@ -62,14 +62,14 @@ class LossWeightReader(Reader):
     def _write(self, step: RecordedStep, source: str | None, passes: list[_Term | None]) -> dict[str, float]:
         terms = [term for term in passes if term]
         if len(terms) < len(passes):
-            self.context.describe_step(MICRO_BATCHES, to_json(MicroBatches(source, [], [])))
+            self.context.describe(MICRO_BATCHES, to_json(MicroBatches(source, [], [])))
         elif len({term.kind for term in terms}) == 1 and all(float(each.carried) for each in step.passes[1:]):
             counts = [float(term.count) for term in terms if term.count is not None]
             is_counted = len(counts) == len(terms)
             # Without the counts, only a divisor can be taken for one. A multiplier is a weight that the script chose.
             if is_counted or len({_product(term.multipliers) for term in terms}) == 1:
                 record = MicroBatches(source, list(map(_weight, terms)), counts if is_counted else [])
-                self.context.describe_step(MICRO_BATCHES, to_json(record))
+                self.context.describe(MICRO_BATCHES, to_json(record))
         return {}
 
 

@@ -94,8 +94,8 @@ class ReplicaReader(Reader):
 
     def _write(self, sums: dict[str, Numbers], inputs: list[Number] | None) -> dict[str, float]:
         if inputs is not None:
-            self.context.describe_step(INPUT_SUMS, list(map(float, inputs)))
-        self.context.describe_step(WEIGHT_SUMS, {name: list(values) for name, values in sums.items()})
+            self.context.describe(INPUT_SUMS, list(map(float, inputs)))
+        self.context.describe(WEIGHT_SUMS, {name: list(values) for name, values in sums.items()})
         return {}
 
 
