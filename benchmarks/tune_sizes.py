@@ -9,6 +9,8 @@ from statistics import fmean
 import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
+from torch import nn
+from torch.optim import Optimizer
 from tune_data import Data
 from tune_proof import SEED, parser, remembered, tuned
 from tune_sweep import SEEDS, Sweep, train
@@ -55,6 +57,21 @@ def real_runs(task: Task, rate: float) -> tuple[list[float], float]:
     return losses, (time.process_time() - started) / SEEDS
 
 
+def with_timescales_kept(run: Task, own: Task, rate_ratio: float) -> Task:
+    """`run`, with β₂ and weight decay changed so that each averages over the same share of the run as in `own`."""
+    shortening = own.horizon / run.horizon
+
+    def optimizers(model: nn.Module, rate: float) -> list[Optimizer]:
+        made = run.optimizers(model, rate)
+        for group in (group for optimizer in made for group in optimizer.param_groups):
+            group["weight_decay"] *= shortening / rate_ratio
+            if "betas" in group:
+                group["betas"] = group["betas"][0], group["betas"][1] ** shortening
+        return made
+
+    return replace(run, optimizers=optimizers)
+
+
 def row(sweep: Sweep) -> str:
     task, saved = sweep.task, sweep.folder / "tuning.json"
     if not saved.exists():
@@ -67,8 +84,12 @@ def row(sweep: Sweep) -> str:
         losses, each = remembered(sweep.folder / f"advised-{size}.json", partial(real_runs, run, rate))
         cells.append(f"{size}, {run.horizon:,}: {fmean(losses):.4f} ± {np.std(losses, ddof=1):.4f}")
         seconds.append(each)
+    if len(cells) > 1:
+        moved = with_timescales_kept(run, task, rate / costs[task.size].learning_rate)
+        losses, _ = remembered(sweep.folder / f"moved-{run.size}.json", partial(real_runs, moved, rate))
+        cells[1] += f" | {fmean(losses):.4f}"
     promised = costs[result.batch_size].seconds / costs[task.size].seconds if costs else math.nan
-    change = f"{cells[1]} | {promised:.0%}, {seconds[1] / seconds[0]:.0%}" if len(cells) > 1 else "none | "
+    change = f"{cells[1]} | {promised:.0%}, {seconds[1] / seconds[0]:.0%}" if len(cells) > 1 else "none | | "
     critical = swept_critical(sweep)
     own = cells[0] if cells else "no advice"
     return f"{sweep.best()[1]:.4f} | {own} | {change} | {critical:,.0f} | {result.critical.value / critical:.2f}"
@@ -84,6 +105,7 @@ def main(arguments: list[str] | None = None) -> None:
         "Sweep's loss",
         "Own size, steps: loss",
         "Advised",
+        "With β₂ and decay moved",
         "Time: promised, taken",
         "Sweep's B",
         "`tune`'s over it",
