@@ -10,6 +10,7 @@ from curv._tune.fit import lowest_point
 MOST_DOUBLINGS = 14  # rates are tried within a factor of 2 ** this of the user's
 _PLATEAU = 0.03  # two losses that differ by under this share of the fall may both be those of a collapsed model
 _FURTHEST_SHIFT = 0.5  # of the power, from that of least loss
+_BELOW_HARM = 4  # doublings
 _UNCHANGED = 1e-3  # of the loss
 
 
@@ -95,6 +96,11 @@ class RateCurve:
             return power
         shift = min(max((median(balanced) - power) / 2, -_FURTHEST_SHIFT), _FURTHEST_SHIFT)
         return min(power + shift, self._failing_power - 1)
+
+    @property
+    def cautious_power(self) -> float:
+        """For branches whose losses fell too little to choose by: well under the lowest rate that did harm."""
+        return min(filter(self._loses_ground, self.runs), default=_BELOW_HARM) - _BELOW_HARM
 
     def _loses_ground(self, power: float) -> bool:
         run = self.runs[power]

@@ -50,7 +50,7 @@ class RateSearch:
         if self.may_shorten:  # so that three long branches fit, and in a time limit four
             length = (budget - branches.cost()) / (4 if deadline.is_set else 3) - branches.evaluation_cost
             self.steps = int(min(self.steps, max(length, 2 * short_steps, SHORTEST_BRANCH)))
-        guess = self.power_at(self.steps, short, short.lowest[0]) if short.fall.value > 0 else 0
+        guess = self.power_at(self.steps, short, short.lowest[0]) if short.fall.is_clear else short.cautious_power
         long = RateCurve(branches, branches.size, self.steps)
         try:
             long.search(round(2 * guess) / 2, 1, budget)
