@@ -60,7 +60,9 @@ class RateReader(Reader):
         if step is not self._step:
             self._step, self._number = step, self.context.step_number()
             self._sample, self._is_from_step_call = StepSample(), False
-        return not 0 < self._number < FIRST_READING and not step.is_in_backward
+        # Updates by hand on an accelerator all have the number 0 until they are confirmed.
+        is_first = self._number == 0 and not self._tracked
+        return (is_first or self._number >= FIRST_READING) and not step.is_in_backward
 
     def _tags(self, step: RecordedStep, number: int, setup: Setup, reading: Numbers) -> dict[str, float]:
         earlier = float(self._earlier_steps)
