@@ -8,6 +8,8 @@ OLDEST ?= .venv-oldest
 NEWEST ?= .venv-newest
 NEWEST_TORCH := 2.16
 PYTEST := -m pytest --quiet --numprocesses 2
+# By default the files with the fewest tests run last, and those are the slowest, so one worker would wait.
+BY_FILE := --dist loadfile --no-loadscope-reorder
 # The peers come without their dependencies, because those include a torchvision that would replace torch.
 PEERS := --no-deps curvlinops-for-pytorch==3.0.1 backpack-for-pytorch==1.7.1
 
@@ -20,17 +22,17 @@ run: $(VENV)/installed
 	$(BIN)/python experiments/train_tiny.py --stats_steps 50
 
 test: $(VENV)/installed-for-development
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(BY_FILE)
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) test/devices --device standin
 
 # Needs micromamba. Python, torch and every other dependency are at their lower bounds in pyproject.toml.
 test-oldest: $(OLDEST)/installed
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) --dist loadfile
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) $(BY_FILE)
 
 # What `pip install` gives a new user. Delete the environment to pick up later releases.
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -c 'import torch; assert torch.__version__ >= "$(NEWEST_TORCH)", torch.__version__; print("torch", torch.__version__)'
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/python $(PYTEST) --dist loadfile
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python $(PYTEST) $(BY_FILE)
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/python $(PYTEST) test/devices --device standin
 
 lint: $(VENV)/installed-for-development
