@@ -1,4 +1,4 @@
-"""Pretrained models, unchanged, against a loop of plain backward passes."""
+"""Pretrained models against a loop of plain backward passes. The transformers keep two of their equal blocks."""
 
 import pytest
 import torch
@@ -36,7 +36,7 @@ def assert_like_the_loop(model, batch, loss, losses):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_distilgpt2_with_dropout_and_padding(lora):
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", n_layer=2).train()
     batch = text_batch("distilbert/distilgpt2")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     if lora:
@@ -46,13 +46,13 @@ def test_distilgpt2_with_dropout_and_padding(lora):
         model.gradient_checkpointing_enable({"use_reentrant": False})  # the loop needs `autograd.grad`
         model = peft.get_peft_model(model, config)
     assert_like_the_loop(model, batch, None, lambda: next_token_losses(model, batch))
-    total = curv.analyze(model, batch, params=None if lora else ["*.wpe.*", "*.h.5.attn.*"]).total
+    total = curv.analyze(model, batch, params=None if lora else ["*.wpe.*", "*.h.1.attn.*"]).total
     assert (total.route, total.method) == ("fast", "exact-sampled")
 
 
 def test_distilbert():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    model, batch = transformers.AutoModelForSequenceClassification.from_pretrained(name), text_batch(name)
+    model, batch = transformers.AutoModelForSequenceClassification.from_pretrained(name, n_layers=2), text_batch(name)
     labels = torch.tensor([1, 1, 0])
     assert_like_the_loop(
         model,

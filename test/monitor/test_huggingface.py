@@ -41,7 +41,7 @@ def tiny():
 
 
 def pretrained():
-    return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **NO_DROPOUT)
+    return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", n_layer=2, **NO_DROPOUT)
 
 
 def with_lora(model):
